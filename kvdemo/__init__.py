@@ -1,0 +1,27 @@
+"""See what KV-cache compression does to a language model. The names below are the whole public API."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use: torch takes seconds, and a bad request should not wait for it.
+_EXPORTS = {
+    "engine.api": ("run", "stream", "Batcher"),
+    "engine.controls": ("Controls",),
+    "models.model": ("load_model",),
+    "request": ("Request", "Lane"),
+    "report": ("Report",),
+    "events": ("Progress", "Step", "Finished"),
+    "errors": ("KVDemoError", "RequestError"),
+    "strategies": ("register", "Evicting", "Layer"),
+    "fields": ("option",),
+}
+__all__ = [name for names in _EXPORTS.values() for name in names]  # noqa: PLE0605
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"kvdemo.{module}"), name)
+    raise AttributeError(f"module 'kvdemo' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from kvdemo.cli import main
+
+raise SystemExit(main())

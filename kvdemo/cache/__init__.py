@@ -1,0 +1,1 @@
+"""Key and value storage, and attention over it."""

@@ -1,0 +1,110 @@
+"""Passes of many tokens over an unpruned cache: the prefill, and the second looks that some strategies take."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from kvdemo.engine.controls import Controls
+from kvdemo.engine.prompt import Job
+from kvdemo.geometry import Visibility
+from kvdemo.models.model import Model
+from kvdemo.models.rope import Rope
+from kvdemo.strategies import Layer
+from kvdemo.strategies.base import KV, Replay
+
+REPLAY_CHUNK = 2048
+FIRST_INSTRUCTION = "\n\nRepeat the previous context exactly."
+LATER_INSTRUCTION = "\n\nRepeat the part of the previous context exactly, starting with"
+CUE = 8  # tokens of the previous chunk that follow the later instruction
+
+
+class ContextReader:
+    def __init__(self, model: Model, job: Job, layers: list[KV], rope: Rope | None, controls: Controls) -> None:
+        self.geometry, self.layers = model.geometry, layers
+        self._model, self._job, self._rope, self._controls = model, job, rope, controls
+        self._visibility = Visibility(model.geometry, model.decoder.device, model.decoder.dtype)
+        self._replays: list[Replay] | None = None
+        self.embeddings = self.embed(job.prompt.context)
+        if (picture := job.prompt.picture) and model.vision:
+            self.embeddings[picture.positions] = model.vision.embed(picture, model.decoder)
+
+    def embed(self, ids: list[int]) -> Tensor:
+        return self._model.decoder.tokens(torch.tensor(ids, dtype=torch.long, device=self._model.decoder.device))
+
+    def feed(
+        self, x: Tensor, behind: list[KV] | None, visit: Callable[[Layer], None] | None = None, last: bool = False
+    ) -> Iterator[Tensor]:
+        """Run embeddings [T, hidden] after the cache `behind`, which stays as it is. Yields after each layer."""
+        decoder, geometry, rope = self._model.decoder, self.geometry, self._rope
+        start = behind[0].keys.shape[1] if behind else 0
+        positions = torch.arange(start, start + len(x), device=x.device)
+
+        def attend(index: int, projected: Tensor) -> Tensor:
+            self._controls.check()
+            queries, keys, values = projected.transpose(0, 1).split([geometry.query_heads, *[geometry.kv_heads] * 2])
+            if behind:
+                keys, values = torch.cat([behind[index].keys, keys], 1), torch.cat([behind[index].values, values], 1)
+            layer = Layer(
+                geometry,
+                self._visibility,
+                index,
+                queries.unflatten(0, (geometry.kv_heads, -1)),
+                keys.mT.contiguous().mT,
+                values.contiguous(),
+                rotate=lambda vectors, at: rope.rotate(index, vectors, at) if rope else vectors,
+                unrotate=lambda vectors, at: rope.rotate(index, vectors, -at, gain_power=-1) if rope else vectors,
+                seed=self._job.request.seed,
+            )
+            if visit:
+                visit(layer)
+            if not last and index + 1 == geometry.layers:
+                return projected  # nothing reads it
+            return layer.output().permute(2, 0, 1, 3).reshape(len(x), -1)
+
+        tables = rope.tables(positions, x.dtype) if rope else None
+        return decoder.layers(x, positions, tables, rope.kinds if rope else (), attend, last)
+
+    def reread(self, cache: list[KV]) -> list[KV]:
+        n, fresh = len(self.embeddings), []
+
+        def visit(layer: Layer) -> None:
+            keys = layer.keys[:, n:]
+            if self._rope:
+                keys = self._rope.rotate(layer.index, keys, torch.full((n,), -n, device=keys.device), gain_power=0)
+            fresh.append(KV(keys, layer.values[:, n:].clone()))
+
+        for _ in self.feed(self.embeddings, cache, visit):
+            pass
+        return fresh
+
+    def replays(self) -> list[Replay]:
+        if self._replays is None:
+            n, prompt = len(self.embeddings), self._job.prompt
+            later = self._instruction(LATER_INSTRUCTION)
+            size = REPLAY_CHUNK
+            if self._model.decoder.learned_positions is not None:  # its table of positions ends
+                size = min(size, max(1, self._model.max_positions - n - len(later) - CUE - len(prompt.closing)))
+            self._replays = []
+            for start in range(min(prompt.opening, n - 1), n, size):
+                parts = [self.embed(self._instruction(FIRST_INSTRUCTION))]
+                if self._replays:
+                    parts = [self.embed(later), self.embeddings[max(0, start - CUE) : start]]
+                parts += [self.embed(prompt.closing), self.embeddings[start : start + size]]
+                self._replays.append(self._replay(torch.cat(parts), start, min(start + size, n)))
+        return self._replays
+
+    def _instruction(self, text: str) -> list[int]:
+        tokenizer = self._model.tokenizer
+        return tokenizer.encode(text) if tokenizer.reads_text else []
+
+    def _replay(self, x: Tensor, start: int, stop: int) -> Replay:
+        replay = Replay(start, stop, [], [])
+
+        def visit(layer: Layer) -> None:
+            replay.queries.append(layer.queries.contiguous())
+            replay.keys.append(layer.keys[:, -len(x) :].clone())
+
+        for _ in self.feed(x, self.layers, visit):
+            pass
+        return replay

@@ -1,0 +1,49 @@
+"""Loaded models, kept within a memory budget."""
+
+import gc
+import os
+import threading
+from collections import OrderedDict
+
+from kvdemo.errors import RequestError
+from kvdemo.models.hub import Notify
+from kvdemo.models.model import Model, load_model
+
+
+def megabytes(variable: str, default: int) -> int:
+    """A memory budget from the environment, in bytes."""
+    text = os.environ.get(variable, str(default))
+    if not text.isdecimal():
+        raise RequestError(f"{variable} must be a whole number of megabytes, not {text!r}.")
+    return int(text) * 10**6
+
+
+class Shelf:
+    """Drops the least recently used models once the budget is passed. The newest always stays."""
+
+    def __init__(self, budget: int | None = None) -> None:
+        self._budget = budget
+        self._models: OrderedDict[str, Model] = OrderedDict()
+        self._loading = threading.Lock()
+        self._lock = threading.Lock()
+
+    def loaded(self, name: str) -> Model | None:
+        with self._lock:
+            if name in self._models:
+                self._models.move_to_end(name)
+            return self._models.get(name)
+
+    def get(self, name: str, notify: Notify | None = None) -> Model:
+        if model := self.loaded(name):
+            return model
+        with self._loading:
+            if model := self.loaded(name):
+                return model
+            model = load_model(name, notify=notify)
+            budget = megabytes("KVDEMO_MODEL_MB", 4000) if self._budget is None else self._budget
+            with self._lock:
+                self._models[name] = model
+                while len(self._models) > 1 and sum(kept.weight_bytes for kept in self._models.values()) > budget:
+                    self._models.popitem(last=False)
+            gc.collect()
+            return model

@@ -1,0 +1,62 @@
+"""The extra data that the page draws: masks at every ratio, and attention by position."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvdemo.cache.reference import ReferenceCache
+from kvdemo.engine.context import Context
+from kvdemo.engine.lane import LaneState
+from kvdemo.engine.prompt import Job
+from kvdemo.events import ATTENTION_DECADES, LaneFrame, LaneStart, Preview
+from kvdemo.geometry import Geometry
+from kvdemo.strategies import Budget
+
+DETAIL_BYTES = 96_000_000  # per run: beyond it attention is kept per layer, and then only as the mean
+
+
+def encode_attention(weights: Tensor) -> NDArray[np.uint8]:
+    codes = (weights.clamp(min=10.0**-ATTENTION_DECADES).log10_() * (254 / ATTENTION_DECADES) + 255.5).clamp_(1, 255)
+    return codes.masked_fill_(weights == 0, 0).to(torch.uint8).cpu().numpy()
+
+
+class Watcher:
+    def __init__(self, geometry: Geometry, job: Job) -> None:
+        self._geometry, self._end = geometry, job.end
+        per_layer = job.request.steps * len(job.request.lanes) * geometry.layers * job.end
+        self._per_head = per_layer * geometry.kv_heads <= DETAIL_BYTES
+        self._per_layer = per_layer <= DETAIL_BYTES
+        self._shown: dict[LaneState, Tensor] = {}
+
+    def start(self, lane: LaneState, context: Context) -> LaneStart:
+        self._shown[lane] = torch.nn.functional.pad(lane.kept, (0, self._end - lane.kept.shape[2]), value=True)
+        ranking, preview = context.analyses[lane.strategy].ranking, None
+        plot = lane.strategy.plot(ranking) if ranking.n else None
+        if lane.pruned and lane.movable and ranking.n:
+            plans = [lane.pruned.plan(Budget(percent / 100)) for percent in range(100)]
+            counts = torch.stack([plan.counts for plan in plans]).numpy().astype(np.uint16)
+            preview = Preview(ranking.rank.numpy().astype(np.uint16), counts, [plan.cache_bytes() for plan in plans])
+        return LaneStart(lane.kept.numpy(), preview, lane.details, plot)
+
+    def attention(self, lane: LaneState, reference: ReferenceCache | None) -> LaneFrame:
+        """The newest token's attention. Call it before the pass's evictions, and `flips` after them."""
+        if lane.pruned:
+            weights = lane.pruned.cache.by_position(lane.pruned.cache.latest, self._end)
+        else:
+            assert reference
+            weights = reference.latest[:, lane.reference_row]
+        layers = weights.mean(1, keepdim=True) / self._geometry.group
+        detail = weights / self._geometry.group if self._per_head else layers if self._per_layer else None
+        mean = encode_attention(layers.mean((0, 1)))
+        return LaneFrame(np.zeros(0, np.int32), mean, None if detail is None else encode_attention(detail))
+
+    def flips(self, lane: LaneState, seen: int) -> NDArray[np.int32]:
+        """Where the lane's mask differs from the one last shown. Positions still to come count as held."""
+        if not lane.pruned:
+            return np.zeros(0, np.int32)
+        held = lane.pruned.cache.held(self._end).cpu()
+        held[..., seen:] = True
+        changed = np.flatnonzero((held != self._shown[lane]).numpy())
+        self._shown[lane] = held
+        return changed.astype(np.int32)

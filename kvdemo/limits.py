@@ -1,0 +1,10 @@
+"""Input limits. Each is checked before the work that it guards, and nothing is cut to fit."""
+
+MAX_RATIO = 0.99
+MAX_LANES = 16
+MAX_CHARACTERS = 1_000_000
+MAX_TOKENS = 32_768
+MAX_NEW_TOKENS = 4_096
+MAX_FILE_BYTES = 64_000_000
+MAX_PIXELS = 120_000_000
+MAX_JSON_DEPTH = 32

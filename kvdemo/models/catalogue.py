@@ -1,0 +1,25 @@
+"""The models that the page offers. The first of each list is the default."""
+
+import os
+
+# Small enough that four lanes stream briskly on a laptop. GPT-2 shows learned positions and Deep-Thinking.
+CPU_MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "openai-community/gpt2",
+)
+# None is gated, and all fit one GPU slice together. The examples were checked on SmolLM2-135M, so it stays.
+GPU_MODELS = (
+    "Qwen/Qwen2.5-1.5B-Instruct",
+    "Qwen/Qwen3-1.7B",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "openai-community/gpt2",
+)
+
+
+def listed_models(gpu: bool) -> list[str]:
+    """KVDEMO_MODELS if it is set, else the list for this kind of machine."""
+    chosen = [name.strip() for name in os.environ.get("KVDEMO_MODELS", "").split(",") if name.strip()]
+    return list(dict.fromkeys(chosen)) or list(GPU_MODELS if gpu else CPU_MODELS)

@@ -1,0 +1,60 @@
+"""Rotary positions, with the frequencies that the stock module computes and none of its state."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate the first channels of `x` in place. `sin` carries the sign of each half."""
+    width = cos.shape[-1]
+    part = x if width == x.shape[-1] else x[..., :width]
+    swapped = part.roll(width // 2, -1)
+    part.mul_(cos).addcmul_(swapped, sin)
+    return x
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor  # [kind, width / 2]: Gemma 3 has two kinds of layer
+    gains: Tensor  # [kind]: some long-context schemes scale the vectors too
+    kinds: tuple[int, ...]  # per layer
+
+    def tables(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        """[kind, 2, T, 1, width]: cosines and signed sines for `positions` [T]."""
+        angles = positions.float()[:, None] * self.frequencies[:, None]
+        cos, sin = angles.cos(), angles.sin()
+        tables = torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], 1)
+        return (tables * self.gains.view(-1, 1, 1, 1)).unsqueeze(3).to(dtype)
+
+    def rotate(self, layer: int, x: Tensor, positions: Tensor, gain_power: int = 1) -> Tensor:
+        """Turn a copy of `x` [..., T, d] by `positions` [T], scaled by the layer's gain to that power."""
+        kind = self.kinds[layer]
+        cos, sin = self.tables(positions, torch.float32)[kind, :, :, 0] * self.gains[kind] ** (gain_power - 1)
+        return turn(x.to(torch.float32, copy=True, memory_format=torch.contiguous_format), cos, sin).to(x.dtype)
+
+
+class Rotary:
+    """Makes a model's Rope. Dynamic and LongRoPE frequencies follow the prompt's length, and then hold."""
+
+    def __init__(self, module: Any, layers: int) -> None:
+        self._module = copy.deepcopy(module)
+        by_kind = isinstance(module.rope_type, dict)
+        self._names = sorted(module.rope_type) if by_kind else [""]
+        self._kinds = tuple(map(self._names.index, module.config.layer_types)) if by_kind else (0,) * layers
+        schemes = module.rope_type.values() if by_kind else [module.rope_type]
+        self.follows_length = any("dynamic" in scheme or scheme == "longrope" for scheme in schemes)
+
+    def for_prompt(self, length: int, device: torch.device) -> Rope:
+        module = self._module
+        if self.follows_length:
+            module = copy.deepcopy(module)
+            for name in self._names:
+                module(torch.zeros(1), torch.tensor([[length - 1]]), *filter(None, [name]))
+        prefixes = [f"{name}_" if name else "" for name in self._names]
+        frequencies = torch.stack([getattr(module, f"{prefix}inv_freq").float() for prefix in prefixes])
+        gains = torch.tensor([float(getattr(module, f"{prefix}attention_scaling")) for prefix in prefixes])
+        return Rope(frequencies.to(device), gains.to(device), self._kinds)

@@ -1,0 +1,125 @@
+"""Text to ids and back, for transformers' tokenizers and for bare SentencePiece models."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from kvdemo.errors import RequestError
+
+MARKER = "KVDEMOUSERTEXT"
+
+
+@dataclass(frozen=True)
+class Template:
+    """What stands around the user's text. Ids come before the text of the opening, and after that of the close."""
+
+    opening: str = ""
+    closing: str = ""
+    opening_ids: tuple[int, ...] = ()
+    closing_ids: tuple[int, ...] = ()
+
+
+class Tokenizer:
+    """The base works on ids alone, for models that come with no tokenizer."""
+
+    template = Template()
+    eos: int | None = None
+    reads_text = False
+
+    def encode(self, text: str, literal: bool = False) -> list[int]:
+        """Add no special tokens. With `literal`, text that spells one stays text."""
+        if text:
+            raise RequestError("This model has no tokenizer. Give context_ids and question_ids in place of text.")
+        return []
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        return "".join(f"[{token}]" for token in ids)
+
+    def raw_bytes(self, token: int) -> bytes:
+        """The bytes of a token that is only part of a character."""
+        return b""
+
+    def spells_special(self, text: str) -> bool:
+        return False
+
+
+class HubTokenizer(Tokenizer):
+    reads_text = True
+
+    def __init__(self, stock: Any) -> None:
+        self.stock = stock
+        self.eos = stock.eos_token_id
+        self._special = [token.content for token in stock.added_tokens_decoder.values() if token.special]
+        self._special += stock.all_special_tokens
+        if stock.chat_template:
+            message = [{"role": "user", "content": MARKER}]
+            text = stock.apply_chat_template(message, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+            self.template = Template(*text.split(MARKER))
+        else:
+            first = stock.encode("a")[:1]
+            self.template = Template(opening_ids=tuple(first) if first == [stock.bos_token_id] else ())
+
+    def encode(self, text: str, literal: bool = False) -> list[int]:
+        return list(self.stock.encode(text, add_special_tokens=False, split_special_tokens=literal, verbose=False))
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        return str(self.stock.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+    def raw_bytes(self, token: int) -> bytes:
+        return _piece_bytes(self.stock.convert_ids_to_tokens(token) or "")
+
+    def spells_special(self, text: str) -> bool:
+        return any(token in text for token in self._special)
+
+
+class PieceTokenizer(Tokenizer):
+    reads_text = True
+
+    def __init__(self, file: Path, spellings: dict[str, str]) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        self._pieces = SentencePieceProcessor(model_file=str(file))
+        self._spellings = spellings
+        self.eos = self._pieces.eos_id() if self._pieces.eos_id() >= 0 else None
+
+    def encode(self, text: str, literal: bool = False) -> list[int]:
+        for character, spelling in self._spellings.items():
+            text = text.replace(character, spelling)
+        return list(self._pieces.encode(text))
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        text = str(self._pieces.decode([token for token in ids if token < len(self._pieces)]))
+        for character, spelling in self._spellings.items():
+            text = text.replace(spelling, character)
+        return text
+
+    def raw_bytes(self, token: int) -> bytes:
+        return _piece_bytes(self._pieces.id_to_piece(token)) if token < len(self._pieces) else b""
+
+
+def load_tokenizer(folder: Path, pieces: str | None = None, spellings: dict[str, str] | None = None) -> Tokenizer:
+    """`pieces` names the SentencePiece file of a family whose own tokenizer class is remote code."""
+    if pieces and (folder / pieces).is_file():
+        return PieceTokenizer(folder / pieces, spellings or {})
+    if pieces and (folder / "tokenizer.json").is_file():
+        return HubTokenizer(PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json")))
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        return Tokenizer()
+    return HubTokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+
+
+# Byte-level BPE writes printable bytes as themselves, and the others as code points from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def _piece_bytes(piece: str) -> bytes:
+    if match := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+        return bytes.fromhex(match[1])
+    return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else piece.encode()

@@ -1,0 +1,97 @@
+"""The report: what a run found, as plain data that saves to JSON."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+from kvdemo import fields
+from kvdemo.errors import RequestError
+from kvdemo.files.jsonfile import read_json
+from kvdemo.request import FORMAT, Request, check_format
+
+Positions = list[list[list[int]]]  # [layer][kv_head], sorted
+
+
+@dataclass(kw_only=True)
+class LaneReport:
+    """Every field is described in docs/requests.md."""
+
+    strategy: str
+    ratio: float | None
+    achieved_ratio: float
+    token_ids: list[int]
+    text: str
+    logprobs: list[float]
+    kl: list[float] | None = None
+    kept: Positions
+    final_kept: Positions
+    cache_bytes: int
+    index_bytes: int = 0
+    pieces: list[str] = field(default_factory=list)
+    first_divergence: int | None = None
+    attention_lost: list[float] | None = None
+    finish: str = "length"
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def drift(self) -> float | None:
+        """Mean KL per new token."""
+        return sum(self.kl) / len(self.kl) if self.kl else None
+
+
+@dataclass(kw_only=True)
+class Report:
+    format: int = FORMAT
+    request: Request
+    context_ids: list[int]
+    question_ids: list[int]
+    timing: dict[str, Any]
+    lanes: list[LaneReport]
+    prompt_pieces: list[str] = field(default_factory=list)
+    context_bytes: int = 0
+    full_cache_bytes: int = 0
+    view: dict[str, Any] | None = None  # the page's plots, in reports that the page saved
+
+    def to_dict(self) -> dict[str, Any]:
+        return cast(dict[str, Any], fields.plain(self))
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), separators=(",", ":"))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.to_json() + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        return cls.from_dict(read_json(path))
+
+    @classmethod
+    def from_dict(cls, data: Any) -> "Report":
+        if isinstance(data, Mapping):
+            check_format(data.get("format", FORMAT))
+        report = fields.build(cls, data, "report")
+        fields.check(report)
+        if len(report.lanes) != len(report.request.lanes):
+            raise RequestError(f"The report has {len(report.lanes)} lanes, but its request {len(report.request.lanes)}.")
+        for lane in report.lanes:
+            fields.check(lane)
+            report._check_lane(lane)
+        return report
+
+    def _check_lane(self, lane: LaneReport) -> None:
+        count = len(lane.token_ids)
+        for name in ("logprobs", "kl", "attention_lost", "pieces"):
+            values = getattr(lane, name)
+            if values and len(values) != count:
+                raise RequestError(f"Lane {lane.strategy} has {count} tokens but {len(values)} entries in {name}.")
+        shape = [len(heads) for heads in self.lanes[0].kept]
+        end = len(self.context_ids) + len(self.question_ids) + count
+        for name, limit in (("kept", len(self.context_ids)), ("final_kept", end)):
+            table = getattr(lane, name)
+            if len(set(shape)) != 1 or not shape[0] or [len(heads) for heads in table] != shape:
+                raise RequestError(f"The {name} of lane {lane.strategy} does not list every layer and head.")
+            if any(head and not 0 <= min(head) <= max(head) < limit for heads in table for head in heads):
+                raise RequestError(f"The {name} of lane {lane.strategy} has a position outside 0 to {limit - 1}.")

@@ -1,0 +1,100 @@
+"""From scores to masks. Rounding, ties and protected tokens are settled here and nowhere else."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Either the share removed or a constant number of entries per head."""
+
+    ratio: float = 0.0
+    entries: int | None = None
+
+    def per_head(self, n: int) -> int:
+        """Entries that a head keeps of n."""
+        return min(n, self.entries or max(1, int(n * (1 - self.ratio))))
+
+    def share_removed(self, n: int) -> float:
+        return self.ratio if self.entries is None else 1 - self.per_head(n) / max(n, 1)
+
+
+class Ranking:
+    """Each head's positions, best first. No ratio enters it, so one ranking serves the whole slider.
+
+    Sinks come first, then the protected newest positions from the newest back, then the rest by
+    score. Of equal scores the earlier position wins.
+    """
+
+    def __init__(self, scores: Tensor, sinks: int = 0, newest: int = 0) -> None:
+        """`scores` is [layer, kv_head, n]."""
+        self.scores = scores
+        self.layers, self.heads, self.n = scores.shape
+        self.sinks = min(sinks, self.n)
+        self.protected = min(self.sinks + newest, self.n)
+
+    @cached_property
+    def order(self) -> Tensor:
+        """[layer, kv_head, n]: positions from best to worst."""
+        end = self.n - (self.protected - self.sinks)
+        first = torch.cat([torch.arange(self.sinks), torch.arange(self.n - 1, end - 1, -1)])
+        rest = self.scores[..., self.sinks : end].argsort(dim=-1, descending=True, stable=True) + self.sinks
+        return torch.cat([first.expand(self.layers, self.heads, -1), rest], -1).int()
+
+    @cached_property
+    def rank(self) -> Tensor:
+        """[layer, kv_head, n]: each position's place in `order`."""
+        return _invert(self.order.long())
+
+    def keep(self, counts: Tensor) -> Tensor:
+        """The mask [layer, kv_head, n] that keeps each head's best `counts` [layer, kv_head]."""
+        return self.rank < counts[..., None]
+
+    def evenly(self, count: int) -> Tensor:
+        """Counts that give every head `count` entries, or its sinks if they are more."""
+        return torch.full((self.layers, self.heads), max(count, self.sinks))
+
+    def within_layers(self, total: int, at_least: int = 0) -> Tensor:
+        """Counts when the heads of each layer compete for `total` entries."""
+        return _compete(self._layer_places, total, max(at_least, self.sinks))
+
+    def across_layers(self, total: int) -> Tensor:
+        """Counts when all heads of all layers compete for `total` entries."""
+        return _compete(self._model_places, total, self.sinks).view(self.layers, self.heads)
+
+    @cached_property
+    def _layer_places(self) -> Tensor:
+        return self._places(self.layers)
+
+    @cached_property
+    def _model_places(self) -> Tensor:
+        return self._places(1)
+
+    def _places(self, pools: int) -> Tensor:
+        """[pool, head, n]: the place in its pool of each head's best, second best and so on."""
+        ordered = self.scores.gather(-1, self.order.long())
+        ordered[..., : self.protected] = torch.inf
+        by_rank = ordered.view(pools, -1, self.n).mT.flatten(1)  # so that ties spread evenly over heads
+        places = _invert(by_rank.argsort(dim=-1, descending=True, stable=True))
+        return places.view(pools, self.n, -1).mT.contiguous()
+
+
+def _invert(order: Tensor) -> Tensor:
+    places = torch.arange(order.shape[-1], dtype=torch.int32).expand_as(order)
+    return torch.empty(order.shape, dtype=torch.int32).scatter_(-1, order, places)
+
+
+def _compete(places: Tensor, total: int, at_least: int) -> Tensor:
+    """Lower each pool's cut until its heads, each given `at_least`, hold `total` between them."""
+    pools, heads, _ = places.shape
+    total = max(total, at_least * heads)
+    cut = torch.full((pools, 1, 1), total, dtype=torch.int32)
+    while True:
+        counts = torch.searchsorted(places, cut.expand(-1, heads, 1).contiguous())[..., 0].clamp(min=at_least)
+        excess = (counts.sum(1) - total).clamp(min=0)
+        if not excess.any():
+            return counts
+        cut -= excess.view(-1, 1, 1).int()

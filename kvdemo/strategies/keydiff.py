@@ -1,0 +1,20 @@
+"""KeyDiff (arXiv:2504.15364), over the whole context at once."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvdemo.strategies.base import Evicting
+from kvdemo.strategies.layer import Layer
+from kvdemo.strategies.registry import register
+
+
+@register
+class KeyDiff(Evicting):
+    name = "keydiff"
+    title = "KeyDiff"
+    paper = "https://arxiv.org/abs/2504.15364"
+    summary = "Keeps the keys that point furthest from the average key, with no look at attention."
+
+    def score(self, layer: Layer) -> Tensor:
+        directions = F.normalize(layer.keys.float(), dim=-1)
+        return -(directions * F.normalize(directions.mean(1, keepdim=True), dim=-1)).sum(-1)

@@ -1,0 +1,18 @@
+"""Key norm (arXiv:2406.11430), in every layer; the paper spares the first two."""
+
+from torch import Tensor
+
+from kvdemo.strategies.base import Evicting
+from kvdemo.strategies.layer import Layer
+from kvdemo.strategies.registry import register
+
+
+@register
+class KeyNorm(Evicting):
+    name = "knorm"
+    title = "Key norm"
+    paper = "https://arxiv.org/abs/2406.11430"
+    summary = "Keeps the shortest keys, which tend to draw the most attention."
+
+    def score(self, layer: Layer) -> Tensor:
+        return -layer.keys.float().norm(dim=-1)

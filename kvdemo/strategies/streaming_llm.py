@@ -1,0 +1,26 @@
+"""StreamingLLM (arXiv:2309.17453). Entries keep their true positions; the paper renumbers them."""
+
+from torch import Tensor
+
+from kvdemo.strategies.base import Rolling, sinks_option
+from kvdemo.strategies.budget import Ranking
+from kvdemo.strategies.registry import register
+
+
+@register
+class StreamingLLM(Rolling):
+    name = "streaming_llm"
+    title = "StreamingLLM"
+    paper = "https://arxiv.org/abs/2309.17453"
+    summary = "Keeps the first few tokens, where spare attention sinks, and a window of the newest."
+
+    sinks: int = sinks_option()
+
+    def rank(self, scores: Tensor) -> Ranking:
+        return Ranking(scores, self.sinks)
+
+    def least(self) -> int:
+        return self.sinks
+
+    def anchors(self, keep: Tensor) -> list[int]:
+        return [self.sinks] * len(keep)
