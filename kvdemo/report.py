@@ -75,7 +75,9 @@ class Report:
         report = fields.build(cls, data, "report")
         fields.check(report)
         if len(report.lanes) != len(report.request.lanes):
-            raise RequestError(f"The report has {len(report.lanes)} lanes, but its request {len(report.request.lanes)}.")
+            raise RequestError(
+                f"The report has {len(report.lanes)} lanes, but its request {len(report.request.lanes)}."
+            )
         for lane in report.lanes:
             fields.check(lane)
             report._check_lane(lane)

@@ -115,7 +115,9 @@ class Request:
         data = request_part(data)
         if isinstance(data, Mapping):
             check_format(data.get("format") or FORMAT)
-            data = {key: value for key, value in data.items() if value is not None or key not in fields.field_types(cls)}
+            data = {
+                key: value for key, value in data.items() if value is not None or key not in fields.field_types(cls)
+            }
         return fields.build(cls, data, "request")
 
     @classmethod

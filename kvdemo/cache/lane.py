@@ -88,9 +88,9 @@ class LaneCache:
             for span in spans:
                 positions = self.positions[layer, span.heads, : span.capacity]
                 index = positions.clamp(max=length - 1).long()
-                wide = index[..., None].expand(-1, -1, keys.shape[-1])
-                chosen = keys[span.heads].mT.gather(2, wide.mT).mT, values[span.heads].gather(1, wide)
-                self.store.fill(layer, span, *chosen, positions)
+                wide = index[:, None].expand(-1, keys.shape[-1], -1)
+                own_keys, own_values = (table[span.heads].mT.gather(2, wide).mT for table in (keys, values))
+                self.store.fill(layer, span, own_keys, own_values, positions)
                 if bias is not None and stored_bias is not None:
                     chosen_bias = bias[span.heads].gather(1, index).masked_fill(positions >= ABSENT, 0)
                     stored_bias[span.start : span.stop] = chosen_bias.flatten()

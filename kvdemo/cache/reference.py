@@ -47,7 +47,9 @@ class ReferenceCache:
         self._slots = torch.zeros(length, dtype=torch.long, device=out.device)
         self._out = out.view(grouped)
         # [layer, kv_head, row, query, position]. A block's mask is too large to hold for all layers.
-        self._mask = out.new_zeros((geometry.layers, geometry.kv_heads if geometry.slopes else 1, 1, 1, self.n + self.room))
+        self._mask = out.new_zeros(
+            (geometry.layers, geometry.kv_heads if geometry.slopes else 1, 1, 1, self.n + self.room)
+        )
         tails = self.tails[:, :, :rows]
         self._bound = list(
             zip(
@@ -80,7 +82,9 @@ class ReferenceCache:
         own = torch.bmm(queries.view(-1, count, dim), tail_keys).view(rows, heads, count, room)
         logits = torch.cat([shared, own.transpose(0, 1)], 3)
         if self._length > 1:
-            mask = self.visibility.mask(self._queries, self._positions, layer).repeat(1, self.geometry.group, 1)[:, None]
+            mask = self.visibility.mask(self._queries, self._positions, layer).repeat(1, self.geometry.group, 1)[
+                :, None
+            ]
         weights = logits.add_(mask).softmax(3, dtype=torch.float32)
         if self.record:
             torch.sum(weights[:, :, self._length - 1 :: self._length], 2, out=latest)

@@ -94,7 +94,7 @@ class Store:
 
 
 class PlainStore(Store):
-    """Full precision. Keys lie transposed, which makes their product about 1.5 times faster on a CPU."""
+    """Full precision. Each head lies as [d, capacity]: on a CPU both products then run at the speed of memory."""
 
     def __init__(self, layout: Layout, memory: Memory) -> None:
         super().__init__(layout, memory)
@@ -106,9 +106,8 @@ class PlainStore(Store):
         dim = self.layout.head_dim
         channels = torch.arange(dim, device=self.device)
         first, capacity = self.starts[..., None] * dim, self.layout.capacity.to(self.device)[..., None]
-        # The element of slot s is base + s × stride; both are [layer, 2, kv_head, 1, d or 1].
-        self._base = torch.stack([first + channels * capacity, first + channels + self.entries * dim], 1).unsqueeze(3)
-        self._stride = torch.tensor([1, dim], device=self.device).view(1, 2, 1, 1, 1)
+        keys = first + channels * capacity
+        self._base = torch.stack([keys, keys + self.entries * dim], 1).unsqueeze(3)  # slot 0: [layer, 2, kv_head, 1, d]
 
     def fill(self, layer: int, span: Span, keys: Tensor, values: Tensor, positions: Tensor) -> None:
         own_keys, own_values = self.views(layer, span)
@@ -118,14 +117,14 @@ class PlainStore(Store):
     def views(self, layer: int, span: Span) -> tuple[Tensor, Tensor]:
         dim = self.layout.head_dim
         keys, values = self.data.view(2, -1)[:, span.start * dim : span.stop * dim]
-        return keys.view(-1, dim, span.capacity), values.view(-1, span.capacity, dim)
+        return keys.view(-1, dim, span.capacity), values.view(-1, dim, span.capacity).mT
 
     def bind(self, length: int) -> None:
         self._index = self._base.repeat(1, 1, 1, length, 1)
         self._layer_index = self._index.unbind()
 
     def claim(self, slots: Tensor, positions: Tensor, first: int) -> None:
-        torch.add(self._base, slots[:, None, :, :, None] * self._stride, out=self._index)
+        torch.add(self._base, slots[:, None, :, :, None], out=self._index)
 
     def update(self, layer: int, fresh: Tensor) -> None:
         self.data.put_(self._layer_index[layer], fresh)

@@ -61,7 +61,10 @@ class Batcher:
                 if isinstance(event, Finished):
                     yield self._tickets.pop(ended), event.report
                 elif isinstance(event, Exception):
-                    yield self._tickets.pop(ended), event if isinstance(event, KVDemoError) else KVDemoError(explain(event))
+                    yield (
+                        self._tickets.pop(ended),
+                        event if isinstance(event, KVDemoError) else KVDemoError(explain(event)),
+                    )
 
     def generate(self, prompts: Any, attention_mask: Any = None, **fields: Any) -> list[Report]:
         """Run texts, lists of ids, or a padded [batch, length] array with its mask. `fields` are a request's."""

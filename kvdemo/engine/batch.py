@@ -38,7 +38,9 @@ class Batch:
     def add(self, run: Run) -> None:
         if self.arena and (room := run_room(self.model, run.job)) > len(self.arena.block):
             budget = len(self.arena.block)
-            raise RequestError(f"The request needs {room / 1e6:,.1f} MB of cache; the budget is {budget / 1e6:,.1f} MB.")
+            raise RequestError(
+                f"The request needs {room / 1e6:,.1f} MB of cache; the budget is {budget / 1e6:,.1f} MB."
+            )
         self.waiting.append(run)
 
     @torch.inference_mode()

@@ -24,7 +24,7 @@ class Context:
 
     identity: Hashable
     keys: Tensor  # [layer, kv_head, d, n]
-    values: Tensor  # [layer, kv_head, n, d]
+    values: Tensor  # [layer, kv_head, n, d], stored transposed like the keys
     rope: Rope | None
     analyses: dict[Strategy, Analysis] = field(default_factory=dict)
 
@@ -45,7 +45,9 @@ class Context:
         return self.keys.nbytes + self.values.nbytes + sum(others.values())
 
     def serves(self, model: Model, job: Job) -> bool:
-        return self.identity == _identity(model, job) and all(lane.build() in self.analyses for lane in job.request.lanes)
+        return self.identity == _identity(model, job) and all(
+            lane.build() in self.analyses for lane in job.request.lanes
+        )
 
 
 def _identity(model: Model, job: Job) -> Hashable:
@@ -63,7 +65,7 @@ def prefill(
     context = Context(
         _identity(model, job),
         memory.zeros((layers, heads, dim, n), model.decoder.dtype),
-        memory.zeros((layers, heads, n, dim), model.decoder.dtype),
+        memory.zeros((layers, heads, dim, n), model.decoder.dtype).mT,
         model.decoder.rope(job.prompt.length),
     )
     scores = {lane.build(): torch.zeros(layers, heads, n) for lane in job.request.lanes}
@@ -91,5 +93,7 @@ def prefill(
 def _checked(strategy: Strategy, scores: Tensor, heads: int, n: int) -> Tensor:
     if not isinstance(scores, Tensor) or scores.shape not in ((n,), (1, n), (heads, n)):
         found = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
-        raise RequestError(f"The score of {strategy.name} must be a tensor of shape [{heads}, {n}] or [{n}], not {found}.")
+        raise RequestError(
+            f"The score of {strategy.name} must be a tensor of shape [{heads}, {n}] or [{n}], not {found}."
+        )
     return scores

@@ -24,7 +24,9 @@ def lane_room(model: Model, job: Job, strategy: Strategy) -> int:
     geometry, end = model.geometry, job.end
     entries = torch.full((geometry.layers, geometry.kv_heads), end)
     biased = isinstance(strategy, Refitting)
-    layout = Layout(entries, entries, 0, end + GROUP, geometry.head_dim, model.decoder.dtype, strategy.storage_bits, biased)
+    layout = Layout(
+        entries, entries, 0, end + GROUP, geometry.head_dim, model.decoder.dtype, strategy.storage_bits, biased
+    )
     return aligned(measure(layout) + _PADDING)
 
 

@@ -71,7 +71,9 @@ class Forward:
         self._out = torch.zeros((rows, geometry.query_heads, length, geometry.head_dim), dtype=dtype, device=device)
         self._projected = (projected[:, :, :, 0] if length == 1 else projected.transpose(2, 3)).unbind()
         self._flat_out = self._out.view(rows, -1) if length == 1 else None
-        for cache, own, out in zip(self.caches, projected.split(self._rows, 1), self._out.split(self._rows), strict=True):
+        for cache, own, out in zip(
+            self.caches, projected.split(self._rows, 1), self._out.split(self._rows), strict=True
+        ):
             cache.bind(own, out)
         self._capture = capturer(device) if length == 1 else None
         self._replay: Replay | None = None

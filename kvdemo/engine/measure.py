@@ -32,7 +32,9 @@ def measure_lanes(
         full = logprobs.index_select(0, shadow)
         kl = (full - logprobs.index_select(0, own)).mul_(full.exp()).sum(-1).clamp(min=0)
         lost = torch.stack([_lost(lane, reference) if lane.pruned else lost[0] for lane in lanes])
-    return torch.stack([part.double() for part in (tokens, logprobs[own, tokens], choices[own], choices[shadow], kl, lost)], 1)
+    return torch.stack(
+        [part.double() for part in (tokens, logprobs[own, tokens], choices[own], choices[shadow], kl, lost)], 1
+    )
 
 
 def _lost(lane: LaneState, reference: ReferenceCache) -> Tensor:

@@ -98,14 +98,18 @@ def encode(model: Model, request: Request) -> Prompt:
 
 def _template(model: Model, request: Request) -> tuple[Template, Picture | None]:
     if request.image and not model.vision:
-        raise RequestError(f"{model.name} is a text model and cannot read a picture. Choose a vision model, or remove it.")
+        raise RequestError(
+            f"{model.name} is a text model and cannot read a picture. Choose a vision model, or remove it."
+        )
     if model.vision:
         return model.vision.template(read_picture(request.image) if request.image else None)
     return model.tokenizer.template, None
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second)))
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )
 
 
 class _Writer:

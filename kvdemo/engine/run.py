@@ -37,7 +37,12 @@ BLOCK_TOKENS = 512  # rows × tokens in one pass over the question
 
 class Run:
     def __init__(
-        self, model: Model, job: Job, controls: Controls | None = None, watch: bool = False, context: Context | None = None
+        self,
+        model: Model,
+        job: Job,
+        controls: Controls | None = None,
+        watch: bool = False,
+        context: Context | None = None,
     ) -> None:
         """`context`, an earlier run's, saves the prefill if it serves. `watch` adds the page's data to the events."""
         self.model, self.job, self.request = model, job, job.request
@@ -77,7 +82,9 @@ class Run:
         self.timing["prefill_s"] = self._elapsed()
         if rows := reference_rows(self.request):
             room, record = self.job.end - self.seen, self.request.drift or self._watcher is not None
-            self.reference = ReferenceCache(self.model.geometry, context.keys, context.values, room, rows, memory, record)
+            self.reference = ReferenceCache(
+                self.model.geometry, context.keys, context.values, room, rows, memory, record
+            )
         for spec in self.request.lanes:
             self.controls.check()
             self.lanes.append(self._open_lane(spec, context, memory))
@@ -239,7 +246,7 @@ class Run:
             "total_s": self._elapsed(),
             "device": decoder.device.type,
             "dtype": str(decoder.dtype).removeprefix("torch."),
-            "packed": decoder.head.packed,
+            "kernel": decoder.head.kernel,
         }
         changes = {change.step: change for change in [*self.request.ratio_changes, *self._applied]}
         return Report(

@@ -45,7 +45,9 @@ def placement(device: str | None = None, dtype: str | None = None) -> tuple[torc
     name = device or os.environ.get("KVDEMO_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
     if name.partition(":")[0] not in ("cpu", "cuda") or (name != "cpu" and not torch.cuda.is_available()):
         raise RequestError(f"The device {brief(name)} is not available. Use cpu, or cuda on a machine with a GPU.")
-    dtype = dtype or os.environ.get("KVDEMO_DTYPE") or ("bfloat16" if name != "cpu" and torch.version.cuda else "float32")
+    dtype = (
+        dtype or os.environ.get("KVDEMO_DTYPE") or ("bfloat16" if name != "cpu" and torch.version.cuda else "float32")
+    )
     if dtype not in DTYPES:
         raise RequestError(f"The dtype must be one of {', '.join(DTYPES)}, not {brief(dtype)}.")
     return torch.device(name), DTYPES[dtype]
@@ -106,10 +108,8 @@ def _load(name: str, raw: dict[str, Any], folder: Path, device: torch.device, dt
 def from_stock(name: str, stock: Any, tokenizer: Tokenizer, device: torch.device) -> Model:
     """Wrap a stock model, which is used up."""
     config = stock.config.get_text_config()
-    weight_bytes = sum(weight.nbytes for weight in stock.parameters())
-    tied = stock.lm_head.weight is stock.get_input_embeddings().weight
     decoder = families.convert(stock.eval(), device)
-    weight_bytes += decoder.head.nbytes if tied and decoder.head.packed else 0
+    weight_bytes = decoder.linear_bytes + sum(weight.nbytes for weight in stock.parameters())
     eos = _ids(config.eos_token_id) | _ids(tokenizer.eos)
     return Model(name, decoder, tokenizer, config.max_position_embeddings, config.vocab_size, eos, weight_bytes)
 

@@ -45,7 +45,10 @@ class DeepThinking(Strategy):
                 state = state + self.step_size * velocity
                 cache = [KV(keys, values) for keys, values in state.to(fresh.dtype)]
             (key_norm, value_norm), (key_move, value_move) = _norms(state), _norms(self.step_size * velocity)
-            yield cache, {"key_norm": key_norm, "value_norm": value_norm, "key_move": key_move, "value_move": value_move}
+            yield (
+                cache,
+                {"key_norm": key_norm, "value_norm": value_norm, "key_move": key_move, "value_move": value_move},
+            )
 
     def analyse(self, scores: Tensor, reader: Reader) -> Analysis:
         analysis = Analysis(self.rank(scores), reader.layers, details={"steps": []})

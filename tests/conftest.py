@@ -1,0 +1,77 @@
+import functools
+from pathlib import Path
+
+import pytest
+import tiny as tiny_models
+import torch
+from hypothesis import HealthCheck, settings
+
+import kvdemo
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"smol", "gpt2", "smolvlm", "browser"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared" / "reference"
+    if not folder.is_dir():
+        pytest.skip("../shared/reference is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """The folder of a tiny model, by its name in tiny.py."""
+
+    @functools.cache
+    def make(name="llama"):
+        path = tmp_path_factory.mktemp(name)
+        tiny_models.save(name, path)
+        return str(path)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny(folder):
+    return functools.cache(lambda name="llama": kvdemo.load_model(folder(name), "cpu"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return kvdemo.load_model(SMOL, "cpu")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return kvdemo.load_model(GPT2, "cpu")
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return kvdemo.load_model(SMOLVLM, "cpu")
+
+
+@pytest.fixture(scope="session")
+def picture(tmp_path_factory):
+    from PIL import Image
+
+    path = tmp_path_factory.mktemp("picture") / "noise.png"
+    pixels = torch.randint(256, (40, 56, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    Image.fromarray(pixels.numpy()).save(path)
+    return str(path)

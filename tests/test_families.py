@@ -1,0 +1,120 @@
+"""Every family against stock transformers, on tiny random weights."""
+
+import json
+import shutil
+
+import oracle
+import pytest
+import tiny as tiny_models
+import torch
+import transformers as hf
+from oracle import ids
+from PIL import Image
+
+import kvdemo
+from kvdemo.models import linear
+
+RAGGED = {"strategy": "kvzip", "ratio": 0.5}
+REQUEST = {"context_ids": ids(40), "question_ids": ids(5, 1), "max_new_tokens": 6, "ignore_eos": True}
+
+
+@pytest.mark.parametrize("name", tiny_models.CONFIGS)
+def test_lanes_equal_a_masked_stock_run(name, tiny, folder):
+    uneven = {"strategy": "prefixkv", "ratio": 0.5, "options": {"while_decoding": False}}
+    report = kvdemo.run({**REQUEST, "lanes": [{"strategy": "full"}, RAGGED, uneven]}, tiny(name))
+    stock = oracle.stock(folder(name))
+    assert len({len(head) for layer in report.lanes[1].kept for head in layer}) > 1
+    for lane in report.lanes:
+        own, _ = oracle.masked_run(stock, oracle.fed(report, lane), oracle.pruned_once(report, lane))
+        full, attention = oracle.masked_run(stock, oracle.fed(report, lane))
+        assert lane.token_ids == own[-6:].argmax(-1).tolist()
+        assert lane.logprobs == pytest.approx(oracle.chosen(own, lane), abs=1e-4)
+        assert lane.kl == pytest.approx((full.exp() * (full - own)).sum(-1)[-6:].tolist(), abs=1e-4)
+        kept = oracle.as_mask(lane.kept, 40)
+        dropped = ~kept.repeat_interleave(attention.shape[1] // kept.shape[1], 1)
+        lost = (attention[:, :, -6:, :40] * dropped[:, :, None]).sum(-1).mean((0, 1))
+        assert lane.attention_lost == pytest.approx(lost.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["llava", "chameleon"])
+@pytest.mark.parametrize("with_picture", [False, True])
+def test_vision_families_equal_stock(name, with_picture, tiny, folder, picture):
+    request = {"context": "Look here.", "question": "What?", "image": picture if with_picture else None}
+    report = kvdemo.run(
+        {**request, "lanes": [{"strategy": "full"}], "max_new_tokens": 5, "ignore_eos": True}, tiny(name)
+    )
+    processor = hf.AutoProcessor.from_pretrained(folder(name))
+    text = "<image>" * with_picture + "Look here.\nWhat?"
+    images = [Image.open(picture)] if with_picture else None
+    inputs = processor(text=f"<|user|>{text}<|bot|>" if name == "llava" else text, images=images, return_tensors="pt")
+    assert report.context_ids + report.question_ids == inputs["input_ids"][0].tolist()
+    lane, pixels = report.lanes[0], inputs.get("pixel_values")
+    stock = oracle.stock(folder(name), hf.AutoModelForImageTextToText)
+    expected = stock(torch.tensor([oracle.fed(report, lane)]), pixel_values=pixels).logits[0].log_softmax(-1).detach()
+    assert lane.token_ids == expected[-5:].argmax(-1).tolist()
+    assert lane.logprobs == pytest.approx(oracle.chosen(expected, lane), abs=1e-4)
+
+
+def test_a_picture_is_refused_by_a_text_model(tiny, picture):
+    with pytest.raises(kvdemo.RequestError, match="text model and cannot read a picture"):
+        kvdemo.run({"context": "a", "image": picture}, tiny())
+
+
+@pytest.mark.parametrize("family", ["bloom", "gemma3", "mpt"])
+def test_other_families_are_refused_by_name(family, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    with pytest.raises(kvdemo.RequestError, match=f"family '{family}'"):
+        kvdemo.load_model(tmp_path)
+
+
+def test_remote_code_never_runs(folder, tmp_path):
+    shutil.copytree(folder(), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "custom.py").write_text("raise SystemExit('remote code ran')")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "custom.Model", "AutoConfig": "custom.Config"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert kvdemo.load_model(tmp_path).geometry.layers == 3
+
+
+def test_missing_weights_are_refused(folder, tmp_path):
+    shutil.copytree(folder(), tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 4}))
+    with pytest.raises(kvdemo.RequestError, match=r"lacks the weight model\.layers\.3"):
+        kvdemo.load_model(tmp_path)
+
+
+def test_every_kernel_gives_the_same_result(folder, tmp_path, monkeypatch):
+    oracle.stock(folder()).bfloat16().save_pretrained(tmp_path)
+    reports = {}
+    for kernel in ("plain", *filter(linear.works, linear.KERNELS)):
+        monkeypatch.setenv("KVDEMO_KERNELS", kernel)
+        reports[kernel] = kvdemo.run(REQUEST, kvdemo.load_model(tmp_path, "cpu"))
+        assert reports[kernel].timing["kernel"] == kernel
+        assert reports[kernel].lanes[0].logprobs == pytest.approx(reports["plain"].lanes[0].logprobs, abs=1e-4)
+
+
+def test_weights_that_need_float32_are_never_halved(tiny):
+    assert tiny().decoder.head.kernel != "fbgemm"
+
+
+def test_a_missing_kernel_falls_back(folder, monkeypatch):
+    def missing(weight, bias):
+        raise AttributeError("no such operator")
+
+    monkeypatch.setattr(linear, "KERNELS", dict.fromkeys(linear.KERNELS, missing))
+    monkeypatch.setattr(linear, "works", linear.works.__wrapped__)
+    assert kvdemo.run(REQUEST, kvdemo.load_model(folder(), "cpu")).timing["kernel"] == "plain"
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2"])
+def test_bfloat16_stays_near_float32_in_half_the_bytes(name, tiny, folder):
+    lanes = [{"strategy": s, "ratio": 0} for s in ("full", "h2o", "attention_matching", "expected_attention")]
+    request = {**REQUEST, "lanes": [*lanes, {"strategy": "kivi", "options": {"bits": 8}}], "forced_ids": ids(4)}
+    wide, narrow = (
+        kvdemo.run(request, tiny(name)),
+        kvdemo.run(request, kvdemo.load_model(folder(name), "cpu", "bfloat16")),
+    )
+    assert narrow.lanes[0].cache_bytes * 2 == wide.lanes[0].cache_bytes
+    for lane in narrow.lanes:
+        assert lane.logprobs == pytest.approx(wide.lanes[0].logprobs, abs=0.3)
