@@ -57,7 +57,7 @@ def _identity(model: Model, job: Job) -> Hashable:
 
 
 def prefill(
-    model: Model, job: Job, memory: Memory, controls: Controls
+    model: Model, job: Job, strategies: list[Strategy], memory: Memory, controls: Controls
 ) -> Generator[Progress, None, tuple[Context, ContextReader]]:
     """Run the context through the model, letting each strategy score each layer as it passes."""
     geometry, n = model.geometry, len(job.prompt.context)
@@ -68,7 +68,7 @@ def prefill(
         memory.zeros((layers, heads, dim, n), model.decoder.dtype).mT,
         model.decoder.rope(job.prompt.length),
     )
-    scores = {lane.build(): torch.zeros(layers, heads, n) for lane in job.request.lanes}
+    scores = {strategy: torch.zeros(layers, heads, n) for strategy in strategies}
     if job.prompt.picture:
         yield Progress("Reading the picture", 0.0)
     reader = ContextReader(model, job, context.layers, context.rope, controls)

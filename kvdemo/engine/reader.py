@@ -1,5 +1,6 @@
 """Passes of many tokens over an unpruned cache: the prefill, and the second looks that some strategies take."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.prompt import Job
 from kvdemo.geometry import Visibility
+from kvdemo.models.decoder import Attend
 from kvdemo.models.model import Model
 from kvdemo.models.rope import Rope
 from kvdemo.strategies import Layer
@@ -32,38 +34,51 @@ class ContextReader:
     def embed(self, ids: list[int]) -> Tensor:
         return self._model.decoder.tokens(torch.tensor(ids, dtype=torch.long, device=self._model.decoder.device))
 
-    def feed(
-        self, x: Tensor, behind: list[KV] | None, visit: Callable[[Layer], None] | None = None, last: bool = False
-    ) -> Iterator[Tensor]:
-        """Run embeddings [T, hidden] after the cache `behind`, which stays as it is. Yields after each layer."""
-        decoder, geometry, rope = self._model.decoder, self.geometry, self._rope
-        start = behind[0].keys.shape[1] if behind else 0
-        positions = torch.arange(start, start + len(x), device=x.device)
+    def feed(self, x: Tensor, behind: list[KV] | None, visit: Callable[[Layer], None]) -> Iterator[Tensor]:
+        """Show each layer of embeddings [T, hidden] to `visit`, after the cache `behind`. Yields after each."""
 
         def attend(index: int, projected: Tensor) -> Tensor:
-            self._controls.check()
-            queries, keys, values = projected.transpose(0, 1).split([geometry.query_heads, *[geometry.kv_heads] * 2])
-            if behind:
-                keys, values = torch.cat([behind[index].keys, keys], 1), torch.cat([behind[index].values, values], 1)
-            layer = Layer(
-                geometry,
-                self._visibility,
-                index,
-                queries.unflatten(0, (geometry.kv_heads, -1)),
-                keys.mT.contiguous().mT,
-                values.contiguous(),
-                rotate=lambda vectors, at: rope.rotate(index, vectors, at) if rope else vectors,
-                unrotate=lambda vectors, at: rope.rotate(index, vectors, -at, gain_power=-1) if rope else vectors,
-                seed=self._job.request.seed,
-            )
-            if visit:
-                visit(layer)
-            if not last and index + 1 == geometry.layers:
-                return projected  # nothing reads it
-            return layer.output().permute(2, 0, 1, 3).reshape(len(x), -1)
+            layer = self._layer(index, projected, behind)
+            visit(layer)
+            return projected if index + 1 == self.geometry.layers else _rows(layer)  # nothing reads the last
 
+        return self._layers(x, [len(x)], behind, attend, last=False)
+
+    def branches(self, sequences: list[list[int]], behind: list[KV]) -> tuple[Tensor, ...]:
+        """The last layer's output for several sequences, each following `behind` on its own."""
+        lengths = list(map(len, sequences))
+
+        def attend(index: int, projected: Tensor) -> Tensor:
+            return torch.cat([_rows(self._layer(index, part, behind)) for part in projected.split(lengths)])
+
+        x = self.embed([token for sequence in sequences for token in sequence])
+        return deque(self._layers(x, lengths, behind, attend, last=True), maxlen=1)[0].split(lengths)
+
+    def _layers(
+        self, x: Tensor, lengths: list[int], behind: list[KV] | None, attend: Attend, last: bool
+    ) -> Iterator[Tensor]:
+        start, rope = behind[0].keys.shape[1] if behind else 0, self._rope
+        positions = torch.cat([torch.arange(start, start + length, device=x.device) for length in lengths])
         tables = rope.tables(positions, x.dtype) if rope else None
-        return decoder.layers(x, positions, tables, rope.kinds if rope else (), attend, last)
+        return self._model.decoder.layers(x, positions, tables, rope.kinds if rope else (), attend, last)
+
+    def _layer(self, index: int, projected: Tensor, behind: list[KV] | None) -> Layer:
+        self._controls.check()
+        geometry, rope = self.geometry, self._rope
+        queries, keys, values = projected.transpose(0, 1).split([geometry.query_heads, *[geometry.kv_heads] * 2])
+        if behind:
+            keys, values = torch.cat([behind[index].keys, keys], 1), torch.cat([behind[index].values, values], 1)
+        return Layer(
+            geometry,
+            self._visibility,
+            index,
+            queries.unflatten(0, (geometry.kv_heads, -1)),
+            keys.contiguous(),
+            values.contiguous(),
+            rotate=lambda vectors, at: rope.rotate(index, vectors, at) if rope else vectors,
+            unrotate=lambda vectors, at: rope.rotate(index, vectors, -at, gain_power=-1) if rope else vectors,
+            seed=self._job.request.seed,
+        )
 
     def reread(self, cache: list[KV]) -> list[KV]:
         n, fresh = len(self.embeddings), []
@@ -108,3 +123,8 @@ class ContextReader:
         for _ in self.feed(x, self.layers, visit):
             pass
         return replay
+
+
+def _rows(layer: Layer) -> Tensor:
+    """The attention's result as [T, query heads × d]."""
+    return layer.output().permute(2, 0, 1, 3).flatten(1)

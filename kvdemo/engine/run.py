@@ -76,8 +76,8 @@ class Run:
         """Read and prune the context, read the question, and choose the first token."""
         self._began = time.perf_counter()
         if not self.context:
-            self.context, reader = yield from prefill(self.model, self.job, memory, self.controls)
-            del reader
+            strategies = [lane.build() for lane in self.request.lanes]
+            self.context = (yield from prefill(self.model, self.job, strategies, memory, self.controls))[0]
         context = self.context
         self.timing["prefill_s"] = self._elapsed()
         if rows := reference_rows(self.request):

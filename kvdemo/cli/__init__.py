@@ -1,0 +1,48 @@
+"""The `kvdemo` command. Heavy modules are imported by the command that needs them, so bad input fails fast."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from kvdemo import __version__
+from kvdemo.cli import bench, evidence, run, serve
+from kvdemo.errors import KVDemoError, RequestError, explain
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kvdemo", description="See what KV-cache compression does to a language model."
+    )
+    parser.add_argument("--version", action="version", version=f"kvdemo {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
+    for module in (serve, run, evidence, bench):
+        module.add_commands(commands)
+    for command in commands.choices.values():
+        command.add_argument(
+            "--plugin", action="append", default=[], help="a Python file or module that adds strategies"
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    if arguments.plugin:
+        os.environ["KVDEMO_PLUGINS"] = ",".join([os.environ.get("KVDEMO_PLUGINS", ""), *arguments.plugin])
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return int(arguments.handler(arguments) or 0)
+    except KeyboardInterrupt:
+        print("kvdemo: interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        return 141
+    except OSError as error:
+        print(f"kvdemo: {error}", file=sys.stderr)
+        return 2
+    except (KVDemoError, MemoryError, RuntimeError) as error:
+        print(f"kvdemo: {explain(error)}", file=sys.stderr)
+        return 2 if isinstance(error, RequestError) else 1

@@ -1,0 +1,62 @@
+"""`kvdemo bench`."""
+
+import argparse
+import json
+from typing import Any
+
+from kvdemo.cli import output
+from kvdemo.errors import RequestError
+from kvdemo.models.catalogue import CPU_MODELS
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("bench", help="measure speed and memory against stock transformers")
+    parser.set_defaults(handler=bench_command)
+    parser.add_argument("--model", default=CPU_MODELS[0], help="also random-1.5b or random-7b, which need no download")
+    parser.add_argument("--contexts", nargs="+", type=int, default=[512, 2048, 8000])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--steps", type=int, help="new tokens; by default 200 at the shortest context and 64 at the others"
+    )
+    parser.add_argument("--json", action="store_true")
+
+
+def bench_command(arguments: argparse.Namespace) -> None:
+    if arguments.repeats < 1 or min(arguments.contexts) < 2 or (arguments.steps is not None and arguments.steps < 2):
+        raise RequestError("--repeats must be at least 1, and --contexts and --steps at least 2.")
+    from kvdemo.models.stock import load_pair
+    from kvdemo.studies.bench import benchmark
+
+    results = benchmark(
+        *load_pair(arguments.model), arguments.contexts, arguments.repeats, arguments.steps, output.note
+    )
+    print(json.dumps(results) if arguments.json else _tables(results))
+
+
+def _spread(values: dict[str, Any] | None) -> str:
+    if not values:
+        return ""
+    digits = 0 if values["median"] >= 10 else 2
+    return "{:.{d}f} ({:.{d}f}-{:.{d}f})".format(values["median"], values["low"], values["high"], d=digits)
+
+
+def _tables(results: dict[str, Any]) -> str:
+    cells = {(row["context"], row["contender"], row["measure"]): row for row in results["measures"]}
+    measures = [
+        [
+            f"{context:,}",
+            name,
+            *(_spread(cells.get((context, name, m))) for m in ("first_token_s", "step_ms", "peak_mb")),
+        ]
+        for context, name in dict.fromkeys(key[:2] for key in cells)
+    ]
+    targets = [[row["name"], _spread(row), row["goal"], "yes" if row["met"] else "NO"] for row in results["targets"]]
+    return "\n\n".join(
+        [
+            "{model} on {device}; {dtype}, {kernel} kernel, {mode}. Median (lowest-highest).".format(**results),
+            output.table(["context", "contender", "first token, s", "step, ms", "peak above weights, MB"], measures),
+            f"Reading the stock model's weights once: {_spread(results['read_weights_ms'])} ms. "
+            f"kvdemo stores them in {results['stored_weight_share']:.0%} of those bytes.",
+            output.table(["ratio", "measured", "target", "met"], targets),
+        ]
+    )

@@ -1,0 +1,139 @@
+"""`kvdemo eval`, `profile`, `think` and `size`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from kvdemo import fields
+from kvdemo.cli import output
+from kvdemo.cli.run import parse_lanes
+from kvdemo.errors import RequestError
+from kvdemo.files.text import read_text
+from kvdemo.models.catalogue import CPU_MODELS
+from kvdemo.request import Lane
+from kvdemo.studies import tasks
+
+
+def add_commands(commands: Any) -> None:
+    evaluate = commands.add_parser("eval", help="score strategies on generated retrieval tasks or on your own data")
+    evaluate.set_defaults(handler=eval_command)
+    evaluate.add_argument("--data", help="JSON lines or CSV with context, question and answer")
+    evaluate.add_argument("--strategy", action="append", help="as for run; all strategies by default")
+    evaluate.add_argument("--ratios", nargs="+", default=["0.5", "0.75", "0.9"])
+    evaluate.add_argument("--cases", type=int, default=48, help="how many tasks to generate")
+    evaluate.add_argument(
+        "--lengths", nargs="+", type=int, default=tasks.LENGTHS, help="of generated contexts, in tokens"
+    )
+    evaluate.add_argument("--max-new-tokens", type=int, default=12)
+    evaluate.add_argument("--out", type=Path, default=Path("kvdemo-eval"), help="a folder; run again to resume")
+
+    profile = commands.add_parser("profile", help="search PrefixKV budgets over prompts and write a budget file")
+    profile.set_defaults(handler=profile_command)
+    profile.add_argument("prompts", help="JSON lines or CSV with a context column, or a .txt file with one per line")
+    profile.add_argument("--ratio", default="0.5")
+    profile.add_argument("--sinks", type=int, default=4)
+    profile.add_argument("--out", type=Path, default=Path(), help="a folder")
+
+    think = commands.add_parser("think", help="measure Deep-Thinking's accuracy step by step")
+    think.set_defaults(handler=think_command)
+    think.add_argument("--data", help="JSON lines or CSV with text and label; built-in reviews by default")
+    think.add_argument("--demonstrations", help="a text file; by default one example per label is drawn")
+    think.add_argument("--steps", type=int, default=15)
+    think.add_argument("--step-size", type=float, default=0.01)
+    think.add_argument("--momentum", type=float, default=0.9)
+    think.add_argument("--json", action="store_true")
+
+    size = commands.add_parser("size", help="compute cache bytes for a model's config, a length and a batch size")
+    size.set_defaults(handler=size_command)
+    size.add_argument("--tokens", type=int, default=32_768)
+    size.add_argument("--batch", type=int, default=1)
+    size.add_argument("--ratio", default="0.5")
+    size.add_argument("--bits", type=int)
+
+    for parser in (evaluate, profile, think, size):
+        parser.add_argument("--model", default="openai-community/gpt2" if parser is think else CPU_MODELS[0])
+    for parser in (evaluate, think):
+        parser.add_argument("--seed", type=int, default=0)
+
+
+def eval_command(arguments: argparse.Namespace) -> None:
+    ratios = sorted({fields.parse_ratio(part) for text in arguments.ratios for part in text.split(",")})
+    cases = tasks.read_cases(arguments.data) if arguments.data else None
+    if arguments.cases < 1:
+        raise RequestError(f"--cases must be at least 1, not {arguments.cases}.")
+    from kvdemo.engine.api import shelf
+    from kvdemo.strategies import available
+    from kvdemo.studies import eval_pages
+    from kvdemo.studies.evaluate import Evaluation
+
+    lanes: list[Lane] = []
+    for given in (lane for text in arguments.strategy or available() for lane in parse_lanes(text)):
+        lane = fields.build(Lane, given, "lane")
+        if "ratio" in given or "budget" in given or any(other.strategy == lane.strategy for other in lanes):
+            raise RequestError(f"Name {lane.strategy} once, and give its ratios with --ratios.")
+        moves = lane.build().follows_ratio
+        lanes += [Lane(lane.strategy, ratio, options=lane.options) for ratio in ratios] if moves else [lane]
+    model = shelf.get(arguments.model)
+    if cases is None:
+        encode = model.tokenizer.encode
+        cases = tasks.generate(arguments.cases, arguments.seed, lambda text: len(encode(text)), arguments.lengths)
+    evaluation = Evaluation(model, cases, lanes, arguments.max_new_tokens, arguments.out)
+    list(output.progress(evaluation.run(), len(cases), "case"))
+    results = evaluation.results()
+    eval_pages.write_all(results, arguments.out)
+    rows = [
+        [
+            row["strategy"],
+            f"{row['ratio']:.0%}",
+            f"{row['accuracy']:.0%} ({row['accuracy_low']:.0%}-{row['accuracy_high']:.0%})",
+            *(f"{row[name]:.3f}" for name in ("drift", "rouge_l", "bytes_share")),
+        ]
+        for row in results["summary"]
+    ]
+    print(output.table(["strategy", "removed", "accuracy (95%)", "drift", "ROUGE-L", "bytes"], rows))
+    output.note(f"Wrote results.html, results.json, summary.csv and answers.csv in {arguments.out}")
+
+
+def profile_command(arguments: argparse.Namespace) -> None:
+    from kvdemo.engine.api import shelf
+    from kvdemo.studies.profiling import Profiler, read_prompts
+
+    lane, prompts = (
+        Lane("prefixkv", arguments.ratio, options={"sinks": arguments.sinks}),
+        read_prompts(arguments.prompts),
+    )
+    profiler = Profiler(shelf.get(arguments.model), prompts, lane, arguments.out)
+    list(output.progress(profiler.run(), len(prompts), "prompt"))
+    output.note(f"Averaged the {len(profiler.log.records)} lines of {profiler.log.path}")
+    print(profiler.budget_file)
+
+
+def think_command(arguments: argparse.Namespace) -> None:
+    from kvdemo.engine.api import shelf
+    from kvdemo.engine.controls import Controls
+    from kvdemo.studies import thinking
+
+    lane = Lane(
+        "deep_thinking", options={name: getattr(arguments, name) for name in ("steps", "step_size", "momentum")}
+    )
+    data = arguments.data
+    examples = thinking.parse_examples(read_text(data), data) if data else thinking.built_in_examples()
+    demonstrations = read_text(arguments.demonstrations) if arguments.demonstrations else ""
+    model = shelf.get(arguments.model)
+    study = thinking.design(model, examples, lane, arguments.seed, demonstrations)
+    thoughts = list(output.progress(thinking.think(model, study, Controls()), arguments.steps, "step"))
+    verdict = thinking.verdict(thoughts, len(study.truth))
+    rows = [[str(t.step), *(f"{share:.0%}" for share in (t.accuracy, t.choosing, t.reporting))] for t in thoughts]
+    table = output.table(["step", "all", "choosing half", "reporting half"], rows)
+    print(
+        json.dumps({"steps": fields.plain(thoughts), "verdict": verdict}) if arguments.json else f"{table}\n\n{verdict}"
+    )
+
+
+def size_command(arguments: argparse.Namespace) -> None:
+    from kvdemo.models.hub import read_config
+    from kvdemo.studies.calculator import SHAPES, Deployment, shape_of
+
+    shape = SHAPES.get(arguments.model) or shape_of(read_config(arguments.model))
+    print(Deployment(*shape, arguments.tokens, arguments.batch, fields.parse_ratio(arguments.ratio), arguments.bits))

@@ -1,0 +1,65 @@
+"""Tables on stdout and progress on stderr."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from tqdm import tqdm
+
+from kvdemo.events import Progress, Step
+from kvdemo.report import Report
+
+T = TypeVar("T")
+
+
+def note(text: str, fraction: float = 0) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def progress(items: Iterable[T], total: int, unit: str) -> Iterator[T]:
+    """A bar that also suits a log file."""
+    return iter(tqdm(items, total=total, unit=unit, mininterval=0.1 if sys.stderr.isatty() else 10))
+
+
+def follow(events: Iterable[T], steps: int) -> Iterator[T]:
+    """Pass a run's events on, showing how far it is."""
+    with tqdm(total=1.0, bar_format="{desc} {bar} {elapsed}", leave=False, disable=None) as bar:
+        for event in events:
+            if isinstance(event, Progress | Step):
+                writing = isinstance(event, Step)
+                bar.n = (event.index + 1) / steps if isinstance(event, Step) else event.fraction
+                bar.set_description_str("Writing" if writing else getattr(event, "stage", ""))
+            yield event
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def printable(text: str) -> str:
+    """A model's text on one line, with no control character left to steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def report_table(report: Report) -> str:
+    rows = [
+        [
+            lane.strategy,
+            f"{lane.achieved_ratio:.1%}",
+            f"{lane.cache_bytes / 1e6:.2f} MB",
+            "" if lane.drift is None else f"{lane.drift:.3f}",
+            f"{sum(lane.attention_lost) / len(lane.attention_lost):.1%}" if lane.attention_lost else "",
+            "" if lane.first_divergence is None else f"token {lane.first_divergence + 1}",
+            printable(lane.text),
+        ]
+        for lane in report.lanes
+    ]
+    timing = report.timing
+    step = f", then {timing['step_ms']:.0f} ms a step for all lanes together" if timing["step_ms"] else ""
+    return (
+        f"{table(['strategy', 'removed', 'cache', 'drift', 'attention lost', 'departs at', 'answer'], rows)}\n\n"
+        f"{len(report.context_ids):,} context tokens. First token after {timing['first_token_s']:.2f} s{step} "
+        f"({timing['device']}, {timing['dtype']}, {timing['mode']})."
+    )

@@ -1,0 +1,180 @@
+"""`kvdemo run`, `sweep` and `strategies`."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kvdemo import fields
+from kvdemo.cli import output
+from kvdemo.errors import KVDemoError, RequestError, brief
+from kvdemo.files.jsonfile import numbered_lines, parse_json, parse_values
+from kvdemo.files.text import parse_document, read_bytes, read_text
+from kvdemo.report import Report
+from kvdemo.request import DEFAULT_STRATEGIES, Request, request_part
+
+_TEXTS = ("model", "context", "question", "answer_prefix", "image")
+_NUMBERS = {"max_new_tokens": int, "temperature": float, "top_p": float, "seed": int}
+_SWITCHES = ("question_visible", "ignore_eos", "drift")
+
+
+def add_commands(commands: Any) -> None:
+    run = commands.add_parser("run", help="run a request, or a JSON-lines file of them")
+    sweep = commands.add_parser("sweep", help="find the smallest cache that still gives the full cache's answer")
+    for parser, handler in ((run, run_command), (sweep, sweep_command)):
+        parser.set_defaults(handler=handler)
+        parser.add_argument("file", nargs="?", help="a request or a saved report; - reads standard input")
+        parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+        group = parser.add_argument_group("request fields, which override the file's")
+        for name in _TEXTS:
+            group.add_argument(f"--{name.replace('_', '-')}")
+        group.add_argument("--context-file", help="text, Markdown or PDF")
+        group.add_argument("--strategy", action="append", help="a lane: NAME or NAME:option=value,…; repeat for more")
+        group.add_argument("--ratio", help="the share removed, such as 0.5 or 50%%")
+        for name, kind in _NUMBERS.items():
+            group.add_argument(f"--{name.replace('_', '-')}", type=kind)
+        for name in _SWITCHES:
+            group.add_argument(f"--{name.replace('_', '-')}", action=argparse.BooleanOptionalAction)
+    run.add_argument("--slots", type=int, default=16, help="requests of a JSON-lines file that decode at once")
+    run.add_argument("--memory-mb", type=float, default=2000, help="the static cache for a JSON-lines file")
+    commands.add_parser("strategies", help="list the strategies and their options").set_defaults(handler=list_command)
+
+
+def parse_lanes(text: str) -> list[dict[str, Any]]:
+    """`snapkv:window=16,ratio=0.8`, or plain names separated by commas."""
+    name, _, settings = text.partition(":")
+    if not settings:
+        return [{"strategy": part} for part in name.split(",")]
+    lane: dict[str, Any] = {"strategy": name, "options": {}}
+    for setting in settings.split(","):
+        key, equals, word = setting.partition("=")
+        if not equals:
+            raise RequestError(f"Write each option as name=value, not {brief(setting)}.")
+        try:
+            value = json.loads(word)
+        except ValueError:
+            value = word
+        (lane if key in ("ratio", "budget") else lane["options"])[key] = value
+    return [lane]
+
+
+def with_flags(data: Any, arguments: argparse.Namespace) -> Request:
+    data = request_part(data)
+    if not isinstance(data, Mapping):
+        return Request.from_dict(data)
+    given = {name: getattr(arguments, name) for name in (*_TEXTS, *_NUMBERS, *_SWITCHES)}
+    if arguments.context_file:
+        given["context"] = parse_document(read_bytes(arguments.context_file), arguments.context_file)
+    data = {**data, **{name: value for name, value in given.items() if value is not None}}
+    ratio = None if arguments.ratio is None else fields.parse_ratio(arguments.ratio)
+    if arguments.strategy or (ratio is not None and "lanes" not in data):
+        lanes = [lane for text in arguments.strategy or DEFAULT_STRATEGIES for lane in parse_lanes(text)]
+        return Request.from_dict(
+            {**data, "lanes": [lane if "budget" in lane else {"ratio": ratio, **lane} for lane in lanes]}
+        )
+    request = Request.from_dict(data)
+    if ratio is None:
+        return request
+    return request.replace(lanes=[dataclasses.replace(lane, ratio=ratio, budget=None) for lane in request.lanes])
+
+
+def run_command(arguments: argparse.Namespace) -> int:
+    text = read_text(arguments.file) if arguments.file else "{}"
+    if (
+        str(arguments.file).lower().endswith((".jsonl", ".ndjson"))
+        or len(values := parse_values(text, arguments.file)) > 1
+    ):
+        return _run_lines(text, arguments)
+    request = with_flags(values[0], arguments)
+    from kvdemo.engine import api
+
+    events = api.stream(request, api.shelf.get(request.model, output.note if sys.stderr.isatty() else None))
+    report = api.final_report(output.follow(events, request.steps))
+    print(report.to_json() if arguments.json else output.report_table(report))
+    return 0
+
+
+def _run_lines(text: str, arguments: argparse.Namespace) -> int:
+    """Print one result per line, in the file's order, each as soon as those before it are out."""
+    lines = dict(numbered_lines(text))
+    if not lines:
+        raise RequestError(f"{arguments.file} holds no requests.")
+    results: dict[int, Report | KVDemoError] = {}
+    pending, failed = list(reversed(lines)), False
+    for number, result in _results(lines, arguments):
+        results[number] = result
+        while pending and pending[-1] in results:
+            line = pending.pop()
+            if isinstance(outcome := results.pop(line), Report):
+                shown = (
+                    json.dumps({"line": line, **outcome.to_dict()}) if arguments.json else output.report_table(outcome)
+                )
+                print(shown if arguments.json else f"Line {line}\n{shown}\n", flush=True)
+                continue
+            failed = True
+            output.note(f"kvdemo: line {line}: {outcome}")
+            if arguments.json:
+                print(json.dumps({"line": line, "error": str(outcome)}), flush=True)
+    return 2 if failed else 0
+
+
+def _results(lines: dict[int, str], arguments: argparse.Namespace) -> Iterator[tuple[int, Report | KVDemoError]]:
+    by_model: dict[str, dict[int, Request]] = {}
+    for number, line in lines.items():
+        try:
+            request = with_flags(parse_json(line, "The line"), arguments)
+            by_model.setdefault(request.model, {})[number] = request
+        except KVDemoError as error:
+            yield number, error
+    from kvdemo.engine.api import Batcher
+
+    for model, requests in by_model.items():
+        try:
+            batcher = Batcher(model, arguments.slots, arguments.memory_mb)
+        except KVDemoError as error:
+            yield from ((number, error) for number in requests)
+            continue
+        tickets = {}
+        for number, request in requests.items():
+            try:
+                tickets[batcher.submit(request)] = number
+            except KVDemoError as error:
+                yield number, error
+        for ticket, result in output.progress(batcher.results(), len(tickets), "request"):
+            yield tickets[ticket], result
+
+
+def sweep_command(arguments: argparse.Namespace) -> None:
+    request = with_flags(parse_json(read_text(arguments.file), arguments.file) if arguments.file else {}, arguments)
+    from kvdemo.engine.api import shelf
+    from kvdemo.engine.controls import Controls
+    from kvdemo.engine.prompt import prepare
+    from kvdemo.studies.sweep import Sweep, describe, sweep
+
+    model = shelf.get(request.model)
+    *_, result = output.follow(sweep(model, prepare(model, request), Controls()), request.steps)
+    assert isinstance(result, Sweep)
+    rows = [
+        [
+            describe(p.lane),
+            f"{p.cache_bytes / 1e6:.2f} MB",
+            f"{p.drift:.3f}",
+            f"{p.perplexity:.2f}",
+            "yes" * p.same_answer,
+        ]
+        for p in [result.full, *sorted(result.points, key=lambda point: point.lane.strategy)]
+    ]
+    table = output.table(["lane", "cache", "drift", "perplexity", "same answer"], rows)
+    print(json.dumps(fields.plain(result)) if arguments.json else f"{table}\n\n{result.recommendation}")
+
+
+def list_command(arguments: argparse.Namespace) -> None:
+    from kvdemo.strategies import available, describe
+
+    for strategy in map(describe, available().values()):
+        options = ", ".join(f"{option['name']}={json.dumps(option['default'])}" for option in strategy["options"])
+        print(f"{strategy['name']}  {strategy['paper']}".rstrip(), f"\n    {strategy['summary']}")
+        if options:
+            print(f"    options: {options}")

@@ -1,0 +1,1 @@
+"""Evidence built on the engine: sweeps, evaluation, profiling and benchmarks."""

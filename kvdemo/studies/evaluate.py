@@ -1,0 +1,115 @@
+"""Accuracy, drift, ROUGE-L and bytes of many lanes over many cases."""
+
+import dataclasses
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from kvdemo.engine.prompt import Job, prepare
+from kvdemo.errors import RequestError
+from kvdemo.models.model import Model
+from kvdemo.request import FORMAT, Lane, Request
+from kvdemo.studies.journal import Journal
+from kvdemo.studies.metrics import contains_answer, rouge_l, wilson
+from kvdemo.studies.shared_context import SharedContext, in_groups
+from kvdemo.studies.tasks import Case
+
+Record = dict[str, Any]
+
+LANES_AT_ONCE = 15
+
+
+class Evaluation:
+    """Each result is journalled under a key of all that decides it, so a rerun does only what is missing."""
+
+    def __init__(self, model: Model, cases: list[Case], lanes: list[Lane], max_new_tokens: int, folder: Path) -> None:
+        self._model, self._cases, self._steps = model, cases, max_new_tokens
+        self._lanes = [Lane("full"), *(lane for lane in lanes if lane.strategy != "full")]
+        self._jobs = [self._prepare(number, case) for number, case in enumerate(cases, 1)]
+        self._journal = Journal(folder / "journal.jsonl")
+        self._done: dict[str, Record] = {record["key"]: record for record in self._journal.records}
+
+    def _prepare(self, number: int, case: Case) -> Job:
+        request = Request(context=case.context, question=case.question, answer_prefix=case.answer_prefix)
+        try:
+            job = prepare(self._model, request.replace(max_new_tokens=self._steps))
+            SharedContext(self._model, job, self._lanes)
+        except RequestError as error:
+            raise RequestError(f"Case {number}: {error}") from None
+        return job
+
+    def _key(self, case: Case, lane: Lane) -> str:
+        model = self._model
+        parts = [model.name, str(model.decoder.dtype), self._steps, dataclasses.asdict(case), dataclasses.asdict(lane)]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+    def run(self) -> Iterator[None]:
+        """Yield after each case."""
+        for case, job in zip(self._cases, self._jobs, strict=True):
+            missing = [lane for lane in self._lanes if self._key(case, lane) not in self._done]
+            shared = SharedContext(self._model, job, missing)
+            for group in in_groups(missing, LANES_AT_ONCE):
+                records = [
+                    {
+                        "key": self._key(case, lane),
+                        "text": result.text,
+                        "drift": result.drift,
+                        "bytes": result.cache_bytes,
+                    }
+                    for lane, result in zip(group, shared.run(group).lanes, strict=True)
+                ]
+                self._journal.append(records)
+                self._done.update({record["key"]: record for record in records})
+            yield
+
+    def results(self) -> dict[str, Any]:
+        answers = [
+            [self._answer(number, case, lane) for number, case in enumerate(self._cases, 1)] for lane in self._lanes
+        ]
+        return {
+            "format": FORMAT,
+            "model": self._model.name,
+            "cases": len(self._cases),
+            "max_new_tokens": self._steps,
+            "summary": list(map(self._summary, self._lanes, answers)),
+            "answers": [answer for lane in answers for answer in lane],
+        }
+
+    def _answer(self, number: int, case: Case, lane: Lane) -> Record:
+        own, full = self._done[self._key(case, lane)], self._done[self._key(case, self._lanes[0])]
+        return {
+            "case": number,
+            "strategy": lane.strategy,
+            "ratio": lane.ratio or 0.0,
+            "answer": case.answer,
+            "text": own["text"],
+            "correct": contains_answer(own["text"], case.answer),
+            "drift": own["drift"],
+            "rouge_l": rouge_l(own["text"], full["text"]),
+            "cache_bytes": own["bytes"],
+            "bytes_share": own["bytes"] / full["bytes"],
+        }
+
+    def _summary(self, lane: Lane, answers: list[Record]) -> Record:
+        right = sum(answer["correct"] for answer in answers)
+        low, high = wilson(right, len(answers))
+        summary: Record = {
+            "strategy": lane.strategy,
+            "ratio": lane.ratio or 0.0,
+            "correct": right,
+            "cases": len(answers),
+        }
+        summary |= {"accuracy": right / len(answers), "accuracy_low": low, "accuracy_high": high}
+        for name in ("drift", "rouge_l", "cache_bytes", "bytes_share"):
+            summary[name] = fmean(answer[name] for answer in answers)
+        for name in ("depth", "length", "kind"):
+            groups = defaultdict(list)
+            for case, answer in zip(self._cases, answers, strict=True):
+                if getattr(case, name) is not None:
+                    groups[getattr(case, name)].append(answer["correct"])
+            summary[f"by_{name}"] = {str(key): [sum(groups[key]), len(groups[key])] for key in sorted(groups)}
+        return summary

@@ -1,0 +1,60 @@
+"""PrefixKV's offline step: search budgets on sample prompts, and average them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvdemo.engine.prompt import prepare
+from kvdemo.errors import RequestError
+from kvdemo.files.budgets import average, parse_samples
+from kvdemo.files.table import parse_table
+from kvdemo.files.text import Source, read_text
+from kvdemo.models.model import Model
+from kvdemo.request import Lane, Request
+from kvdemo.strategies import Budget
+from kvdemo.studies.journal import Journal
+from kvdemo.studies.shared_context import SharedContext
+
+
+def read_prompts(path: Source) -> list[dict[str, str]]:
+    """Request fields for each row of a table, or for each line of a `.txt` file."""
+    text = read_text(path)
+    if str(path).lower().endswith(".txt"):
+        return [{"context": line.strip()} for line in text.split("\n") if line.strip()]
+    columns = {"context": ["context", "prompt", "text"], "question": ["question"], "image": ["image"]}
+    rows = parse_table(text, path, columns, optional=["question", "image"])
+    return [{name: cell for name, cell in row.items() if cell} for row in rows]
+
+
+class Profiler:
+    def __init__(self, model: Model, prompts: list[dict[str, str]], lane: Lane, folder: Path) -> None:
+        if not prompts:
+            raise RequestError("There are no prompts to profile.")
+        self._model, self._lane, self._jobs = model, lane, []
+        for number, prompt in enumerate(prompts, 1):
+            try:
+                self._jobs.append(prepare(model, Request.from_dict({**prompt, "max_new_tokens": 1})))
+            except RequestError as error:
+                raise RequestError(f"Prompt {number}: {error}") from None
+            if not self._jobs[-1].prompt.context:
+                raise RequestError(f"Prompt {number} is a single token, which leaves nothing to prune.")
+        self.budget_file = folder / f"prefixkv_{Path(model.name).name}_{lane.ratio}.json"
+        self.log = Journal(self.budget_file.with_suffix(".jsonl"))
+        if self.log.records and (layers := len(self._samples()[0])) != model.geometry.layers:
+            raise RequestError(f"{self.log.path} is for {layers} layers; this model has {model.geometry.layers}.")
+
+    def _samples(self) -> list[list[float]]:
+        return parse_samples(read_text(self.log.path), self.log.path)
+
+    def run(self) -> Iterator[None]:
+        """Yield after each prompt. The budget file is the average of the whole log, earlier runs included."""
+        strategy = self._lane.build()
+        for job in self._jobs:
+            shared = SharedContext(self._model, job, [self._lane])
+            list(shared.read())
+            assert shared.context
+            ranking = shared.context.analyses[strategy].ranking
+            kept = strategy.counts(ranking, Budget(self._lane.ratio or 0.0))[:, 0].tolist()
+            self.log.append([[(ranking.n - count) / ranking.n for count in kept]])
+            yield
+        self.budget_file.write_text(json.dumps(average(self._samples())), encoding="utf-8")
