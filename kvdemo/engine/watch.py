@@ -14,11 +14,18 @@ from kvdemo.geometry import Geometry
 from kvdemo.strategies import Budget
 
 DETAIL_BYTES = 96_000_000  # per run: beyond it attention is kept per layer, and then only as the mean
+HELD = 1e-30  # the least attention shown for an entry in the cache: none at all means pruned
 
 
 def encode_attention(weights: Tensor) -> NDArray[np.uint8]:
     codes = (weights.clamp(min=10.0**-ATTENTION_DECADES).log10_() * (254 / ATTENTION_DECADES) + 255.5).clamp_(1, 255)
     return codes.masked_fill_(weights == 0, 0).to(torch.uint8).cpu().numpy()
+
+
+def decode_attention(codes: NDArray[np.uint8]) -> NDArray[np.float32]:
+    weights = 10 ** ((np.arange(256, dtype=np.float32) - 255) * (ATTENTION_DECADES / 254))
+    weights[0] = 0
+    return weights[codes]
 
 
 class Watcher:
@@ -42,10 +49,10 @@ class Watcher:
     def attention(self, lane: LaneState, reference: ReferenceCache | None) -> LaneFrame:
         """The newest token's attention. Call it before the pass's evictions, and `flips` after them."""
         if lane.pruned:
-            weights = lane.pruned.cache.by_position(lane.pruned.cache.latest, self._end)
+            weights = lane.pruned.cache.by_position(lane.pruned.cache.latest.clamp(min=HELD), self._end)
         else:
             assert reference
-            weights = reference.latest[:, lane.reference_row]
+            weights = reference.latest[:, lane.reference_row].clamp(min=HELD)
         layers = weights.mean(1, keepdim=True) / self._geometry.group
         detail = weights / self._geometry.group if self._per_head else layers if self._per_layer else None
         mean = encode_attention(layers.mean((0, 1)))

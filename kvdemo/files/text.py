@@ -3,14 +3,17 @@
 import codecs
 import io
 import os
+import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from kvdemo.errors import RequestError
-from kvdemo.limits import MAX_CHARACTERS, MAX_FILE_BYTES
+from kvdemo.limits import MAX_CHARACTERS, MAX_FILE_BYTES, MAX_REPORT_BYTES
 
 Source = str | os.PathLike[str]
 
+_REPORT = re.compile(rb'.{0,100}"request"\s*:\s*\{', re.DOTALL)
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -20,22 +23,21 @@ _MARKS = (
 )
 
 
-def check_size(size: int, name: object) -> None:
-    if size > MAX_FILE_BYTES:
-        raise RequestError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 10**6} MB.")
+def check_size(size: int, name: object, limit: int = MAX_FILE_BYTES) -> None:
+    if size > limit:
+        raise RequestError(f"{name} is larger than the limit of {limit // 10**6:,} MB.")
 
 
 def read_bytes(path: Source) -> bytes:
     """Read a file, or standard input for `-`."""
     try:
-        if path == "-":
-            data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
-        else:
-            with Path(path).expanduser().open("rb") as file:
-                data = file.read(MAX_FILE_BYTES + 1)
+        with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).expanduser().open("rb") as file:
+            data, limit = file.read(MAX_FILE_BYTES + 1), MAX_FILE_BYTES
+            if len(data) > limit and _REPORT.match(data):
+                data, limit = data + file.read(MAX_REPORT_BYTES - limit), MAX_REPORT_BYTES
     except (OSError, ValueError, RuntimeError) as error:
         raise RequestError(f"Cannot read {str(path)[:200]}: {getattr(error, 'strerror', error)}.") from None
-    check_size(len(data), path)
+    check_size(len(data), path, limit)
     return data
 
 

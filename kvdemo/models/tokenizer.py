@@ -1,8 +1,10 @@
 """Text to ids and back, for transformers' tokenizers and for bare SentencePiece models."""
 
+import copy
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +66,15 @@ class HubTokenizer(Tokenizer):
             self.template = Template(opening_ids=tuple(first) if first == [stock.bos_token_id] else ())
 
     def encode(self, text: str, literal: bool = False) -> list[int]:
-        return list(self.stock.encode(text, add_special_tokens=False, split_special_tokens=literal, verbose=False))
+        stock = self._literal if literal and self.spells_special(text) else self.stock
+        return list(stock.encode(text, add_special_tokens=False, verbose=False))
+
+    @cached_property
+    def _literal(self) -> Any:
+        """A copy, because the setting is state that all threads share."""
+        literal = copy.deepcopy(self.stock)
+        literal.split_special_tokens = True
+        return literal
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self.stock.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False))

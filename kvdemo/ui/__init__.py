@@ -1,0 +1,1 @@
+"""The page: the only importer of gradio, spaces and plotly."""

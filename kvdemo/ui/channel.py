@@ -1,0 +1,63 @@
+"""One task's link with its browser: messages out, the slider and Stop in."""
+
+import json
+import threading
+from typing import Any
+
+from kvdemo.engine.controls import Controls
+
+POLL_SECONDS = 2.0
+
+
+class Channel:
+    """The browser pulls, so a slow one gets its messages in larger batches and never falls behind."""
+
+    def __init__(self) -> None:
+        self.controls = Controls()
+        self._messages: list[str] = []
+        self._dropped = 0  # messages that the browser has confirmed
+        self._last_status: tuple[str, int] | None = None
+        self._changed = threading.Condition()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, list(self._messages)))
+
+    def send(self, message: dict[str, Any]) -> None:
+        text = json.dumps(message, separators=(",", ":"))
+        with self._changed:
+            self._messages.append(text)
+            self._changed.notify_all()
+
+    def status(self, text: str, fraction: float = 0.0) -> None:
+        if (shown := (text, int(fraction * 10))) != self._last_status:
+            self._last_status = shown
+            self.send({"type": "status", "text": text, "fraction": fraction})
+
+    def pull(self, received: int) -> str:
+        """A JSON list of the messages after the first `received`. It waits a little for one."""
+        with self._changed:
+            if received > self._dropped + len(self._messages):
+                return json.dumps([{"type": "error", "text": "The connection was lost. Press Generate to run again."}])
+            if received > self._dropped:
+                del self._messages[: received - self._dropped]
+                self._dropped = received
+            self._changed.wait_for(lambda: self._messages, POLL_SECONDS)
+            return f"[{','.join(self._messages)}]"
+
+    def set_ratio(self, ratio: float) -> None:
+        with self._changed:
+            self.controls.ratio = ratio
+
+    def stop(self) -> None:
+        with self._changed:
+            self.controls.stop()
+
+    def move_controls(self, controls: Controls) -> None:
+        """Carry the state over to other cells, and leave the old ones alone from now on."""
+        with self._changed:
+            controls.reset()
+            controls.ratio = self.controls.ratio
+            if self.controls.stopped:
+                controls.stop()
+            self.controls = controls
