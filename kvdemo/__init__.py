@@ -17,7 +17,7 @@ _EXPORTS = {
     "strategies": ("register", "Evicting", "Layer"),
     "fields": ("option",),
 }
-__all__ = [name for names in _EXPORTS.values() for name in names]  # noqa: PLE0605
+__all__ = [name for names in _EXPORTS.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:

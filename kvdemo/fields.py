@@ -1,7 +1,6 @@
 """Typed, range-checked dataclass fields: requests, reports and strategy options all use them."""
 
 import dataclasses
-import functools
 import math
 import types
 import typing
@@ -36,11 +35,15 @@ def option(
     return dataclasses.field(default=default, metadata=rules)
 
 
-@functools.cache
+_field_types: dict[type, dict[str, Any]] = {}
+
+
 def field_types(cls: type) -> dict[str, Any]:
     """Map each of a dataclass's fields to its annotation."""
-    hints = typing.get_type_hints(cls)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    if cls not in _field_types:
+        hints = typing.get_type_hints(cls)
+        _field_types[cls] = {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    return _field_types[cls]
 
 
 def without_none(kind: Any) -> Any:

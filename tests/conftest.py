@@ -75,3 +75,30 @@ def picture(tmp_path_factory):
     pixels = torch.randint(256, (40, 56, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
     Image.fromarray(pixels.numpy()).save(path)
     return str(path)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    import driver
+
+    with driver.chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens pages, and checks afterwards that none threw an error or asked another host for anything."""
+    import driver
+
+    visitors = []
+
+    def open_page(url, **settings):
+        visitors.append(driver.Visitor(browser, url, **settings))
+        return visitors[-1]
+
+    yield open_page
+    for visitor in visitors:
+        visitor.context.close()
+    for visitor in visitors:
+        assert visitor.errors == []
+        assert [url for url in visitor.requested if url.startswith("http") and "//127.0.0.1:" not in url] == []

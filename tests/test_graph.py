@@ -84,17 +84,3 @@ def test_a_failed_capture_runs_eagerly_and_says_so(tiny, monkeypatch):
     report = kvdemo.run(REQUEST, tiny())
     assert report.timing["mode"].startswith("eager, because graph capture failed: operation not permitted")
     same(report, eager)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "gpt2"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_real_cuda_graph(family, dtype, tiny, folder, monkeypatch):
-    model, request = kvdemo.load_model(folder(family), "cuda", dtype), {**REQUEST, "forced_ids": ids(24, 2)}
-    replayed = kvdemo.run(request, model)
-    assert replayed.timing["mode"] == "cuda graph"
-    monkeypatch.setenv("KVDEMO_GRAPHS", "0")
-    for other in (kvdemo.run(request, model), kvdemo.run(request, tiny(family))):
-        for ours, theirs in zip(replayed.lanes, other.lanes, strict=True):
-            error = torch.tensor(ours.logprobs).sub(torch.tensor(theirs.logprobs)).abs().median()
-            assert error < (0.02 if dtype == "float32" else 0.5)

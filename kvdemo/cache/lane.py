@@ -111,7 +111,7 @@ class LaneCache:
         return self.by_position(self.positions < ABSENT, length)
 
     def bind(self, projected: Tensor, out: Tensor) -> None:
-        """Attach to a pass's buffers: [layer, 1, query heads + 2 kv_heads, length, d] and [1, query heads, length, d]."""
+        """Attach to a pass's buffers: [layer, 1, query heads + 2 kv_heads, length, d] and [1, query heads, …]."""
         geometry, length = self.geometry, out.shape[2]
         self._length = length
         self.store.bind(length)

@@ -82,9 +82,8 @@ class ReferenceCache:
         own = torch.bmm(queries.view(-1, count, dim), tail_keys).view(rows, heads, count, room)
         logits = torch.cat([shared, own.transpose(0, 1)], 3)
         if self._length > 1:
-            mask = self.visibility.mask(self._queries, self._positions, layer).repeat(1, self.geometry.group, 1)[
-                :, None
-            ]
+            mask = self.visibility.mask(self._queries, self._positions, layer)
+            mask = mask.repeat(1, self.geometry.group, 1)[:, None]
         weights = logits.add_(mask).softmax(3, dtype=torch.float32)
         if self.record:
             torch.sum(weights[:, :, self._length - 1 :: self._length], 2, out=latest)

@@ -32,12 +32,8 @@ class Span(NamedTuple):
     start: int  # first entry, in the lane's flat storage
 
     @property
-    def count(self) -> int:
-        return int(self.heads.stop - self.heads.start)
-
-    @property
     def stop(self) -> int:
-        return self.start + self.count * self.capacity
+        return self.start + (self.heads.stop - self.heads.start) * self.capacity
 
 
 class Store:

@@ -32,7 +32,8 @@ def run(request: RequestLike, model: Model | None = None) -> Report:
 
 
 def final_report(events: Iterable[Event]) -> Report:
-    return [event for event in events if isinstance(event, Finished)][0].report
+    [report] = (event.report for event in events if isinstance(event, Finished))
+    return report
 
 
 class Batcher:

@@ -26,6 +26,7 @@ class Shelf:
         self._models: OrderedDict[str, Model] = OrderedDict()
         self._loading = threading.Lock()
         self._lock = threading.Lock()
+        self._progress = "Loading", 0.0
 
     def loaded(self, name: str) -> Model | None:
         with self._lock:
@@ -36,10 +37,20 @@ class Shelf:
     def get(self, name: str, notify: Notify | None = None) -> Model:
         if model := self.loaded(name):
             return model
-        with self._loading:
+
+        def pass_on(text: str, fraction: float) -> None:
+            self._progress = text, fraction
+            if notify:
+                notify(text, fraction)
+
+        while not self._loading.acquire(timeout=0.2):
+            if notify:  # whoever waits sees the progress of the load ahead
+                notify(*self._progress)
+        try:
             if model := self.loaded(name):
                 return model
-            model = load_model(name, notify=notify)
+            self._progress = f"Loading {name}", 0.0
+            model = load_model(name, notify=pass_on)
             budget = megabytes("KVDEMO_MODEL_MB", 4000) if self._budget is None else self._budget
             with self._lock:
                 self._models[name] = model
@@ -47,3 +58,5 @@ class Shelf:
                     self._models.popitem(last=False)
             gc.collect()
             return model
+        finally:
+            self._loading.release()

@@ -19,7 +19,7 @@ USER, ASSISTANT = 195, 196
 
 def stock_config(raw: dict[str, Any]) -> Any:
     same = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    settings = {name: raw[name] for name in same} | {
+    settings: dict[str, Any] = {name: raw[name] for name in same} | {
         "max_position_embeddings": max(raw.get("max_position_embeddings", 0), raw.get("model_max_length", 0)) or 4096,
         "rms_norm_eps": raw.get("rms_norm_eps", 1e-6),
         "tie_word_embeddings": raw.get("tie_word_embeddings", False),

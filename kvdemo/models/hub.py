@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub import errors
 from httpx2 import HTTPError
+from huggingface_hub import errors
 
 from kvdemo.errors import RequestError, brief
 from kvdemo.files.jsonfile import read_json

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from kvdemo.engine.api import final_report
 from kvdemo.engine.batch import stream_run
@@ -22,7 +23,7 @@ class Alone:
 
 def time_alone(model: Model, job: Job, controls: Controls) -> Iterator[Alone]:
     for index, lane in enumerate(job.request.lanes):
-        settings = {"drift": False, "ignore_eos": True, "forced_ids": None, "ratio_changes": []}
+        settings: dict[str, Any] = {"drift": False, "ignore_eos": True, "forced_ids": None, "ratio_changes": []}
         request = job.request.replace(lanes=[lane], max_new_tokens=min(STEPS, job.request.steps), **settings)
         timing = final_report(stream_run(Run(model, Job(request, job.prompt), controls))).timing
         controls.check()

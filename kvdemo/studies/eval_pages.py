@@ -57,7 +57,7 @@ def fragment(results: dict[str, Any]) -> str:
     return (
         f'<div class="kv-evidence"><p><b>{escape(results["model"])}</b>, {results["cases"]} cases, '
         f"{results['max_new_tokens']} greedy tokens. Each cell gives the answers found, with a 95% interval; "
-        "then drift (KL per token), ROUGE-L against the full cache's reply, and bytes as a share of the full cache's.</p>"
+        "then drift (KL per token), ROUGE-L against the full cache's reply, and bytes as a share of its bytes.</p>"
         f'<div class="scroll"><table><tr><th>Strategy</th>{head}</tr>{body}</table></div>'
         "<h3>By depth and ratio</h3><p>Answers found, by how far into the context the answer lies.</p>"
         f'<div class="maps">{maps or "No answer occurs word for word in its context."}</div></div>'

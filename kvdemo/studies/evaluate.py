@@ -63,7 +63,7 @@ class Evaluation:
                     for lane, result in zip(group, shared.run(group).lanes, strict=True)
                 ]
                 self._journal.append(records)
-                self._done.update({record["key"]: record for record in records})
+                self._done.update({str(record["key"]): record for record in records})
             yield
 
     def results(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 from kvdemo import limits, strategies
 from kvdemo.cache.packed import GROUP
 from kvdemo.events import ATTENTION_DECADES
+from kvdemo.request import Request
 from kvdemo.studies import eval_pages
 from kvdemo.studies.calculator import SHAPES
 
@@ -18,10 +19,14 @@ DATA = resources.files("kvdemo") / "data"
 def examples() -> list[dict[str, Any]]:
     """Each has a title, a note on what to look for, and a request. Only the picture's names a model."""
     folder = DATA / "examples"
-    found = [json.loads(file.read_text("utf-8")) for file in sorted(folder.iterdir(), key=str) if file.name.endswith(".json")]
-    for request in (example["request"] for example in found):
+    found = [
+        json.loads(file.read_text("utf-8")) for file in sorted(folder.iterdir(), key=str) if file.name.endswith(".json")
+    ]
+    for example in found:
+        request = example["request"]
         if name := request.get("image"):
             request["image"] = "data:image/png;base64," + base64.b64encode((folder / name).read_bytes()).decode()
+        example |= {"model": request.get("model"), "request": Request.from_dict(request).to_dict()}
     return found
 
 
@@ -29,7 +34,7 @@ def page_settings(models: Sequence[str], metered: bool) -> dict[str, Any]:
     return {
         "models": models,
         "metered": metered,
-        "examples": [example for example in examples() if example["request"].get("model", models[0]) in models],
+        "examples": [example for example in examples() if example["model"] in (None, *models)],
         "evidence": eval_pages.fragment(json.loads((DATA / "evidence.json").read_text("utf-8"))),
         "shapes": SHAPES,
         "maxCharacters": limits.MAX_CHARACTERS,

@@ -38,7 +38,7 @@ class LocalHost:
         return model if task.kind == "run" else object()
 
     def tidy(self) -> None:
-        self._thread.submit(lambda: self._batch or return_free_memory())
+        self._thread.submit(lambda: None if self._batch else return_free_memory())
 
     def perform(self, model: Model, task: Task, channel: Channel, seat: int, visit: Visit) -> Iterator[Result]:
         if task.kind != "run":

@@ -18,8 +18,8 @@ HEADER = (
 )
 MOUNT = """
 import(new URL("kvdemo/page.js", document.baseURI).href).then((page) =>
-  page.mount({element, server, settings: JSON.parse(props.settings),
-    submit: (order) => trigger("submit", order), fill: () => trigger("select"), read: () => trigger("input")}));
+  page.mount({server, settings: JSON.parse(props.settings),
+    submit: (order) => trigger("submit", order), push: () => trigger("select"), read: () => trigger("input")}));
 """
 
 
@@ -53,7 +53,12 @@ def build(lab: Lab) -> gr.Blocks:
             form["example"] = gr.Dropdown(titles, value=titles[0], label="Example", elem_id="example", filterable=False)
         with gr.Row(elem_id="prompt-row"):
             form["context"] = gr.Textbox(
-                first.context, label="Context, which gets pruned", lines=4, max_lines=4, scale=3, elem_id="context",
+                first.context,
+                label="Context, which gets pruned",
+                lines=4,
+                max_lines=4,
+                scale=3,
+                elem_id="context",
                 autoscroll=False,
             )
             form["question"] = gr.Textbox(
@@ -65,8 +70,14 @@ def build(lab: Lab) -> gr.Blocks:
         _slot("inputs")
         with gr.Row(elem_id="run-row"):
             form["ratio"] = gr.Slider(
-                0, round(100 * MAX_RATIO), round(100 * (first.lanes[-1].ratio or 0)), step=1,
-                label="Removed from the cache, %", buttons=[], scale=6, elem_id="ratio",
+                0,
+                round(100 * MAX_RATIO),
+                round(100 * (first.lanes[-1].ratio or 0)),
+                step=1,
+                label="Removed from the cache, %",
+                buttons=[],
+                scale=6,
+                elem_id="ratio",
             )
             generate = gr.Button("Generate", variant="primary", min_width=120, elem_id="generate")
             stop = gr.Button("Stop", min_width=90, elem_id="stop")
@@ -104,7 +115,9 @@ def _slot(name: str, js_on_load: str | None = None, **more: Any) -> gr.HTML:
 def _sampling(first: Request) -> dict[str, Any]:
     with gr.Row():
         numbers = {
-            "max_new_tokens": gr.Number(first.max_new_tokens, label="New tokens", info=f"Up to {MAX_NEW_TOKENS:,}", elem_id="new-tokens"),
+            "max_new_tokens": gr.Number(
+                first.max_new_tokens, label="New tokens", info=f"Up to {MAX_NEW_TOKENS:,}", elem_id="new-tokens"
+            ),
             "temperature": gr.Number(first.temperature, label="Temperature", info="0 is greedy", step=0.1),
             "top_p": gr.Number(first.top_p, label="Top-p", info="1 keeps every token", step=0.05),
             "seed": gr.Number(first.seed, label="Seed", info="Lanes share their draws"),

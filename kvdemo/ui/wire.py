@@ -94,7 +94,8 @@ def _lane(lane: LaneStart) -> Message:
     preview = lane.preview
     return {
         "kept": pack(np.packbits(lane.kept)),
-        "preview": preview and {"rank": pack(preview.rank), "counts": pack(preview.counts), "bytes": preview.cache_bytes},
+        "preview": preview
+        and {"rank": pack(preview.rank), "counts": pack(preview.counts), "bytes": preview.cache_bytes},
         "details": lane.details,
         "plot": lane.plot,
     }

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test quick lint soak bench page-bench gpu
+
+run: .venv/ready
+	$(BIN)/python app.py
+
+test: .venv/ready-to-test
+	$(BIN)/python -m pytest
+
+quick: .venv/ready-to-test
+	$(BIN)/python -m pytest -m "not slow"
+
+lint: .venv/ready-to-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: .venv/ready-to-test
+	$(BIN)/python tests/soak.py
+
+bench: .venv/ready
+	$(BIN)/python -m kvdemo bench
+
+page-bench: .venv/ready-to-test
+	$(BIN)/python tests/page_bench.py
+
+# With the machine's own CUDA build of torch, transformers and pytest. It needs no download and no gradio.
+gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'No CUDA device was found.')"
+	$(PYTHON) -m pytest --noconftest tests/test_gpu.py
+	$(PYTHON) -m kvdemo bench --model random-1.5b --contexts 512 8000
+	$(PYTHON) -m kvdemo bench --model random-7b --contexts 512 8000
+
+.venv/ready: requirements.txt constraints.txt
+	@$(PYTHON) -c "import sys; sys.exit(None if sys.version_info >= (3, 11) else 'kvdemo needs Python 3.11 or later: make PYTHON=python3.12')"
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+.venv/ready-to-test: .venv/ready pyproject.toml
+	$(BIN)/pip install -c constraints.txt -e ".[dev]"
+	touch $@

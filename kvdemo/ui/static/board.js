@@ -1,0 +1,230 @@
+// The lanes side by side, with the layer, head and zoom that they share.
+
+import { Card, setting } from "./card.js";
+import { Status, button, debounce, field, fill, h, hint, numberInput, range, row, setChoices, size, whole } from "./dom.js";
+import { KEYS, sheet } from "./maps.js";
+import { VIRIDIS, onTheme, theme } from "./plot.js";
+import { findAnswer } from "./prose.js";
+
+const REST = 8; // while streaming, drawing takes at most one part in this many: the model may share the CPU
+
+export class Board {
+  run = null;
+  cards = [];
+  view = { layer: null, head: null, positions: null, steps: null, token: null };
+  status = new Status("status");
+  #slice = null; // attention for the chosen layer and head
+  #scheduled = false;
+  #notBefore = 0;
+  #dragging = false;
+
+  /** `fetchSlice(run, layer, head, have)` gives the attention rows that follow those held, or null. */
+  constructor(element, fetchSlice = async () => null) {
+    this.fetchSlice = fetchSlice;
+    const choose = (name) => ({ target }) => this.#look({ [name]: target.value === "" ? null : +target.value });
+    this.layer = h("select", { id: "layer", onchange: choose("layer") });
+    this.head = h("select", { id: "head", onchange: choose("head") });
+    this.ends = ["from", "to"].map((id) => numberInput("", { id: `zoom-${id}`, min: 0, onchange: () => this.#typeZoom() }));
+    this.token = h("input", { type: "range", id: "token", min: 1, oninput: () => this.pickToken(this.token.value - 1) });
+    this.tokenField = field("New token", this.token);
+    this.legend = h("div", { class: "kv-legend" });
+    this.caption = hint();
+    this.cost = h("p", { class: "kv-hint", id: "cost" });
+    const controls = row(
+      field("Layer", this.layer), field("KV head", this.head), field("Positions", this.ends[0]), field("to", this.ends[1]),
+      button("Show all", () => this.zoomTo(null), { id: "zoom-reset" }), this.tokenField, this.legend,
+    );
+    this.tools = h("div", { hidden: true }, controls, this.caption, this.cost);
+    this.grid = h("div", { class: "kv-lanes" });
+    this.tooltip = h("div", { class: "kv kv-tip", hidden: true });
+    document.body.append(this.tooltip);
+    fill(element, this.status.element, this.grid, this.tools);
+    // A redraw would take the zoom box out from under the pointer.
+    this.grid.addEventListener("pointerdown", ({ target }) => (this.#dragging = Boolean(target.closest(".kv-plot"))));
+    for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => (this.#dragging = false), true);
+    addEventListener("scroll", () => this.tip(null), { passive: true });
+    onTheme(() => this.run && this.#drawLegend());
+  }
+
+  #resize(count) {
+    while (this.cards.length > count) this.cards.pop().dispose();
+    while (this.cards.length < count) this.cards.push(new Card(this, this.cards.length));
+    this.cards.forEach((card) => card.element.isConnected || this.grid.append(card.element));
+    this.grid.style.setProperty("--lanes", Math.min(4, count));
+  }
+
+  introduce(specs, strategies) {
+    this.run = null;
+    this.tools.hidden = true;
+    this.#resize(specs.length);
+    specs.forEach((spec, index) => this.cards[index].introduce(spec, strategies[spec.strategy]));
+  }
+
+  show(run) {
+    const same = (name) => this.run?.[name] === run[name];
+    if (!same("context")) this.view.positions = null;
+    if (!same("layers") || !same("heads")) Object.assign(this.view, { layer: null, head: null });
+    Object.assign(this.view, { steps: null, token: null });
+    this.run = run;
+    this.#slice = null;
+    const all = (count) => [["", "all"], ...range(count).map((at) => [at, `${at}`])];
+    setChoices(this.layer, all(run.layers), this.view.layer ?? "");
+    setChoices(this.head, all(run.heads), this.view.head ?? "");
+    this.tools.hidden = false;
+    this.tokenField.hidden = !run.picture;
+    this.#resize(run.lanes.length);
+    run.lanes.forEach((lane, index) => this.cards[index].show(lane));
+    this.#drawLegend();
+    this.#drawProse();
+    this.#notBefore = 0;
+    this.update();
+  }
+
+  /** After new tokens: write them now, and draw the maps when the browser has rested. */
+  update() {
+    this.cards.forEach((card) => card.write());
+    if (this.run.report) this.#drawProse();
+    if (this.#scheduled && !this.run.report) return;
+    clearTimeout(this.#scheduled);
+    const draw = () => {
+      this.#scheduled = this.#dragging && setTimeout(draw, 100);
+      if (this.#dragging || !this.run) return;
+      const began = performance.now();
+      this.#draw();
+      this.#notBefore = began + REST * (performance.now() - began);
+    };
+    this.#scheduled = setTimeout(draw, this.run.report ? 0 : this.#notBefore - performance.now());
+  }
+
+  /** Repaint masks and bytes for the slider's percent, at once. Returns whether any lane is a preview. */
+  preview(percent) {
+    if (!this.run) return false;
+    const before = this.run.lanes.map((lane) => lane.previewed);
+    const previewing = this.run.previewAt(percent);
+    for (const card of this.cards.filter((card, index) => card.lane.previewed !== before[index])) {
+      card.write();
+      card.mask.draw();
+      card.drawPicture();
+      this.#drawProse();
+    }
+    return previewing;
+  }
+
+  #draw() {
+    for (const card of this.cards) {
+      card.mask.draw();
+      card.attention.draw();
+      card.drawPicture();
+    }
+    const [first, stop] = this.view.positions ?? [0, this.run.seen];
+    [first, stop - 1].forEach((value, at) => document.activeElement === this.ends[at] || (this.ends[at].value = value));
+    this.token.max = this.run.steps;
+    this.token.value = (this.view.token ?? this.run.steps - 1) + 1;
+    this.#describe();
+    this.#fetch();
+  }
+
+  #drawProse = debounce(() => {
+    const found = this.run?.report && findAnswer(this.run);
+    if (this.run) this.cards.forEach((card) => card.drawProse(found));
+  }, 120);
+
+  #look(changes) {
+    Object.assign(this.view, changes);
+    if ("layer" in changes || "head" in changes) this.#slice = null;
+    this.#draw();
+    this.#drawProse();
+  }
+
+  /** Follow a Plotly zoom in every lane, or show everything again. */
+  zoomTo(change) {
+    const read = (axis, offset) => {
+      const ends = [0, 1].map((end) => change[`${axis}.range[${end}]`] - offset);
+      return ends.some(Number.isNaN) ? null : [Math.max(0, Math.round(Math.min(...ends))), Math.round(Math.max(...ends)) + 1];
+    };
+    const { positions, steps } = this.view;
+    // Plotly is still finishing its own redraw.
+    setTimeout(() => this.#look(change ? { positions: read("xaxis", 0) ?? positions, steps: read("yaxis", 1) ?? steps } : { positions: null, steps: null }));
+  }
+
+  #typeZoom() {
+    const [first, last] = this.ends.map((input) => Math.min(this.run.end - 1, Math.max(0, Math.round(input.value))));
+    this.#look({ positions: [first, Math.max(first, last) + 1] });
+  }
+
+  pickToken(step) {
+    if (!this.run?.picture) return;
+    this.view.token = step;
+    this.token.value = step + 1;
+    this.cards.forEach((card) => card.drawPicture());
+  }
+
+  rowsOf(lane) {
+    return this.#slice?.heads ? this.#slice.rows[this.run.lanes.indexOf(lane)] : lane.tokens.map((token) => token.attention);
+  }
+
+  async #fetch() {
+    const { run, view } = this;
+    if (view.layer === null) return;
+    const slice = (this.#slice ??= { rows: run.lanes.map(() => []) });
+    const behind = run.lanes.some((lane, index) => slice.rows[index].length < lane.tokens.length);
+    if (slice.busy || slice.gone || !behind) return;
+    slice.busy = true;
+    const more = await this.fetchSlice(run, view.layer, view.head, slice.rows.map((rows) => rows.length)).catch(() => null);
+    if (slice !== this.#slice || run !== this.run) return;
+    // The server may be a few tokens ahead of the text.
+    more?.rows.forEach((rows, index) => slice.rows[index].push(...rows.slice(0, run.lanes[index].tokens.length - slice.rows[index].length)));
+    Object.assign(slice, { busy: false, gone: !more, heads: more?.heads });
+    this.cards.forEach((card) => (card.attention.draw(), card.drawPicture()));
+    this.#describe();
+    if (run.report && more?.rows.some((rows) => rows.length)) this.#fetch();
+  }
+
+  #describe() {
+    const { run, view } = this;
+    const slice = this.#slice;
+    const heads = view.head !== null && (slice?.heads > 1 || run.heads === 1) ? `KV head ${view.head}` : "the mean of its heads";
+    const attention = !run.lanes[0].tokens[0]?.attention ? "This report holds no attention."
+      : slice?.heads ? `Attention is that of layer ${view.layer}, ${heads}.`
+      : `Attention is the mean of all layers and heads${slice?.gone ? "; single layers are not held for this run" : ""}.`;
+    this.caption.textContent = `${attention} Drag across a map to zoom. Orange in an answer is drift from the full cache, and ▸ its first departure. The boxed words in the context are the first lane's answer.`;
+    const timing = run.report?.timing;
+    const seconds = (value) => `${value.toFixed(2)} s`;
+    const clock = timing?.first_token_s && [
+      `First token after ${seconds(timing.first_token_s)}${timing.prefill_reused ? ", with no second prefill" : ""}`,
+      timing.step_ms && `, then ${timing.step_ms.toFixed(0)} ms a step for all lanes together`,
+      timing.shared_with && `, shared with up to ${timing.shared_with} other runs`,
+      ` (${timing.device}, ${timing.dtype}, ${timing.mode}). `,
+    ];
+    const aside = run.context_bytes && `Apart from the lanes, ${size(run.context_bytes)} hold the unpruned context, so that a lower ratio can bring tokens back.`;
+    this.cost.textContent = [`${whole(run.context)} context tokens. `, clock, aside].flat().filter(Boolean).join("");
+  }
+
+  #drawLegend() {
+    const swatch = (background, more = "") => h("i", { style: `background:${background};${more}` });
+    const keys = KEYS.filter(([key]) => key !== "packed" || this.run.lanes.some((lane) => lane.bits));
+    const scale = swatch(`linear-gradient(90deg,${VIRIDIS})`, "width:70px");
+    fill(
+      this.legend,
+      keys.map(([key, name]) => h("span", {}, swatch(theme()[key]), name)),
+      h("span", {}, "attention 10", h("sup", {}, `−${this.run.drawing.decades}`), scale, "1"),
+    );
+  }
+
+  tip(lines, pointer) {
+    const { tooltip } = this;
+    tooltip.hidden = !lines;
+    if (!lines) return;
+    fill(tooltip, lines.map((line) => h("div", {}, line)));
+    tooltip.style.left = `${Math.max(4, Math.min(pointer.clientX + 12, innerWidth - tooltip.offsetWidth - 20))}px`;
+    tooltip.style.top = `${pointer.clientY - tooltip.offsetHeight - 10}px`;
+  }
+
+  sheet() {
+    const titleOf = (lane) => {
+      const ratio = lane.previewed === null ? lane.ratio : lane.previewed / 100;
+      return [lane.strategy.title, setting(lane.spec, lane.strategy, ratio), size(lane.mask.bytes ?? 0)].filter(Boolean).join(" · ");
+    };
+    return sheet(this.run, this.view, (lane) => (lane.previewed === null ? this.rowsOf(lane) : []), titleOf);
+  }
+}

@@ -1,0 +1,53 @@
+"""A visitor without a browser: the calls that static/server.js makes, over HTTP."""
+
+import json
+import uuid
+
+import httpx2
+
+
+class Caller:
+    def __init__(self, url):
+        self._http = httpx2.Client(base_url=url, timeout=180, trust_env=False)
+        config = self._http.get("config").json()
+        [self._work] = (event for event in config["dependencies"] if event["targets"][0][1] == "submit")
+        self.session, self.secret, self.number, self.messages = uuid.uuid4().hex, uuid.uuid4().hex, 0, []
+        beat = self._http.build_request("GET", f"gradio_api/heartbeat/{self.session}")
+        self._heartbeat = self._http.send(beat, stream=True)
+
+    def call(self, name, **arguments):
+        body = {"component_id": self._work["targets"][0][0], "fn_name": "call", "session_hash": self.session}
+        reply = self._http.post(
+            "gradio_api/component_server/", json={**body, "data": {"name": name, "arguments": arguments}}
+        )
+        return json.loads(reply.json())
+
+    def tell(self, name, **arguments):
+        return self.call(name, secret=self.secret, number=self.number, **arguments)["result"]
+
+    def start(self, request, kind="run"):
+        self.number, self.messages = self.number + 1, []
+        order = {"kind": kind, "request": request, "secret": self.secret, "number": self.number}
+        body = {"data": [], "fn_index": self._work["id"], "session_hash": self.session, "event_data": order}
+        self._http.post("gradio_api/queue/join", json=body).raise_for_status()
+        return self
+
+    def of(self, kind):
+        return [message for message in self.messages if message["type"] == kind]
+
+    def until(self, condition):
+        while not (condition() or self.of("done") or self.of("error")):
+            self.messages += self.tell("pull", received=len(self.messages))
+        return self
+
+    def finish(self):
+        """Wait for the end, and return the report, if there is one."""
+        self.until(lambda: False)
+        with self._http.stream("GET", "gradio_api/queue/data", params={"session_hash": self.session}) as events:
+            next((line for line in events.iter_lines() if "close_stream" in line), None)
+        return next((message["report"] for message in self.of("finished")), None)
+
+    def close(self):
+        """Close the tab."""
+        self._heartbeat.close()
+        self._http.close()

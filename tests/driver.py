@@ -1,0 +1,184 @@
+"""Starts the real app and drives its page in Chromium, for the tests, the soak and the page's benchmark."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+from playwright.sync_api import expect, sync_playwright
+
+ROOT = Path(__file__).parent.parent
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
+PATIENCE = 180_000  # milliseconds; only a failure waits this long
+expect.set_options(timeout=PATIENCE)
+
+
+class App:
+    def __init__(self, process, port, log):
+        self.process, self.port, self._log = process, port, log
+        self.url = f"http://127.0.0.1:{port}/"
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+
+@contextlib.contextmanager
+def serve(models, mock=None, command=(sys.executable, "app.py"), cwd=ROOT, **environment):
+    """With `mock`, a list of its flags, the app runs under the ZeroGPU mock."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    if mock is not None:
+        command = [sys.executable, str(ROOT / "tests" / "zerogpu_mock.py"), *mock, "--", *command]
+    environment = {**os.environ, "GRADIO_SERVER_PORT": str(port), "KVDEMO_MODELS": ",".join(models), **environment}
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(command, cwd=cwd, env=environment, stdout=log, stderr=log)
+        try:
+            app = App(process, port, log)
+            wait_until(lambda: process.poll() is not None or _answers(app.url))
+            assert process.poll() is None, app.log
+            yield app
+        finally:
+            process.terminate()
+            process.wait(60)
+
+
+def _answers(url):
+    with contextlib.suppress(OSError), urllib.request.urlopen(url + "config", timeout=5):
+        return True
+
+
+def wait_until(condition, seconds=PATIENCE / 1000):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+def find_chromium(playwright):
+    """KVDEMO_CHROMIUM, one on the PATH or Playwright's own. Failing those, install one."""
+    names = (os.environ.get("KVDEMO_CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+
+    def found():
+        return next(filter(None, map(shutil.which, [*names, playwright.chromium.executable_path])), None)
+
+    if not found() and shutil.which("apt-get") and os.geteuid() == 0:
+        subprocess.run("apt-get update -q; apt-get install -q -y chromium", shell=True, check=False)
+    if not found():
+        subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
+    return found()
+
+
+@contextlib.contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=find_chromium(playwright), args=QUIET)
+        yield browser
+        browser.close()
+
+
+class Visitor:
+    """One person with the page open."""
+
+    def __init__(self, browser, url, **settings):
+        self.context = browser.new_context(**{"viewport": {"width": 1366, "height": 768}, **settings})
+        self.page = self.context.new_page()
+        self.page.set_default_timeout(PATIENCE)
+        self.errors, self.requested = [], []
+        self.page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
+        self.page.on("request", lambda request: self.requested.append(request.url))
+        self.page.goto(url)
+        self.page.wait_for_selector("#lane-0" if url.startswith("file:") else "#kv-board[data-ready]")
+
+    def __getitem__(self, selector):
+        return self.page.locator(selector)
+
+    def choose(self, dropdown, text):
+        self[f"#{dropdown} input"].click()
+        self.page.get_by_role("option", name=text).click()
+
+    def unfold(self, name):
+        if self[f"#{name}"].get_attribute("open") is None:
+            self[f"#{name} > summary"].click()
+
+    def upload(self, name, content, filename):
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self[f"#{name}"].set_input_files({"name": filename, "mimeType": "application/octet-stream", "buffer": data})
+
+    def load(self, request):
+        self["#status"].evaluate("element => element.textContent = ''")
+        self.upload("open-report", request, "request.json")
+        expect(self["#status"]).to_contain_text("request.json")
+        expect(self["#context textarea"]).to_have_value(request.get("request", request).get("context", ""))
+
+    def start(self):
+        self["#status"].evaluate("element => element.dataset.state = 'pressed'")
+        self["#generate"].click()
+
+    def finish(self, status="#status"):
+        """Wait for a task's end, and return its state and the status line."""
+        self.page.wait_for_selector(f"{status}:is([data-state=done], [data-state=error])", state="attached")
+        return self[status].get_attribute("data-state"), self[status].text_content()
+
+    def generate(self):
+        self.start()
+        state, text = self.finish()
+        assert state == "done", text
+
+    def slide(self, percent, release=True):
+        events = ["input", "change"] if release else ["input"]
+        self["input[type=range]:is(#ratio, #ratio *)"].evaluate(
+            "(slider, [value, events]) => { slider.value = value;"
+            " events.forEach((name) => slider.dispatchEvent(new Event(name, {bubbles: true}))); }",
+            [percent, events],
+        )
+
+    def wait_for_tokens(self, count):
+        self.page.wait_for_selector(f"#lane-0 [data-step='{count - 1}']", state="attached")
+
+    def answers(self):
+        return self[".kv-answer"].evaluate_all(
+            "answers => answers.map((answer) =>"
+            " [...answer.querySelectorAll('[data-step]')].map((token) => token.textContent).join(''))"
+        )
+
+    def heatmap(self, lane, kind):
+        return self[f"#lane-{lane} .kv-{kind}"].evaluate("plot => plot.data?.[0].z")
+
+    def download(self, button):
+        self.unfold("share")
+        with self.page.expect_download() as download:
+            self[f"#{button}"].click()
+        return Path(download.value.path()).read_bytes()
+
+    def report(self):
+        return json.loads(self.download("save-report"))
+
+
+class Gate:
+    """Controls gate_plugin.py. A request's last lane must be `Gate.LANE`."""
+
+    LANE = {"strategy": "gate", "budget": 2}  # noqa: RUF012
+
+    def __init__(self, folder):
+        self._folder = folder
+        self.environment = {"GATE_FOLDER": str(folder), "KVDEMO_PLUGINS": str(ROOT / "tests" / "gate_plugin.py")}
+        self.set("open")
+
+    def set(self, order):
+        """A number holds a run once it has read that many tokens."""
+        (self._folder / "next").write_text(str(order))
+        (self._folder / "next").replace(self._folder / "order")
+
+    @property
+    def seen(self):
+        return int(wait_until((self._folder / "seen").read_text))

@@ -1,0 +1,28 @@
+"""A strategy that lets a test hold a run at an exact token, and break it there."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+import kvdemo
+from kvdemo.strategies import Rolling
+
+FOLDER = Path(os.environ["GATE_FOLDER"])
+
+
+@kvdemo.register
+class Gate(Rolling):
+    name = "gate"
+
+    def priority(self, slots):
+        (FOLDER / "seen").write_text(str(slots.seen))
+        while (order := (FOLDER / "order").read_text()).isdecimal() and slots.seen >= int(order):
+            time.sleep(0.01)
+        if order == "out of memory":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        if order == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().priority(slots)

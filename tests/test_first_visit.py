@@ -1,0 +1,81 @@
+"""What a newcomer meets: the examples and the page, with real models, and the installed package."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT, SMOL
+from driver import expect, serve
+
+import kvdemo
+from kvdemo.ui.catalogue import examples
+
+EXAMPLES = {example["title"]: example["request"] for example in examples()}
+
+
+def test_generate_then_drag(visit):
+    with serve([SMOL]) as app:
+        visitor = visit(app.url)
+        visitor.generate()
+        assert ["5831" in answer for answer in visitor.answers()] == [True, False, False, True]
+        expect(visitor["#lane-1 mark"]).to_have_css("text-decoration-line", "line-through")
+        for selector in ("#ratio", "#lane-3 .kv-answer", "#lane-3 .kv-mask"):
+            expect(visitor[selector]).to_be_in_viewport(ratio=1)
+
+        mask, slider = visitor.heatmap(1, "mask"), visitor["#ratio input[type=range]"].bounding_box()
+        visitor.page.mouse.move(slider["x"] + 0.75 * slider["width"], slider["y"] + slider["height"] / 2)
+        visitor.page.mouse.down()
+        visitor.page.mouse.move(slider["x"] + 0.1 * slider["width"], slider["y"] + slider["height"] / 2, steps=4)
+        assert visitor.heatmap(1, "mask") != mask
+        visitor.page.mouse.up()
+        expect(visitor["#cost"]).to_contain_text("no second prefill")
+        assert "5831" in visitor.answers()[1]
+
+        visitor.choose("example", "Code")
+        expect(visitor["#context textarea"]).to_have_value(EXAMPLES["Code"]["context"])
+        visitor.generate()
+        assert "load_shipping_rates" in visitor.answers()[0]
+
+
+@pytest.mark.parametrize("title", [title for title, request in EXAMPLES.items() if not request["image"]][1:])
+def test_strategies_visibly_differ_in_each_example(title, smol):
+    lanes = kvdemo.run(EXAMPLES[title], smol).lanes
+    assert len({lane.text for lane in lanes}) >= 3
+    assert max(lane.drift for lane in lanes) > 2 * min(lane.drift for lane in lanes[1:])
+
+
+def test_smolvlm_equals_stock_and_sees_the_picture(smolvlm):
+    import torch
+    from transformers import AutoModelForImageTextToText
+
+    from kvdemo.engine.prompt import encode
+
+    request = kvdemo.Request.from_dict(EXAMPLES["A picture"])
+    report = kvdemo.run(request, smolvlm)
+    full, picture = report.lanes[0], encode(smolvlm, request).picture
+    assert "red" in full.text.lower() and len(picture.positions) == 64
+    assert all(set(picture.positions) - set(lane.kept[5][0]) for lane in report.lanes[1:])
+    stock = AutoModelForImageTextToText.from_pretrained(request.model, dtype=torch.float32)
+    tokens = torch.tensor([report.context_ids + report.question_ids + full.token_ids[:-1]])
+    with torch.inference_mode():
+        logits = stock(tokens, pixel_values=torch.as_tensor(picture.pixels)).logits[0, -len(full.token_ids) :]
+    assert full.logprobs == pytest.approx(logits.log_softmax(-1)[range(len(logits)), full.token_ids].tolist(), abs=1e-3)
+
+
+def test_the_wheel_runs_and_serves_outside_the_checkout(visit, folder, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "kvdemo", source / "kvdemo")
+    for name in ("pyproject.toml", "requirements.txt", "README.md"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
+    shutil.rmtree(source)
+    command, environment = str(site / "bin" / "kvdemo"), {"PYTHONPATH": str(site)}
+    flags = ["run", "--model", folder(), "--context", "abc", "--json"]
+    report = subprocess.run([command, *flags], cwd=tmp_path, env=environment, capture_output=True, check=True).stdout
+    assert len(json.loads(report)["lanes"]) == 4
+    with serve([folder()], command=[command, "serve"], cwd=tmp_path, **environment) as app:
+        visitor = visit(app.url)
+        visitor.generate()
+        assert len(visitor.answers()) == 4
