@@ -115,6 +115,7 @@ class Request:
         data = request_part(data)
         if isinstance(data, Mapping):
             check_format(data.get("format") or FORMAT)
+            check_text(data.get("context"), "context")  # before any lane is made, which imports torch
             data = {
                 key: value for key, value in data.items() if value is not None or key not in fields.field_types(cls)
             }

@@ -10,7 +10,7 @@ class Caller:
     def __init__(self, url):
         self._http = httpx2.Client(base_url=url, timeout=180, trust_env=False)
         config = self._http.get("config").json()
-        [self._work] = (event for event in config["dependencies"] if event["targets"][0][1] == "submit")
+        [self._work] = (event for event in config["dependencies"] if "submit" in dict(event["targets"]).values())
         self.session, self.secret, self.number, self.messages = uuid.uuid4().hex, uuid.uuid4().hex, 0, []
         beat = self._http.build_request("GET", f"gradio_api/heartbeat/{self.session}")
         self._heartbeat = self._http.send(beat, stream=True)

@@ -1,6 +1,5 @@
 """The server's budgets and its queue, and failures of the Hub, without a server."""
 
-import gc
 import json
 import threading
 import weakref
@@ -36,8 +35,8 @@ def test_kept_contexts_stay_in_their_budget_and_leave_with_the_visitor(folder, m
     assert lab.visitors.visit("a").context is None and lab.visitors.visit("e").context
     for secret in "abcde":
         lab.leave(f"session {secret}")
-    gc.collect()
-    assert len(lab.visitors) == 0 and [context() for context in contexts] == [None] * 5
+    assert len(lab.visitors) == 0
+    wait_until(lambda: not any(context() for context in contexts), 10)  # with no help from the cycle collector
 
 
 def test_a_run_that_cannot_fit_is_refused_with_both_sizes(folder, monkeypatch):

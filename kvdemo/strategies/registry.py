@@ -11,7 +11,7 @@ from typing import Any, TypeVar, dataclass_transform
 
 from kvdemo import fields
 from kvdemo.errors import RequestError, unknown
-from kvdemo.strategies.base import Rolling, Strategy
+from kvdemo.strategies.base import Strategy
 
 S = TypeVar("S", bound=Strategy)
 
@@ -76,6 +76,5 @@ def describe(cls: type[Strategy]) -> dict[str, Any]:
         "paper": cls.paper,
         "summary": cls.summary,
         "evicts": cls().follows_ratio,
-        "rolling": issubclass(cls, Rolling),
         "options": options,
     }

@@ -32,13 +32,13 @@ export class Board {
     this.cost = h("p", { class: "kv-hint", id: "cost" });
     const controls = row(
       field("Layer", this.layer), field("KV head", this.head), field("Positions", this.ends[0]), field("to", this.ends[1]),
-      button("Show all", () => this.zoomTo(null), { id: "zoom-reset" }), this.tokenField, this.legend,
+      button("Show all", () => this.zoomTo(null), { id: "zoom-reset" }), this.tokenField,
     );
     this.tools = h("div", { hidden: true }, controls, this.caption, this.cost);
     this.grid = h("div", { class: "kv-lanes" });
     this.tooltip = h("div", { class: "kv kv-tip", hidden: true });
     document.body.append(this.tooltip);
-    fill(element, this.status.element, this.grid, this.tools);
+    fill(element, row(this.status.element, this.legend), this.grid, this.tools);
     // A redraw would take the zoom box out from under the pointer.
     this.grid.addEventListener("pointerdown", ({ target }) => (this.#dragging = Boolean(target.closest(".kv-plot"))));
     for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => (this.#dragging = false), true);
@@ -56,6 +56,7 @@ export class Board {
   introduce(specs, strategies) {
     this.run = null;
     this.tools.hidden = true;
+    fill(this.legend);
     this.#resize(specs.length);
     specs.forEach((spec, index) => this.cards[index].introduce(spec, strategies[spec.strategy]));
   }

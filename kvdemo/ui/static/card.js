@@ -4,16 +4,15 @@ import { fill, h, mean, percent, quoted, size } from "./dom.js";
 import { attentionFigure, attentionTip, maskFigure, maskTip } from "./maps.js";
 import { Plot } from "./plot.js";
 import { drawContext, drawPicture } from "./prose.js";
-import { evicts } from "./run.js";
+import { evicts, optionOf } from "./run.js";
 
 const FULL_TINT = 3; // nats of drift
 
-/** How a requested lane treats its cache, in a few words. */
+/** How much a requested lane removes, in a few words. */
 export function setting(spec, strategy, ratio = spec.ratio) {
-  const option = (name) => spec.options[name] ?? strategy.options.find((known) => known.name === name)?.default;
-  const amount = spec.options.profile ? "budget file" : !evicts(spec, strategy) ? null : spec.budget ? `${spec.budget} per head` : `${+(100 * ratio).toFixed(1)}% removed`;
-  const when = amount && (strategy.rolling && option("while_decoding") ? "keeps pruning" : "prunes once");
-  return [amount, option("bits") && `${option("bits")} bits`, when].filter(Boolean).join(" · ");
+  const bits = optionOf(spec, strategy, "bits");
+  const amount = spec.budget ? `${spec.budget} per head` : `${+(100 * ratio).toFixed(1)}% removed`;
+  return [spec.options.profile && "budget file", evicts(spec, strategy) && amount, bits && `${bits} bits`].filter(Boolean).join(" · ");
 }
 
 export class Card {
@@ -56,7 +55,8 @@ export class Card {
     this.element.classList.remove("kv-previewing");
     this.#title(spec, strategy, spec.ratio);
     const paper = strategy.paper?.startsWith("https://") && h("a", { href: strategy.paper, target: "_blank", rel: "noreferrer" }, "Paper");
-    fill(this.about, strategy.summary, " ", paper);
+    const when = optionOf(spec, strategy, "while_decoding") ? " It goes on pruning as it writes." : " It prunes once.";
+    fill(this.about, strategy.summary, strategy.evicts && when, " ", paper);
   }
 
   show(lane) {

@@ -9,7 +9,7 @@ export class Lane {
   constructor(run, spec, { kept, preview, details, plot }) {
     Object.assign(this, { run, spec, kept, details, plot, ratio: spec.ratio });
     this.strategy = run.drawing.strategies[spec.strategy] ?? { title: spec.strategy, options: [] };
-    this.bits = this.option("bits");
+    this.bits = optionOf(spec, this.strategy, "bits");
     this.preview = preview && {
       rank: unpack(preview.rank, Uint16Array),
       counts: unpack(preview.counts, Uint16Array),
@@ -19,10 +19,6 @@ export class Lane {
     for (let at = 0; at < run.rows; at++) this.held.set(kept.subarray(at * run.context, (at + 1) * run.context), at * run.end);
     this.achieved = kept.length ? 1 - total(kept) / kept.length : 0;
     this.missing = kept.length - total(kept);
-  }
-
-  option(name) {
-    return this.spec.options[name] ?? this.strategy.options.find((option) => option.name === name)?.default;
   }
 
   get movable() {
@@ -111,6 +107,8 @@ export class Run {
     return this.lanes.some((lane) => lane.previewed !== null);
   }
 }
+
+export const optionOf = (spec, strategy, name) => spec.options[name] ?? strategy.options.find((one) => one.name === name)?.default;
 
 /** Whether the slider sets a requested lane's ratio. */
 export const follows = (spec, strategy) => evicts(spec, strategy) && !spec.pinned && spec.budget == null;
