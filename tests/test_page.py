@@ -83,13 +83,14 @@ def test_the_page_shows_what_the_engine_computed(ran, tiny):
     assert ran.answers() == [lane.text for lane in moved.lanes]
 
 
-def test_a_live_move_is_marked_zoom_survives_and_stop_works(app, visit, folder):
+def test_a_live_move_is_marked_zoom_survives_and_stop_works(app, visit, folder, request):
+    request.addfinalizer(lambda: app.gate.set("open"))
     visitor = visit(app.url)
     visitor.load({**GATED, "model": folder()})
     app.gate.set(PROMPT + 5)
     visitor.start()
     visitor.wait_for_tokens(5)
-    wait_until(lambda: visitor.heatmap(0, "attention"))
+    expect(visitor["#zoom-to"]).to_have_value("47")
     hover(visitor, "#lane-0 .kv-mask", 10, 48)
     visitor.page.mouse.down()
     hover(visitor, "#lane-0 .kv-mask", 20, 48)
@@ -135,7 +136,7 @@ def test_text_stays_text_in_the_page_the_hover_and_the_export(app, visit, reques
         expect(one[".kv-tip"]).to_contain_text("Position 2: “<”")
     assert [url for url in exported.requested if url.startswith("http")] == []
     before = exported.heatmap(1, "mask")
-    exported.slide(90)
+    exported.slide(0)
     assert exported.heatmap(1, "mask") != before
 
 
