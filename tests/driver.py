@@ -152,7 +152,10 @@ class Visitor:
         )
 
     def heatmap(self, lane, kind):
-        return self[f"#lane-{lane} .kv-{kind}"].evaluate("plot => plot.data?.[0].z")
+        """The cells that Plotly shows, once it has caught up with any sketch. Blank ones are -1."""
+        expect(self[f"#lane-{lane} .kv-{kind} .kv-sketch"]).to_be_hidden()
+        cells = "plot => plot.data?.[0].z.map((row) => [...row].map((value) => (value >= 0 ? value : -1)))"
+        return self[f"#lane-{lane} .kv-{kind}"].evaluate(cells)
 
     def download(self, button):
         self.unfold("share")

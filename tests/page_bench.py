@@ -1,9 +1,11 @@
 """The page's cost: a run through it against the same run from Python, and the slider. `make page-bench`."""
 
+import contextlib
 import random
 import statistics
 import time
 
+import psutil
 from driver import Visitor, chromium, serve
 
 import kvdemo
@@ -34,6 +36,19 @@ def request(tokens, seed):
     return {"context_ids": ids, "max_new_tokens": 64, "ignore_eos": True}
 
 
+@contextlib.contextmanager
+def alone():
+    """Pause the server and the browser, which are never quite idle."""
+    children = psutil.Process().children(recursive=True)
+    try:
+        for child in children:
+            child.suspend()
+        yield
+    finally:
+        for child in children:
+            child.resume()
+
+
 def show(name, values, target=""):
     print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f}) {target}", flush=True)
 
@@ -48,9 +63,10 @@ def main():
             page = visitor.page.evaluate(TIMED_RUN)
             assert visitor.finish()[0] == "done"
             time.sleep(1.5)
-            began = time.perf_counter()
-            kvdemo.run(request(512, seed), model)
-            pairs.append((page, time.perf_counter() - began))
+            with alone():
+                began = time.perf_counter()
+                kvdemo.run(request(512, seed), model)
+                pairs.append((page, time.perf_counter() - began))
         del pairs[0]  # warming up
         show("Through the page, s", [page for page, _ in pairs])
         show("From Python, s", [python for _, python in pairs])

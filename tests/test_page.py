@@ -67,10 +67,8 @@ def test_the_page_shows_what_the_engine_computed(ran, tiny):
         assert drawn(ran, index, seen) == pytest.approx(shares(theirs.final_kept, seen))
         expect(ran[f"#lane-{index} .kv-bytes"]).to_have_text(f"{theirs.cache_bytes / 1e3:.1f} kB")
         expect(ran[f"#lane-{index} .kv-removed"]).to_contain_text(f"{theirs.achieved_ratio:.1%} removed")
-        codes = np.array(ran.heatmap(index, "attention"), dtype=float)
-        assert np.nansum(np.where(codes > 0, 10 ** ((codes - 255) * 6 / 254), 0), 1) == pytest.approx(
-            [1] * 12, abs=0.03
-        )
+        codes = np.array(ran.heatmap(index, "attention"))
+        assert np.sum(np.where(codes > 0, 10 ** ((codes - 255) * 6 / 254), 0), 1) == pytest.approx([1] * 12, abs=0.03)
     expect(ran["#lane-1 .kv-context .kv-level-0"].first).to_have_css("text-decoration-line", "line-through")
 
     ran.slide(80, release=False)
@@ -108,6 +106,17 @@ def test_a_live_move_is_marked_zoom_survives_and_stop_works(app, visit, folder, 
     expect(visitor["#lane-2 .kv-change"]).to_have_count(0)  # a lane with a budget has no ratio
     assert visitor["#lane-1 .kv-attention"].evaluate("plot => plot.layout.xaxis.range") == [9.5, 20.5]
     assert len(visitor.report()["lanes"][0]["token_ids"]) == 13
+
+
+def test_a_sketch_has_the_pixels_that_plotly_then_draws(ran):
+    ran.heatmap(2, "mask")
+    ran.slide(30, release=False)
+    sketch = ran["#lane-2 .kv-mask canvas"].evaluate("canvas => canvas.toDataURL()")
+    ran.heatmap(2, "mask")
+    pictures = (sketch, ran["#lane-2 .kv-mask image"].get_attribute("href"))
+    ours, theirs = (np.array(Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2]))), int) for uri in pictures)
+    assert ours.shape == theirs.shape and len(np.unique(ours[..., 0])) >= 3
+    assert np.abs(ours - theirs)[theirs[..., 3] > 0].max() <= 2
 
 
 def test_one_layer_and_head_show_pruned_apart_from_ignored(ran):
@@ -225,7 +234,7 @@ def test_one_strategy_at_several_ratios(app, visit, request_):
     visitor.slide(75)
     visitor.generate()
     assert [lane["ratio"] for lane in visitor.report()["lanes"]] == [0.25, 0.75]
-    assert np.nanmax(np.array(visitor.heatmap(1, "mask"), dtype=float), 0)[[5, -1]].round().tolist()[1] == 1
+    assert np.array(visitor.heatmap(1, "mask"))[:, -1].tolist() == [1, 1, 1]  # the newest group stays whole
     assert np.min(np.array(visitor.heatmap(1, "mask"))[:, :128]) >= 4  # the band of quantised entries
 
 

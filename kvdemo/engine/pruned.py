@@ -60,6 +60,7 @@ class Pruned:
         self.journal = torch.zeros(shape, dtype=model.decoder.dtype, device=memory.device) if live else None
         self._total: Tensor | None = None  # per slot, for strategies that read attention
         self.seen = self._n
+        self.removals = 0  # how often the mask has changed, other than by growing
 
     @property
     def spare_bytes(self) -> int:
@@ -71,6 +72,7 @@ class Pruned:
     def prune(self, budget: Budget) -> Tensor:
         """Build the cache for `budget`, at the start or mid-run. Returns the context's mask."""
         plan = self._plan = self.plan(budget)
+        self.removals += 1
         keep, device = plan.keep(), self._memory.device
         held = F.pad(keep, (0, self.seen - self._n), value=True)
         self._held = plan.counts + (self.seen - self._n)
@@ -134,5 +136,6 @@ class Pruned:
         if not (most := int(excess.max())):
             return
         self._held = self._held - excess
+        self.removals += 1
         slots = Slots(positions, total, latest, self.seen, int(limits.max()), self._anchors)
         evict(positions, self._plan.rolling.priority(slots), excess.to(positions.device, non_blocking=True), most)

@@ -17,9 +17,20 @@ DETAIL_BYTES = 96_000_000  # per run: beyond it attention is kept per layer, and
 HELD = 1e-30  # the least attention shown for an entry in the cache: none at all means pruned
 
 
+def _code_table() -> NDArray[np.uint8]:
+    """The code of every bfloat16, by its bits."""
+    weights = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
+    clipped = np.nan_to_num(weights).clip(10.0**-ATTENTION_DECADES, 1)
+    codes = np.log10(clipped) * (254 / ATTENTION_DECADES) + 255.5
+    codes[0] = 0
+    return codes.astype(np.uint8)
+
+
+_CODES = _code_table()
+
+
 def encode_attention(weights: Tensor) -> NDArray[np.uint8]:
-    codes = (weights.clamp(min=10.0**-ATTENTION_DECADES).log10_() * (254 / ATTENTION_DECADES) + 255.5).clamp_(1, 255)
-    return codes.masked_fill_(weights == 0, 0).to(torch.uint8).cpu().numpy()
+    return _CODES.take(weights.to(torch.bfloat16).view(torch.uint16).cpu().numpy())
 
 
 def decode_attention(codes: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -35,6 +46,7 @@ class Watcher:
         self._per_head = per_layer * geometry.kv_heads <= DETAIL_BYTES
         self._per_layer = per_layer <= DETAIL_BYTES
         self._shown: dict[LaneState, Tensor] = {}
+        self._removals: dict[LaneState, int] = {}
 
     def start(self, lane: LaneState, context: Context) -> LaneStart:
         self._shown[lane] = torch.nn.functional.pad(lane.kept, (0, self._end - lane.kept.shape[2]), value=True)
@@ -53,17 +65,18 @@ class Watcher:
         else:
             assert reference
             weights = reference.latest[:, lane.reference_row].clamp(min=HELD)
-        layers = weights.mean(1, keepdim=True) / self._geometry.group
-        detail = weights / self._geometry.group if self._per_head else layers if self._per_layer else None
-        mean = encode_attention(layers.mean((0, 1)))
+        weights /= self._geometry.group
+        detail = weights if self._per_head else weights.mean(1, keepdim=True) if self._per_layer else None
+        mean = encode_attention(weights.mean((0, 1)))
         return LaneFrame(np.zeros(0, np.int32), mean, None if detail is None else encode_attention(detail))
 
     def flips(self, lane: LaneState, seen: int) -> NDArray[np.int32]:
         """Where the lane's mask differs from the one last shown. Positions still to come count as held."""
-        if not lane.pruned:
+        if not lane.pruned or self._removals.get(lane) == lane.pruned.removals:
             return np.zeros(0, np.int32)
+        self._removals[lane] = lane.pruned.removals
         held = lane.pruned.cache.held(self._end).cpu()
         held[..., seen:] = True
-        changed = np.flatnonzero((held != self._shown[lane]).numpy())
+        changed = np.flatnonzero(held.numpy() != self._shown[lane].numpy())
         self._shown[lane] = held
         return changed.astype(np.int32)

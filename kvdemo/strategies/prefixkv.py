@@ -32,8 +32,17 @@ class Importance(Ranking):
         ordered = self.scores[:, 0].sort(descending=True).values
         return (ordered / ordered.sum(-1, keepdim=True)).cumsum(-1).numpy()
 
+    @cached_property
+    def _searched(self) -> dict[tuple[float, bool], tuple[float, NDArray[np.int64]]]:
+        return {}
+
     def search(self, ratio: float, exact: bool) -> tuple[float, NDArray[np.int64]]:
         """The common threshold, and the entries that each layer removes."""
+        if (ratio, exact) not in self._searched:
+            self._searched[ratio, exact] = self._search(ratio, exact)
+        return self._searched[ratio, exact]
+
+    def _search(self, ratio: float, exact: bool) -> tuple[float, NDArray[np.int64]]:
         target = ratio * self.n * self.layers
         low, high = 0.0, 1.0
         for _ in range(40):  # past float32's resolution: the count can jump right over the target

@@ -18,6 +18,7 @@ class Channel:
         self._dropped = 0  # messages that the browser has confirmed
         self._last_status: tuple[str, int] | None = None
         self._changed = threading.Condition()
+        self._ended = threading.Event()
 
     @property
     def nbytes(self) -> int:
@@ -28,14 +29,17 @@ class Channel:
         with self._changed:
             self._messages.append(text)
             self._changed.notify_all()
+        if message["type"] in ("done", "error"):
+            self._ended.set()
 
     def status(self, text: str, fraction: float = 0.0) -> None:
         if (shown := (text, int(fraction * 10))) != self._last_status:
             self._last_status = shown
             self.send({"type": "status", "text": text, "fraction": fraction})
 
-    def pull(self, received: int) -> str:
-        """A JSON list of the messages after the first `received`. It waits a little for one."""
+    def pull(self, received: int, gather: float = 0) -> str:
+        """A JSON list of the messages after the first `received`. They `gather` for some seconds first."""
+        self._ended.wait(min(gather, POLL_SECONDS))
         with self._changed:
             if received > self._dropped + len(self._messages):
                 return json.dumps([{"type": "error", "text": "The connection was lost. Press Generate to run again."}])

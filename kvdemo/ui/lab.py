@@ -100,7 +100,7 @@ class Lab:
         try:
             if name == "pull":
                 channel = self.visitors.channel(arguments["secret"], arguments["number"])
-                return f'{{"result":{channel.pull(arguments["received"])}}}'
+                return f'{{"result":{channel.pull(arguments["received"], arguments.get("gather", 0))}}}'
             return json.dumps({"result": self._calls[name](**arguments)})
         except Exception as error:
             return json.dumps({"error": _worded(error)})

@@ -100,7 +100,10 @@ def build(lab: Lab) -> gr.Blocks:
         gr.api(run, api_name="run", concurrency_limit=None)
         demo.unload(leave)
     forbid_fetching(demo)
-    return demo.queue(max_size=256)
+    demo.queue(max_size=256)
+    # Gradio polls its queue every millisecond, and each poll takes the interpreter from the model.
+    demo._queue.sleep_when_free, demo._queue.progress_update_sleep_when_free = 0.05, 0.5
+    return demo
 
 
 # Generate can be pressed before the modules have loaded.

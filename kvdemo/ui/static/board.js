@@ -6,7 +6,8 @@ import { KEYS, sheet } from "./maps.js";
 import { VIRIDIS, onTheme, theme } from "./plot.js";
 import { findAnswer } from "./prose.js";
 
-const REST = 8; // while streaming, drawing takes at most one part in this many: the model may share the CPU
+const REST = 40; // while streaming, drawing takes at most one part in this many: the model may share the CPU
+const LONGEST_REST = 1000; // milliseconds
 
 export class Board {
   run = null;
@@ -92,7 +93,7 @@ export class Board {
       if (this.#dragging || !this.run) return;
       const began = performance.now();
       this.#draw();
-      this.#notBefore = began + REST * (performance.now() - began);
+      this.#notBefore = began + Math.min(LONGEST_REST, REST * (performance.now() - began));
     };
     this.#scheduled = setTimeout(draw, this.run.report ? 0 : this.#notBefore - performance.now());
   }
@@ -104,20 +105,24 @@ export class Board {
     const previewing = this.run.previewAt(percent);
     for (const card of this.cards.filter((card, index) => card.lane.previewed !== before[index])) {
       card.write();
-      card.mask.draw();
+      card.mask.sketch(this.#patience);
       card.drawPicture();
       this.#drawProse();
     }
     return previewing;
   }
 
+  get #patience() {
+    return this.run.report ? undefined : 3 * LONGEST_REST;
+  }
+
   #draw() {
     for (const card of this.cards) {
-      card.mask.draw();
-      card.attention.draw();
+      card.mask.sketch(this.#patience);
+      card.attention.sketch(this.#patience);
       card.drawPicture();
     }
-    const [first, stop] = this.view.positions ?? [0, this.run.seen];
+    const [first, stop] = this.view.positions ?? [0, this.run.extent.positions];
     [first, stop - 1].forEach((value, at) => document.activeElement === this.ends[at] || (this.ends[at].value = value));
     this.token.max = this.run.steps;
     this.token.value = (this.view.token ?? this.run.steps - 1) + 1;
@@ -176,7 +181,7 @@ export class Board {
     // The server may be a few tokens ahead of the text.
     more?.rows.forEach((rows, index) => slice.rows[index].push(...rows.slice(0, run.lanes[index].tokens.length - slice.rows[index].length)));
     Object.assign(slice, { busy: false, gone: !more, heads: more?.heads });
-    this.cards.forEach((card) => (card.attention.draw(), card.drawPicture()));
+    this.cards.forEach((card) => (card.attention.sketch(this.#patience), card.drawPicture()));
     this.#describe();
     if (run.report && more?.rows.some((rows) => rows.length)) this.#fetch();
   }

@@ -1,8 +1,8 @@
 // One lane on the board: its answer, its figures and its maps.
 
 import { fill, h, mean, percent, quoted, size } from "./dom.js";
+import { Heatmap } from "./heatmap.js";
 import { attentionFigure, attentionTip, maskFigure, maskTip } from "./maps.js";
-import { Plot } from "./plot.js";
 import { drawContext, drawPicture } from "./prose.js";
 import { evicts, optionOf } from "./run.js";
 
@@ -29,22 +29,23 @@ export class Card {
       plotly_relayout: (change) => board.zoomTo(change),
       plotly_doubleclick: () => board.zoomTo(null),
     });
-    this.mask = new Plot((width) => this.lane && maskFigure(this.lane, board.view, width), {
+    this.mask = new Heatmap((width) => this.lane && maskFigure(this.lane, board.view, width), {
       class: "kv-plot kv-mask", "aria-label": "Pruned-token mask, by layer and position",
       events: events((point) => maskTip(this.lane, board.view, point)),
     });
-    this.attention = new Plot((width) => this.lane && attentionFigure(this.lane, board.view, board.rowsOf(this.lane), width), {
+    this.attention = new Heatmap((width) => this.lane && attentionFigure(this.lane, board.view, board.rowsOf(this.lane), width), {
       class: "kv-plot kv-attention", "aria-label": "Attention, by new token and position",
       events: events((point) => attentionTip(this.lane, point)),
     });
     this.head = h("header");
-    this.answer = h("p", { class: "kv-answer", tabindex: 0, "aria-label": "Answer" });
+    this.answer = h("p");
+    this.scroller = h("div", { class: "kv-answer", tabindex: 0, role: "group", "aria-label": "Answer" }, this.answer);
     this.answer.addEventListener("pointerover", ({ target }) => target.dataset.step && board.pickToken(+target.dataset.step));
     this.figures = h("div", { class: "kv-figures" });
     this.picture = h("div", { class: "kv-picture" });
     this.context = h("p", { class: "kv-context", tabindex: 0, "aria-label": "The context, shaded by what this lane keeps" });
     this.about = h("p", { class: "kv-hint kv-about" });
-    this.results = h("div", {}, this.answer, this.figures, this.picture, this.mask.element, this.attention.element, this.context);
+    this.results = h("div", {}, this.scroller, this.figures, this.picture, this.mask.element, this.attention.element, this.context);
     this.element = h("section", { class: "kv-lane", id: `lane-${index}` }, this.head, this.results, this.about);
   }
 
@@ -68,19 +69,19 @@ export class Card {
   }
 
   #title(spec, strategy, ratio) {
-    fill(this.head, h("h2", {}, strategy.title), h("span", { class: "kv-hint" }, setting(spec, strategy, ratio)));
+    const texts = [strategy.title, setting(spec, strategy, ratio)];
+    if (this.head.textContent !== texts.join("")) fill(this.head, h("h2", {}, texts[0]), h("span", { class: "kv-hint" }, texts[1]));
   }
 
   /** Text and numbers: cheap enough for every message. */
   write() {
     const { lane, answer } = this;
-    const following = lane.tokens.length > this.#written && !lane.run.report && answer.scrollTop + answer.clientHeight > answer.scrollHeight - 8;
     for (; this.#written < lane.tokens.length; this.#written++) {
       const ratio = lane.run.changes.get(this.#written);
       if (ratio !== undefined && lane.movable) answer.append(h("span", { class: "kv-change", title: "The ratio changed here" }, `→${percent(ratio)}`));
       answer.append(tokenSpan(lane.tokens[this.#written], this.#written));
     }
-    if (following) answer.scrollTop = answer.scrollHeight;
+    this.scroller.classList.toggle("kv-following", !lane.run.report);
     this.element.classList.toggle("kv-previewing", lane.previewed !== null);
     this.#title(lane.spec, lane.strategy, lane.previewed === null ? lane.ratio : lane.previewed / 100);
     fill(this.figures, figures(lane));

@@ -14,25 +14,27 @@ function bins([first, stop], most) {
 }
 
 const span = ([first, stop]) => [first - 0.5, stop - 0.5];
-const columnsOf = (lane, view, width) => bins(view.positions ?? [0, lane.run.seen], width - MARGIN.l - MARGIN.r);
+const columnsOf = (lane, view, width) => bins(view.positions ?? [0, lane.run.extent.positions], width - MARGIN.l - MARGIN.r);
 
 /** The flat mask's rows for a layer and a head, either of which may be null for all. */
 export function rowsOf(run, layer, head) {
-  return range(run.rows).filter((row) => (layer ?? Math.floor(row / run.heads)) * run.heads + (head ?? row % run.heads) === row);
+  const pick = (chosen, count) => (chosen === null ? range(count) : [chosen]);
+  return pick(layer, run.layers).flatMap((one) => pick(head, run.heads).map((other) => one * run.heads + other));
 }
 
 /** Among `rows` and positions [first, stop): the entries, those held, and those that left after the first pruning. */
 export function tally({ held, kept, stride, seen }, context, rows, first, stop) {
-  let [all, now, later] = [0, 0, 0];
+  let now = 0;
+  let later = 0;
   stop = Math.min(stop, seen);
-  for (const row of rows) {
-    for (let at = first; at < stop; at++) {
-      all++;
-      if (held[row * stride + at]) now++;
-      else if (at >= context || kept[row * context + at]) later++;
+  for (let index = 0; index < rows.length; index++) {
+    for (let at = first, row = rows[index]; at < stop; at++) {
+      const here = held[row * stride + at];
+      now += here;
+      later += (at < context ? kept[row * context + at] : 1) & (here ^ 1);
     }
   }
-  return { all, now, later };
+  return { all: rows.length * Math.max(0, stop - first), now, later };
 }
 
 function heatmap(z, columns, more) {
@@ -51,14 +53,15 @@ export function maskFigure(lane, view, width) {
   const { run, mask } = lane;
   const columns = columnsOf(lane, view, width);
   const packed = lane.packedBefore(mask.seen);
+  const stop = Math.min(columns.stop, mask.seen);
   const z = range(run.layers).map((layer) => {
     const rows = rowsOf(run, layer, view.head);
-    return range(columns.count).map((column) => {
-      const first = columns.first + column * columns.step;
-      const { all, now, later } = tally(mask, run.context, rows, first, first + columns.step);
-      if (!all) return null;
-      return now / all + (2 * later > all - now ? LATER : first < packed ? PACKED : PLAIN);
-    });
+    const cells = new Float32Array(columns.count).fill(NaN);
+    for (let column = 0, first = columns.first; first < stop; column++, first += columns.step) {
+      const { all, now, later } = tally(mask, run.context, rows, first, Math.min(stop, first + columns.step));
+      cells[column] = now / all + (2 * later > all - now ? LATER : first < packed ? PACKED : PLAIN);
+    }
+    return cells;
   });
   const colours = theme();
   const stops = [colours.pruned, colours.kept, colours.later, colours.kept, colours.pruned, colours.packed];
@@ -86,15 +89,15 @@ function place(lane, first, stop) {
 export function attentionFigure(lane, view, rows, width) {
   if (!rows[0]) return null;
   const columns = columnsOf(lane, view, width);
-  const lines = bins(view.steps ?? [0, Math.max(4, lane.run.steps)], 110);
+  const lines = bins(view.steps ?? [0, Math.max(4, lane.run.extent.steps)], 110);
   const z = range(lines.count).map((line) => {
-    const peaks = new Array(columns.count).fill(null);
+    const peaks = new Float32Array(columns.count).fill(NaN);
     const first = lines.first + line * lines.step;
     for (let step = first; step < Math.min(first + lines.step, rows.length); step++) {
       const stop = Math.min(columns.stop, lane.run.pieces.length + step);
       for (let at = columns.first; at < stop; at++) {
         const column = ((at - columns.first) / columns.step) | 0;
-        if (rows[step][at] >= peaks[column]) peaks[column] = rows[step][at];
+        if (!(rows[step][at] < peaks[column])) peaks[column] = rows[step][at];
       }
     }
     return peaks;

@@ -10,6 +10,7 @@ import { Form } from "./form.js";
 import { inputs } from "./inputs.js";
 import { readLink } from "./link.js";
 import { picker } from "./picker.js";
+import { endOrphanedTimer } from "./quiet.js";
 import { fromReport } from "./saved.js";
 import { Server } from "./server.js";
 import { sharePanel } from "./share.js";
@@ -27,6 +28,7 @@ async function slot(name) {
 export async function mount({ server: gradio, settings, submit, push, read }) {
   const slots = await Promise.all(["inputs", "board", "more"].map(slot));
   await plotly;
+  endOrphanedTimer();
   const server = new Server(gradio, submit, settings.maxFileBytes);
   const form = new Form(settings, push);
   const board = new Board(slots[1], async (run, layer, head, have) => {

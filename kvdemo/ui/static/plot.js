@@ -49,7 +49,7 @@ onTheme(() => live.forEach((plot) => plot.draw()));
 export const namedPlots = () => [...live].filter((plot) => plot.name && plot.figure(600));
 
 export class Plot {
-  #width = 0;
+  width = 0;
   #listening = false;
 
   /** `figure(width)` gives {data, layout}, or nothing. `events` maps Plotly's event names to handlers. */
@@ -57,8 +57,8 @@ export class Plot {
     Object.assign(this, { figure, name, events });
     this.element = h("div", { class: "kv-plot", role: "img", "aria-label": name, ...attributes });
     this.watcher = new ResizeObserver(([{ contentRect }]) => {
-      if (this.#width === Math.floor(contentRect.width)) return;
-      this.#width = Math.floor(contentRect.width);
+      if (this.width === Math.floor(contentRect.width)) return;
+      this.width = Math.floor(contentRect.width);
       this.draw();
     });
     this.watcher.observe(this.element);
@@ -66,16 +66,19 @@ export class Plot {
   }
 
   draw() {
-    if (!this.#width) return; // folded away: it is drawn when it gets a width
-    const figure = this.figure(this.#width);
+    if (this.width) this.render(this.figure(this.width)); // one that is folded away is drawn when it gets a width
+  }
+
+  render(figure) {
     this.element.classList.toggle("kv-blank", !figure);
     if (!figure) return;
-    Plotly.react(this.element, figure.data, themed({ ...figure.layout, width: this.#width }), CONFIG);
+    Plotly.react(this.element, figure.data, themed({ ...figure.layout, width: this.width }), CONFIG);
     if (!this.#listening) Object.entries(this.events).forEach(([name, handler]) => this.element.on(name, handler));
     this.#listening = true;
   }
 
   dispose() {
+    this.width = 0;
     live.delete(this);
     this.watcher.disconnect();
     Plotly.purge(this.element);

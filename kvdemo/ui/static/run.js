@@ -47,7 +47,7 @@ export class Lane {
       const own = counts.subarray(percent * rows, (percent + 1) * rows);
       const kept = new Uint8Array(rows * context);
       for (let row = 0; row < rows; row++) {
-        for (let at = row * context, count = own[row]; at < (row + 1) * context; at++) kept[at] = rank[at] < count;
+        for (let at = row * context, count = own[row]; at < (row + 1) * context; at++) kept[at] = (rank[at] - count) >>> 31; // rank < count, with no branch
       }
       const achieved = 1 - total(own) / kept.length;
       this.cached = { percent, held: kept, kept, stride: context, seen: context, achieved, bytes: bytes[percent] };
@@ -85,8 +85,14 @@ export class Run {
     return Math.max(...this.lanes.map((lane) => lane.tokens.length));
   }
 
-  get seen() {
-    return Math.max(1, ...this.lanes.map((lane) => lane.seen));
+  get limit() {
+    return this.request.forced_ids?.length ?? this.request.max_new_tokens;
+  }
+
+  /** What the axes span. While streaming they grow in jumps, because new axes cost a whole redraw. */
+  get extent() {
+    const steps = this.report ? this.steps : Math.min(this.limit, 64 * 2 ** Math.max(0, Math.ceil(Math.log2(this.steps / 64))));
+    return { steps, positions: this.pieces.length + steps - 1 };
   }
 
   step({ ratio, tokens }) {

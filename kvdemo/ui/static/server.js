@@ -3,7 +3,9 @@
 import { pack } from "./bytes.js";
 import { sleep } from "./dom.js";
 
-const PULL_EVERY = 120; // milliseconds
+// Seconds between updates. Where a small machine also runs the model, every frame drawn holds up a token.
+const CROWDED = navigator.hardwareConcurrency <= 4 && ["127.0.0.1", "localhost"].includes(location.hostname);
+const GATHER = CROWDED ? 0.35 : 0.06;
 const START_WITHIN = 30_000;
 const LOST = "The server cannot be reached. Check the connection, then try again.";
 
@@ -50,7 +52,6 @@ export class Server {
     const began = performance.now();
     try {
       for (let received = 0; ; ) {
-        const pause = sleep(PULL_EVERY);
         const messages = await this.#pull(task.number, received);
         if (task.abandoned) return "abandoned";
         if (task.number < this.#number - 1) return status.say("Stopped."), "stopped";
@@ -61,7 +62,6 @@ export class Server {
         receive(messages.filter((message) => !["status", "done", "error"].includes(message.type)), task);
         if (last?.type === "error") throw new Error(last.text);
         if (last?.type === "done") return status.say(last.stopped ? "Stopped." : "", "done"), last.stopped ? "stopped" : "finished";
-        await pause;
       }
     } catch (error) {
       this.tell("stop", task.number).catch(() => {});
@@ -76,7 +76,7 @@ export class Server {
   async #pull(number, received) {
     for (let tries = 1; ; tries++) {
       try {
-        return await this.tell("pull", number, { received });
+        return await this.tell("pull", number, { received, gather: GATHER });
       } catch (error) {
         if (tries === 4) throw error;
         await sleep(500 * tries);
