@@ -323,3 +323,16 @@ def test_on_zerogpu_a_released_slider_waits_for_generate(visit, request_, folder
         assert visitor.report()["lanes"][1]["ratio"] == 0.5
         visitor.generate()
         assert visitor.report()["lanes"][1]["ratio"] == 0.8 and app.log.count("/schedule") == 2
+
+
+def test_the_heap_stays_flat_over_long_streams(app, visit, request_):
+    visitor = visit(app.url)
+    visitor.load({**request_, "max_new_tokens": 250})
+    tools, used = visitor.context.new_cdp_session(visitor.page), []
+    for _ in range(5):
+        visitor.generate()
+        visitor.heatmap(3, "attention")
+        tools.send("HeapProfiler.collectGarbage")
+        heap = tools.send("Runtime.getHeapUsage")
+        used.append(heap["usedSize"] + heap["backingStorageSize"])
+    assert used[-1] - used[1] < 2e6  # one run's tokens and maps alone take more
