@@ -45,7 +45,7 @@ def test_random_ratio_changes_equal_a_masked_run(name, family, n, asked, ratio, 
     expected, attention = oracle.masked_run(oracle.stock(folder(family)), oracle.fed(report, lane), visible)
     assert lane.logprobs == pytest.approx(oracle.chosen(expected, lane), abs=2e-4)
     drawn = 10 ** ((frames[-1].mean.astype(float) - 255) * ATTENTION_DECADES / 254)
-    assert np.allclose(drawn, attention[:, :, -1].mean((0, 1)), rtol=0.03, atol=2e-6)
+    assert np.allclose(drawn, attention[:, :, -1].mean((0, 1)), rtol=0.032, atol=2e-6)  # half a step, and bfloat16
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

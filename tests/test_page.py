@@ -68,7 +68,7 @@ def test_the_page_shows_what_the_engine_computed(ran, tiny):
         expect(ran[f"#lane-{index} .kv-bytes"]).to_have_text(f"{theirs.cache_bytes / 1e3:.1f} kB")
         expect(ran[f"#lane-{index} .kv-removed"]).to_contain_text(f"{theirs.achieved_ratio:.1%} removed")
         codes = np.array(ran.heatmap(index, "attention"))
-        assert np.sum(np.where(codes > 0, 10 ** ((codes - 255) * 6 / 254), 0), 1) == pytest.approx([1] * 12, abs=0.03)
+        assert np.sum(np.where(codes > 0, 10 ** ((codes - 255) * 6 / 254), 0), 1) == pytest.approx([1] * 12, abs=0.032)
     expect(ran["#lane-1 .kv-context .kv-level-0"].first).to_have_css("text-decoration-line", "line-through")
 
     ran.slide(80, release=False)

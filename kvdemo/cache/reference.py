@@ -10,12 +10,26 @@ from torch import Tensor
 from kvdemo.cache.memory import Memory
 from kvdemo.geometry import Geometry, Visibility
 
+SPARE = 24  # steps between two widenings
+
 
 class ReferenceCache:
     def __init__(
-        self, geometry: Geometry, keys: Tensor, values: Tensor, room: int, most_rows: int, memory: Memory, record: bool
+        self,
+        geometry: Geometry,
+        keys: Tensor,
+        values: Tensor,
+        room: int,
+        most_rows: int,
+        memory: Memory,
+        record: bool,
+        fixed: bool,
     ) -> None:
-        """`keys` is [layer, kv_head, d, n] and `values` [layer, kv_head, n, d]; `room` more tokens may follow."""
+        """`keys` is [layer, kv_head, d, n] and `values` [layer, kv_head, n, d]; `room` more tokens may follow.
+
+        Unless shapes must stay `fixed`, a pass reads little more of the tails than has been written.
+        """
+        self._fixed = fixed
         self.geometry = geometry
         self.keys, self.values = keys, values
         self.n, self.room, self.rows, self.record = values.shape[2], room, 1, record
@@ -41,53 +55,77 @@ class ReferenceCache:
 
     def bind(self, projected: Tensor, out: Tensor) -> None:
         """Attach to a pass's buffers: [layer, row, query heads + 2 kv_heads, length, d] and [row, query heads, …]."""
-        geometry, rows, length = self.geometry, self.rows, out.shape[2]
-        grouped = (rows, geometry.kv_heads, geometry.group * length, geometry.head_dim)
-        self._length = length
-        self._slots = torch.zeros(length, dtype=torch.long, device=out.device)
-        self._out = out.view(grouped)
+        self._projected, self._length = projected, out.shape[2]
+        self._slots = torch.zeros(self._length, dtype=torch.long, device=out.device)
+        self._out = out.view(self.rows, self.geometry.kv_heads, -1, self.geometry.head_dim)
+        self._width = 0
+
+    def _widen(self, width: int) -> None:
+        """Make every view that `attend` needs, for the first `width` entries of each tail."""
+        geometry, projected, n = self.geometry, self._projected, self.n
+        rows, heads, count, dim = self._out.shape
+        self._width = width
         # [layer, kv_head, row, query, position]. A block's mask is too large to hold for all layers.
-        self._mask = out.new_zeros(
-            (geometry.layers, geometry.kv_heads if geometry.slopes else 1, 1, 1, self.n + self.room)
-        )
+        self._mask = projected.new_zeros((geometry.layers, heads if geometry.slopes else 1, 1, 1, n + width))
         tails = self.tails[:, :, :rows]
         self._bound = list(
             zip(
-                projected[:, :, : geometry.query_heads].view(-1, *grouped),
+                projected[:, :, : geometry.query_heads].view(-1, *self._out.shape),
                 projected[:, :, geometry.query_heads :].unflatten(2, (2, -1)).transpose(1, 2),
                 self.keys,
                 self.values,
                 tails,
-                tails[:, 0].flatten(1, 2).mT,
-                tails[:, 1].flatten(1, 2),
+                tails[:, 0, :, :, :width].flatten(1, 2).mT,
+                tails[:, 1, :, :, :width].flatten(1, 2),
                 self._mask,
-                self.latest[:, :rows].transpose(1, 2),
+                self.latest[:, :rows, :, : n + width].transpose(1, 2),
                 strict=True,
             )
         )
+        self._shared, self._own = (
+            _Part(projected, rows, heads, count, dim, *kind) for kind in ((n, False), (width, True))
+        )
+        self._logits = projected.new_empty((heads, rows, count, n + width))
+        self._weights = self._logits.split([n, width], 3)
+        self._newest = self._logits[:, :, self._length - 1 :: self._length]
 
     def begin(self, positions: Tensor, first: int) -> None:
+        needed = first + self._length - self.n
+        if needed > self._width:
+            self._widen(self.room if self._fixed else min(self.room, needed + SPARE))
         self._queries = positions
         torch.sub(positions, self.n, out=self._slots)
         if self._length == 1:
-            self._mask[:, :, 0] = self.visibility.mask(positions, self._positions)
+            self._mask[:, :, 0] = self.visibility.mask(positions, self._positions[:, : self.n + self._width])
 
     def attend(self, layer: int) -> None:
         queries, fresh, keys, values, tail, tail_keys, tail_values, mask, latest = self._bound[layer]
-        rows, heads, count, dim = queries.shape
-        n, room = self.n, self.room
+        shared, own, logits = self._shared, self._own, self._logits
         tail.index_copy_(3, self._slots, fresh)
-        queries = queries * self.geometry.scales[layer]
-        shared = torch.bmm(queries.transpose(0, 1).reshape(heads, -1, dim), keys).view(heads, rows, count, n)
-        own = torch.bmm(queries.view(-1, count, dim), tail_keys).view(rows, heads, count, room)
-        logits = torch.cat([shared, own.transpose(0, 1)], 3)
+        torch.mul(queries, self.geometry.scales[layer], out=own.vectors_by_row)
+        shared.vectors_by_row.copy_(own.vectors_by_row)
+        torch.bmm(shared.vectors, keys, out=shared.scores)
+        torch.bmm(own.vectors, tail_keys, out=own.scores)
+        torch.cat([shared.scores_by_head, own.scores_by_head], 3, out=logits)
         if self._length > 1:
-            mask = self.visibility.mask(self._queries, self._positions, layer)
+            mask = self.visibility.mask(self._queries, self._positions[:, : self.n + self._width], layer)
             mask = mask.repeat(1, self.geometry.group, 1)[:, None]
-        weights = logits.add_(mask).softmax(3, dtype=torch.float32)
+        torch.softmax(logits.add_(mask), 3, out=logits)
         if self.record:
-            torch.sum(weights[:, :, self._length - 1 :: self._length], 2, out=latest)
-        shared, own = weights.to(values.dtype).split_with_sizes([n, room], 3)
-        shared = torch.bmm(shared.flatten(1, 2), values).view(heads, rows, count, dim)
-        own = torch.bmm(own.transpose(0, 1).reshape(-1, count, room), tail_values).view(rows, heads, count, dim)
-        torch.add(own, shared.transpose(0, 1), out=self._out)
+            torch.sum(self._newest, 2, dtype=torch.float32, out=latest)
+        own.scores_by_head.copy_(self._weights[1])
+        torch.bmm(self._weights[0].flatten(1, 2), values, out=shared.vectors)
+        torch.bmm(own.scores, tail_values, out=own.vectors)
+        torch.add(own.vectors_by_row, shared.vectors_by_row, out=self._out)
+
+
+class _Part:
+    """Scratch space for the products with the context, batched by head, or with the tails, by row and head."""
+
+    def __init__(self, like: Tensor, rows: int, heads: int, count: int, dim: int, width: int, tails: bool) -> None:
+        batch, shape = (rows * heads, (rows, heads, count)) if tails else (heads, (heads, rows, count))
+        vectors, scores = like.new_empty((*shape, dim)), like.new_empty((*shape, width))
+        self.vectors = vectors.view(batch, rows * heads * count // batch, dim)  # queries, and then results
+        self.scores = scores.view(*self.vectors.shape[:2], width)
+        self.vectors_by_row = vectors if tails else vectors.transpose(0, 1)
+        self.scores_by_head = scores.transpose(0, 1) if tails else scores

@@ -83,7 +83,7 @@ class Run:
         if rows := reference_rows(self.request):
             room, record = self.job.end - self.seen, self.request.drift or self._watcher is not None
             self.reference = ReferenceCache(
-                self.model.geometry, context.keys, context.values, room, rows, memory, record
+                self.model.geometry, context.keys, context.values, room, rows, memory, record, self._fixed
             )
         for spec in self.request.lanes:
             self.controls.check()

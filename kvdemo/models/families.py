@@ -43,7 +43,11 @@ def _norm(module: Any, device: torch.device) -> Function:
         return lambda x: F.layer_norm(x, shape, weight, bias, module.eps)
     if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
         size, eps = tuple(weight.shape), module.variance_epsilon
-        return lambda x: torch.rms_norm(x, size, weight, eps)
+        if weight.device.type != "cpu" or weight.dtype != torch.float32:
+            return lambda x: torch.rms_norm(x, size, weight, eps)
+        # The same in four operations. On a CPU torch takes ten, and for a few rows their overhead is the whole cost.
+        gain, floor = weight.detach() * size[0] ** 0.5, torch.tensor((eps * size[0]) ** 0.5)
+        return lambda x: (x * gain).div_(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor))
     forward: Function = module.forward
     return forward
 

@@ -12,6 +12,7 @@ from kvdemo.geometry import Geometry, Visibility
 
 # Attention weights held at once per head, so that no n × n matrix ever exists. On a CPU they stay in cache.
 CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24}
+FEWEST_ROWS = 96  # a product with fewer is bound by reading the keys
 
 
 @dataclass
@@ -79,16 +80,23 @@ class Layer:
         return output, received / group
 
     def _weights(self, first: int) -> Iterator[tuple[slice, Tensor]]:
-        """Yield query rows from `first` on, with their weights [kv_head, group, rows, keys seen by the last row]."""
+        """Yield query rows from `first` on, with their weights [kv_head, group, rows, keys seen by the last row].
+
+        Each chunk overwrites the one before.
+        """
         heads, group, length, dim = self.queries.shape
         past = self.n - length
-        size = max(16, min(CHUNK.get(self.keys.device.type, CHUNK["cuda"]) // (group * self.n), self.n // 8))
+        size = min(CHUNK.get(self.keys.device.type, CHUNK["cuda"]) // (group * self.n), self.n // 8)
+        size = max(FEWEST_ROWS // group, size // 16 * 16, 1)
+        scratch = self.keys.new_empty(heads * group * min(size, length - first) * self.n)
         for start in range(first, length, size):
             rows = slice(start, min(start + size, length))
             end = past + rows.stop
             queries = (self.queries[:, :, rows] * self.scale).reshape(heads, -1, dim)
-            logits = torch.bmm(queries, self.keys[:, :end].mT).view(heads, group, -1, end)
+            logits = scratch[: queries.numel() // dim * end].view(heads, group, -1, end)
+            torch.bmm(queries, self.keys[:, :end].mT, out=logits.view(heads, -1, end))
             masked = slice(past + start if self.geometry.plain else 0, end)
             mask = self.visibility.mask(self.positions[past + start : end], self.positions[None, masked], self.index)
             logits[..., masked] += mask[:, None]
-            yield rows, logits.softmax(-1, dtype=torch.float32)
+            weights = logits.float()
+            yield rows, torch.softmax(weights, -1, out=weights)
