@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parent.parent
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
-PATIENCE = 180_000  # milliseconds; only a failure waits this long
+PATIENCE = 120_000  # milliseconds; only a failure waits this long
 expect.set_options(timeout=PATIENCE)
 
 

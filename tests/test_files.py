@@ -92,6 +92,7 @@ def test_untidy_tables_read_alike(text, write):
         (read_budgets, "[0.5]\n[0.5, 0.5]", "mixes budgets for 1 and 2 layers"),
         (Request.load, '{"context": "a",\n}', "line 2, column 1"),
         (Request.load, '{"context": "a", "context": "b"}', "'context' twice"),
+        (Request.load, '{"context": "a", "top_p": NaN}', "top_p must be a number, not nan"),
         (Request.load, "[" * 100_000, "nested more than 32"),
         (Request.load, '{"contxt": "a"}', "'contxt'. Did you mean 'context'"),
         (Request.load, '{"context": "a", "format": 2}', "format 1, not 2"),

@@ -1,5 +1,6 @@
 """The server's budgets and its queue, and failures of the Hub, without a server."""
 
+import ast
 import json
 import threading
 import weakref
@@ -9,6 +10,8 @@ import huggingface_hub
 import pytest
 from driver import wait_until
 from huggingface_hub import errors
+from hypothesis import given
+from hypothesis import strategies as st
 from oracle import ids
 
 import kvdemo
@@ -16,6 +19,7 @@ from kvdemo.engine.shelf import Shelf
 from kvdemo.ui.lab import Lab
 from kvdemo.ui.line import Line
 from kvdemo.ui.local import LocalHost
+from kvdemo.ui.snippet import snippet
 
 REQUEST = {"context_ids": ids(1000), "max_new_tokens": 3, "ignore_eos": True}
 
@@ -95,6 +99,13 @@ def test_threads_do_not_share_how_special_tokens_are_read(tiny):
     assert len(tokenizer.encode("</s>", literal=True)) == 4
     assert not tokenizer.stock.backend_tokenizer.encode_special_tokens
     assert tokenizer.encode("</s>") == [tokenizer.eos]
+
+
+@given(st.text("ab \n\r'\\😀", min_size=1, max_size=40), st.integers(1, 40))
+def test_the_snippet_holds_the_prompt_exactly(text, times):
+    request = kvdemo.Request(context=text * times)
+    literal = ast.parse(snippet(request)).body[1].value.args[0]
+    assert kvdemo.Request.from_dict(ast.literal_eval(literal)) == request
 
 
 def test_the_public_names_are_those_in_the_docs():

@@ -88,10 +88,10 @@ def test_a_live_move_is_marked_zoom_survives_and_stop_works(app, visit, folder, 
     app.gate.set(PROMPT + 5)
     visitor.start()
     visitor.wait_for_tokens(5)
-    expect(visitor["#zoom-to"]).to_have_value("47")
-    hover(visitor, "#lane-0 .kv-mask", 10, 48)
+    expect(visitor["#zoom-to"]).to_have_value("82")
+    hover(visitor, "#lane-0 .kv-mask", 10, 83)
     visitor.page.mouse.down()
-    hover(visitor, "#lane-0 .kv-mask", 20, 48)
+    hover(visitor, "#lane-0 .kv-mask", 20, 83)
     visitor.page.mouse.up()
     expect(visitor["#zoom-from"]).to_have_value("10")
     with visitor.page.expect_response(lambda response: '"ratio"' in (response.request.post_data or "")):
@@ -275,8 +275,8 @@ def test_a_picture_shows_its_kept_patches(app, visit, folder, picture):
     expect(visitor["#remove-picture"]).to_be_visible()
     visitor.generate()
     report = visitor.report()
-    expect(visitor["#lane-1 canvas"]).to_have_count(2)
-    veil = visitor["#lane-1 canvas"].first.evaluate(
+    expect(visitor["#lane-1 .kv-picture canvas"]).to_have_count(2)
+    veil = visitor["#lane-1 .kv-picture canvas"].first.evaluate(
         "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]"
     )
     kept = [at in report["lanes"][1]["final_kept"][0][0] for at in report["view"]["picture"]["positions"]]

@@ -54,6 +54,11 @@ def test_the_best_step_is_chosen_on_one_half_and_reported_on_the_other():
     assert verdict.startswith("Step 2 is best") and "scores 40%" in verdict and "against 60%" in verdict
 
 
+def test_both_halves_get_every_label_even_where_labels_alternate():
+    truth = [0, 1] * 6
+    assert [sorted(truth[row] for row in half) for half in thinking.halves(truth)] == [[0, 0, 0, 1, 1, 1]] * 2
+
+
 def test_a_sweep_prefills_once_and_its_points_hold_in_real_runs(tiny, monkeypatch):
     prefills, prefill = [], shared_context.prefill
     monkeypatch.setattr(shared_context, "prefill", lambda *given: prefills.append(1) or prefill(*given))

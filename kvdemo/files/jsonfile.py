@@ -13,7 +13,7 @@ def parse_json(text: str, name: object) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:
-            if result.setdefault(key, value) != value:
+            if result.setdefault(key, value) is not value and result[key] != value:  # NaN differs from itself
                 raise RequestError(f"{name} gives {brief(key)} twice, with different values.")
         return result
 

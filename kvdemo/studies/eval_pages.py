@@ -10,7 +10,7 @@ from kvdemo.strategies import available
 
 STYLE = """
 .kv-evidence table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 13px; margin: 6px 0 }
-.kv-evidence th, .kv-evidence td { padding: 4px 10px; text-align: right; border: 0; border-bottom: 1px solid #8884 }
+.kv-evidence th, .kv-evidence td { padding: 4px 10px; text-align: center; border: 0; border-bottom: 1px solid #8884 }
 .kv-evidence tr { border: 0 }
 .kv-evidence th:first-child { text-align: left }
 .kv-evidence small { display: block; font-size: 11px; opacity: .85; white-space: nowrap }
@@ -81,8 +81,9 @@ def _shade(share: float) -> str:
 
 
 def _cell(row: dict[str, Any], span: int) -> str:
+    note = "" if row["ratio"] else "Removing nothing: "
     return (
-        f'<td colspan="{span}" {_shade(row["accuracy"])}><b>{row["accuracy"]:.0%}</b> '
+        f'<td colspan="{span}" {_shade(row["accuracy"])}>{note}<b>{row["accuracy"]:.0%}</b> '
         f"({row['accuracy_low']:.0%}–{row['accuracy_high']:.0%})<small>drift {row['drift']:.2f} · "
         f"ROUGE-L {row['rouge_l']:.2f} · bytes {row['bytes_share']:.2f}</small></td>"
     )

@@ -47,7 +47,7 @@ class Study:
 
 @dataclass
 class Thought:
-    """The state after one step. Even rows choose the best step, and odd rows report it."""
+    """The state after one step. One half of the examples chooses the best step, and the other reports it."""
 
     step: int
     norms: dict[str, list[float]]
@@ -107,11 +107,19 @@ def think(model: Model, study: Study, controls: Controls) -> Iterator[Thought]:
     assert isinstance(strategy, DeepThinking)
     shared = SharedContext(model, study.job, [], controls)
     list(shared.read())
+    choosing, reporting = halves(study.truth)
     for step, (cache, norms) in enumerate(strategy.think(shared.reader), 1):
         scores = _label_scores(model, shared.reader, cache, study)
         right = [guess == truth for guess, truth in zip(scores.argmax(1).tolist(), study.truth, strict=True)]
         probabilities = dict(zip(study.labels, scores.exp().mean(0).tolist(), strict=True))
-        yield Thought(step, norms, probabilities, fmean(right), fmean(right[::2]), fmean(right[1::2]), scores.tolist())
+        accuracies = fmean(right), fmean(right[row] for row in choosing), fmean(right[row] for row in reporting)
+        yield Thought(step, norms, probabilities, *accuracies, scores.tolist())
+
+
+def halves(truth: list[int]) -> tuple[list[int], list[int]]:
+    """Deal the rows out label by label, so that both halves have the same mix whatever the file's order."""
+    rows = sorted(range(len(truth)), key=truth.__getitem__)
+    return rows[::2], rows[1::2]
 
 
 def _label_scores(model: Model, reader: ContextReader, cache: list[KV], study: Study) -> Tensor:

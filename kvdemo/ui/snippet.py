@@ -1,6 +1,7 @@
 """Python that reproduces a request."""
 
 import dataclasses
+import re
 from typing import Any
 
 from kvdemo import fields
@@ -33,8 +34,8 @@ def _changed(record: Any) -> dict[str, Any]:
 
 def _literal(value: Any) -> str:
     if isinstance(value, str) and len(value) > WIDTH and not value.startswith("data:"):
-        parts = [value[at : at + WIDTH] for at in range(0, len(value), WIDTH)]
-        return "(\n" + "".join(f"        {part!r}\n" for part in parts) + "    )"
+        parts = re.findall(rf"[^\n]{{0,{WIDTH}}}(?:\n|\Z)|[^\n]{{1,{WIDTH}}} |[^\n]{{{WIDTH}}}", value)
+        return "(\n" + "".join(f"        {part!r}\n" for part in parts if part) + "    )"
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return "[\n" + "".join(f"        {item!r},\n" for item in value) + "    ]"
     return repr(value)

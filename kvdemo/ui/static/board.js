@@ -125,7 +125,7 @@ export class Board {
     const [first, stop] = this.view.positions ?? [0, this.run.extent.positions];
     [first, stop - 1].forEach((value, at) => document.activeElement === this.ends[at] || (this.ends[at].value = value));
     this.token.max = this.run.steps;
-    this.token.value = (this.view.token ?? this.run.steps - 1) + 1;
+    this.token.value = (this.view.token ?? (this.run.report ? 0 : this.run.steps - 1)) + 1;
     this.#describe();
     this.#fetch();
   }
@@ -193,7 +193,7 @@ export class Board {
     const attention = !run.lanes[0].tokens[0]?.attention ? "This report holds no attention."
       : slice?.heads ? `Attention is that of layer ${view.layer}, ${heads}.`
       : `Attention is the mean of all layers and heads${slice?.gone ? "; single layers are not held for this run" : ""}.`;
-    this.caption.textContent = `${attention} Drag across a map to zoom. Orange in an answer is drift from the full cache, and ▸ its first departure. The boxed words in the context are the first lane's answer.`;
+    this.caption.textContent = `${attention} Drag across a map to zoom. In an answer, orange is drift and ▸ the first departure from the full cache.`;
     const timing = run.report?.timing;
     const seconds = (value) => `${value.toFixed(2)} s`;
     const clock = timing?.first_token_s && [

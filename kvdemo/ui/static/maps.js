@@ -133,7 +133,7 @@ export function sheet(run, view, rowsOfLane, titleOf) {
       if (!figure) return;
       const id = data.length ? data.length + 1 : "";
       layout[`xaxis${id}`] = { ...figure.layout.xaxis, domain, anchor: `y${id}`, showticklabels: true };
-      layout[`yaxis${id}`] = { ...figure.layout.yaxis, domain: lower ? [0, 0.47] : [0.55, 1], anchor: `x${id}` };
+      layout[`yaxis${id}`] = { ...figure.layout.yaxis, domain: lower ? [0, 0.47] : [0.55, 1], anchor: `x${id}`, ...(column && { title: {} }) };
       const ticks = { tickvals: [1, 128, 255], ticktext: [1, 128, 255].map((code) => weightOf(code, run.drawing.decades).toExponential(0)) };
       const colorbar = { title: { text: "attention" }, len: 0.5, y: 0.24, thickness: 10, ...ticks };
       data.push({ ...figure.data[0], xaxis: `x${id}`, yaxis: `y${id}`, showscale: Boolean(lower) && !column, colorbar });

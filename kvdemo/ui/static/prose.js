@@ -39,7 +39,7 @@ export function drawContext(element, lane, view, found) {
     parts.at(-1).text += patches.has(at) ? "▪" : pieces[at];
   }
   const spans = parts.map(({ level, marked, text }) =>
-    h(marked ? "mark" : "span", { class: `kv-level-${level}`, title: LEVELS[level] + (level % 4 ? " of the heads" : "") }, text),
+    h(marked ? "mark" : "span", { class: `kv-level-${level}`, title: (marked ? "The first lane's answer. " : "") + LEVELS[level] + (level % 4 ? " of the heads" : "") }, text),
   );
   const rest = Math.min(wanted, context) - stop;
   fill(element, spans, rest > 0 && h("i", {}, ` … ${whole(rest)} more tokens. Zoom a heatmap to read them.`));
@@ -61,7 +61,7 @@ export function drawPicture(element, lane, view, rows) {
   const shareAt = shares(lane, view);
   const kept = picture.positions.reduce((sum, at) => sum + shareAt(at), 0) / picture.positions.length;
   const figures = [overlay(`Patches kept: ${percent(kept)}`, (at) => [40, 42, 48, 235 * (1 - shareAt(at))])];
-  const step = Math.min(view.token ?? Infinity, rows.length - 1);
+  const step = Math.min(view.token ?? (lane.run.report ? 0 : Infinity), rows.length - 1);
   if (rows[step]) {
     const weightAt = (at) => weightOf(rows[step][at], drawing.decades);
     const peak = Math.max(1e-30, ...picture.positions.map(weightAt));
