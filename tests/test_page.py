@@ -109,7 +109,7 @@ def test_a_live_move_is_marked_zoom_survives_and_stop_works(app, visit, folder, 
 
 
 def test_a_sketch_has_the_pixels_that_plotly_then_draws(ran):
-    ran.heatmap(2, "mask")
+    wait_until(lambda: ran.heatmap(2, "mask"))
     ran.slide(30, release=False)
     sketch = ran["#lane-2 .kv-mask canvas"].evaluate("canvas => canvas.toDataURL()")
     ran.heatmap(2, "mask")
