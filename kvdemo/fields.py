@@ -1,10 +1,11 @@
 """Typed, range-checked dataclass fields: requests, reports and strategy options all use them."""
 
 import dataclasses
+import functools
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from kvdemo.errors import RequestError, brief, unknown
@@ -35,15 +36,14 @@ def option(
     return dataclasses.field(default=default, metadata=rules)
 
 
-_field_types: dict[type, dict[str, Any]] = {}
-
-
-def field_types(cls: type) -> dict[str, Any]:
+def _field_types(cls: type) -> dict[str, Any]:
     """Map each of a dataclass's fields to its annotation."""
-    if cls not in _field_types:
-        hints = typing.get_type_hints(cls)
-        _field_types[cls] = {field.name: hints[field.name] for field in dataclasses.fields(cls)}
-    return _field_types[cls]
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+# Annotated, because mypy does not take a dataclass's class for hashable.
+field_types: Callable[[type], dict[str, Any]] = functools.cache(_field_types)
 
 
 def without_none(kind: Any) -> Any:

@@ -82,9 +82,8 @@ class ReferenceCache:
                 strict=True,
             )
         )
-        self._shared, self._own = (
-            _Part(projected, rows, heads, count, dim, *kind) for kind in ((n, False), (width, True))
-        )
+        self._shared = _Part(projected, rows, heads, count, dim, n, tails=False)
+        self._own = _Part(projected, rows, heads, count, dim, width, tails=True)
         self._logits = projected.new_empty((heads, rows, count, n + width))
         self._weights = self._logits.split([n, width], 3)
         self._newest = self._logits[:, :, self._length - 1 :: self._length]
