@@ -56,7 +56,7 @@ def test_smolvlm_equals_stock_and_sees_the_picture(smolvlm):
     report = kvdemo.run(request, smolvlm)
     full, picture = report.lanes[0], encode(smolvlm, request).picture
     assert "red" in full.text.lower() and len(picture.positions) == 64
-    assert all(any(set(picture.positions) - set(heads[0]) for heads in lane.kept) for lane in report.lanes[1:])
+    assert all(set(picture.positions) - set(lane.kept[5][0]) for lane in report.lanes[1:])
     stock = AutoModelForImageTextToText.from_pretrained(request.model, dtype=torch.float32)
     tokens = torch.tensor([report.context_ids + report.question_ids + full.token_ids[:-1]])
     with torch.inference_mode():
