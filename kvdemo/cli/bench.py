@@ -8,6 +8,13 @@ from kvdemo.cli import output
 from kvdemo.errors import RequestError
 from kvdemo.models.catalogue import CPU_MODELS
 
+COLUMNS = {
+    "prefill_s": "prefill, s",
+    "first_token_s": "first token, s",
+    "step_ms": "step, ms",
+    "peak_mb": "peak above weights, MB",
+}
+
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("bench", help="measure speed and memory against stock transformers")
@@ -43,18 +50,14 @@ def _spread(values: dict[str, Any] | None) -> str:
 def _tables(results: dict[str, Any]) -> str:
     cells = {(row["context"], row["contender"], row["measure"]): row for row in results["measures"]}
     measures = [
-        [
-            f"{context:,}",
-            name,
-            *(_spread(cells.get((context, name, m))) for m in ("first_token_s", "step_ms", "peak_mb")),
-        ]
+        [f"{context:,}", name, *(_spread(cells.get((context, name, measure))) for measure in COLUMNS)]
         for context, name in dict.fromkeys(key[:2] for key in cells)
     ]
     targets = [[row["name"], _spread(row), row["goal"], "yes" if row["met"] else "NO"] for row in results["targets"]]
     return "\n\n".join(
         [
             "{model} on {device}; {dtype}, {kernel} kernel, {mode}. Median (lowest-highest).".format(**results),
-            output.table(["context", "contender", "first token, s", "step, ms", "peak above weights, MB"], measures),
+            output.table(["context", "contender", *COLUMNS.values()], measures),
             f"Reading the stock model's weights once: {_spread(results['read_weights_ms'])} ms. "
             f"kvdemo stores them in {results['stored_weight_share']:.0%} of those bytes.",
             output.table(["ratio", "measured", "target", "met"], targets),

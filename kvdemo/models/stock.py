@@ -59,13 +59,13 @@ class _Clock:
 
 def token_times(stock: Any, ids: list[int], steps: int, static: bool) -> list[float]:
     """When each new token of one greedy `generate` arrived."""
+    stock.generation_config.eos_token_id = None  # no early end
     clock, prompt = _Clock(), torch.tensor([ids], device=stock.device)
     stock.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         max_new_tokens=steps,
         do_sample=False,
-        eos_token_id=-1,  # no early end
         pad_token_id=0,
         streamer=clock,
         cache_implementation="static" if static else None,

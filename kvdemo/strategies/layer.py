@@ -1,5 +1,6 @@
 """One layer of the unpruned context, as a strategy sees it."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,8 +12,9 @@ from torch import Tensor
 from kvdemo.geometry import Geometry, Visibility
 
 # Attention weights held at once per head, so that no n × n matrix ever exists. On a CPU they stay in cache.
-CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24}
-FEWEST_ROWS = 96  # a product with fewer is bound by reading the keys
+TILE = {"cpu": 3 << 18, "cuda": 1 << 24}
+FEWEST_ROWS = 192  # a product with fewer is bound by reading the keys
+LONE_HEAD = 1 << 17  # a CPU takes heads one at a time once a tile has this many weights
 
 
 @dataclass
@@ -52,8 +54,8 @@ class Layer:
         total = torch.zeros((*self.queries.shape[:2], self.n), device=self.keys.device)
         length = self.queries.shape[2]
         count = min(count, length)
-        for _, weights in self._weights(length - count):
-            total[..., : weights.shape[-1]] += weights.sum(2)
+        for heads, _, weights in self._weights(length - count):
+            total[heads, :, : weights.shape[-1]] += weights.sum(1)
         return total / count
 
     def output(self) -> Tensor:
@@ -69,34 +71,51 @@ class Layer:
 
     @cached_property
     def _explicit(self) -> tuple[Tensor, Tensor]:
-        heads, group, _, dim = self.queries.shape
-        output = torch.empty_like(self.queries)
-        received = torch.zeros((heads, self.n), device=self.keys.device)
-        for rows, weights in self._weights(0):
-            end = weights.shape[-1]
-            flat = weights.view(heads, -1, end)
-            received[:, :end] += flat.sum(1)
-            output[:, :, rows] = torch.bmm(flat.to(output.dtype), self.values[:, :end]).view(heads, group, -1, dim)
-        return output, received / group
+        kv_heads, group, length, dim = self.queries.shape
+        output = self.queries.new_empty((kv_heads, length, group, dim))
+        received = torch.zeros((kv_heads, self.n), device=self.keys.device)
+        for heads, rows, weights in self._weights(0):
+            flat = _batched(weights)
+            batch, count, end = flat.shape
+            totals = torch.bmm(flat.new_ones((batch, 1, count)), flat)
+            received[heads, :end].add_(totals.view(len(weights), -1, end).sum(1))
+            values = self.values[heads, :end].expand(batch, -1, -1)
+            torch.bmm(flat.to(output.dtype), values, out=_batched(output[heads, rows]))
+        return output.transpose(1, 2), received / group
 
-    def _weights(self, first: int) -> Iterator[tuple[slice, Tensor]]:
-        """Yield query rows from `first` on, with their weights [kv_head, group, rows, keys seen by the last row].
+    def _weights(self, first: int) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Yield heads and query rows from `first` on, with their weights [head, row, group, keys seen by the last].
 
-        Each chunk overwrites the one before.
+        Each tile overwrites the one before.
         """
-        heads, group, length, dim = self.queries.shape
-        past = self.n - length
-        size = min(CHUNK.get(self.keys.device.type, CHUNK["cuda"]) // (group * self.n), self.n // 8)
+        kv_heads, group, length, dim = self.queries.shape
+        past, device = self.n - length, self.keys.device.type
+        size = min(TILE.get(device, TILE["cuda"]) // (group * self.n), self.n // 4)
         size = max(FEWEST_ROWS // group, size // 16 * 16, 1)
-        scratch = self.keys.new_empty(heads * group * min(size, length - first) * self.n)
-        for start in range(first, length, size):
-            rows = slice(start, min(start + size, length))
+        count = 1 if device == "cpu" and group * size * self.n >= LONE_HEAD else kv_heads
+        queries = self.keys.new_empty((kv_heads, length - first, group, dim))
+        torch.mul(self.queries[:, :, first:].transpose(1, 2), self.scale, out=queries)
+        scratch = self.keys.new_empty(count * group * min(size, length - first) * self.n)
+        for start, tile in zip(range(first, length, size), queries.split(size, 1), strict=True):
+            rows = slice(start, start + tile.shape[1])
             end = past + rows.stop
-            queries = (self.queries[:, :, rows] * self.scale).reshape(heads, -1, dim)
-            logits = scratch[: queries.numel() // dim * end].view(heads, group, -1, end)
-            torch.bmm(queries, self.keys[:, :end].mT, out=logits.view(heads, -1, end))
-            masked = slice(past + start if self.geometry.plain else 0, end)
-            mask = self.visibility.mask(self.positions[past + start : end], self.positions[None, masked], self.index)
-            logits[..., masked] += mask[:, None]
-            weights = logits.float()
-            yield rows, torch.softmax(weights, -1, out=weights)
+            hidden = slice(past + start if self.geometry.plain else 0, end)  # no earlier key needs the mask
+            mask = self.visibility.mask(self.positions[past + start : end], self.positions[None, hidden], self.index)
+            mask = mask.expand(kv_heads, -1, -1)[:, :, None]
+            logits = scratch[: count * tile.shape[1] * group * end].view(count, -1, group, end)
+            flat, masked = _batched(logits), logits[..., hidden]
+            for head in range(0, kv_heads, count):
+                heads = slice(head, head + count)
+                torch.bmm(_batched(tile[heads]), self.keys[heads, :end].mT.expand(len(flat), -1, -1), out=flat)
+                masked.add_(mask[heads])
+                weights = logits.float()
+                yield heads, rows, torch.softmax(weights, -1, out=weights)
+
+
+def _batched(tile: Tensor) -> Tensor:
+    """[head, row, group, x] as a batch of matrices: one per head, or for a lone head one per thread.
+
+    A thread then finds its own rows in its own cache, from the first product through the softmax to the second.
+    """
+    heads, rows, group, width = tile.shape
+    return tile.view(heads if heads > 1 else math.gcd(rows * group, torch.get_num_threads()), -1, width)
