@@ -12,7 +12,6 @@ from oracle import ids
 from PIL import Image
 
 import kvdemo
-from kvdemo.models import linear
 
 RAGGED = {"strategy": "kvzip", "ratio": 0.5}
 REQUEST = {"context_ids": ids(40), "question_ids": ids(5, 1), "max_new_tokens": 6, "ignore_eos": True}
@@ -82,29 +81,6 @@ def test_missing_weights_are_refused(folder, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 4}))
     with pytest.raises(kvdemo.RequestError, match=r"lacks the weight model\.layers\.3"):
         kvdemo.load_model(tmp_path)
-
-
-def test_every_kernel_gives_the_same_result(folder, tmp_path, monkeypatch):
-    oracle.stock(folder()).bfloat16().save_pretrained(tmp_path)
-    reports = {}
-    for kernel in ("plain", *filter(linear.works, linear.KERNELS)):
-        monkeypatch.setenv("KVDEMO_KERNELS", kernel)
-        reports[kernel] = kvdemo.run(REQUEST, kvdemo.load_model(tmp_path, "cpu"))
-        assert reports[kernel].timing["kernel"] == kernel
-        assert reports[kernel].lanes[0].logprobs == pytest.approx(reports["plain"].lanes[0].logprobs, abs=1e-4)
-
-
-def test_weights_that_need_float32_are_never_halved(tiny):
-    assert tiny().decoder.head.kernel != "fbgemm"
-
-
-def test_a_missing_kernel_falls_back(folder, monkeypatch):
-    def missing(weight, bias):
-        raise AttributeError("no such operator")
-
-    monkeypatch.setattr(linear, "KERNELS", dict.fromkeys(linear.KERNELS, missing))
-    monkeypatch.setattr(linear, "works", linear.works.__wrapped__)
-    assert kvdemo.run(REQUEST, kvdemo.load_model(folder(), "cpu")).timing["kernel"] == "plain"
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2"])

@@ -15,6 +15,7 @@ def test_tiles_give_the_statistics_of_the_whole_matrix(seed, lone_head, monkeypa
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     monkeypatch.setattr(layers, "LONE_HEAD", lone_head)
     monkeypatch.setattr(layers, "FEWEST_ROWS", rng.choice([1, 7, 24]))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 4)
     heads, n, window, alibi = rng.randint(1, 3), rng.randint(1, 150), rng.choice([None, 9]), seed % 3 == 0
     group, length = 1 if alibi else rng.randint(1, 3), rng.choice([n, rng.randint(1, n)])
     slopes = tuple(0.1 * (head + 1) for head in range(heads)) if alibi else None

@@ -11,6 +11,7 @@ from kvdemo.cache.memory import Memory
 from kvdemo.cache.packed import PackedStore
 from kvdemo.cache.store import Layout, PlainStore, Span, Store
 from kvdemo.geometry import Geometry, Visibility
+from kvdemo.kernels.tasks import Tasks, addresses
 
 # Both lie beyond every real position, so the causal mask hides them. FREE is larger, so `max` finds a free slot.
 FREE = 2**30
@@ -115,6 +116,7 @@ class LaneCache:
         geometry, length = self.geometry, out.shape[2]
         self._length = length
         self.store.bind(length)
+        self.slots = torch.zeros((*self.positions.shape[:2], length), dtype=torch.long, device=out.device)
         self.received = self.latest if length == 1 else torch.zeros_like(self.latest)
         self.fresh = projected[:, 0, geometry.query_heads :].unflatten(1, (2, -1))  # [layer, 2, kv_head, length, d]
         self._fresh = self.fresh.unbind()
@@ -135,11 +137,22 @@ class LaneCache:
             for layer, spans in enumerate(self.store.spans)
         ]
 
+    def describe(self, tasks: Tasks) -> bool:
+        """Leave the bound pass to the fused kernel, unless the entries are quantised."""
+        if not isinstance(self.store, PlainStore):
+            return False
+        tasks["keys"], tasks["values"] = self.store.addresses()
+        tasks["capacity"] = self.store.layout.capacity.numpy()
+        tasks["slot"], tasks["mask"] = addresses(self.slots), addresses(self._mask)
+        if self.record:
+            tasks["attention"] = addresses(self.latest)
+        return True
+
     def begin(self, positions: Tensor, first: int) -> None:
         """Give free slots to the next pass's `positions`, which count from `first`."""
         self._queries = positions
         free = self.positions.max(2, keepdim=True) if self._length == 1 else self.positions.topk(self._length)
-        self.slots = free.indices
+        self.slots.copy_(free.indices)
         self.positions.scatter_(2, self.slots, positions.int().expand_as(self.slots))
         self.store.claim(self.slots, self.positions, first)
         if self._length == 1:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvdemo.cache.memory import Memory
 from kvdemo.geometry import Geometry, Visibility
+from kvdemo.kernels.tasks import Tasks, addresses, row_step
 
 SPARE = 24  # steps between two widenings
 
@@ -34,7 +35,7 @@ class ReferenceCache:
         self.keys, self.values = keys, values
         self.n, self.room, self.rows, self.record = values.shape[2], room, 1, record
         layers, heads, device = geometry.layers, geometry.kv_heads, memory.device
-        self.tails = memory.zeros((layers, 2, most_rows, heads, room, geometry.head_dim), values.dtype)
+        self.tails = memory.zeros((layers, 2, most_rows, heads, geometry.head_dim, room), values.dtype).mT
         self.visibility = Visibility(geometry, device, values.dtype)
         self._positions = torch.arange(self.n + room, device=device)[None]
         # [layer, row, kv_head, position]: the newest query's attention, summed over each group.
@@ -59,6 +60,17 @@ class ReferenceCache:
         self._slots = torch.zeros(self._length, dtype=torch.long, device=out.device)
         self._out = out.view(self.rows, self.geometry.kv_heads, -1, self.geometry.head_dim)
         self._width = 0
+
+    def describe(self, tasks: Tasks) -> bool:
+        """Leave the bound pass to the fused kernel."""
+        self._widen(self.room)
+        tasks["shared_keys"], tasks["shared_values"] = addresses(self.keys), addresses(self.values)
+        tasks["keys"], tasks["values"] = addresses(self.tails[:, 0, 0]), addresses(self.tails[:, 1, 0])
+        tasks["shared"], tasks["capacity"], tasks["own_step"] = self.n, self.room, row_step(self.tails, 2)
+        tasks["slot"], tasks["in_order"], tasks["mask"] = self._slots.data_ptr(), True, addresses(self._mask)
+        if self.record:
+            tasks["attention"], tasks["attention_step"] = addresses(self.latest[:, 0]), row_step(self.latest, 1)
+        return True
 
     def _widen(self, width: int) -> None:
         """Make every view that `attend` needs, for the first `width` entries of each tail."""

@@ -4,7 +4,9 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvdemo.cache.memory import Memory
@@ -114,6 +116,10 @@ class PlainStore(Store):
         dim = self.layout.head_dim
         keys, values = self.data.view(2, -1)[:, span.start * dim : span.stop * dim]
         return keys.view(-1, dim, span.capacity), values.view(-1, dim, span.capacity).mT
+
+    def addresses(self) -> NDArray[np.int64]:
+        """[2, layer, kv_head]: where each head's keys and values start."""
+        return self.data.data_ptr() + self.data.itemsize * self._base[..., 0, 0].transpose(0, 1).numpy()
 
     def bind(self, length: int) -> None:
         self._index = self._base.repeat(1, 1, 1, length, 1)

@@ -12,6 +12,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from kvdemo.cache import fused
+from kvdemo.kernels.tasks import Tasks
 from kvdemo.models.decoder import Decoder
 from kvdemo.models.rope import Rope
 
@@ -20,6 +22,7 @@ class Cache(Protocol):
     rows: int
 
     def bind(self, projected: Tensor, out: Tensor) -> None: ...
+    def describe(self, tasks: Tasks) -> bool: ...
     def begin(self, positions: Tensor, first: int) -> None: ...
     def attend(self, layer: int) -> None: ...
 
@@ -71,11 +74,20 @@ class Forward:
         self._out = torch.zeros((rows, geometry.query_heads, length, geometry.head_dim), dtype=dtype, device=device)
         self._projected = (projected[:, :, :, 0] if length == 1 else projected.transpose(2, 3)).unbind()
         self._flat_out = self._out.view(rows, -1) if length == 1 else None
+        self._capture = capturer(device) if length == 1 else None
+        fusing = length == 1 and not self._capture and fused.serves(geometry, device, dtype)
+        self._attenders: list[Cache | fused.FusedAttention] = []
+        parts = []
         for cache, own, out in zip(
             self.caches, projected.split(self._rows, 1), self._out.split(self._rows), strict=True
         ):
             cache.bind(own, out)
-        self._capture = capturer(device) if length == 1 else None
+            if fusing and cache.describe(tasks := fused.new_tasks(geometry, own, out)):
+                parts.append(tasks)
+            else:
+                self._attenders.append(cache)
+        if parts:
+            self._attenders.append(fused.FusedAttention(parts))
         self._replay: Replay | None = None
         self._calls = 0
         self.mode = "eager"
@@ -119,6 +131,6 @@ class Forward:
     def _attend(self, layer: int, projected: Tensor) -> Tensor:
         target = self._projected[layer]
         target.copy_(projected if self._flat_out is not None else projected.view(target.shape))
-        for cache in self.caches:
-            cache.attend(layer)
+        for attender in self._attenders:
+            attender.attend(layer)
         return self._flat_out if self._flat_out is not None else self._out.transpose(1, 2).reshape(len(projected), -1)

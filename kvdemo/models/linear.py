@@ -2,9 +2,10 @@
 
 A decoding step is bound by reading the weights. Most checkpoints are published in 16 bits, so where
 float16 holds a matrix to within float32's own rounding, it is stored so and widened as it is read.
-The arithmetic stays float32. Both kernels are private to torch, so each is tried before it is trusted.
+The arithmetic stays float32. FBGEMM and oneDNN are private to torch, so every kernel is tried before it is trusted.
 """
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable
@@ -15,33 +16,62 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from kvdemo import kernels
+
 Product = Callable[[Tensor], Tensor]
 
+SHAPES_KEPT = 32  # oneDNN compiles for each new number of rows, and by default keeps 1,024 results: over 300 MB
 ROWS_HINT = 4  # oneDNN's layout for a few rows is also the fastest for one, and no slower for hundreds
 
 
-def _fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
+_Arguments = ctypes.c_int64 * 8
+
+
+def _numba(weight: Tensor, bias: Tensor | None, stored: torch.dtype) -> Product:
+    if not (compiled := kernels.load()):
+        raise RuntimeError("The kernels did not compile.")
+    from kvdemo.kernels.product import pack
+
+    (count, depth), (panels, bias) = weight.shape, pack(weight, bias, stored)
+    launch, parts, size = compiled.product, len(panels), panels.itemsize
+
+    def product(x: Tensor) -> Tensor:
+        rows, width = x.shape
+        assert width == depth and x.dtype is torch.float32
+        x, out = x.contiguous(), x.new_empty((rows, count))
+        matrix = panels.data_ptr(), bias.data_ptr(), size, depth, count
+        launch(parts, _Arguments(x.data_ptr(), out.data_ptr(), rows, *matrix))
+        return out
+
+    return product
+
+
+def _fbgemm(weight: Tensor, bias: Tensor | None, stored: torch.dtype) -> Product:
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     # A call through torch.ops spends longer inspecting `packed` than a small product takes.
     call, handle = torch._C._dispatch_call_boxed, torch.ops.quantized.linear_dynamic_fp16.default._handle
     return lambda x: call(handle, x, packed)
 
 
-def _onednn(weight: Tensor, bias: Tensor | None) -> Product:
+def _onednn(weight: Tensor, bias: Tensor | None, stored: torch.dtype) -> Product:
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # both are read at first use
+        os.environ.setdefault(variable, str(SHAPES_KEPT))
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, ROWS_HINT)
     call = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: call(x, packed, bias, "none", [], "")
 
 
-KERNELS = {"fbgemm": _fbgemm, "onednn": _onednn}
+KERNELS = {"numba": _numba, "fbgemm": _fbgemm, "onednn": _onednn}
+# How the weights are stored, and by which kernel, the fastest first.
+CHOICES = (("numba", torch.float16), ("fbgemm", torch.float16), ("numba", torch.float32), ("onednn", torch.float32))
 
 
 @functools.cache
-def works(kernel: str) -> bool:
+def works(kernel: str, stored: torch.dtype) -> bool:
     """Whether the kernel exists here and computes in float32."""
     weight, x = torch.arange(64 * 48.0).view(64, 48).sin().half().float(), torch.arange(3 * 48.0).view(3, 48).cos()
     try:
-        result = KERNELS[kernel](weight, weight[:, 0].clone())(x)
+        result = KERNELS[kernel](weight, weight[:, 0].clone(), stored)(x)
     except (AttributeError, RuntimeError, TypeError):
         return False
     return torch.allclose(result, F.linear(x, weight, weight[:, 0]), atol=1e-4)
@@ -52,14 +82,13 @@ def _fits_half(weight: Tensor) -> bool:
     return all(float((rows.half() - rows).abs().max()) <= rounding for rows in weight.split(1024))
 
 
-def _choose(weight: Tensor, device: torch.device) -> str:
-    """KVDEMO_KERNELS lists the kernels allowed; `plain` is always the last resort."""
-    allowed = os.environ.get("KVDEMO_KERNELS", "fbgemm,onednn").split(",")
-    if device.type != "cpu" or weight.dtype != torch.float32:
-        return "plain"
-    if "fbgemm" in allowed and works("fbgemm") and _fits_half(weight):
-        return "fbgemm"
-    return "onednn" if "onednn" in allowed and works("onednn") else "plain"
+def _choose(weight: Tensor, device: torch.device) -> tuple[str, torch.dtype]:
+    if device.type == "cpu" and weight.dtype == torch.float32:
+        half = _fits_half(weight)
+        for kernel, stored in CHOICES:
+            if (half or stored == torch.float32) and kernels.allowed(kernel) and works(kernel, stored):
+                return kernel, stored
+    return "plain", weight.dtype
 
 
 class Linear:
@@ -70,12 +99,12 @@ class Linear:
         biases = [module.bias.detach() for module in modules if module.bias is not None]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
         bias = torch.cat(biases).to(device) if biases else None
-        self.kernel = _choose(weight, device)
-        self.nbytes = weight.nbytes // (2 if self.kernel == "fbgemm" else 1)
+        self.kernel, stored = _choose(weight, device)
+        self.nbytes = weight.numel() * stored.itemsize
         if self.kernel == "plain":
             self._product: Product = functools.partial(F.linear, weight=weight.to(device), bias=bias)
         else:
-            self._product = KERNELS[self.kernel](weight, bias)
+            self._product = KERNELS[self.kernel](weight, bias, stored)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x)

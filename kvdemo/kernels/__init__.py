@@ -1,0 +1,57 @@
+"""CPU kernels, written in Python and compiled by Numba. Torch can do the work of each, more slowly.
+
+They run on torch's own threads: a second pool would compete with those while they spin.
+"""
+
+import ctypes
+import functools
+import importlib
+import logging
+import os
+import platform
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+Launch = Callable[[int, Any], object]  # (how many parts the threads share, the address of the kernel's arguments)
+
+_compiling = threading.Lock()
+
+
+class Kernels(NamedTuple):
+    """Each is the module of that name."""
+
+    product: Launch
+    attention: Launch
+
+
+def allowed(kernel: str) -> bool:
+    """Whether KVDEMO_KERNELS lists it. Plain torch is always the last resort."""
+    usual = "numba,fbgemm,onednn" if platform.machine().lower() in ("x86_64", "amd64") else "fbgemm,onednn"
+    return kernel in os.environ.get("KVDEMO_KERNELS", usual).split(",")
+
+
+def load() -> Kernels | None:
+    """None where they are not allowed or cannot run. The first call on a machine compiles them, in a few seconds."""
+    with _compiling:
+        return _compile() if allowed("numba") else None
+
+
+@functools.cache
+def _compile() -> Kernels | None:
+    try:
+        library = next((Path(torch.__file__).parent / "lib").glob("*torch_cpu.[sd][oyl]*"))  # .so, .dylib or .dll
+        parallel_for = ctypes.CDLL(str(library)).torch_parallel_for  # since torch 2.10
+        parallel_for.argtypes = [*[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2]
+        functions = [importlib.import_module(f"{__name__}.{name}").build() for name in Kernels._fields]
+    except Exception as error:
+        logging.getLogger(__name__).warning("The compiled kernels are unavailable, so torch does their work: %r", error)
+        return None
+
+    def launcher(function: Any) -> Launch:
+        return lambda parts, arguments: parallel_for(0, parts, 1, function.address, arguments)
+
+    return Kernels(*map(launcher, functions))

@@ -1,0 +1,136 @@
+"""The packed and compiled CPU kernels against plain torch."""
+
+import os
+import subprocess
+import sys
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import ids
+from test_batch import same
+from test_graph import REQUEST
+
+import kvdemo
+from kvdemo import kernels
+from kvdemo.cache.fused import FusedAttention, new_tasks
+from kvdemo.cache.lane import LaneCache
+from kvdemo.cache.memory import Memory
+from kvdemo.cache.reference import ReferenceCache
+from kvdemo.cache.store import Layout
+from kvdemo.geometry import Geometry
+from kvdemo.models import linear
+
+compiled = pytest.mark.skipif(not kernels.allowed("numba"), reason="the compiled kernels are for x86")
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@compiled
+@given(st.integers(0, 40) | st.just(300), st.integers(1, 300), st.integers(1, 200), st.booleans(), st.booleans())
+def test_products_of_any_shape(rows, depth, count, half, biased):
+    torch.manual_seed(rows)
+    weight, x, bias = torch.randn(count, depth).half().float(), torch.randn(depth, rows).T, torch.randn(count)
+    product = linear.KERNELS["numba"](weight, bias if biased else None, torch.float16 if half else torch.float32)
+    expected = F.linear(x.double(), weight.double()) + biased * bias
+    torch.testing.assert_close(product(x), expected.float(), atol=1e-4, rtol=0)
+    assert torch.equal(product(x[-1:]), product(x)[-1:])  # a row's result does not depend on its company
+
+
+def caches(geometry, n, rows, sharpness, seed):
+    """A full cache of several rows and a lane with ragged heads and biases, each with buffers for three steps."""
+    torch.manual_seed(seed)
+    layers, heads, dim = geometry.layers, geometry.kv_heads, geometry.head_dim
+    keys, values = torch.randn(2, layers, heads, dim, n)
+    held, bias = torch.rand(layers, heads, n) < torch.rand(layers, heads, 1), torch.randn(layers, heads, n)
+    layout = Layout(held.sum(2), held.sum(2) + 3, n, n + 3, dim, torch.float32, biased=True)
+    full = ReferenceCache(geometry, keys, values.mT, 3, rows, Memory(CPU), record=True, fixed=False)
+    full.regroup([0] * rows)
+    lane = LaneCache(geometry, held, layout, lambda at: (keys[at].mT, values[at].mT, bias[at]), Memory(CPU), True)
+    for cache in (full, lane):
+        steps = torch.randn(3, layers, cache.rows, geometry.query_heads + 2 * heads, 1, dim)
+        steps[:, :, :, : geometry.query_heads] *= sharpness
+        yield cache, steps
+
+
+@compiled
+@given(st.integers(0, 70), st.integers(1, 4), st.integers(1, 9), st.sampled_from([8, 24]), st.integers(0, 99))
+def test_attention_of_any_shape(n, rows, group, dim, seed):
+    slopes = (0.5, 0.1) if group == 1 else None
+    geometry, results = Geometry(2, 2, group, dim, (0.3, 0.2), (None, 20), slopes), {True: [], False: []}
+    for fusing, found in results.items():
+        for cache, steps in caches(geometry, n, rows, 30 if seed % 2 else 1, seed):
+            projected, out = torch.zeros_like(steps[0]), torch.zeros(cache.rows, geometry.query_heads, 1, dim)
+            cache.bind(projected, out)
+            tasks = new_tasks(geometry, projected, out)
+            attender = FusedAttention([tasks]) if fusing and cache.describe(tasks) else cache
+            assert (attender is not cache) == fusing
+            for position, step in enumerate(steps, n):
+                projected.copy_(step)
+                cache.begin(torch.tensor([position]), position)
+                for layer in range(2):
+                    attender.attend(layer)
+                    found += [out.clone(), cache.latest[layer].clone()]
+    torch.testing.assert_close(results[True], results[False], atol=1e-4, rtol=0)
+
+
+@compiled
+def test_decoding_is_fused_except_for_quantised_lanes(tiny, monkeypatch):
+    model, sizes, build = tiny(), set(), FusedAttention.__init__
+    monkeypatch.setattr(FusedAttention, "__init__", lambda self, parts: sizes.add(len(parts)) or build(self, parts))
+    report = kvdemo.run(REQUEST, model)
+    assert sizes == {len(REQUEST["lanes"]) - 2}
+    monkeypatch.setenv("KVDEMO_KERNELS", "plain")
+    sizes.clear()
+    same(report, kvdemo.run(REQUEST, model))
+    assert not sizes
+
+
+@compiled
+@pytest.mark.slow
+def test_the_kernels_for_processors_without_avx_512(tmp_path):
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "of_any_shape"]
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | older, capture_output=True, text=True)
+    assert "2 passed" in result.stdout, result.stdout
+
+
+def test_every_kernel_gives_the_same_result(folder, tmp_path, monkeypatch):
+    oracle.stock(folder()).bfloat16().save_pretrained(tmp_path)
+    request, reports = {"context_ids": ids(30), "max_new_tokens": 6}, {}
+    for kernel in dict.fromkeys(["plain", *(choice[0] for choice in linear.CHOICES if linear.works(*choice))]):
+        monkeypatch.setenv("KVDEMO_KERNELS", kernel)
+        reports[kernel] = kvdemo.run(request, kvdemo.load_model(tmp_path, "cpu"))
+        assert reports[kernel].timing["kernel"] == kernel
+        assert reports[kernel].lanes[0].logprobs == pytest.approx(reports["plain"].lanes[0].logprobs, abs=1e-4)
+
+
+def test_weights_that_need_float32_are_never_halved():
+    module = torch.nn.Linear(8, 8)
+    assert linear.Linear([module], CPU).nbytes == module.weight.nbytes
+
+
+def test_without_numba_or_torchs_private_kernels_the_result_is_the_same(folder, tiny, monkeypatch, caplog):
+    def missing(*given):
+        raise AttributeError("no such operator")
+
+    expected = kvdemo.run(REQUEST, tiny())
+    monkeypatch.setenv("KVDEMO_KERNELS", "numba,fbgemm,onednn")
+    monkeypatch.setitem(sys.modules, "kvdemo.kernels.product", None)
+    monkeypatch.setattr(kernels, "_compile", kernels._compile.__wrapped__)
+    monkeypatch.setattr(linear, "KERNELS", linear.KERNELS | {"fbgemm": missing, "onednn": missing})
+    monkeypatch.setattr(linear, "works", linear.works.__wrapped__)
+    report = kvdemo.run(REQUEST, kvdemo.load_model(folder(), "cpu"))
+    assert report.timing["kernel"] == "plain" and "torch does their work" in caplog.text
+    same(report, expected)
