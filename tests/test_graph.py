@@ -51,22 +51,30 @@ def record(function):
     return lambda: recorder.replay(output)
 
 
+@pytest.fixture
+def plain(folder, monkeypatch):
+    """Loads a tiny model that computes with torch's operations alone, as on a GPU. The recorder sees no others."""
+    monkeypatch.setenv("KVDEMO_KERNELS", "plain")
+    return lambda family="llama": kvdemo.load_model(folder(family), "cpu")
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
-def test_the_replayed_step_equals_the_eager_one(family, tiny, monkeypatch):
-    eager, captures = kvdemo.run(REQUEST, tiny(family)), []
+def test_the_replayed_step_equals_the_eager_one(family, plain, monkeypatch):
+    model = plain(family)
+    eager, captures = kvdemo.run(REQUEST, model), []
     monkeypatch.setattr(forward, "capturer", lambda device: lambda step: captures.append(step) or record(step))
-    replayed = kvdemo.run(REQUEST, tiny(family))
+    replayed = kvdemo.run(REQUEST, model)
     assert replayed.timing["mode"] == "cuda graph"
     assert len(captures) == 3  # once, and again after each change of ratio
     same(replayed, eager)
 
 
-def test_lanes_that_end_early_keep_the_captured_shapes(tiny, monkeypatch):
-    request = {**REQUEST, "ratio_changes": [], "ignore_eos": False}
-    monkeypatch.setattr(tiny(), "eos", frozenset(kvdemo.run(REQUEST, tiny()).lanes[0].token_ids[3:5]))
-    eager, captures = kvdemo.run(request, tiny()), []
+def test_lanes_that_end_early_keep_the_captured_shapes(plain, monkeypatch):
+    model, request = plain(), {**REQUEST, "ratio_changes": [], "ignore_eos": False}
+    model.eos = frozenset(kvdemo.run(REQUEST, model).lanes[0].token_ids[3:5])
+    eager, captures = kvdemo.run(request, model), []
     monkeypatch.setattr(forward, "capturer", lambda device: lambda step: captures.append(step) or record(step))
-    same(kvdemo.run(request, tiny()), eager)
+    same(kvdemo.run(request, model), eager)
     assert len(captures) == 1 and len({len(lane.token_ids) for lane in eager.lanes}) > 1
 
 
