@@ -307,6 +307,9 @@ def test_a_phone_in_the_dark_and_the_keyboard(app, visit):
     visitor.page.keyboard.press("ArrowLeft")
     expect(visitor["#cost"]).to_contain_text("no second prefill")
     expect(visitor["#lane-1 header"]).to_contain_text("74% removed")
+    visitor["#lane-3 .kv-mask"].scroll_into_view_if_needed()
+    for selector in ("#lane-3 .kv-mask", "#ratio", "#stop"):
+        expect(visitor[selector]).to_be_in_viewport(ratio=0.99)
     for name in ("lane-options", "evidence", "budgets", "thinking", "calculator", "share"):
         visitor.unfold(name)
     assert visitor.page.evaluate("document.documentElement.scrollWidth") <= 375

@@ -1,10 +1,12 @@
 // The lanes side by side, with the layer, head and zoom that they share.
 
+import { caption, cost, legend, tooltip } from "./captions.js";
 import { Card, setting } from "./card.js";
-import { Status, button, debounce, field, fill, h, hint, numberInput, range, row, setChoices, size, whole } from "./dom.js";
-import { KEYS, sheet } from "./maps.js";
-import { VIRIDIS, onTheme, theme } from "./plot.js";
+import { Status, button, debounce, field, fill, h, hint, numberInput, range, row, setChoices, size } from "./dom.js";
+import { sheet } from "./maps.js";
+import { onTheme } from "./plot.js";
 import { findAnswer } from "./prose.js";
+import { Slice } from "./slice.js";
 
 const REST = 40; // while streaming, drawing takes at most one part in this many: the model may share the CPU
 const LONGEST_REST = 1000; // milliseconds
@@ -19,9 +21,9 @@ export class Board {
   #notBefore = 0;
   #dragging = false;
 
-  /** `fetchSlice(run, layer, head, have)` gives the attention rows that follow those held, or null. */
-  constructor(element, fetchSlice = async () => null) {
-    this.fetchSlice = fetchSlice;
+  /** `fetchRows` is a Slice's. */
+  constructor(element, fetchRows = async () => null) {
+    this.fetchRows = fetchRows;
     const choose = (name) => ({ target }) => this.#look({ [name]: target.value === "" ? null : +target.value });
     this.layer = h("select", { id: "layer", onchange: choose("layer") });
     this.head = h("select", { id: "head", onchange: choose("head") });
@@ -37,14 +39,12 @@ export class Board {
     );
     this.tools = h("div", { hidden: true }, controls, this.caption, this.cost);
     this.grid = h("div", { class: "kv-lanes" });
-    this.tooltip = h("div", { class: "kv kv-tip", hidden: true });
-    document.body.append(this.tooltip);
+    this.tip = tooltip();
     fill(element, row(this.status.element, this.legend), this.grid, this.tools);
     // A redraw would take the zoom box out from under the pointer.
     this.grid.addEventListener("pointerdown", ({ target }) => (this.#dragging = Boolean(target.closest(".kv-plot"))));
     for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => (this.#dragging = false), true);
-    addEventListener("scroll", () => this.tip(null), { passive: true });
-    onTheme(() => this.run && this.#drawLegend());
+    onTheme(() => this.run && fill(this.legend, legend(this.run)));
   }
 
   #resize(count) {
@@ -76,7 +76,7 @@ export class Board {
     this.tokenField.hidden = !run.picture;
     this.#resize(run.lanes.length);
     run.lanes.forEach((lane, index) => this.cards[index].show(lane));
-    this.#drawLegend();
+    fill(this.legend, legend(run));
     this.#drawProse();
     this.#notBefore = 0;
     this.update();
@@ -169,61 +169,19 @@ export class Board {
     return this.#slice?.heads ? this.#slice.rows[this.run.lanes.indexOf(lane)] : lane.tokens.map((token) => token.attention);
   }
 
-  async #fetch() {
-    const { run, view } = this;
-    if (view.layer === null) return;
-    const slice = (this.#slice ??= { rows: run.lanes.map(() => []) });
-    const behind = run.lanes.some((lane, index) => slice.rows[index].length < lane.tokens.length);
-    if (slice.busy || slice.gone || !behind) return;
-    slice.busy = true;
-    const more = await this.fetchSlice(run, view.layer, view.head, slice.rows.map((rows) => rows.length)).catch(() => null);
-    if (slice !== this.#slice || run !== this.run) return;
-    // The server may be a few tokens ahead of the text.
-    more?.rows.forEach((rows, index) => slice.rows[index].push(...rows.slice(0, run.lanes[index].tokens.length - slice.rows[index].length)));
-    Object.assign(slice, { busy: false, gone: !more, heads: more?.heads });
-    this.cards.forEach((card) => (card.attention.sketch(this.#patience), card.drawPicture()));
-    this.#describe();
-    if (run.report && more?.rows.some((rows) => rows.length)) this.#fetch();
+  #fetch() {
+    if (this.view.layer === null) return;
+    const slice = (this.#slice ??= new Slice(this.run, this.view, this.fetchRows));
+    slice.catchUp(() => {
+      if (slice !== this.#slice || slice.run !== this.run) return;
+      this.cards.forEach((card) => (card.attention.sketch(this.#patience), card.drawPicture()));
+      this.#describe();
+    });
   }
 
   #describe() {
-    const { run, view } = this;
-    const slice = this.#slice;
-    const heads = view.head !== null && (slice?.heads > 1 || run.heads === 1) ? `KV head ${view.head}` : "the mean of its heads";
-    const attention = !run.lanes[0].tokens[0]?.attention ? "This report holds no attention."
-      : slice?.heads ? `Attention is that of layer ${view.layer}, ${heads}.`
-      : `Attention is the mean of all layers and heads${slice?.gone ? "; single layers are not held for this run" : ""}.`;
-    this.caption.textContent = `${attention} Drag across a map to zoom. In an answer, orange is drift and ▸ the first departure from the full cache.`;
-    const timing = run.report?.timing;
-    const seconds = (value) => `${value.toFixed(2)} s`;
-    const clock = timing?.first_token_s && [
-      `First token after ${seconds(timing.first_token_s)}${timing.prefill_reused ? ", with no second prefill" : ""}`,
-      timing.step_ms && `, then ${timing.step_ms.toFixed(0)} ms a step for all lanes together`,
-      timing.shared_with && `, shared with up to ${timing.shared_with} other runs`,
-      ` (${timing.device}, ${timing.dtype}, ${timing.mode}). `,
-    ];
-    const aside = run.context_bytes && `Apart from the lanes, ${size(run.context_bytes)} hold the unpruned context, so that a lower ratio can bring tokens back.`;
-    this.cost.textContent = [`${whole(run.context)} context tokens. `, clock, aside].flat().filter(Boolean).join("");
-  }
-
-  #drawLegend() {
-    const swatch = (background, more = "") => h("i", { style: `background:${background};${more}` });
-    const keys = KEYS.filter(([key]) => key !== "packed" || this.run.lanes.some((lane) => lane.bits));
-    const scale = swatch(`linear-gradient(90deg,${VIRIDIS})`, "width:70px");
-    fill(
-      this.legend,
-      keys.map(([key, name]) => h("span", {}, swatch(theme()[key]), name)),
-      h("span", {}, "attention 10", h("sup", {}, `−${this.run.drawing.decades}`), scale, "1"),
-    );
-  }
-
-  tip(lines, pointer) {
-    const { tooltip } = this;
-    tooltip.hidden = !lines;
-    if (!lines) return;
-    fill(tooltip, lines.map((line) => h("div", {}, line)));
-    tooltip.style.left = `${Math.max(4, Math.min(pointer.clientX + 12, innerWidth - tooltip.offsetWidth - 20))}px`;
-    tooltip.style.top = `${pointer.clientY - tooltip.offsetHeight - 10}px`;
+    this.caption.textContent = caption(this.run, this.#slice);
+    this.cost.textContent = cost(this.run);
   }
 
   sheet() {

@@ -50,7 +50,7 @@ export class Comparison extends EventTarget {
       }
       if (!messages.length) return;
       run.previewAt(this.#slid ? form.percent : null);
-      board.status.busy(`Writing token ${run.steps} of ${run.limit}`);
+      board.status.busy(`Writing token ${Math.min(run.steps + 1, run.limit)} of ${run.limit}`);
       if (board.run === run) return board.update();
       board.show(run);
       this.#announce("run");

@@ -13,6 +13,7 @@ function bins([first, stop], most) {
   return { first, stop, step, count: Math.max(1, Math.ceil((stop - first) / step)), centre: first + (step - 1) / 2 };
 }
 
+const binStart = (centre, step) => Math.round(centre - (step - 1) / 2);
 const span = ([first, stop]) => [first - 0.5, stop - 0.5];
 const columnsOf = (lane, view, width) => bins(view.positions ?? [0, lane.run.extent.positions], width - MARGIN.l - MARGIN.r);
 
@@ -71,7 +72,7 @@ export function maskFigure(lane, view, width) {
 }
 
 export function maskTip(lane, view, { x, y, data }) {
-  const first = Math.round(x - (data.dx - 1) / 2);
+  const first = binStart(x, data.dx);
   const { mask, run } = lane;
   const { all, now, later } = tally(mask, run.context, rowsOf(run, y, view.head), first, first + data.dx);
   const quantised = now && first < lane.packedBefore(mask.seen) ? `, at ${lane.bits} bits` : "";
@@ -113,8 +114,7 @@ export function attentionFigure(lane, view, rows, width) {
 export const weightOf = (code, decades) => (code ? 10 ** (((code - 255) * decades) / 254) : 0);
 
 export function attentionTip(lane, { x, y, z, data }) {
-  const first = Math.round(x - (data.dx - 1) / 2);
-  const step = Math.round(y - (data.dy - 1) / 2);
+  const [first, step] = [binStart(x, data.dx), binStart(y, data.dy)];
   const writer = data.dy > 1 ? `New tokens ${step} to ${step + data.dy - 1}` : `New token ${step}, ${quoted(lane.tokens[step - 1].label)}`;
   const weight = z > 1 ? `${(100 * weightOf(z, lane.run.drawing.decades)).toPrecision(2)}%` : `under ${percent(weightOf(1, lane.run.drawing.decades), 4)}`;
   const amount = z ? `${data.dx * data.dy > 1 ? "at most " : ""}${weight} of its attention` : "pruned";

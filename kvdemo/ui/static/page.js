@@ -37,7 +37,7 @@ export async function mount({ server: gradio, settings, submit, push, read }) {
   });
   const comparison = new Comparison(form, server, board, settings.metered);
   const generate = board.status.guard(() => comparison.generate());
-  const showBoard = () => document.getElementById("run-row").scrollIntoView({ block: "start" });
+  const showBoard = () => slots[1].scrollIntoView({ block: "start" });
 
   function open({ request, ...report }, name) {
     const run = report.lanes && readReport({ request, ...report }, settings, name);
