@@ -159,7 +159,9 @@ class Run:
         lanes, watcher, request = self._stepping, self._watcher, self.request
         forced = request.forced_ids[self.index] if request.forced_ids else None
         measured = measure_lanes(lanes, self.reference, logits, self._sampler, forced, request.drift)
-        frames = {lane: watcher.attention(lane, self.reference) for lane in self.running} if watcher else {}
+        if watcher:
+            for lane in self.running:
+                watcher.look(lane, self.reference)
         self._absorb(length)
         rows = dict(zip(lanes, measured.tolist(), strict=True))  # the step's one wait for the device
         full = next((row[0] for lane, row in rows.items() if not lane.pruned and not lane.finish), None)
@@ -170,9 +172,6 @@ class Run:
                 raise KVDemoError(f"The model's output under {lane.strategy.name} is not a number. Try float32.")
             if not request.drift:  # the full lane, if there is one, still shows where a lane departs
                 reference_choice = choice if full is None or forced is not None else full
-            if frame := frames.get(lane):
-                assert watcher
-                frame.flips = watcher.flips(lane, self.seen)
             lane.tokens.append(
                 Token(
                     lane=self.lanes.index(lane),
@@ -185,6 +184,7 @@ class Run:
                     cache_bytes=lane.pruned.cache.store.nbytes if lane.pruned else self._full_bytes,
                 )
             )
+            frame = watcher.frame(lane, self.seen) if watcher else None
             tokens.append(dataclasses.replace(lane.tokens[-1], frame=frame))
             if int(token) in self.model.eos and not request.ignore_eos and forced is None:
                 lane.close("eos", self.seen)

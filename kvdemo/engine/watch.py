@@ -47,6 +47,7 @@ class Watcher:
         self._per_layer = per_layer <= DETAIL_BYTES
         self._shown: dict[LaneState, Tensor] = {}
         self._removals: dict[LaneState, int] = {}
+        self._weights: dict[LaneState, Tensor] = {}
 
     def start(self, lane: LaneState, context: Context) -> LaneStart:
         self._shown[lane] = torch.nn.functional.pad(lane.kept, (0, self._end - lane.kept.shape[2]), value=True)
@@ -58,19 +59,23 @@ class Watcher:
             preview = Preview(ranking.rank.numpy().astype(np.uint16), counts, [plan.cache_bytes() for plan in plans])
         return LaneStart(lane.kept.numpy(), preview, lane.details, plot)
 
-    def attention(self, lane: LaneState, reference: ReferenceCache | None) -> LaneFrame:
-        """The newest token's attention. Call it before the pass's evictions, and `flips` after them."""
+    def look(self, lane: LaneState, reference: ReferenceCache | None) -> None:
+        """Note the newest token's attention by position, before the pass's evictions take those positions away."""
         if lane.pruned:
             weights = lane.pruned.cache.by_position(lane.pruned.cache.latest.clamp(min=HELD), self._end)
         else:
             assert reference
             weights = reference.latest[:, lane.reference_row].clamp(min=HELD)
-        weights /= self._geometry.group
+        self._weights[lane] = weights.div_(self._geometry.group)
+
+    def frame(self, lane: LaneState, seen: int) -> LaneFrame:
+        """What `look` noted, with the mask as the evictions left it."""
+        weights = self._weights.pop(lane)
         detail = weights if self._per_head else weights.mean(1, keepdim=True) if self._per_layer else None
         mean = encode_attention(weights.mean((0, 1)))
-        return LaneFrame(np.zeros(0, np.int32), mean, None if detail is None else encode_attention(detail))
+        return LaneFrame(self._flips(lane, seen), mean, None if detail is None else encode_attention(detail))
 
-    def flips(self, lane: LaneState, seen: int) -> NDArray[np.int32]:
+    def _flips(self, lane: LaneState, seen: int) -> NDArray[np.int32]:
         """Where the lane's mask differs from the one last shown. Positions still to come count as held."""
         if not lane.pruned or self._removals.get(lane) == lane.pruned.removals:
             return np.zeros(0, np.int32)

@@ -3,7 +3,7 @@
 import json
 import logging
 import uuid
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, Protocol
 
@@ -137,7 +137,7 @@ class Lab:
             )
         return model, Task("run", job, watch=True)
 
-    def _perform(self, model: Model, task: Task, channel: Channel, visit: Visit) -> Any:
+    def _perform(self, model: Model, task: Task, channel: Channel, visit: Visit) -> Generator[Result, None, None]:
         def wait(place: int) -> None:
             channel.controls.check()
             channel.status(f"Waiting: you are number {place} in the queue")

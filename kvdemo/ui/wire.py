@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvdemo import fields
-from kvdemo.events import Finished, LaneStart, Progress, Started, Step, Token
+from kvdemo.events import Finished, LaneStart, Started, Step, Token
 from kvdemo.files.picture import data_uri
 from kvdemo.models.model import Model
 from kvdemo.models.text_stream import label, pieces
 from kvdemo.studies import thinking
 from kvdemo.studies.alone import Alone
 from kvdemo.studies.sweep import Point, Sweep, describe
-from kvdemo.ui.tasks import Result, Task
+from kvdemo.ui.tasks import Task
 
 Message = dict[str, Any]
 
@@ -28,32 +28,27 @@ class Encoder:
         self._model, self._task = model, task
         self._thoughts: list[thinking.Thought] = []
 
-    def __call__(self, result: Result) -> Message:
+    def __call__(self, result: Started | Step | Finished | Sweep | Alone | thinking.Thought) -> Message:
         match result:
-            case Progress():
-                return {"type": "status", "text": result.stage, "fraction": result.fraction}
             case Started():
                 return self._start(result)
             case Step():
                 return {"type": "step", "ratio": result.new_ratio, "tokens": list(map(self._token, result.tokens))}
             case Finished():
                 report = result.report.to_dict()
-                for lane in report["lanes"]:  # the browser has both masks already
-                    del lane["kept"], lane["final_kept"]
+                for masks in report["lanes"]:  # the browser has both already
+                    del masks["kept"], masks["final_kept"]
                 return {"type": "finished", "report": report}
             case Sweep():
                 points = {"full": _point(result.full), "points": list(map(_point, result.points))}
                 return {"type": "sweep", **fields.plain(result), **points}
             case Alone():
-                return {"type": "alone", **fields.plain(result), "name": describe(self._lanes[result.lane])}
+                lane = self._task.job.request.lanes[result.lane]
+                return {"type": "alone", **fields.plain(result), "name": describe(lane)}
             case thinking.Thought():
                 self._thoughts.append(result)
                 verdict = thinking.verdict(self._thoughts, len(result.logprobs))
                 return {"type": "thought", **fields.plain(result), "logprobs": None, "verdict": verdict}
-
-    @property
-    def _lanes(self) -> list[Any]:
-        return self._task.job.request.lanes
 
     def _start(self, started: Started) -> Message:
         job, tokenizer = self._task.job, self._model.tokenizer
