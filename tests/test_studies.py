@@ -99,3 +99,28 @@ def test_the_calculator_agrees_with_measured_bytes(bits, folder):
     report = kvdemo.run(request, model)
     assert computed.full_bytes == report.full_cache_bytes
     assert computed.lane_bytes == pytest.approx(report.lanes[0].cache_bytes, rel=0.06)
+
+
+SHAPE = {"num_hidden_layers": 32, "num_attention_heads": 64, "hidden_size": 4096}
+
+
+@pytest.mark.parametrize(
+    ("config", "shape"),
+    [
+        ({"n_layer": 12, "n_head": 12, "n_embd": 768}, (12, 12, 64)),
+        ({"text_config": SHAPE | {"num_key_value_heads": 8.0, "head_dim": None}}, (32, 8, 64)),
+        (SHAPE | {"multi_query": True, "num_kv_heads": 64}, (32, 1, 64)),
+        (SHAPE | {"multi_query": True, "new_decoder_architecture": True, "num_kv_heads": 8}, (32, 8, 64)),
+        (SHAPE | {"multi_query_group_num": 2, "kv_channels": 128}, (32, 2, 128)),
+    ],
+)
+def test_the_calculator_reads_each_way_of_stating_a_shape(config, shape):
+    assert shape_of(config) == shape
+
+
+@pytest.mark.parametrize(
+    "change", [{"hidden_size": "4096"}, {"num_key_value_heads": -8}, {"text_config": [1]}, {"kv_lora_rank": 512}]
+)
+def test_the_calculator_names_the_field_that_it_cannot_use(change):
+    with pytest.raises(kvdemo.RequestError, match=next(iter(change))):
+        shape_of(SHAPE | change)

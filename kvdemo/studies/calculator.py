@@ -22,18 +22,24 @@ SHAPES = {
 
 
 def shape_of(config: dict[str, Any]) -> tuple[int, int, int]:
-    config = config.get("text_config") or config
-    layers, heads, width = (
-        config.get(name) or config.get(other)
-        for name, other in (
-            ("num_hidden_layers", "n_layer"),
-            ("num_attention_heads", "n_head"),
-            ("hidden_size", "n_embd"),
-        )
-    )
+    """Layers, KV heads and head width, under any of the names that publishers give them."""
+    config = fields.convert(config.get("text_config") or config, dict, "text_config")
+
+    def number(*names: str) -> int:
+        name = next((name for name in names if config.get(name) is not None), None)
+        if name and (value := fields.convert(config[name], int, name)) < 1:
+            raise RequestError(f"{name} must be at least 1, not {value}.")
+        return value if name else 0
+
+    if config.get("kv_lora_rank"):
+        raise RequestError("The model caches a latent vector (kv_lora_rank), not keys and values per head.")
+    layers, heads = number("num_hidden_layers", "n_layer"), number("num_attention_heads", "n_head")
+    width = number("head_dim", "kv_channels") or (heads and number("hidden_size", "n_embd") // heads)
     if not (layers and heads and width):
         raise RequestError("The config does not state its layers, heads and hidden size.")
-    return layers, config.get("num_key_value_heads") or heads, config.get("head_dim") or width // heads
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):  # Falcon 7B, StarCoder
+        return layers, 1, width
+    return layers, number("num_key_value_heads", "num_kv_heads", "multi_query_group_num") or heads, width
 
 
 @dataclass(frozen=True)
