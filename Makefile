@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two workers with a thread each: most tests wait on imports, a browser or tiny models, which use one core anyway.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: run test quick lint soak bench page-bench gpu
 
@@ -7,10 +9,10 @@ run: .venv/ready
 	$(BIN)/python app.py
 
 test: .venv/ready-to-test
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 quick: .venv/ready-to-test
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/ready-to-test
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+from filelock import FileLock
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parent.parent
@@ -71,10 +72,11 @@ def find_chromium(playwright):
     def found():
         return next(filter(None, map(shutil.which, [*names, playwright.chromium.executable_path])), None)
 
-    if not found() and shutil.which("apt-get") and os.geteuid() == 0:
-        subprocess.run("apt-get update -q; apt-get install -q -y chromium", shell=True, check=False)
-    if not found():
-        subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
+    with FileLock(Path(tempfile.gettempdir()) / "kvdemo-chromium.lock"):  # test workers must not both install
+        if not found() and shutil.which("apt-get") and os.geteuid() == 0:
+            subprocess.run("apt-get update -q; apt-get install -q -y chromium", shell=True, check=False)
+        if not found():
+            subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
     return found()
 
 
