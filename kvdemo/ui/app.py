@@ -18,6 +18,7 @@ from kvdemo.ui.lab import Lab
 from kvdemo.ui.local import LocalHost
 from kvdemo.ui.zero import ZeroHost
 
+SESSIONS = 32  # Gradio copies the layout for each, and keeps 10,000 for good; the page stores nothing in them
 THREADS = 256  # each task, running or waiting, holds one, and its page's pull another
 
 
@@ -39,6 +40,7 @@ def launch(lab: Lab, host: str | None = None, port: int | None = None) -> gr.Blo
         app_kwargs=web.app_settings(),
         footer_links=["api", "settings"],
         max_threads=THREADS,
+        state_session_capacity=SESSIONS,
         ssr_mode=False,
         run_history=False,
     )

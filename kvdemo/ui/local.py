@@ -1,5 +1,6 @@
 """Tasks on this machine's own CPU or GPU. One thread computes, and simultaneous runs share its steps."""
 
+import threading
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
@@ -17,6 +18,7 @@ from kvdemo.ui.tasks import Result, Task
 from kvdemo.ui.visitors import Visit
 
 SEATS = 8
+TIDY_SECONDS = 1.0  # by then a stopped run has let go of its caches
 PATIENCE = 0.25  # seconds for which a newcomer's prefill may hold up the others' next token
 
 
@@ -28,6 +30,7 @@ class LocalHost:
         self._shelf = Shelf()
         self._thread = ThreadPoolExecutor(1, "kvdemo-engine")
         self._batch: Batch | None = None
+        self._tidying: threading.Timer | None = None
         self._inboxes: dict[Run, SimpleQueue[Event | Exception]] = {}
 
     def model(self, name: str, notify: Notify | None = None) -> Model:
@@ -38,7 +41,18 @@ class LocalHost:
         return model if task.kind == "run" else object()
 
     def tidy(self) -> None:
-        self._thread.submit(lambda: None if self._batch else return_free_memory())
+        """Give freed memory back to the system, once nothing is running."""
+        if not self._tidying:
+            self._tidying = threading.Timer(TIDY_SECONDS, self._tidy_if_idle)
+            self._tidying.daemon = True
+            self._tidying.start()
+
+    def _tidy_if_idle(self) -> None:
+        self._tidying = None
+        if len(self.line):
+            self.tidy()
+        else:
+            return_free_memory()
 
     def perform(self, model: Model, task: Task, channel: Channel, seat: int, visit: Visit) -> Iterator[Result]:
         if task.kind != "run":
