@@ -48,11 +48,9 @@ class Batch:
         """Admit what fits, work on prefills, then give every decoding run one token."""
         yield from self._admit()
         yield from self._start()
-        for run in [run for run in self.decoding if run.controls.stopped]:
-            run.stop()
-            yield self._end(run, Finished(run.report()))
-        if self.decoding:
-            yield from self._decode()
+        yield from self._finish()
+        yield from self._decode()
+        yield from self._finish()
 
     def _admit(self) -> Iterator[Outcome]:
         for run in [run for run in self.waiting if run.controls.stopped]:
@@ -80,8 +78,17 @@ class Batch:
                 continue
             del self._starting[run]
             self.decoding.append(run)
-            if not run.running:
-                yield self._end(run, Finished(run.report()))
+
+    def _finish(self) -> Iterator[Outcome]:
+        """A long context's report takes several steps' time, so the last tokens have gone out before it."""
+        for run in [run for run in self.decoding if run.controls.stopped or not run.running]:
+            last: Event | Exception
+            try:
+                run.stop()
+                last = Finished(run.report())
+            except Exception as error:
+                last = error
+            yield self._end(run, last)
 
     def _decode(self) -> Iterator[Outcome]:
         feeds = {}
@@ -104,8 +111,6 @@ class Batch:
             run.note_step(mode.mode, len(feeds) - 1)
             try:
                 outcomes.append((run, run.advance(own)))
-                if not run.running:
-                    outcomes.append(self._end(run, Finished(run.report())))
             except Exception as error:
                 outcomes.append(self._end(run, error))
         yield from outcomes
