@@ -24,6 +24,7 @@ from kvdemo.cache.reference import ReferenceCache
 from kvdemo.cache.store import Layout
 from kvdemo.geometry import Geometry
 from kvdemo.models import linear
+from kvdemo.models.pointwise import Gate, RMSNorm
 
 compiled = pytest.mark.skipif(not kernels.allowed("numba"), reason="the compiled kernels are for x86")
 CPU = torch.device("cpu")
@@ -46,6 +47,19 @@ def test_products_of_any_shape(rows, depth, count, half, biased):
     expected = F.linear(x.double(), weight.double()) + biased * bias
     torch.testing.assert_close(product(x), expected.float(), atol=1e-4, rtol=0)
     assert torch.equal(product(x[-1:]), product(x)[-1:])  # a row's result does not depend on its company
+
+
+@compiled
+@given(st.integers(0, 20) | st.just(700), st.integers(1, 300), st.sampled_from([0, 1e-4, 1, 200]), st.booleans())
+def test_a_norm_or_gate_before_a_product_of_any_shape(rows, depth, size, gated):
+    torch.manual_seed(depth)
+    module, gain = torch.nn.Linear(depth, 70).requires_grad_(False), torch.randn(depth)
+    x = size * torch.randn(rows, 2 * depth if gated else depth)
+    ready = F.silu(x[:, :depth]) * x[:, depth:] if gated else F.rms_norm(x, (depth,), gain, 1e-6)
+    fused = linear.Linear([module], CPU, Gate(F.silu) if gated else RMSNorm(gain, 1e-6))
+    assert fused._first is None
+    torch.testing.assert_close(fused(x), module(ready), atol=1e-5 * max(1, gated * size**2), rtol=1e-5)
+    assert torch.equal(fused(x[-1:]), fused(x)[-1:])
 
 
 def caches(geometry, n, rows, sharpness, seed):
@@ -103,7 +117,7 @@ def test_the_kernels_for_processors_without_avx_512(tmp_path):
     older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "of_any_shape"]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | older, capture_output=True, text=True)
-    assert "2 passed" in result.stdout, result.stdout
+    assert "3 passed" in result.stdout, result.stdout
 
 
 def test_every_kernel_gives_the_same_result(folder, tmp_path, monkeypatch):

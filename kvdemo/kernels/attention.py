@@ -9,32 +9,11 @@ import numba
 import numpy as np
 
 from kvdemo.kernels import simd
+from kvdemo.kernels.maths import F32, compiled, inlined, softmax
 from kvdemo.kernels.simd import FLOAT, LANES, add_product, floats, load
 from kvdemo.kernels.tasks import CHANNELS, TASK
 
-F32 = np.float32
 Entries = tuple[int, int, int, int]  # where keys and values [d, capacity] lie, the capacity, and the columns used
-# Sums may be reordered. Infinities stay what they are, because masks hold them.
-OPTIONS: dict[str, Any] = {
-    "fastmath": {"reassoc", "contract", "nsz"},
-    "error_model": "numpy",
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-}
-compiled: Any = numba.njit(**OPTIONS)
-inlined: Any = numba.njit(forceinline=True, **OPTIONS)
-
-
-@numba.njit(**OPTIONS | {"fastmath": {"contract"}})
-def _exp(x: Any) -> Any:
-    """For x ≤ 0, to float32's precision, and exactly 0 below −88. The library's would not vectorise."""
-    x = simd.larger(x, F32(-88))
-    whole = np.floor(x * F32(1.442695041) + F32(0.5))
-    rest = x - whole * F32(0.693359375) + whole * F32(2.12194440e-4)  # ln 2, in two parts
-    series = F32(1 / 720) + rest * F32(1 / 5040)
-    series = F32(1 / 24) + rest * (F32(1 / 120) + rest * series)
-    series = F32(1 / 2) + rest * (F32(1 / 6) + rest * series)
-    return (F32(1) + rest * (F32(1) + rest * series)) * simd.power_of_two(whole)
 
 
 @inlined
@@ -113,20 +92,6 @@ def _blend(results: int, count: int, dim: int, entries: Entries, weights: int, s
 
 
 @compiled
-def _softmax(scores: Any, mask: Any, span: int) -> None:
-    top, mass = F32(-np.inf), F32(0)
-    for at in range(span):
-        scores[at] += mask[at]
-        top = simd.larger(scores[at], top)
-    for at in range(span):
-        scores[at] = _exp(scores[at] - top)
-        mass += scores[at]
-    share = F32(1) / mass
-    for at in range(span):
-        scores[at] *= share
-
-
-@compiled
 def _attend(task: Any) -> None:
     rows, group, dim, n, capacity = task.rows, task.group, task.dim, task.shared, task.capacity
     slot = simd.integer_at(task.slot)
@@ -151,7 +116,7 @@ def _attend(task: Any) -> None:
         _score(queries + FLOAT * row * size, group, dim, entries, first + FLOAT * n, span)
         for query in range(group):
             weights = floats(first + FLOAT * query * span)
-            _softmax(weights, floats(task.mask), span)
+            softmax(weights, floats(task.mask), span)
             if task.attention:
                 attention = floats(task.attention + row * task.attention_step)
                 for at in range(span):

@@ -2,11 +2,13 @@
 
 The matrix lies in panels of a few columns, so a thread reads it front to back and fetches ahead while it multiplies.
 That overlap is what torch's kernels lack for a handful of rows. Each sum runs in one order, whatever the rows.
+A norm or a gate may come first. Every thread then does it for itself, which costs less than another call.
 """
 
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 import torch.nn.functional as F
 from llvmlite import ir
@@ -15,7 +17,8 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from kvdemo.kernels import simd
-from kvdemo.kernels.simd import FLOAT, LANES
+from kvdemo.kernels.maths import gate, normalise
+from kvdemo.kernels.simd import FLOAT, LANES, floats
 
 # A tile's sums must fit the registers.
 TILE_ROWS, VECTORS = (9, 3) if "+avx512f" in simd.FEATURES else (6, 1)
@@ -78,21 +81,28 @@ def _tile(context: Any, rows: Any, size: Any, arguments: Any) -> Any:
 
 
 def _work(first: int, stop: int, given: Any) -> None:
-    x, out, rows, panels, bias, size, depth, count = numba.carray(given, 8)
-    line = size * PANEL
-    block = max(1, BLOCK_BYTES // (FLOAT * depth * TILE_ROWS)) * TILE_ROWS
+    x, out, rows, panels, bias, size, depth, count, gated, gain, floor = numba.carray(given, 11)
+    line, step = size * PANEL, FLOAT * depth
+    block = max(1, BLOCK_BYTES // (step * TILE_ROWS)) * TILE_ROWS
+    scratch = np.empty(min(rows, block) * depth if gated or gain else 0, np.float32)  # the loop keeps it alive
     for start in range(0, rows, block):
-        end = min(rows, start + block)
-        tiles = -(-(end - start) // TILE_ROWS)
+        length = min(rows - start, block)
+        ready = np.int64(scratch.ctypes.data) if len(scratch) else x + start * step
+        for row in range(length):
+            if gated:
+                gate(floats(x + 2 * (start + row) * step), floats(ready + row * step), depth)
+            elif gain:
+                normalise(floats(x + (start + row) * step), floats(ready + row * step), depth, gain, floor)
+        tiles = -(-length // TILE_ROWS)
         for index in range(first, stop):
             panel, column = panels + index * depth * line, index * PANEL
             for tile in range(tiles):
-                row = start + tile * TILE_ROWS
+                row = tile * TILE_ROWS
                 # Several tiles share the fetching of the next panel.
                 ahead = panel + AHEAD if tiles == 1 else panel + depth * line + tile * depth * line // tiles
-                target = out + FLOAT * (row * count + column), FLOAT * count, count - column
-                source = x + FLOAT * row * depth, depth, panel, bias + FLOAT * column
-                _tile(min(TILE_ROWS, end - row), size, (*source, *target, ahead, -(-line // tiles)))
+                target = out + FLOAT * ((start + row) * count + column), FLOAT * count, count - column
+                source = ready + row * step, depth, panel, bias + FLOAT * column
+                _tile(min(TILE_ROWS, length - row), size, (*source, *target, ahead, -(-line // tiles)))
 
 
 def build() -> Any:

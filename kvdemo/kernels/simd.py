@@ -1,10 +1,12 @@
 """Vectors of 16 floats for Numba, which has none. LLVM maps them onto whatever registers the CPU has.
 
 Memory is named by its address, a plain integer. An `emit_` function writes instructions, and an intrinsic
-offers them to compiled code. Numba notices changes only in a kernel's own file: after one here, delete __pycache__.
+offers them to compiled code.
 """
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from llvmlite import binding, ir
@@ -34,6 +36,9 @@ def c_function(work: Callable[..., None], argument: Any) -> Any:
     if not {"+avx2", "+fma", "+f16c"} <= set(FEATURES.split(",")):
         raise NotImplementedError("They need an x86 processor with AVX2.")
     signature = types.void(types.int64, types.int64, types.CPointer(argument))
+    # Numba notices changes only in a kernel's own file. Its cache goes by name, so let that depend on the others.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    work.__qualname__ = f"{work.__name__}_{zlib.crc32(sources):x}"
     try:
         return cfunc(signature, cache=True, error_model="numpy")(work)
     except (RuntimeError, OSError):  # there is no folder to cache it in

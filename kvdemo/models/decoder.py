@@ -8,20 +8,19 @@ from torch import Tensor
 
 from kvdemo.geometry import Geometry
 from kvdemo.models.linear import Linear
+from kvdemo.models.pointwise import Function
 from kvdemo.models.rope import Rope, Rotary, turn
 
-Function = Callable[[Tensor], Tensor]
 # (layer, queries, keys and values as [T, query heads + 2 kv_heads, d]) → [T, query heads × d]
 Attend = Callable[[int, Tensor], Tensor]
 
 ROWS_AT_ONCE = 512  # bounds the MLP's activations on long contexts
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Norms:
-    """Where a family normalises around attention or the MLP."""
+    """How attention's or the MLP's branch rejoins. A norm before the branch belongs to its first Linear."""
 
-    before: Function | None = None
     after: Function | None = None  # on the branch: Gemma 3, Chameleon
     merged: Function | None = None  # on the sum: OPT-350M
 
@@ -32,27 +31,19 @@ class Norms:
 
 @dataclass(slots=True)
 class Block:
-    attention_norms: Norms
     qkv: Linear
     out: Linear
-    mlp_norms: Norms
     up: Linear  # gate and up together, where the MLP is gated
-    activation: Function
-    down: Linear
-    gated: bool = True
+    down: Linear  # with the activation
+    attention_norms: Norms = Norms()
+    mlp_norms: Norms = Norms()
     query_norm: Function | None = None
     key_norm: Function | None = None
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         """Everything after attention."""
         x = self.attention_norms.merge(x, self.out(attended))
-        hidden = self.up(self.mlp_norms.before(x) if self.mlp_norms.before else x)
-        if self.gated:
-            gate, hidden = hidden.chunk(2, -1)
-            hidden = self.activation(gate).mul_(hidden)
-        else:
-            hidden = self.activation(hidden)
-        return self.mlp_norms.merge(x, self.down(hidden))
+        return self.mlp_norms.merge(x, self.down(self.up(x)))
 
 
 @dataclass
@@ -97,8 +88,7 @@ class Decoder:
             x = x + self.learned_positions.index_select(0, positions)
         count = x.shape[0]
         for index, block in enumerate(self.blocks):
-            before = block.attention_norms.before
-            projected = block.qkv(before(x) if before else x).view(count, heads + 2 * kv_heads, -1)
+            projected = block.qkv(x).view(count, heads + 2 * kv_heads, -1)
             if block.query_norm and block.key_norm:
                 projected[:, :heads] = block.query_norm(projected[:, :heads])
                 projected[:, heads : heads + kv_heads] = block.key_norm(projected[:, heads : heads + kv_heads])

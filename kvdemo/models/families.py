@@ -4,18 +4,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kvdemo.errors import RequestError
 from kvdemo.geometry import Geometry
-from kvdemo.models.decoder import Block, Decoder, Function, Norms
+from kvdemo.models.decoder import Block, Decoder, Norms
 from kvdemo.models.linear import Linear
+from kvdemo.models.pointwise import Function, Gate, activation, norm
 from kvdemo.models.rope import Rotary
 
 # Each is tested against stock transformers. Others may look alike and be silently wrong.
 TEXT_FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma3_text", "phi3", "gpt2", "opt")
 VISION_FAMILIES = ("idefics3", "smolvlm", "llava", "chameleon")
+NEITHER: tuple[Function | None, Function | None] = None, None  # of attention and the MLP has a norm in some place
 
 
 def refuse_family(name: str, family: object, known: tuple[str, ...]) -> RequestError:
@@ -34,35 +35,9 @@ def _drain(layers: nn.ModuleList) -> Iterator[Any]:
         yield layers.pop(0)
 
 
-def _norm(module: Any, device: torch.device) -> Function:
-    """The module's function, without nn.Module's per-call cost."""
-    module.to(device)
-    weight = module.weight
-    if type(module) is nn.LayerNorm:
-        bias, shape = module.bias, module.normalized_shape
-        return lambda x: F.layer_norm(x, shape, weight, bias, module.eps)
-    if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
-        size, eps = tuple(weight.shape), module.variance_epsilon
-        if weight.device.type != "cpu" or weight.dtype != torch.float32:
-            return lambda x: torch.rms_norm(x, size, weight, eps)
-        # The same in four operations. On a CPU torch takes ten, and for a few rows their overhead is the whole cost.
-        gain, floor = weight.detach() * size[0] ** 0.5, torch.tensor((eps * size[0]) ** 0.5)
-        return lambda x: (x * gain).div_(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor))
-    forward: Function = module.forward
-    return forward
-
-
-def _activation(module: Any) -> Function:
-    name = type(module).__name__
-    if name == "NewGELUActivation":  # the same formula, in one operation
-        return lambda x: F.gelu(x, approximate="tanh")
-    forward: Function = F.silu if "SiLU" in name else module.forward
-    return forward
-
-
-def _linear(owner: Any, device: torch.device, *alternatives: tuple[str, ...]) -> Linear:
+def _linear(owner: Any, device: torch.device, first: Function | None, *alternatives: tuple[str, ...]) -> Linear:
     names = next(names for names in alternatives if hasattr(owner, names[0]))
-    return Linear([getattr(owner, name) for name in names], device)
+    return Linear([getattr(owner, name) for name in names], device, first)
 
 
 def _rotary(stock: Any, device: torch.device) -> Decoder:
@@ -86,7 +61,7 @@ def _rotary(stock: Any, device: torch.device) -> Decoder:
         geometry,
         tokens=body.embed_tokens.forward,
         blocks=[_rotary_block(layer, device, getattr(config, "swin_norm", False)) for layer in _drain(body.layers)],
-        final=[_norm(body.norm, device)],
+        final=[norm(body.norm, device)],
         head=head,
         anchor=body.embed_tokens.weight,
         rotary=Rotary(body.rotary_emb, geometry.layers),
@@ -96,22 +71,20 @@ def _rotary(stock: Any, device: torch.device) -> Decoder:
 
 def _rotary_block(layer: Any, device: torch.device, norm_after: bool) -> Block:
     attention, mlp = layer.self_attn, layer.mlp
-    first, second = _norm(layer.input_layernorm, device), _norm(layer.post_attention_layernorm, device)
+    own = norm(layer.input_layernorm, device), norm(layer.post_attention_layernorm, device)
+    before, after = (NEITHER, own) if norm_after else (own, NEITHER)
     if hasattr(layer, "pre_feedforward_layernorm"):
-        around_mlp = _norm(layer.pre_feedforward_layernorm, device), _norm(layer.post_feedforward_layernorm, device)
-        norms = Norms(first, second), Norms(*around_mlp)
-    else:
-        norms = (Norms(after=first), Norms(after=second)) if norm_after else (Norms(first), Norms(second))
+        before = own[0], norm(layer.pre_feedforward_layernorm, device)
+        after = own[1], norm(layer.post_feedforward_layernorm, device)
     return Block(
-        attention_norms=norms[0],
-        qkv=_linear(attention, device, ("qkv_proj",), ("q_proj", "k_proj", "v_proj")),
+        qkv=_linear(attention, device, before[0], ("qkv_proj",), ("q_proj", "k_proj", "v_proj")),
         out=Linear([attention.o_proj], device),
-        mlp_norms=norms[1],
-        up=_linear(mlp, device, ("gate_up_proj",), ("gate_proj", "up_proj")),
-        activation=_activation(getattr(mlp, "act_fn", None) or mlp.activation_fn),
-        down=Linear([mlp.down_proj], device),
-        query_norm=_norm(attention.q_norm, device) if hasattr(attention, "q_norm") else None,
-        key_norm=_norm(attention.k_norm, device) if hasattr(attention, "k_norm") else None,
+        up=_linear(mlp, device, before[1], ("gate_up_proj",), ("gate_proj", "up_proj")),
+        down=Linear([mlp.down_proj], device, Gate(activation(getattr(mlp, "act_fn", None) or mlp.activation_fn))),
+        attention_norms=Norms(after[0]),
+        mlp_norms=Norms(after[1]),
+        query_norm=norm(attention.q_norm, device) if hasattr(attention, "q_norm") else None,
+        key_norm=norm(attention.k_norm, device) if hasattr(attention, "k_norm") else None,
     )
 
 
@@ -126,20 +99,16 @@ def _gpt2(stock: Any, device: torch.device) -> Decoder:
     head = Linear([stock.lm_head], device)
     blocks = [
         Block(
-            attention_norms=Norms(_norm(layer.ln_1, device)),
-            qkv=Linear([layer.attn.c_attn], device),
+            qkv=Linear([layer.attn.c_attn], device, norm(layer.ln_1, device)),
             out=Linear([layer.attn.c_proj], device),
-            mlp_norms=Norms(_norm(layer.ln_2, device)),
-            up=Linear([layer.mlp.c_fc], device),
-            activation=_activation(layer.mlp.act),
-            down=Linear([layer.mlp.c_proj], device),
-            gated=False,
+            up=Linear([layer.mlp.c_fc], device, norm(layer.ln_2, device)),
+            down=Linear([layer.mlp.c_proj], device, activation(layer.mlp.act)),
         )
         for layer in _drain(body.h)
     ]
     body.wte.to(device)
     positions = body.wpe.weight.detach().to(device)
-    final = [_norm(body.ln_f, device)]
+    final = [norm(body.ln_f, device)]
     return Decoder(geometry, body.wte.forward, blocks, final, head, body.wte.weight, learned_positions=positions)
 
 
@@ -147,23 +116,23 @@ def _opt(stock: Any, device: torch.device) -> Decoder:
     body = stock.model.decoder
     geometry = _ungrouped([layer.self_attn for layer in body.layers])
     head = Linear([stock.lm_head], device)
-    place = "before" if stock.config.do_layer_norm_before else "merged"
-    blocks = [
-        Block(
-            attention_norms=Norms(**{place: _norm(layer.self_attn_layer_norm, device)}),
-            qkv=_linear(layer.self_attn, device, ("q_proj", "k_proj", "v_proj")),
-            out=Linear([layer.self_attn.out_proj], device),
-            mlp_norms=Norms(**{place: _norm(layer.final_layer_norm, device)}),
-            up=Linear([layer.fc1], device),
-            activation=_activation(layer.activation_fn),
-            down=Linear([layer.fc2], device),
-            gated=False,
-        )
-        for layer in _drain(body.layers)
-    ]
-    final = [_norm(body.final_layer_norm, device)] if body.final_layer_norm else []
+    blocks = [_opt_block(layer, device, stock.config.do_layer_norm_before) for layer in _drain(body.layers)]
+    final = [norm(body.final_layer_norm, device)] if body.final_layer_norm else []
     if body.project_out:
         final.append(Linear([body.project_out], device))
     tokens = nn.Sequential(*filter(None, [body.embed_tokens, body.project_in])).to(device)
     positions: Tensor = body.embed_positions.weight.detach()[body.embed_positions.offset :].to(device)
     return Decoder(geometry, tokens.forward, blocks, final, head, body.embed_tokens.weight, learned_positions=positions)
+
+
+def _opt_block(layer: Any, device: torch.device, norm_before: bool) -> Block:
+    own = norm(layer.self_attn_layer_norm, device), norm(layer.final_layer_norm, device)
+    before, merged = (own, NEITHER) if norm_before else (NEITHER, own)
+    return Block(
+        qkv=_linear(layer.self_attn, device, before[0], ("q_proj", "k_proj", "v_proj")),
+        out=Linear([layer.self_attn.out_proj], device),
+        up=Linear([layer.fc1], device, before[1]),
+        down=Linear([layer.fc2], device, activation(layer.activation_fn)),
+        attention_norms=Norms(merged=merged[0]),
+        mlp_norms=Norms(merged=merged[1]),
+    )

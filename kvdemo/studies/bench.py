@@ -19,9 +19,10 @@ from kvdemo.studies.peak import Peak
 
 STOCK, STATIC = "stock generate", "stock, static cache"
 ONE, FOUR, SMALL = "1 lane, full", "4 lanes with drift", "1 lane, 90% removed"
+# Contenders that a target compares run one after the other.
 LANES: dict[str, dict[str, Any]] = {
-    ONE: {"lanes": [Lane("full")], "drift": False},
     FOUR: {},
+    ONE: {"lanes": [Lane("full")], "drift": False},
     SMALL: {"lanes": [Lane("snapkv", 0.9)], "drift": False},
 }
 SHORT_RUN, LONG_RUN = 64, 200  # new tokens; the shortest context gets both
@@ -70,7 +71,7 @@ def benchmark(
 ) -> dict[str, Any]:
     """`steps` replaces the usual numbers of new tokens."""
     device, samples = model.decoder.device, defaultdict(list)
-    contenders = {name: functools.partial(_stock_times, stock, name == STATIC) for name in (STOCK, STATIC)}
+    contenders = {name: functools.partial(_stock_times, stock, name == STATIC) for name in (STATIC, STOCK)}
     contenders |= {name: functools.partial(_our_times, model, name) for name in LANES}
     for contender in contenders.values():
         contender(_ids(model, 64), 4)

@@ -1,0 +1,54 @@
+"""Norms and activations, without nn.Module's per-call cost. A compiled product does the two classes' work itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Function = Callable[[Tensor], Tensor]
+
+
+class RMSNorm:
+    """For float32 on a CPU, in four operations. Torch takes ten, and for a few rows their overhead is the cost."""
+
+    def __init__(self, weight: Tensor, eps: float) -> None:
+        self.gain, self.floor = weight.detach() * len(weight) ** 0.5, torch.tensor((eps * len(weight)) ** 0.5)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x * self.gain).div_(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self.floor))
+
+
+class Gate:
+    """A row's second half, times the activation of its first."""
+
+    def __init__(self, activation: Function) -> None:
+        self.activation = activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gate, hidden = x.chunk(2, -1)
+        return self.activation(gate).mul_(hidden)
+
+
+def norm(module: Any, device: torch.device) -> Function:
+    module.to(device)
+    weight = module.weight
+    if type(module) is nn.LayerNorm:
+        bias, shape = module.bias, module.normalized_shape
+        return lambda x: F.layer_norm(x, shape, weight, bias, module.eps)
+    if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
+        size, eps = tuple(weight.shape), module.variance_epsilon
+        if weight.device.type == "cpu" and weight.dtype == torch.float32:
+            return RMSNorm(weight, eps)
+        return lambda x: torch.rms_norm(x, size, weight, eps)
+    forward: Function = module.forward
+    return forward
+
+
+def activation(module: Any) -> Function:
+    name = type(module).__name__
+    if name == "NewGELUActivation":  # the same formula, in one operation
+        return lambda x: F.gelu(x, approximate="tanh")
+    forward: Function = F.silu if "SiLU" in name else module.forward
+    return forward
