@@ -10,7 +10,7 @@ from driver import Visitor, chromium, serve
 
 import kvdemo
 
-ROUNDS = 5
+ROUNDS = 9
 # From the click until the status says "done" and the maps' last redraw has been painted.
 TIMED_RUN = """() => new Promise((done) => {
   const status = document.getElementById("status"), began = performance.now();

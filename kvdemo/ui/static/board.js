@@ -86,7 +86,6 @@ export class Board {
   update() {
     this.cards.forEach((card) => card.write());
     if (this.run.report) this.#drawProse();
-    if (this.#scheduled && !this.run.report) return;
     clearTimeout(this.#scheduled);
     const draw = () => {
       this.#scheduled = this.#dragging && setTimeout(draw, 100);
@@ -95,7 +94,10 @@ export class Board {
       this.#draw();
       this.#notBefore = began + Math.min(LONGEST_REST, REST * (performance.now() - began));
     };
-    this.#scheduled = setTimeout(draw, this.run.report ? 0 : this.#notBefore - performance.now());
+    // A frame costs more than a sketch, so while text keeps coming the maps wait for a frame that it brings.
+    const wait = this.run.report ? 0 : this.#notBefore - performance.now();
+    if (wait > 0) this.#scheduled = setTimeout(draw, wait + LONGEST_REST / 2);
+    else draw();
   }
 
   /** Repaint masks and bytes for the slider's percent, at once. Returns whether any lane is a preview. */
