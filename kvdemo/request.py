@@ -142,7 +142,7 @@ def as_request(request: Request | Mapping[str, Any]) -> Request:
 
 
 def check_format(version: object) -> None:
-    if version != FORMAT:
+    if fields.convert(version, int, "format") != FORMAT:
         raise RequestError(f"This kvdemo reads format {FORMAT}, not {brief(version)}. A newer file needs an upgrade.")
 
 

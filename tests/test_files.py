@@ -118,6 +118,21 @@ def test_names_and_ratios_are_read_leniently_but_never_guessed():
             Lane(*arguments)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (" \n", "is empty"),
+        ('```json\n{"context": "x"}\n```', "line 1, column 1, near '```json"),
+        ('{"context": "x",}', '"x",}'),
+        ('{"format": "1", "context": "x"}', "format must be a whole number"),
+    ],
+)
+def test_a_damaged_request_shows_the_cause(text, message, tmp_path):
+    (tmp_path / "request.json").write_text(text)
+    with pytest.raises(RequestError, match=message):
+        Request.load(tmp_path / "request.json")
+
+
 def pdf(*pages):
     from pypdf import PdfWriter
     from pypdf.generic import ContentStream, DictionaryObject, NameObject
@@ -141,6 +156,7 @@ def pdf(*pages):
 
 def test_pdf():
     assert parse_document(pdf("First page.", "Second page."), "a.pdf") == "First page.\n\nSecond page."
+    assert parse_document(pdf(r"The \256rst \257oor"), "a.pdf") == "The first floor"  # set with ligatures
     for content, message in ((pdf(""), "scanned"), (pdf("x")[:200], "not a readable PDF")):
         with pytest.raises(RequestError, match=message):
             parse_document(content, "a.pdf")

@@ -24,7 +24,10 @@ def parse_json(text: str, name: object) -> Any:
         raise
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
-        raise RequestError(f"{name} is not valid JSON: {error.msg} at {place}.") from None
+        if not text.strip():
+            raise RequestError(f"{name} is empty.") from None
+        near = text[max(0, error.pos - 12) : error.pos + 12].strip()
+        raise RequestError(f"{name} is not valid JSON: {error.msg} at {place}, near {near!r}.") from None
     except RecursionError:
         raise too_deep from None
     except ValueError:

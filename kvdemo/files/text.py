@@ -5,6 +5,7 @@ import io
 import os
 import re
 import sys
+import unicodedata
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from kvdemo.limits import MAX_CHARACTERS, MAX_FILE_BYTES, MAX_REPORT_BYTES
 Source = str | os.PathLike[str]
 
 _REPORT = re.compile(rb'.{0,100}"request"\s*:\s*\{', re.DOTALL)
+_LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}  # as TeX sets fi
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -91,7 +93,7 @@ def _pdf_text(data: bytes, name: object) -> str:
     pages: list[str] = []
     try:
         for page in pypdf.PdfReader(io.BytesIO(data)).pages:
-            pages.append(page.extract_text().strip())
+            pages.append(page.extract_text().translate(_LIGATURES).strip())
             if sum(map(len, pages)) > MAX_CHARACTERS:
                 raise RequestError(f"{name} has more than the limit of {MAX_CHARACTERS:,} characters.")
     except RequestError:
