@@ -297,12 +297,14 @@ def test_a_long_context_is_pooled_and_zooms_to_single_tokens(app, visit, request
 
 def test_a_phone_in_the_dark_and_the_keyboard(app, visit):
     visitor = visit(app.url, viewport={"width": 375, "height": 700}, color_scheme="dark")
+    expect(visitor["#generate"]).to_be_in_viewport(ratio=0.99)
     for _ in range(40):
         visitor.page.keyboard.press("Tab")
         if visitor.page.evaluate("document.activeElement.id") == "generate":
             break
     visitor.page.keyboard.press("Enter")
     assert visitor.finish()[0] == "done"
+    expect(visitor["#lane-0 .kv-mask"]).to_be_in_viewport(ratio=0.99)
     visitor.page.keyboard.press("Shift+Tab")
     visitor.page.keyboard.press("ArrowLeft")
     expect(visitor["#cost"]).to_contain_text("no second prefill")
@@ -310,6 +312,9 @@ def test_a_phone_in_the_dark_and_the_keyboard(app, visit):
     visitor["#lane-3 .kv-mask"].scroll_into_view_if_needed()
     for selector in ("#lane-3 .kv-mask", "#ratio", "#stop"):
         expect(visitor[selector]).to_be_in_viewport(ratio=0.99)
+    scrolled = visitor.page.evaluate("scrollY")
+    visitor.page.keyboard.press("Tab")
+    assert visitor.page.evaluate("scrollY") == scrolled
     for name in ("lane-options", "evidence", "budgets", "thinking", "calculator", "share"):
         visitor.unfold(name)
     assert visitor.page.evaluate("document.documentElement.scrollWidth") <= 375

@@ -1,7 +1,7 @@
 // The words around the maps: their legend, what they show, what the run cost, and the tooltip.
 
 import { fill, h, size, whole } from "./dom.js";
-import { KEYS } from "./maps.js";
+import { KEYS, dragZooms } from "./maps.js";
 import { VIRIDIS, theme } from "./plot.js";
 
 export function legend(run) {
@@ -20,7 +20,7 @@ export function caption(run, slice) {
   const attention = !run.lanes[0].tokens[0]?.attention ? "This report holds no attention."
     : slice?.heads ? `Attention is that of layer ${slice.layer}, ${heads()}.`
     : `Attention is the mean of all layers and heads${slice?.gone ? "; single layers are not held for this run" : ""}.`;
-  return `${attention} Drag across a map to zoom. In an answer, orange is drift and ▸ the first departure from the full cache.`;
+  return `${attention} ${dragZooms() ? "Drag across a map" : "Type positions"} to zoom. In an answer, orange is drift and ▸ the first departure from the full cache.`;
 }
 
 export function cost(run) {

@@ -14,6 +14,7 @@ function bins([first, stop], most) {
 }
 
 const binStart = (centre, step) => Math.round(centre - (step - 1) / 2);
+export const dragZooms = () => !matchMedia("(pointer: coarse)").matches; // a finger must scroll the page
 const span = ([first, stop]) => [first - 0.5, stop - 0.5];
 const columnsOf = (lane, view, width) => bins(view.positions ?? [0, lane.run.extent.positions], width - MARGIN.l - MARGIN.r);
 
@@ -44,7 +45,7 @@ function heatmap(z, columns, more) {
 
 function frame(columns, yaxis, height, bottom) {
   const xaxis = axis(bottom ? "position" : "", { range: span([columns.first, columns.stop]), showgrid: false, showticklabels: bottom, tickformat: ",d" });
-  const dragmode = matchMedia("(pointer: coarse)").matches ? false : "zoom"; // a finger must scroll the page
+  const dragmode = dragZooms() && "zoom";
   return { height, margin: { ...MARGIN, b: bottom ? 32 : 4 }, xaxis, yaxis: { ...yaxis, showgrid: false, tickformat: "d" }, dragmode };
 }
 

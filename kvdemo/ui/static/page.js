@@ -17,6 +17,7 @@ import { sharePanel } from "./share.js";
 import { sweepPanel } from "./sweep.js";
 import { thinkingPanel } from "./thinking.js";
 
+const ANSWERS_IN_SIGHT = 320; // pixels of the board, or Generate scrolls to it
 const plotly = new Promise((onload, onerror) => document.head.append(h("script", { src: new URL("plotly.min.js", import.meta.url), onload, onerror })));
 
 async function slot(name) {
@@ -87,7 +88,11 @@ export async function mount({ server: gradio, settings, submit, push, read }) {
     note: (names, values) => form.note(names, values),
     values: (names) => form.outgoing(names),
     example: chooseExample,
-    generate: (names, values) => (form.note(names, values), generate()),
+    generate(names, values) {
+      form.note(names, values);
+      if (slots[1].getBoundingClientRect().top > innerHeight - ANSWERS_IN_SIGHT) showBoard();
+      return generate();
+    },
     stop: () => server.stop(),
   };
   window.kvdemo = bridge;
