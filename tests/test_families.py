@@ -94,3 +94,10 @@ def test_bfloat16_stays_near_float32_in_half_the_bytes(name, tiny, folder):
     assert narrow.lanes[0].cache_bytes * 2 == wide.lanes[0].cache_bytes
     for lane in narrow.lanes:
         assert lane.logprobs == pytest.approx(wide.lanes[0].logprobs, abs=0.3)
+
+
+def test_the_device_and_dtype_may_be_torch_objects(folder):
+    decoder = kvdemo.load_model(folder("llama-wide"), torch.device("cpu"), torch.bfloat16).decoder
+    assert (decoder.device.type, decoder.dtype) == ("cpu", torch.bfloat16)
+    with pytest.raises(kvdemo.RequestError, match="not 'int8'"):
+        kvdemo.load_model(folder("llama-wide"), dtype=torch.int8)

@@ -40,14 +40,15 @@ class Model:
         return self.decoder.geometry
 
 
-def placement(device: str | None = None, dtype: str | None = None) -> tuple[torch.device, torch.dtype]:
+def placement(
+    device: str | torch.device | None = None, dtype: str | torch.dtype | None = None
+) -> tuple[torch.device, torch.dtype]:
     """bfloat16 on CUDA and float32 on a CPU, unless the arguments or the environment say otherwise."""
-    name = device or os.environ.get("KVDEMO_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
+    name = str(device or os.environ.get("KVDEMO_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu"))
     if name.partition(":")[0] not in ("cpu", "cuda") or (name != "cpu" and not torch.cuda.is_available()):
         raise RequestError(f"The device {brief(name)} is not available. Use cpu, or cuda on a machine with a GPU.")
-    dtype = (
-        dtype or os.environ.get("KVDEMO_DTYPE") or ("bfloat16" if name != "cpu" and torch.version.cuda else "float32")
-    )
+    usual = "bfloat16" if name != "cpu" and torch.version.cuda else "float32"
+    dtype = str(dtype or os.environ.get("KVDEMO_DTYPE") or usual).removeprefix("torch.")
     if dtype not in DTYPES:
         raise RequestError(f"The dtype must be one of {', '.join(DTYPES)}, not {brief(dtype)}.")
     return torch.device(name), DTYPES[dtype]
@@ -67,7 +68,10 @@ def read_family(name: str) -> dict[str, Any]:
 
 
 def load_model(
-    name: str | os.PathLike[str], device: str | None = None, dtype: str | None = None, notify: hub.Notify | None = None
+    name: str | os.PathLike[str],
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    notify: hub.Notify | None = None,
 ) -> Model:
     """Load a Hub id or a folder. `notify(stage, fraction)` hears of progress."""
     name = os.fspath(name)
