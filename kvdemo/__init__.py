@@ -12,6 +12,7 @@ _EXPORTS = {
     "models.model": ("load_model",),
     "request": ("Request", "Lane"),
     "report": ("Report",),
+    "judging.verdict": ("verdict",),
     "events": ("Progress", "Step", "Finished"),
     "errors": ("KVDemoError", "RequestError"),
     "strategies": ("register", "Evicting", "Layer"),

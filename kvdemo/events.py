@@ -24,12 +24,13 @@ class Preview:
 
     rank: NDArray[np.uint16]  # [layer, kv_head, context]
     counts: NDArray[np.uint16]  # [percent, layer, kv_head]
-    cache_bytes: list[int]  # [percent]
+    sizes: list[float]  # [percent]
 
 
 @dataclass
 class LaneStart:
     kept: NDArray[np.bool_]  # [layer, kv_head, context]
+    size: float
     preview: Preview | None
     details: dict[str, Any]
     plot: dict[str, Any] | None  # the strategy's own view
@@ -40,8 +41,6 @@ class Started:
     """The context is read and pruned. Sent only to a watcher."""
 
     lanes: list[LaneStart]
-    context_bytes: int
-    full_cache_bytes: int
 
 
 @dataclass

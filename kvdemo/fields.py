@@ -58,6 +58,8 @@ def convert(value: Any, kind: Any, name: str) -> Any:
     inner = without_none(kind)
     if inner is Any or (value is None and inner is not kind):
         return value
+    if inner is not kind and isinstance(value, list | tuple):  # of `str | list[str] | None`, take the list
+        inner = next((member for member in typing.get_args(kind) if typing.get_origin(member) is list), inner)
     origin = typing.get_origin(inner) or inner
     if dataclasses.is_dataclass(origin) and isinstance(origin, type):
         return value if isinstance(value, origin) else build(origin, value, name)

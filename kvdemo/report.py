@@ -7,12 +7,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from kvdemo import fields
 from kvdemo.errors import RequestError
 from kvdemo.files.jsonfile import read_json
 from kvdemo.request import FORMAT, Request, check_format
+from kvdemo.sizes import Mask
 
 Positions = list[list[list[int]]]  # [layer][kv_head], sorted
+
+
+def to_positions(mask: Mask) -> Positions:
+    """A mask as lists. They share their int objects, which on a long context would outweigh a lane's cache."""
+    numbers = np.array(range(mask.shape[2]), dtype=object)
+    return [[numbers[head].tolist() for head in layer] for layer in mask]
+
+
+def to_mask(positions: Positions, length: int) -> Mask:
+    return np.array([[np.isin(np.arange(length), head) for head in layer] for layer in positions])
 
 
 @dataclass(kw_only=True)
@@ -30,6 +43,8 @@ class LaneReport:
     final_kept: Positions
     cache_bytes: int
     index_bytes: int = 0
+    size: float | None = None
+    held_bytes: int | None = None
     pieces: list[str] = field(default_factory=list)
     first_divergence: int | None = None
     attention_lost: list[float] | None = None
@@ -81,7 +96,22 @@ class Report:
         for lane in report.lanes:
             fields.check(lane)
             report._check_lane(lane)
+        report._add_missing_sizes()
         return report
+
+    def _add_missing_sizes(self) -> None:
+        """Reports from before `size` and `held_bytes` hold all that decides them."""
+        context, prompt = len(self.context_ids), len(self.context_ids) + len(self.question_ids)
+        heads = sum(map(len, self.lanes[0].kept))
+        number_bytes = 4 if self.timing.get("dtype") == "float32" else 2
+        bytes_per_channel = 2 * heads * (prompt + self.request.steps - 1) * number_bytes
+        if self.full_cache_bytes <= 0 or not bytes_per_channel or self.full_cache_bytes % bytes_per_channel:
+            return
+        for spec, lane in zip(self.request.lanes, self.lanes, strict=True):
+            if lane.size is None and lane.token_ids:
+                storage = spec.build().storage(self.full_cache_bytes // bytes_per_channel)
+                kept, held = to_mask(lane.kept, context), to_mask(lane.final_kept, prompt + len(lane.token_ids) - 1)
+                lane.size, lane.held_bytes = storage.size_of(kept), storage.held_bytes(kept, held)
 
     def _check_lane(self, lane: LaneReport) -> None:
         count = len(lane.token_ids)

@@ -1,8 +1,9 @@
 """The request: one validated record that the page, the command line and both APIs run."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
@@ -46,6 +47,15 @@ class Lane:
         if strategy.follows_ratio and self.ratio is None and self.budget is None:
             object.__setattr__(self, "ratio", DEFAULT_RATIO)
 
+    @property
+    def title(self) -> str:
+        return self.build().title
+
+    @property
+    def movable(self) -> bool:
+        """Whether the slider and `ratio_changes` set its ratio."""
+        return self.build().follows_ratio and self.ratio is not None and not self.pinned
+
     def build(self) -> "Strategy":
         from kvdemo import strategies  # imports torch: oversized requests are refused before that
 
@@ -75,6 +85,7 @@ class Request:
     context: str = ""
     question: str = ""
     answer_prefix: str = ""
+    expected: str | list[str] | None = None
     question_visible: bool = False
     context_ids: list[int] | None = None
     question_ids: list[int] | None = None
@@ -97,8 +108,14 @@ class Request:
                 object.__setattr__(self, name, os.fspath(getattr(self, name)))
         if isinstance(self.lanes, list | tuple) and not 1 <= len(self.lanes) <= MAX_LANES:
             raise RequestError(f"A request takes 1 to {MAX_LANES} lanes, not {len(self.lanes)}.")
+        if isinstance(self.lanes, list | tuple):
+            object.__setattr__(self, "lanes", [_as_lane(lane, index) for index, lane in enumerate(self.lanes)])
         fields.check(self)
         check_format(self.format)
+        for answer in [self.expected] if isinstance(self.expected, str) else self.expected or []:
+            check_text(answer, "expected answer")
+            if not answer.strip():
+                raise RequestError("An expected answer cannot be blank. Give its words, or leave `expected` out.")
         if not (self.context or self.question or self.context_ids or self.question_ids or self.image):
             raise RequestError("The request has no context and no question. Give at least one.")
         if self.forced_ids is not None and not 1 <= len(self.forced_ids) <= MAX_NEW_TOKENS:
@@ -130,6 +147,26 @@ class Request:
 
     def replace(self, **changes: Any) -> "Request":
         return dataclasses.replace(self, **changes)
+
+    def at_ratio(self, ratio: float) -> "Request":
+        """The same request with the slider at `ratio` from the start."""
+        lanes = [dataclasses.replace(lane, ratio=ratio) if lane.movable else lane for lane in self.lanes]
+        return self.replace(lanes=lanes, ratio_changes=[])
+
+
+@contextlib.contextmanager
+def naming_lane(index: int, name: object) -> Iterator[None]:
+    """Say which lane a refusal is about."""
+    try:
+        yield
+    except RequestError as error:
+        which = f" ({name[:40]})" if isinstance(name, str) and name.isprintable() else ""
+        raise RequestError(f"Lane {index + 1}{which}: {error}") from None
+
+
+def _as_lane(lane: Any, index: int) -> Lane:
+    with naming_lane(index, lane.get("strategy") if isinstance(lane, Mapping) else None):
+        return lane if isinstance(lane, Lane) else fields.build(Lane, lane, "lane")
 
 
 def request_part(data: Any) -> Any:

@@ -4,21 +4,13 @@ The newest positions, since the last multiple of 32, wait in full precision. Eac
 row of key scales that it was quantised with, so an evicted slot is reused without touching its neighbours.
 """
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kvdemo.cache.memory import Memory
 from kvdemo.cache.store import Layout, Span, Store
-
-GROUP = 32
-
-
-def quantised_below(seen: int) -> int:
-    """The first position still in full precision after `seen` tokens."""
-    return seen // GROUP * GROUP
+from kvdemo.sizes import GROUP, quantised_below, value_group
 
 
 class PackedStore(Store):
@@ -26,7 +18,7 @@ class PackedStore(Store):
         super().__init__(layout, memory)
         assert layout.bits
         self.bits, dim = layout.bits, layout.head_dim
-        self.width = dim if dim < GROUP else math.gcd(dim, GROUP)  # channels under one value scale
+        self.width = value_group(dim)
         self.boundary = quantised_below(layout.seen)
         self._first_groups = -(-layout.held.clamp(max=self.boundary) // GROUP)
         self._groups = self._first_groups + layout.end // GROUP - layout.seen // GROUP

@@ -4,11 +4,11 @@ import torch
 
 from kvdemo.cache.lane import measure
 from kvdemo.cache.memory import ALIGN, aligned
-from kvdemo.cache.packed import GROUP
 from kvdemo.cache.store import Layout
 from kvdemo.engine.prompt import Job
 from kvdemo.models.model import Model
 from kvdemo.request import Request
+from kvdemo.sizes import GROUP
 from kvdemo.strategies import Refitting, Strategy
 
 _PADDING = 8 * ALIGN  # each of a store's few tensors starts on a boundary

@@ -1,17 +1,18 @@
 """One lane of a run: its cache or its row of the full cache, and what it has written."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kvdemo.engine.pruned import Pruned
 from kvdemo.events import Token
 from kvdemo.models.text_stream import TextStream
-from kvdemo.report import LaneReport, Positions
+from kvdemo.report import LaneReport, to_positions
 from kvdemo.request import Lane
+from kvdemo.sizes import Storage
 from kvdemo.strategies import Strategy
 
 
@@ -19,6 +20,7 @@ from kvdemo.strategies import Strategy
 class LaneState:
     spec: Lane
     strategy: Strategy
+    storage: Storage
     pruned: Pruned | None  # None for `full`, which is a row of the reference cache
     kept: Tensor  # [layer, kv_head, context]
     text: TextStream
@@ -29,10 +31,13 @@ class LaneState:
     finish: str | None = None
     final_kept: Tensor | None = None
 
-    @property
+    @cached_property
     def movable(self) -> bool:
-        """Whether ratio changes apply."""
-        return self.strategy.follows_ratio and self.spec.ratio is not None and not self.spec.pinned
+        return self.spec.movable
+
+    @cached_property
+    def size(self) -> float:
+        return self.storage.size_of(self.kept.numpy())
 
     @property
     def departed(self) -> bool:
@@ -45,7 +50,7 @@ class LaneState:
 
     def report(self, drift: bool) -> LaneReport:
         assert self.finish and self.final_kept is not None
-        tokens = self.tokens
+        tokens, built = self.tokens, self.pruned.built if self.pruned else self.kept
         return LaneReport(
             strategy=self.strategy.name,
             ratio=self.spec.ratio if self.strategy.follows_ratio or self.spec.options.get("profile") else 0.0,
@@ -54,19 +59,15 @@ class LaneState:
             text="".join(token.text for token in tokens),
             logprobs=[token.logprob for token in tokens],
             kl=[token.kl or 0.0 for token in tokens] if drift else None,
-            kept=positions(self.kept),
-            final_kept=positions(self.final_kept),
+            kept=to_positions(self.kept.numpy()),
+            final_kept=to_positions(self.final_kept.numpy()),
             cache_bytes=tokens[-1].cache_bytes,
             index_bytes=self.pruned.cache.index_bytes if self.pruned else 0,
+            size=self.size,
+            held_bytes=self.storage.held_bytes(built.numpy(), self.final_kept.numpy()),
             pieces=[token.text for token in tokens],
             first_divergence=next((index for index, token in enumerate(tokens) if token.departs), None),
             attention_lost=[token.attention_lost or 0.0 for token in tokens] if drift else None,
             finish=self.finish,
             details=self.details,
         )
-
-
-def positions(mask: Tensor) -> Positions:
-    """A mask as lists. They share their int objects, which on a long context would outweigh a lane's cache."""
-    numbers = np.array(range(mask.shape[2]), dtype=object)
-    return [[numbers[head].tolist() for head in layer] for layer in mask.numpy()]

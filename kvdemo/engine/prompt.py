@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from kvdemo.errors import RequestError
 from kvdemo.files.picture import read_picture
 from kvdemo.limits import MAX_TOKENS
+from kvdemo.models.catalogue import VISION_MODEL
 from kvdemo.models.model import Model
 from kvdemo.models.tokenizer import Template, Tokenizer
 from kvdemo.models.vision import Picture
-from kvdemo.request import Request
+from kvdemo.request import Request, naming_lane
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,10 @@ def prepare(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Job
             f"Too many tokens: {prompt.length} in the prompt and {request.steps} new ones make {total}, "
             f"and {whose} is {limit}. Shorten the context or ask for fewer new tokens."
         )
-    for lane in request.lanes:
-        lane.build().check(model.geometry, len(prompt.context), model.max_positions, model.decoder.rotary is not None)
+    rotary = model.decoder.rotary is not None
+    for index, lane in enumerate(request.lanes):
+        with naming_lane(index, lane.title):
+            lane.build().check(model.geometry, len(prompt.context), model.max_positions, rotary)
     return Job(request, prompt)
 
 
@@ -99,7 +102,8 @@ def encode(model: Model, request: Request) -> Prompt:
 def _template(model: Model, request: Request) -> tuple[Template, Picture | None]:
     if request.image and not model.vision:
         raise RequestError(
-            f"{model.name} is a text model and cannot read a picture. Choose a vision model, or remove it."
+            f"{model.name} is a text model and cannot read a picture. "
+            f"Remove the picture, or choose a vision model such as {VISION_MODEL}."
         )
     if model.vision:
         return model.vision.template(read_picture(request.image) if request.image else None)

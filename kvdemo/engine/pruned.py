@@ -1,10 +1,12 @@
 """A strategy driving a lane's cache: the first pruning, eviction while decoding, and changes of ratio."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvdemo.cache.lane import ABSENT, FREE, LaneCache, evict, measure
+from kvdemo.cache.lane import ABSENT, FREE, LaneCache, evict
 from kvdemo.cache.memory import Memory
 from kvdemo.cache.store import Layout
 from kvdemo.engine.prompt import Job
@@ -43,9 +45,12 @@ class Plan:
         dim, bits = decoder.geometry.head_dim, self._strategy.storage_bits
         return Layout(held, capacity, seen, end, dim, decoder.dtype, bits, isinstance(self._strategy, Refitting))
 
-    def cache_bytes(self) -> int:
-        """What the lane would hold if the run began with this plan."""
-        return measure(self.layout(self.counts, self.ranking.n))
+    def size(self) -> float:
+        """The report's `size`, had the run begun with this plan."""
+        storage, n = self._strategy.storage(self._model.geometry.head_dim), self.ranking.n
+        newest = self.ranking.rank[..., storage.boundary(n) :]
+        whole = (newest < self.counts[..., None]).sum(2) if storage.bits else self.counts
+        return storage.size(self.counts.numpy(), whole.numpy(), n)
 
 
 class Pruned:
@@ -69,8 +74,11 @@ class Pruned:
     def plan(self, budget: Budget) -> Plan:
         return Plan(self._model, self._job, self._strategy, self._analysis, budget)
 
-    def prune(self, budget: Budget) -> Tensor:
-        """Build the cache for `budget`, at the start or mid-run. Returns the context's mask."""
+    def prune(self, budget: Budget, check: Callable[[], None] = lambda: None) -> Tensor:
+        """Build the cache for `budget`, at the start or mid-run. Returns the context's mask.
+
+        `check` is called before each layer, and may raise to give the work up.
+        """
         plan = self._plan = self.plan(budget)
         self.removals += 1
         keep, device = plan.keep(), self._memory.device
@@ -86,6 +94,7 @@ class Pruned:
             held = (positions < ABSENT).cpu()
 
         def source(layer: int) -> tuple[Tensor, Tensor, Tensor | None]:
+            check()
             entries = self._analysis.layers[layer]
             if isinstance(self._strategy, Refitting) and self._n:
                 entries = self._strategy.refit(self._analysis, layer, keep[layer], self._model.geometry.scales[layer])
@@ -97,6 +106,7 @@ class Pruned:
 
         self.__dict__.pop("cache", None)  # never hold both
         self._memory.reset()
+        self.built = held  # [layer, kv_head, seen]
         layout = plan.layout(self._held, self.seen)
         self.cache = LaneCache(self._model.geometry, held, layout, source, self._memory, self._record or reads)
         if reads:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from kvdemo.cache.memory import Memory
-from kvdemo.cache.packed import GROUP
 from kvdemo.cache.reference import ReferenceCache
 from kvdemo.engine import forward
 from kvdemo.engine.context import Context, prefill
@@ -30,6 +29,7 @@ from kvdemo.models.model import Model
 from kvdemo.models.text_stream import TextStream, pieces
 from kvdemo.report import Report
 from kvdemo.request import Lane, RatioChange
+from kvdemo.sizes import GROUP
 from kvdemo.strategies import Budget
 
 BLOCK_TOKENS = 512  # rows × tokens in one pass over the question
@@ -41,10 +41,10 @@ class Run:
         model: Model,
         job: Job,
         controls: Controls | None = None,
-        watch: bool = False,
+        watcher: Watcher | None = None,
         context: Context | None = None,
     ) -> None:
-        """`context`, an earlier run's, saves the prefill if it serves. `watch` adds the page's data to the events."""
+        """`context`, an earlier run's, saves the prefill if it serves. A `watcher` adds the page's data to the events."""
         self.model, self.job, self.request = model, job, job.request
         self.controls = controls or Controls()
         self.context = context if context and context.serves(model, job) else None
@@ -53,7 +53,7 @@ class Run:
         self.seen = len(job.prompt.context)
         self.index = 0  # of the next new token
         self._live = controls is not None or bool(self.request.ratio_changes)
-        self._watcher = Watcher(model.geometry, job) if watch else None
+        self._watcher = watcher
         # A captured step must keep its shapes: rows are then neither shared nor dropped.
         self._fixed = forward.capturer(model.decoder.device) is not None
         self._sampler = Sampler(self.request, model.decoder.device)
@@ -89,7 +89,7 @@ class Run:
             self.controls.check()
             self.lanes.append(self._open_lane(spec, context, memory))
         if self._watcher:
-            yield Started([self._watcher.start(lane, context) for lane in self.lanes], context.nbytes, self._full_bytes)
+            yield Started([self._watcher.start(lane, context) for lane in self.lanes])
         self._follow_ratio()
         question, packed = self.job.prompt.question, any(lane.strategy.storage_bits for lane in self.lanes)
         while True:
@@ -116,10 +116,11 @@ class Run:
             part = memory.part(lane_room(self.model, self.job, strategy))
             live = self._live and strategy.follows_ratio
             pruned = Pruned(self.model, self.job, strategy, analysis, part, live, self._watcher is not None)
-            kept = pruned.prune(Budget(spec.ratio or 0.0, spec.budget))
+            kept = pruned.prune(Budget(spec.ratio or 0.0, spec.budget), self.controls.check)
         text = TextStream(self.model.tokenizer, self.job.prompt.question)
         row = 0 if pruned is None or self.request.drift else None
-        return LaneState(spec, strategy, pruned, kept, text, analysis.details, row, spec.ratio)
+        storage = strategy.storage(geometry.head_dim)
+        return LaneState(spec, strategy, storage, pruned, kept, text, analysis.details, row, spec.ratio)
 
     def feed(self) -> Feed:
         """Apply any change of ratio, and say what the next decoding step reads."""

@@ -40,11 +40,12 @@ def decode_attention(codes: NDArray[np.uint8]) -> NDArray[np.float32]:
 
 
 class Watcher:
-    def __init__(self, geometry: Geometry, job: Job) -> None:
-        self._geometry, self._end = geometry, job.end
+    def __init__(self, geometry: Geometry, job: Job, previews: bool = True, detail_bytes: int = DETAIL_BYTES) -> None:
+        """With `previews`, each lane starts with its mask at every ratio. Attention is kept within `detail_bytes`."""
+        self._geometry, self._end, self._previews = geometry, job.end, previews
         per_layer = job.request.steps * len(job.request.lanes) * geometry.layers * job.end
-        self._per_head = per_layer * geometry.kv_heads <= DETAIL_BYTES
-        self._per_layer = per_layer <= DETAIL_BYTES
+        self._per_head = per_layer * geometry.kv_heads <= detail_bytes
+        self._per_layer = per_layer <= detail_bytes
         self._shown: dict[LaneState, Tensor] = {}
         self._removals: dict[LaneState, int] = {}
         self._weights: dict[LaneState, Tensor] = {}
@@ -52,12 +53,12 @@ class Watcher:
     def start(self, lane: LaneState, context: Context) -> LaneStart:
         self._shown[lane] = torch.nn.functional.pad(lane.kept, (0, self._end - lane.kept.shape[2]), value=True)
         ranking, preview = context.analyses[lane.strategy].ranking, None
-        plot = lane.strategy.plot(ranking) if ranking.n else None
-        if lane.pruned and lane.movable and ranking.n:
+        plot = lane.strategy.plot(ranking) if ranking.n and self._previews else None
+        if self._previews and lane.pruned and lane.movable and ranking.n:
             plans = [lane.pruned.plan(Budget(percent / 100)) for percent in range(100)]
             counts = torch.stack([plan.counts for plan in plans]).numpy().astype(np.uint16)
-            preview = Preview(ranking.rank.numpy().astype(np.uint16), counts, [plan.cache_bytes() for plan in plans])
-        return LaneStart(lane.kept.numpy(), preview, lane.details, plot)
+            preview = Preview(ranking.rank.numpy().astype(np.uint16), counts, [plan.size() for plan in plans])
+        return LaneStart(lane.kept.numpy(), lane.size, preview, lane.details, plot)
 
     def look(self, lane: LaneState, reference: ReferenceCache | None) -> None:
         """Note the newest token's attention by position, before the pass's evictions take those positions away."""

@@ -2,11 +2,12 @@
 
 import os
 
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Small enough that four lanes stream briskly on a laptop. GPT-2 shows learned positions and Deep-Thinking.
 CPU_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    VISION_MODEL,
     "openai-community/gpt2",
 )
 # None is gated, and all fit one GPU slice together. The examples were checked on SmolLM2-135M, so it stays.
@@ -14,7 +15,7 @@ GPU_MODELS = (
     "Qwen/Qwen2.5-1.5B-Instruct",
     "Qwen/Qwen3-1.7B",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    VISION_MODEL,
     "openai-community/gpt2",
 )
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 from transformers import AutoProcessor
 
@@ -22,7 +22,7 @@ _TOWERS = ("vision_model", "connector", "vision_tower", "multi_modal_projector",
 class Picture:
     pixels: NDArray[np.float32]
     positions: list[int]  # of its tokens in the context, row by row
-    seen: Image.Image  # cropped and scaled as the model gets it, so that the grid lies right
+    seen: Image.Image  # the part that the model gets, in its own proportions
 
     @property
     def side(self) -> int:
@@ -70,20 +70,26 @@ class Vision:
         if closing_ids and ids[-1] == closing_ids[0]:
             ids.pop()
         pixels = inputs["pixel_values"].float().numpy()
-        return Template("", closing, tuple(ids), closing_ids), Picture(pixels, self.find(ids), self._restore(pixels))
+        return Template("", closing, tuple(ids), closing_ids), Picture(
+            pixels, self.find(ids), self._restore(pixels, image)
+        )
 
     def find(self, ids: list[int]) -> list[int]:
         """The positions that stand for a picture's patches."""
         return [position for position, token in enumerate(ids) if token == self._token]
 
-    def _restore(self, pixels: NDArray[np.float32]) -> Image.Image:
+    def _restore(self, pixels: NDArray[np.float32], original: Image.Image) -> Image.Image:
         settings = self.processor.image_processor
         array = pixels.reshape(pixels.shape[-3:]).transpose(1, 2, 0)
         if settings.do_normalize:
             array = array * np.array(settings.image_std) + np.array(settings.image_mean)
         if settings.do_rescale:
             array = array / settings.rescale_factor
-        return Image.fromarray(array.round().clip(0, 255).astype(np.uint8))
+        seen = Image.fromarray(array.round().clip(0, 255).astype(np.uint8))
+        if getattr(settings, "do_center_crop", False):
+            return seen
+        # The whole picture was stretched to a square. Stretched back, the grid of patches still lies right.
+        return seen.resize(ImageOps.contain(original, seen.size).size)
 
     def embed(self, picture: Picture, decoder: Decoder) -> Tensor:
         """[patch, hidden]."""

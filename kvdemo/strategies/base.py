@@ -9,6 +9,7 @@ from torch import Tensor
 from kvdemo import fields
 from kvdemo.fields import option
 from kvdemo.geometry import Geometry
+from kvdemo.sizes import Storage
 from kvdemo.strategies.budget import Budget, Ranking
 from kvdemo.strategies.layer import Layer
 
@@ -81,6 +82,9 @@ class Strategy:
     @property
     def storage_bits(self) -> int | None:
         return None
+
+    def storage(self, head_dim: int) -> Storage:
+        return Storage(head_dim, self.storage_bits, biased=isinstance(self, Refitting))
 
     def check(self, geometry: Geometry, n: int, limit: int, rotary: bool) -> None:
         """Refuse, before any work, a context of n tokens on a model with `limit` positions."""
