@@ -1,0 +1,1 @@
+"""The verdict on a report: which lanes kept the answer. It needs no model."""

@@ -1,0 +1,47 @@
+"""A verdict as plain data. Every field is described in docs/verdict.md."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Basis = Literal["expected", "full cache", "none"]
+Outcome = Literal["kept", "lost", "unsure", "reference"]
+Caveat = Literal[
+    "forced",
+    "answer in prefix",
+    "no reference",
+    "stopped",
+    "open-ended",
+    "cut off",
+    "no answer",
+    "full cache wrong",
+    "unsupported",
+    "ratio moved",
+    "sampled",
+]
+
+
+@dataclass
+class Place:
+    """Where the context holds the answer."""
+
+    start: int  # token positions, half-open
+    stop: int
+    text: str
+
+
+@dataclass
+class LaneVerdict:
+    name: str
+    outcome: Outcome
+    size: float | None
+    place_kept: float | None  # the share of the entries at the place that the lane held for answering
+
+
+@dataclass
+class Verdict:
+    text: str
+    basis: Basis
+    caveat: Caveat | None
+    lanes: list[LaneVerdict]
+    best: int | None  # the smallest lane, other than the full cache, that kept the answer
+    place: Place | None

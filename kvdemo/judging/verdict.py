@@ -1,0 +1,57 @@
+"""The one judgement of a report that the page, the command line, the sweep and the exports all show."""
+
+from collections.abc import Mapping
+
+from kvdemo.judging.locating import share_held
+from kvdemo.judging.names import lane_names
+from kvdemo.judging.records import Caveat, LaneVerdict, Verdict
+from kvdemo.judging.reference import Judge, Reference
+from kvdemo.judging.wording import NOTHING_TO_JUDGE, verdict_text
+from kvdemo.report import Report
+
+
+def verdict(report: Report) -> Verdict:
+    """Which lanes kept the answer, and which of those is smallest. See docs/verdict.md."""
+    judge = Judge(report)
+    reference, place = judge.reference, judge.reference.place
+    lanes = [
+        LaneVerdict(name, judge.outcome(lane), lane.size, share_held(lane, place) if place else None)
+        for name, lane in zip(lane_names(report.request.lanes), report.lanes, strict=True)
+    ]
+    compressed = {index: lane for index, lane in enumerate(lanes) if report.lanes[index].strategy != "full"}
+    caveat = _caveat(report, reference, lanes)
+    text = verdict_text(list(compressed.values()), caveat, place)
+    return Verdict(text, reference.basis, caveat, lanes, smallest_keeper(compressed), place)
+
+
+def smallest_keeper(lanes: Mapping[int, LaneVerdict]) -> int | None:
+    """The index of the smallest lane that kept the answer. Of equals, the first."""
+    sizes = {index: lane.size for index, lane in lanes.items() if lane.outcome == "kept" and lane.size is not None}
+    return min(sizes, key=sizes.__getitem__, default=None)
+
+
+def _caveat(report: Report, reference: Reference, lanes: list[LaneVerdict]) -> Caveat | None:
+    """The one that matters most."""
+    results = list(zip(report.lanes, (lane.outcome for lane in lanes), strict=True))
+    if reference.caveat in NOTHING_TO_JUDGE:
+        return reference.caveat
+    stopped = [outcome for lane, outcome in results if lane.finish == "stopped"]
+    if "unsure" in stopped or (stopped and reference.caveat):
+        return "stopped"
+    if reference.caveat:
+        return reference.caveat
+    if any(lane.strategy == "full" and outcome == "lost" for lane, outcome in results):
+        return "full cache wrong"
+    if _ratio_moved(report):
+        return "ratio moved"
+    if stopped:
+        return "stopped"
+    return "sampled" if report.request.temperature > 0 else None
+
+
+def _ratio_moved(report: Report) -> bool:
+    return any(
+        change.step < len(lane.token_ids) and change.ratio != spec.ratio and spec.movable
+        for change in report.request.ratio_changes
+        for spec, lane in zip(report.request.lanes, report.lanes, strict=True)
+    )
