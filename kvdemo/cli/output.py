@@ -2,14 +2,19 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from tqdm import tqdm
 
 from kvdemo.events import Progress, Step
+from kvdemo.judging.verdict import verdict
 from kvdemo.report import Report
 
+if TYPE_CHECKING:
+    from kvdemo.studies.sweep import Sweep
+
 T = TypeVar("T")
+SIZE_NOTE = "Size is the compressed context's share of the full 16-bit cache. Held is all that a lane holds at the end."
 
 
 def note(text: str, fraction: float = 0) -> None:
@@ -44,22 +49,47 @@ def printable(text: str) -> str:
 
 
 def report_table(report: Report) -> str:
+    judged = verdict(report)
+    header = ["strategy", "removed", "size", "held", "drift", "attention lost", "departs at", "outcome", "answer"]
     rows = [
         [
             lane.strategy,
             f"{lane.achieved_ratio:.1%}",
-            f"{lane.cache_bytes / 1e6:.2f} MB",
+            *_size_cells(lane.size, lane.held_bytes),
             "" if lane.drift is None else f"{lane.drift:.3f}",
             f"{sum(lane.attention_lost) / len(lane.attention_lost):.1%}" if lane.attention_lost else "",
             "" if lane.first_divergence is None else f"token {lane.first_divergence + 1}",
+            judgement.outcome,
             printable(lane.text),
         ]
-        for lane in report.lanes
+        for lane, judgement in zip(report.lanes, judged.lanes, strict=True)
     ]
     timing = report.timing
     step = f", then {timing['step_ms']:.0f} ms a step for all lanes together" if timing["step_ms"] else ""
     return (
-        f"{table(['strategy', 'removed', 'cache', 'drift', 'attention lost', 'departs at', 'answer'], rows)}\n\n"
+        f"{table(header, rows)}\n\n{SIZE_NOTE}\n"
         f"{len(report.context_ids):,} context tokens. First token after {timing['first_token_s']:.2f} s{step} "
-        f"({timing['device']}, {timing['dtype']}, {timing['mode']})."
+        f"({timing['device']}, {timing['dtype']}, {timing['mode']}).\n\n{printable(judged.text)}"
     )
+
+
+def sweep_table(sweep: "Sweep") -> str:
+    from kvdemo.studies.sweep import describe  # imports torch, which a refused request should not wait for
+
+    header = ["lane", "size", "held", "drift", "perplexity", "outcome", "answer"]
+    rows = [
+        [
+            describe(point.lane),
+            *_size_cells(point.size, point.held_bytes),
+            f"{point.drift:.3f}",
+            f"{point.perplexity:.2f}",
+            point.outcome,
+            printable(point.text),
+        ]
+        for point in [sweep.full, *sorted(sweep.points, key=lambda point: point.lane.strategy)]
+    ]
+    return f"{table(header, rows)}\n\n{SIZE_NOTE}\n\n{printable(sweep.recommendation or '')}"
+
+
+def _size_cells(size: float | None, held_bytes: int | None) -> list[str]:
+    return ["" if size is None else f"{size:.1%}", "" if held_bytes is None else f"{held_bytes / 1e6:.2f} MB"]

@@ -10,8 +10,9 @@ from typing import Any
 from kvdemo import fields
 from kvdemo.cli import output
 from kvdemo.errors import KVDemoError, RequestError, brief
+from kvdemo.files.document import read_document
 from kvdemo.files.jsonfile import numbered_lines, parse_json, parse_values
-from kvdemo.files.text import parse_document, read_bytes, read_text
+from kvdemo.files.text import read_bytes, read_text
 from kvdemo.report import Report
 from kvdemo.request import DEFAULT_STRATEGIES, Request, request_part
 
@@ -22,7 +23,7 @@ _SWITCHES = ("question_visible", "ignore_eos", "drift")
 
 def add_commands(commands: Any) -> None:
     run = commands.add_parser("run", help="run a request, or a JSON-lines file of them")
-    sweep = commands.add_parser("sweep", help="find the smallest cache that still gives the full cache's answer")
+    sweep = commands.add_parser("sweep", help="find the smallest cache that keeps the answer")
     for parser, handler in ((run, run_command), (sweep, sweep_command)):
         parser.set_defaults(handler=handler)
         parser.add_argument("file", nargs="?", help="a request or a saved report; - reads standard input")
@@ -30,7 +31,8 @@ def add_commands(commands: Any) -> None:
         group = parser.add_argument_group("request fields, which override the file's")
         for name in _TEXTS:
             group.add_argument(f"--{name.replace('_', '-')}")
-        group.add_argument("--context-file", help="text, Markdown or PDF")
+        group.add_argument("--context-file", help="text, Markdown, PDF, Word, RTF or HTML")
+        group.add_argument("--expected", action="append", help="the right answer; repeat if several will do")
         group.add_argument("--strategy", action="append", help="a lane: NAME or NAME:option=value,…; repeat for more")
         group.add_argument("--ratio", help="the share removed, such as 0.5 or 50%%")
         for name, kind in _NUMBERS.items():
@@ -60,13 +62,20 @@ def parse_lanes(text: str) -> list[dict[str, Any]]:
     return [lane]
 
 
+def read_context_file(arguments: argparse.Namespace) -> None:
+    """Put the file's text in place of `--context`, once for all the requests of a command."""
+    if arguments.context_file:
+        document = read_document(read_bytes(arguments.context_file), arguments.context_file)
+        for warning in document.warnings:
+            output.note(f"kvdemo: {output.printable(warning)}")
+        arguments.context = document.text
+
+
 def with_flags(data: Any, arguments: argparse.Namespace) -> Request:
     data = request_part(data)
     if not isinstance(data, Mapping):
         return Request.from_dict(data)
-    given = {name: getattr(arguments, name) for name in (*_TEXTS, *_NUMBERS, *_SWITCHES)}
-    if arguments.context_file:
-        given["context"] = parse_document(read_bytes(arguments.context_file), arguments.context_file)
+    given = {name: getattr(arguments, name) for name in (*_TEXTS, *_NUMBERS, *_SWITCHES, "expected")}
     data = {**data, **{name: value for name, value in given.items() if value is not None}}
     ratio = None if arguments.ratio is None else fields.parse_ratio(arguments.ratio)
     if arguments.strategy or (ratio is not None and "lanes" not in data):
@@ -81,6 +90,7 @@ def with_flags(data: Any, arguments: argparse.Namespace) -> Request:
 
 
 def run_command(arguments: argparse.Namespace) -> int:
+    read_context_file(arguments)
     text = read_text(arguments.file) if arguments.file else "{}"
     if (
         str(arguments.file).lower().endswith((".jsonl", ".ndjson"))
@@ -147,27 +157,18 @@ def _results(lines: dict[int, str], arguments: argparse.Namespace) -> Iterator[t
 
 
 def sweep_command(arguments: argparse.Namespace) -> None:
+    read_context_file(arguments)
     request = with_flags(parse_json(read_text(arguments.file), arguments.file) if arguments.file else {}, arguments)
     from kvdemo.engine.api import shelf
     from kvdemo.engine.controls import Controls
     from kvdemo.engine.prompt import prepare
-    from kvdemo.studies.sweep import Sweep, describe, sweep
+    from kvdemo.studies.sweep import Sweep, sweep, sweep_lanes
 
+    sweep_lanes(request.lanes)  # refuses before the model is loaded
     model = shelf.get(request.model)
     *_, result = output.follow(sweep(model, prepare(model, request), Controls()), request.steps)
     assert isinstance(result, Sweep)
-    rows = [
-        [
-            describe(p.lane),
-            f"{p.cache_bytes / 1e6:.2f} MB",
-            f"{p.drift:.3f}",
-            f"{p.perplexity:.2f}",
-            "yes" * p.same_answer,
-        ]
-        for p in [result.full, *sorted(result.points, key=lambda point: point.lane.strategy)]
-    ]
-    table = output.table(["lane", "cache", "drift", "perplexity", "same answer"], rows)
-    print(json.dumps(fields.plain(result)) if arguments.json else f"{table}\n\n{result.recommendation}")
+    print(json.dumps(fields.plain(result)) if arguments.json else output.sweep_table(result))
 
 
 def list_command(arguments: argparse.Namespace) -> None:

@@ -1,13 +1,24 @@
 """The one judgement of a report that the page, the command line, the sweep and the exports all show."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
 from kvdemo.judging.locating import share_held
 from kvdemo.judging.names import lane_names
-from kvdemo.judging.records import Caveat, LaneVerdict, Verdict
+from kvdemo.judging.records import Caveat, LaneVerdict, Outcome, Verdict
 from kvdemo.judging.reference import Judge, Reference
 from kvdemo.judging.wording import NOTHING_TO_JUDGE, verdict_text
 from kvdemo.report import Report
+
+
+class Judged(Protocol):
+    """A lane of a verdict, or a point of a sweep."""
+
+    @property
+    def outcome(self) -> Outcome: ...
+
+    @property
+    def size(self) -> float | None: ...
 
 
 def verdict(report: Report) -> Verdict:
@@ -24,7 +35,7 @@ def verdict(report: Report) -> Verdict:
     return Verdict(text, reference.basis, caveat, lanes, smallest_keeper(compressed), place)
 
 
-def smallest_keeper(lanes: Mapping[int, LaneVerdict]) -> int | None:
+def smallest_keeper(lanes: Mapping[int, Judged]) -> int | None:
     """The index of the smallest lane that kept the answer. Of equals, the first."""
     sizes = {index: lane.size for index, lane in lanes.items() if lane.outcome == "kept" and lane.size is not None}
     return min(sizes, key=sizes.__getitem__, default=None)

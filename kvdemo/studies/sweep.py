@@ -1,4 +1,4 @@
-"""Drift, perplexity and bytes against ratio, for one prompt, with the full cache's answer forced."""
+"""One prompt answered by each strategy at each ratio, and the smallest cache that keeps the answer."""
 
 import math
 from collections.abc import Iterator
@@ -6,25 +6,36 @@ from dataclasses import dataclass, replace
 
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.prompt import Job
+from kvdemo.errors import RequestError
 from kvdemo.events import Progress
+from kvdemo.judging.records import Caveat, Outcome
+from kvdemo.judging.verdict import smallest_keeper, verdict
+from kvdemo.judging.wording import CAVEATS, ONLY_WORDING_TO_JUDGE, share_of_memory
 from kvdemo.models.model import Model
-from kvdemo.report import LaneReport
+from kvdemo.report import LaneReport, Report
 from kvdemo.request import Lane
 from kvdemo.strategies.base import BITS
 from kvdemo.studies.shared_context import SharedContext, in_groups
 
 RATIOS = (0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 LANES_AT_ONCE = 8
+GREEDY = {"temperature": 0, "ratio_changes": [], "forced_ids": None, "drift": True}
 
 
 @dataclass
 class Point:
+    """Every field is described in docs/verdict.md."""
+
     lane: Lane
     achieved_ratio: float
-    drift: float
-    perplexity: float  # of the full cache's answer
+    drift: float  # this and the next two are measured with the full cache's answer forced
+    perplexity: float
     cache_bytes: int
-    same_answer: bool  # greedy decoding would write the full cache's answer, token for token
+    same_answer: bool  # greedy decoding writes the full cache's answer, token for token
+    text: str  # this and the rest are as a plain run of the lane gives them
+    size: float
+    held_bytes: int
+    outcome: Outcome
 
 
 @dataclass
@@ -34,11 +45,14 @@ class Sweep:
     points: list[Point]
     fraction: float
     recommendation: str | None = None  # set in the last one
+    best: int | None = None  # the recommended point, by its index; set in the last one
 
 
 def sweep_lanes(lanes: list[Lane], ratios: tuple[float, ...] = RATIOS) -> list[Lane]:
     """Each distinct strategy at each ratio. KIVI has none, and is swept over its bits."""
     distinct = {lane.build(): lane for lane in lanes if lane.strategy != "full"}
+    if not distinct:
+        raise RequestError("There is no strategy to sweep. Add a lane other than the full cache.")
     moving = [lane for strategy, lane in distinct.items() if strategy.follows_ratio]
     fixed = [lane for strategy, lane in distinct.items() if not strategy.follows_ratio and lane.strategy != "kivi"]
     if any(lane.strategy == "kivi" for lane in lanes):
@@ -51,23 +65,47 @@ def sweep(model: Model, job: Job, controls: Controls, ratios: tuple[float, ...] 
     lanes = sweep_lanes(job.request.lanes, ratios)
     shared = SharedContext(model, job, lanes, controls)
     yield from shared.read()
-    settings = {"temperature": 0, "ratio_changes": [], "drift": True}
-    answer = shared.run([Lane("full")], **settings).lanes[0]
-    forced = {**settings, "forced_ids": answer.token_ids}
-    full = _point(Lane("full"), answer)
+    baseline = shared.run([Lane("full")], **GREEDY)
+    answer, judged = baseline.lanes[0], verdict(baseline)
+    full = _point(Lane("full"), answer, answer, judged.lanes[0].outcome)
     # A forced run reserves room for the answer alone; count the full cache likewise.
     full.cache_bytes = model.geometry.cache_bytes(job.prompt.length + len(answer.token_ids) - 1, model.decoder.dtype)
     points: list[Point] = []
     for group in in_groups(lanes, LANES_AT_ONCE):
         yield Sweep(answer.text, full, points, len(points) / len(lanes))
-        points = points + list(map(_point, group, shared.run(group, **forced).lanes))
-    yield Sweep(answer.text, full, points, 1.0, recommend(full, points))
+        points = points + _measure(shared, baseline, group)
+    best = smallest_keeper({index: point for index, point in enumerate(points) if point.size < 1})
+    yield Sweep(answer.text, full, points, 1.0, _advice(points, best, judged.caveat), best)
 
 
-def _point(lane: Lane, result: LaneReport) -> Point:
-    perplexity = math.exp(min(700.0, -sum(result.logprobs) / len(result.logprobs)))
-    same = result.first_divergence is None
-    return Point(lane, result.achieved_ratio, result.drift or 0.0, perplexity, result.cache_bytes, same)
+def _measure(shared: SharedContext, baseline: Report, lanes: list[Lane]) -> list[Point]:
+    """Force the full cache's answer on the lanes, then let those that would have left it answer freely."""
+    full = baseline.lanes[0]
+    forced = shared.run(lanes, **GREEDY | {"forced_ids": full.token_ids}).lanes
+    free = [replace(result, finish=full.finish) for result in forced]
+    if departing := [index for index, result in enumerate(forced) if result.first_divergence is not None]:
+        rerun = shared.run([lanes[index] for index in departing], **GREEDY | {"drift": False})
+        for index, result in zip(departing, rerun.lanes, strict=True):
+            free[index] = result
+    request = baseline.request.replace(lanes=[Lane("full"), *lanes])
+    judged = verdict(replace(baseline, request=request, lanes=[full, *free]))
+    return list(map(_point, lanes, forced, free, [lane.outcome for lane in judged.lanes[1:]]))
+
+
+def _point(lane: Lane, forced: LaneReport, free: LaneReport, outcome: Outcome) -> Point:
+    assert free.size is not None and free.held_bytes is not None
+    return Point(
+        lane=lane,
+        achieved_ratio=forced.achieved_ratio,
+        drift=forced.drift or 0.0,
+        perplexity=math.exp(min(700.0, -sum(forced.logprobs) / len(forced.logprobs))),
+        cache_bytes=forced.cache_bytes,
+        same_answer=forced.first_divergence is None,
+        text=free.text,
+        size=free.size,
+        held_bytes=free.held_bytes,
+        outcome=outcome,
+    )
 
 
 def describe(lane: Lane) -> str:
@@ -77,12 +115,20 @@ def describe(lane: Lane) -> str:
     return strategy.title + (" with " + " and ".join(parts) if parts else "")
 
 
-def recommend(full: Point, points: list[Point]) -> str:
-    good = [point for point in points if point.same_answer and point.cache_bytes < full.cache_bytes]
-    if not good:
-        return "Keep the full cache: no smaller one in this sweep gives its answer to this prompt word for word."
-    best = min(good, key=lambda point: (point.cache_bytes, point.drift))
-    return (
-        f"Use {describe(best.lane)}: at {best.cache_bytes / 1e6:.1f} MB against {full.cache_bytes / 1e6:.1f} MB, "
-        "it is the smallest cache in this sweep that still gives the full cache's answer to this prompt."
-    )
+def _advice(points: list[Point], best: int | None, caveat: Caveat | None) -> str:
+    sentences = [CAVEATS[caveat]] if caveat else []
+    if caveat == "answer in prefix":
+        return sentences[0]
+    by_wording = caveat in ONLY_WORDING_TO_JUDGE
+    passes = "writes the full cache's very text" if by_wording else "keeps the answer"
+    if best is not None:
+        lane, share = describe(points[best].lane), share_of_memory(points[best].size)
+        sentences.append(f"Use {lane}: at {share}, it is the smallest cache in this sweep that {passes}.")
+    elif caveat:  # the full cache is then no safe advice either
+        sentences.append(f"No smaller cache in this sweep {passes}.")
+    else:
+        sentences.append(f"Keep the full cache: no smaller one in this sweep surely {passes}.")
+    limit = 1 if best is None else points[best].size
+    if not by_wording and (unsure := sum(point.outcome == "unsure" and point.size < limit for point in points)):
+        sentences.append(f"The verdict is unsure about {unsure} smaller {'one' if unsure == 1 else 'ones'}.")
+    return " ".join(sentences)
