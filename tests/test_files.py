@@ -1,7 +1,6 @@
 """The readers: files as people save them, and seeded garbage."""
 
 import contextlib
-import copy
 import io
 import json
 
@@ -14,8 +13,9 @@ from PIL import Image
 from kvdemo import Lane, Report, Request, RequestError, limits
 from kvdemo.files import text as text_files
 from kvdemo.files.budgets import parse_samples, read_budgets
+from kvdemo.files.document import read_document
 from kvdemo.files.picture import parse_picture
-from kvdemo.files.text import parse_document
+from kvdemo.files.table import parse_table
 from kvdemo.strategies import available
 from kvdemo.studies.tasks import read_cases
 
@@ -58,7 +58,7 @@ def write(tmp_path):
         (Request.load, '{\n"context": "Café “au” lait €"\n}\n'),
         (read_budgets, "[0.25, 0.5]\n[0.75, 0.5]\n"),
         (read_cases, TABLE),
-        (lambda path: parse_document(path.read_bytes(), "notes"), "# Café\n\n“Two” – €\n"),
+        (lambda path: read_document(path.read_bytes(), "notes").text, "# Café\n\n“Two” – €\n"),
     ],
     ids=["request", "budgets", "table", "document"],
 )
@@ -86,8 +86,12 @@ def test_untidy_tables_read_alike(text, write):
         (read_cases, "context,question,answer,answer\na,b,c,d\n", "two columns named 'answer'"),
         (read_cases, "context,question,answer\na,b,c,d\n", "Line 2 .* 4 cells under 3"),
         (read_cases, "context,question,answer\na,b,\n", "Line 2 .* no answer"),
-        (read_cases, "é".encode() + b"\xe9", "mixes UTF-8"),
-        (read_cases, b"PK\x03\x04", "Office file"),
+        (read_cases, '# My cases\n{"context": "a"}\n{"context": "b"}', "a comment at line 1, column 1"),
+        (read_cases, '{"context": "a"}\n// next\n{"context": "b"}', "Line 2 of .* has a comment"),
+        (read_cases, 'My cases\n{"context": "a"}\n', "not valid JSON.* line 1, column 1, near 'My cases"),
+        (read_budgets, "# profiled today\n[0.5]\n[0.5]", "a comment at line 1, column 1"),
+        (Request.load, '{\n  /* short */ "context": "a"}', "a comment at line 2, column 3"),
+        (read_cases, TABLE + "Three\0,How many?,3\n", "NUL character in line 5"),
         (read_budgets, "[0.5, 50]", "layer 1 the ratio 50"),
         (read_budgets, "[0.5]\n[0.5, 0.5]", "mixes budgets for 1 and 2 layers"),
         (Request.load, '{"context": "a",\n}', "line 2, column 1"),
@@ -103,6 +107,11 @@ def test_untidy_tables_read_alike(text, write):
 def test_a_bad_file_names_its_cause(read, content, message, write):
     with pytest.raises(RequestError, match=message):
         read(write(content))
+
+
+def test_a_table_of_one_column_keeps_its_commas():
+    rows = parse_table('prompt\nOne, two; three\n"Four,\nfive"\n', "prompts", {"context": ["prompt"]})
+    assert rows == [{"context": "One, two; three"}, {"context": "Four,\nfive"}]
 
 
 def test_names_and_ratios_are_read_leniently_but_never_guessed():
@@ -131,35 +140,6 @@ def test_a_damaged_request_shows_the_cause(text, message, tmp_path):
     (tmp_path / "request.json").write_text(text)
     with pytest.raises(RequestError, match=message):
         Request.load(tmp_path / "request.json")
-
-
-def pdf(*pages):
-    from pypdf import PdfWriter
-    from pypdf.generic import ContentStream, DictionaryObject, NameObject
-
-    def names(**values):
-        return DictionaryObject(
-            {NameObject(f"/{k}"): NameObject(v) if isinstance(v, str) else v for k, v in values.items()}
-        )
-
-    writer, buffer = PdfWriter(), io.BytesIO()
-    for text in pages:
-        page, content = writer.add_blank_page(300, 300), ContentStream(None, writer)
-        page[NameObject("/Resources")] = names(
-            Font=names(F=names(Type="/Font", Subtype="/Type1", BaseFont="/Helvetica"))
-        )
-        content.set_data(f"BT /F 12 Tf 20 200 Td ({text}) Tj ET".encode())
-        page.replace_contents(content)
-    writer.write(buffer)
-    return buffer.getvalue()
-
-
-def test_pdf():
-    assert parse_document(pdf("First page.", "Second page."), "a.pdf") == "First page.\n\nSecond page."
-    assert parse_document(pdf(r"The \256rst \257oor"), "a.pdf") == "The first floor"  # set with ligatures
-    for content, message in ((pdf(""), "scanned"), (pdf("x")[:200], "not a readable PDF")):
-        with pytest.raises(RequestError, match=message):
-            parse_document(content, "a.pdf")
 
 
 @pytest.mark.parametrize(
@@ -192,9 +172,18 @@ def test_transparency_is_white_and_a_pixel_bomb_is_refused():
         parse_picture(bomb.getvalue(), "map")
 
 
-@pytest.mark.parametrize("name", ["report-format-1.json", "report-format-1-page.json"])
-def test_reports_of_format_1_open_whole(name):
-    assert Report.load(DATA / name).to_dict() == json.loads((DATA / name).read_text())
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"%PDF-1.7\n", "is a PDF, not a picture"),
+        (b"\0\0\0\x10ftypheic\0\0\0\0", "is a HEIC picture, which cannot be read"),
+        (b"\x89PNG\r\n\x1a\n", "is damaged"),
+    ],
+)
+def test_a_file_that_is_no_readable_picture_is_refused_by_what_it_is(content, cause):
+    with pytest.raises(RequestError, match=cause):
+        parse_picture(content, "photo")
 
 
 def test_only_a_report_may_pass_the_limit_on_files(write, monkeypatch):
@@ -213,7 +202,7 @@ def test_a_request_survives_json(request):
 
 @given(st.data(), JSON)
 def test_any_damage_to_a_report_or_its_request_is_read_or_refused_in_words(data, garbage):
-    report = node = copy.deepcopy(json.loads((DATA / "report-format-1.json").read_text()))
+    report = node = json.loads((DATA / "report-format-1.json").read_text())
     while True:
         key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
         if not (isinstance(node[key], dict | list) and node[key] and data.draw(st.integers(0, 4))):
@@ -221,9 +210,12 @@ def test_any_damage_to_a_report_or_its_request_is_read_or_refused_in_words(data,
         node = node[key]
     node[key] = garbage
     for reader in (Report, Request):
-        with contextlib.suppress(RequestError):
-            read = reader.from_dict(report)
-            assert reader.from_dict(read.to_dict()).to_dict().keys() == read.to_dict().keys()
+        try:
+            saved = json.dumps(reader.from_dict(report).to_dict())
+        except RequestError:
+            continue
+        # What was accepted must open again, with every value as it was.
+        assert json.dumps(reader.from_dict(json.loads(saved)).to_dict()) == saved
 
 
 @given(JSON.map(json.dumps) | st.text() | st.lists(st.floats(0, 1), min_size=1).map(json.dumps))

@@ -8,6 +8,8 @@ from kvdemo.errors import RequestError, brief
 from kvdemo.files.text import Source, read_text
 from kvdemo.limits import MAX_JSON_DEPTH
 
+_COMMENT_MARKS = ("#", "//", "/*")
+
 
 def parse_json(text: str, name: object) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -26,6 +28,8 @@ def parse_json(text: str, name: object) -> Any:
         place = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
         if not text.strip():
             raise RequestError(f"{name} is empty.") from None
+        if text.startswith(_COMMENT_MARKS, error.pos):
+            raise RequestError(f"{name} has a comment at {place}. JSON allows none; remove it.") from None
         near = text[max(0, error.pos - 12) : error.pos + 12].strip()
         raise RequestError(f"{name} is not valid JSON: {error.msg} at {place}, near {near!r}.") from None
     except RecursionError:

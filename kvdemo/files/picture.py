@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from kvdemo.errors import RequestError
+from kvdemo.files.filetype import UNKNOWN, describe, identify
 from kvdemo.files.text import check_size, read_bytes
 from kvdemo.limits import MAX_PIXELS
 
@@ -32,6 +33,8 @@ def read_picture(source: str) -> Image.Image:
 
 
 def parse_picture(data: bytes, name: object) -> Image.Image:
+    if not data:
+        raise RequestError(f"{name} is empty.")
     too_large = RequestError(f"{name} has more than the limit of {MAX_PIXELS // 10**6} million pixels.")
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -45,9 +48,17 @@ def parse_picture(data: bytes, name: object) -> Image.Image:
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, ValueError, SyntaxError):
-        raise RequestError(f"{name} is damaged or not a picture. Use one of: {', '.join(FORMATS)}.") from None
+        raise RequestError(f"{name} is {_why_unreadable(data)}. Use one of: {', '.join(FORMATS)}.") from None
     image.thumbnail((LONGEST_EDGE, LONGEST_EDGE))
     return image
+
+
+def _why_unreadable(data: bytes) -> str:
+    media_type = identify(data).media_type
+    family, _, subtype = media_type.partition("/")
+    if media_type == UNKNOWN or subtype.upper() in FORMATS:
+        return "damaged or not a picture"
+    return describe(data, media_type) + (", which cannot be read" if family == "image" else ", not a picture")
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -2,8 +2,10 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from kvdemo.errors import RequestError, brief
@@ -14,8 +16,18 @@ from kvdemo.limits import MAX_FILE_BYTES
 # A column's name in the result, and the headers that may stand for it, best first.
 Columns = Mapping[str, Sequence[str]]
 Row = dict[str, str]
+Record = tuple[str, list[tuple[str, Any]]]  # its place in the file, and its cells under their headers
 
 _HEADER_WITHIN = 20  # rows: titles and notes may stand above it
+_NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are part of its text
+_JSON_OPENING = re.compile(r"\A\s*(\{|\[\s*[{\]])|^(\{|\[\s*\{)\s*\"", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class _HeaderRow:
+    names: list[str]
+    delimiter: str
+    line: int
 
 
 def read_table(path: Source, columns: Columns, optional: Sequence[str] = ()) -> list[Row]:
@@ -24,9 +36,16 @@ def read_table(path: Source, columns: Columns, optional: Sequence[str] = ()) -> 
 
 def parse_table(text: str, name: object, columns: Columns, optional: Sequence[str] = ()) -> list[Row]:
     """Return every row's cells as stripped text. Columns named in `optional` may be missing or empty."""
+    if not text.strip():
+        raise RequestError(f"{name} is empty.")
     required = [column for column in columns if column not in optional]
-    is_json = re.match(r"\s*(\{|\[\s*[{\]])", text)
-    records = _json_records(text, name) if is_json else _csv_records(text, name, columns, required)
+    header = None if _JSON_OPENING.match(text) else _find_header(text, columns, required)
+    if header:
+        records = _csv_records(text, name, header)
+    elif _JSON_OPENING.search(text):  # also under a comment or a title, which the JSON reader will point out
+        records = _json_records(text, name)
+    else:
+        raise RequestError(f"{name} needs a header row with the columns: {', '.join(required)}.")
     rows = []
     for place, record in records:
         row = {column: _cell(record, headers, f"{place} of {name}") for column, headers in columns.items()}
@@ -55,7 +74,7 @@ def _cell(record: list[tuple[str, Any]], headers: Sequence[str], place: str) -> 
     return ""
 
 
-def _json_records(text: str, name: object) -> list[tuple[str, list[tuple[str, Any]]]]:
+def _json_records(text: str, name: object) -> list[Record]:
     values = parse_values(text, name)
     records = []
     for number, value in enumerate(values[0] if len(values) == 1 and isinstance(values[0], list) else values, 1):
@@ -65,31 +84,34 @@ def _json_records(text: str, name: object) -> list[tuple[str, list[tuple[str, An
     return records
 
 
-def _csv_records(
-    text: str, name: object, columns: Columns, required: list[str]
-) -> list[tuple[str, list[tuple[str, Any]]]]:
+def _find_header(text: str, columns: Columns, required: list[str]) -> _HeaderRow | None:
+    """The right delimiter splits out a row with every required column. Of several, the one that finds most columns."""
     csv.field_size_limit(MAX_FILE_BYTES)
-    best: tuple[int, str, int, list[str]] | None = None
-    for delimiter in ",;\t|":  # the right one splits out the header
+    candidates = []
+    for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        for _, cells in zip(range(_HEADER_WITHIN), reader, strict=False):
-            header = [_header(cell) for cell in cells]
-            if all(set(columns[column]) & set(header) for column in required):
-                if best is None or len(header) > best[0]:
-                    best = (len(header), delimiter, reader.line_num, header)
+        for cells in itertools.islice(reader, _HEADER_WITHIN):
+            names = [_header(cell) for cell in cells]
+            if all(set(columns[column]) & set(names) for column in required):
+                splits_at = delimiter if len(names) > 1 else _NO_DELIMITER
+                candidates.append(_HeaderRow(names, splits_at, reader.line_num))
                 break
-    if best is None:
-        raise RequestError(f"{name} needs a header row with the columns: {', '.join(required)}.")
-    width, delimiter, skipped, header = best
-    body = io.StringIO(text.split("\n", skipped)[-1] if text.count("\n") >= skipped else "")
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
-    records = []
+    return max(candidates, key=lambda header: len(header.names), default=None)
+
+
+def _csv_records(text: str, name: object, header: _HeaderRow) -> list[Record]:
+    body = itertools.islice(io.StringIO(text), header.line, None)
+    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True)
+    width = len(header.names)
+    records: list[Record] = []
     for cells in reader:
-        place = f"Line {skipped + reader.line_num}"
+        place = f"Line {header.line + reader.line_num}"
         if any(cell.strip() for cell in cells[width:]):
             raise RequestError(
-                f"{place} of {name} has {len(cells)} cells under {width} headers. Quote cells that hold {delimiter!r}."
+                f"{place} of {name} has {len(cells)} cells under {width} headers. "
+                f"Quote cells that hold {header.delimiter!r}."
             )
-        if any(cell.strip() for cell in cells) and [_header(cell) for cell in cells] != header:
-            records.append((place, list(zip(header, cells, strict=False))))
+        is_repeated_header = [_header(cell) for cell in cells] == header.names
+        if any(cell.strip() for cell in cells) and not is_repeated_header:
+            records.append((place, list(zip(header.names, cells, strict=False))))
     return records

@@ -1,28 +1,20 @@
-"""Bytes to text: encodings, line endings and PDF."""
+"""Files to bytes, and bytes to text."""
 
-import codecs
-import io
+import logging
 import os
 import re
 import sys
-import unicodedata
 from contextlib import nullcontext
 from pathlib import Path
 
 from kvdemo.errors import RequestError
-from kvdemo.limits import MAX_CHARACTERS, MAX_FILE_BYTES, MAX_REPORT_BYTES
+from kvdemo.files.filetype import UNKNOWN, FileType, describe, identify
+from kvdemo.limits import MAX_FILE_BYTES, MAX_REPORT_BYTES
 
 Source = str | os.PathLike[str]
 
 _REPORT = re.compile(rb'.{0,100}"request"\s*:\s*\{', re.DOTALL)
-_LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}  # as TeX sets fi
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_log = logging.getLogger(__name__)
 
 
 def check_size(size: int, name: object, limit: int = MAX_FILE_BYTES) -> None:
@@ -43,63 +35,45 @@ def read_bytes(path: Source) -> bytes:
     return data
 
 
-def decode(data: bytes, name: object) -> str:
-    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, with any line endings."""
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise RequestError(f"{name} is an Office file or an archive. Save it as plain text or CSV.")
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _guess(data, name)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise RequestError(f"{name} is not valid {encoding} text at byte {error.start:,}. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise RequestError(f"{name} is not a text file.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").removesuffix("\x1a")
-
-
-def _guess(data: bytes, name: object) -> str:
-    head = data[:4096]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 8:  # UTF-16 with no mark: Latin letters have a zero byte
-        return "utf-16-le" if odd > even else "utf-16-be"
-    try:
-        data.decode()
-    except UnicodeDecodeError as error:
-        if not data.decode(errors="ignore").isascii():
-            raise RequestError(
-                f"{name} mixes UTF-8 with another encoding at byte {error.start:,}. Save it as UTF-8."
-            ) from None
-        return "cp1252"
-    return "utf-8"
-
-
 def read_text(path: Source) -> str:
     return decode(read_bytes(path), path)
 
 
-def parse_document(data: bytes, name: object) -> str:
-    """The text of a plain, Markdown or PDF file, without blank lines around it."""
-    text = _pdf_text(data, name) if data.lstrip()[:5] == b"%PDF-" else decode(data, name)
-    if len(text) > MAX_CHARACTERS:
-        raise RequestError(f"{name} has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}.")
-    if not text.strip():
-        raise RequestError(f"{name} holds no text. A scanned PDF needs text recognition first.")
-    return text.rstrip().lstrip("\n")
+def decode(data: bytes, name: object) -> str:
+    """The text of a request, a table or any other data file. A doubt about its encoding is logged."""
+    filetype = identify(data)
+    text = decode_as(filetype, data, name, advice="Use a plain-text file, such as JSON or CSV.")
+    for warning in encoding_warnings(filetype, text, name):
+        _log.warning(warning)
+    return text
 
 
-def _pdf_text(data: bytes, name: object) -> str:
-    import pypdf
+def decode_as(filetype: FileType, data: bytes, name: object, advice: str) -> str:
+    """Text whose lines end in a newline. `advice` follows the refusal of a file that is not text."""
 
-    pages: list[str] = []
+    def refusal(media_type: str) -> RequestError:
+        return RequestError(f"{name} is {describe(data, media_type)}. {advice}")
+
+    if filetype.encoding is None and filetype.media_type != UNKNOWN:
+        raise refusal(filetype.media_type)
     try:
-        for page in pypdf.PdfReader(io.BytesIO(data)).pages:
-            pages.append(page.extract_text().translate(_LIGATURES).strip())
-            if sum(map(len, pages)) > MAX_CHARACTERS:
-                raise RequestError(f"{name} has more than the limit of {MAX_CHARACTERS:,} characters.")
-    except RequestError:
-        raise
-    except pypdf.errors.FileNotDecryptedError:
-        raise RequestError(f"{name} is protected by a password. Save a copy without one.") from None
-    except Exception as error:  # a damaged file can fail anywhere in the parser
-        raise RequestError(f"{name} is not a readable PDF: {error}.") from None
-    return "\n\n".join(filter(None, pages))
+        # chardet names no encoding for ASCII with many control characters, as a coloured log has.
+        text = data.decode(filetype.encoding or "utf-8")
+    except UnicodeDecodeError as error:
+        if filetype.encoding is None:
+            raise refusal(UNKNOWN) from None
+        raise RequestError(
+            f"{name} is not valid {filetype.encoding} text at byte {error.start:,}. Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        if filetype.encoding is None:
+            raise refusal(UNKNOWN)
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise RequestError(f"{name} is binary data, or text with a NUL character in line {line:,}. {advice}")
+    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").removesuffix("\x1a")
+
+
+def encoding_warnings(filetype: FileType, text: str, name: object) -> list[str]:
+    if filetype.is_sure or text.isascii():
+        return []
+    return [f"{name} is not valid UTF-8, and was read as {filetype.encoding}. If letters look wrong, save it as UTF-8."]
