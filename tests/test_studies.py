@@ -1,18 +1,28 @@
-"""Deep-Thinking, the sweep, scores and the calculator."""
+"""Deep-Thinking, evaluation, scores and the calculator."""
 
+import csv
 import json
-import math
+import re
+import shutil
+from importlib import resources
+from statistics import fmean
 
 import pytest
+import tiny as tiny_models
 import torch
 from oracle import ids
+from tokenizers.processors import TemplateProcessing
 
 import kvdemo
-from kvdemo import Controls, Lane, Request
+from kvdemo import Controls, Lane, Request, fields
+from kvdemo.cli import main
 from kvdemo.engine.prompt import prepare
-from kvdemo.studies import metrics, shared_context, tasks, thinking
-from kvdemo.studies.calculator import Deployment, shape_of
-from kvdemo.studies.sweep import sweep
+from kvdemo.strategies import BUILT_IN
+from kvdemo.studies import eval_pages, metrics, tasks, thinking
+from kvdemo.studies.calculator import SHAPES, scale_lane, shape_of
+
+EVIDENCE = json.loads((resources.files("kvdemo") / "data/evidence.json").read_text("utf-8"))
+LLAMA_8B = SHAPES["Llama 3.1 8B"]
 
 
 def test_deep_thinking_reproduces_the_reference_norms_and_labels(shared, gpt2):
@@ -46,12 +56,86 @@ def test_rotary_keys_are_turned_back_before_mixing(tiny):
     assert moves[0] < 1e-5 < 1e-2 < moves[1]
 
 
+def thinking_verdict(*steps):
+    """Of 100 examples. Each step is its accuracy on the choosing half and on the reporting half."""
+    thoughts = [thinking.Thought(step, {}, {}, fmean(both), *both, []) for step, both in enumerate(steps, 1)]
+    return thinking.verdict(thoughts, 100)
+
+
 def test_the_best_step_is_chosen_on_one_half_and_reported_on_the_other():
-    thoughts = [
-        thinking.Thought(step, {}, {}, 0, a, b, []) for step, a, b in [(1, 0.5, 0.6), (2, 0.9, 0.4), (3, 0.6, 1)]
-    ]
-    verdict = thinking.verdict(thoughts, 20)
-    assert verdict.startswith("Step 2 is best") and "scores 40%" in verdict and "against 60%" in verdict
+    verdict = thinking_verdict((0.5, 0.6), (0.9, 0.4), (0.6, 1))
+    assert "Step 2 is best" in verdict and "scores 40%" in verdict and "against 60%" in verdict
+
+
+@pytest.mark.parametrize(
+    ("steps", "headline", "detail"),
+    [
+        ([(0.9, 0.8)], "One step is plain few-shot prompting", "all 100 examples it scores 85%"),
+        ([(0.92, 0.94), (0.9, 0.9), (0.8, 0.8)], "Later steps hurt.", "falls from 93% at step 1 to 80%"),
+        ([(0.9, 0.9), (0.88, 0.88)], "No gain.", "falls from 90% at step 1 to 88%"),
+        ([(1.0, 1.0), (1.0, 1.0)], "No gain.", "is 100% at step 1 and still 100%"),
+        ([(0.7, 0.7), (0.7, 0.74)], "No gain.", "rises from 70% at step 1 to 72%"),
+        ([(0.7, 0.7), (0.8, 0.76)], "No clear gain", "scores 76% (95% interval 63% to 86%), against 70%"),
+        ([(0.6, 0.6), (0.9, 0.9)], "Later steps help", "scores 90% (95% interval 79% to 96%), against 60%"),
+        ([(0.6, 0.6), (0.9, 0.9), (0.4, 0.4)], "Later steps help", "Going on hurts. On all 100, accuracy falls"),
+        ([(0.9, 1.0), (1.0, 1.0)], "No gain.", "scores 100% (95% interval 93% to 100%), against 100%"),
+        ([(0.7, 0.9), (0.8, 0.6)], "Later steps hurt.", "scores 60% (95% interval 46% to 72%), against 90%"),
+    ],
+)
+def test_deep_thinkings_verdict_says_what_happened(steps, headline, detail):
+    verdict = thinking_verdict(*steps)
+    assert verdict.startswith(headline) and detail in verdict
+    assert "Step 1 is best" not in verdict and ("Going on hurts" in verdict) == ("Going on hurts" in detail)
+
+
+@pytest.mark.parametrize(
+    ("header", "given", "labels", "prompt"),
+    [
+        ("text,label", "0 1", "0 1", "Text: {}\nLabel:"),
+        ("text,label", "negative positive", "negative positive", "Text: {}\nLabel:"),
+        ("sentence,label", "question statement", "question statement", "Text: {}\nLabel:"),
+        ("text,label,sentiment,review", "0 1", "0 1", "Text: {}\nLabel:"),
+        ("sentence,label", "0 1", "negative positive", "Review: {}\nSentiment:"),
+        ("Review,Label", "0 1", "negative positive", "Review: {}\nSentiment:"),
+        ("text,sentiment", "0 1", "negative positive", "Review: {}\nSentiment:"),
+        ("text,sentiment", "glad sad", "glad sad", "Review: {}\nSentiment:"),
+    ],
+)
+def test_only_sentiment_data_gets_the_sentiment_prompt_also_through_the_page(header, given, labels, prompt, tiny):
+    rows = [f"row {{{n}}},{given.split()[n % 2]}" + ",1" * (header.count(",") - 1) for n in range(6)]
+    sent = json.dumps(fields.plain(thinking.parse_examples("\n".join([header, *rows]), "mine.csv")))
+    examples = fields.convert(json.loads(sent), list[thinking.Example], "examples")
+    study, decode = thinking.design(tiny(), examples, Lane("deep_thinking")), tiny().tokenizer.decode
+    prompts = [prompt.format(f"row {{{n}}}") for n in range(6)]
+    assert study.labels == labels.split() and set(map(decode, study.queries)) < set(prompts)
+    shown = decode(study.job.prompt.context).strip().split("\n\n")
+    assert len(shown) == 2 and set(shown) < {f"{prompts[n]} {study.labels[n % 2]}" for n in range(6)}
+
+
+def test_the_built_in_reviews_get_the_sentiment_prompt(tiny):
+    study = thinking.design(tiny(), thinking.built_in_examples(), Lane("deep_thinking"))
+    assert tiny().tokenizer.decode(study.queries[0]).endswith("\nSentiment:")
+
+
+@pytest.mark.parametrize("chat_template", [None, tiny_models.CHAT], ids=["base", "chat"])
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_the_first_step_scores_labels_as_transformers_does_with_its_bos(adds_bos, chat_template, folder, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    path = shutil.copytree(folder(), tmp_path / "model", ignore=shutil.ignore_patterns("chat_template*"))
+    tokenizer = tiny_models.byte_tokenizer(chat_template=chat_template)
+    if adds_bos:
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.save_pretrained(path)
+    model, shown = kvdemo.load_model(str(path), "cpu"), "Text: c\nLabel: y\n\n"
+    examples = [thinking.Example("a", "x"), thinking.Example("b", "y")]
+    study = thinking.design(model, examples, Lane("deep_thinking", options={"steps": 1}), demonstrations=shown)
+    [thought] = thinking.think(model, study, Controls())
+
+    whole = torch.tensor(tokenizer.encode(shown + "Text: a\nLabel: x"))
+    assert (whole[0] == tokenizer.bos_token_id) == adds_bos
+    logprobs = AutoModelForCausalLM.from_pretrained(path)(whole[None]).logits[0, -3:-1].log_softmax(-1)
+    assert thought.logprobs[0][0] == pytest.approx(logprobs[[0, 1], whole[-2:]].sum().item(), abs=1e-4)
 
 
 def test_both_halves_get_every_label_even_where_labels_alternate():
@@ -59,20 +143,46 @@ def test_both_halves_get_every_label_even_where_labels_alternate():
     assert [sorted(truth[row] for row in half) for half in thinking.halves(truth)] == [[0, 0, 0, 1, 1, 1]] * 2
 
 
-def test_a_sweep_prefills_once_and_its_points_hold_in_real_runs(tiny, monkeypatch):
-    prefills, prefill = [], shared_context.prefill
-    monkeypatch.setattr(shared_context, "prefill", lambda *given: prefills.append(1) or prefill(*given))
-    lanes = [Lane("full"), Lane("keydiff"), Lane("h2o"), Lane("kivi")]
-    request = Request(context_ids=ids(200), lanes=lanes, max_new_tokens=3, ignore_eos=True)
-    *_, result = sweep(tiny(), prepare(tiny(), request), Controls())
-    assert len(prefills) == 1 and len(result.points) == 7 + 7 + 3
-    full = kvdemo.run(request, tiny()).lanes[0]
-    assert result.full.perplexity == pytest.approx(math.exp(-sum(full.logprobs) / 3), rel=1e-4)
-    for point in result.points:
-        [lane] = kvdemo.run(request.replace(lanes=[point.lane]), tiny()).lanes
-        assert (point.same_answer, point.cache_bytes) == (lane.token_ids == full.token_ids, lane.cache_bytes)
-    assert {point.same_answer for point in result.points} == {True, False}
-    assert f"{min(p.cache_bytes for p in result.points if p.same_answer) / 1e6:.1f} MB" in result.recommendation
+def test_an_evaluation_shows_the_reports_sizes_everywhere(folder, tiny, tmp_path, capsys):
+    case = {"context": " ".join(["The code is 7294, and more besides."] * 4), "question": "Code?"}
+    (tmp_path / "own.jsonl").write_text(json.dumps(case | {"answer": "7294"}))
+    flags = ["--data", tmp_path / "own.jsonl", "--strategy", "knorm,kivi", "--ratios", 0.75, "--out", tmp_path]
+    assert main(["eval", "--model", folder(), *map(str, flags)]) == 0
+    lanes = [Lane("full"), Lane("knorm", 0.75), Lane("kivi")]
+    report = kvdemo.run(Request(**case, lanes=lanes, max_new_tokens=12), tiny())
+    sizes = [(lane.size, lane.held_bytes) for lane in report.lanes]
+
+    results = json.loads((tmp_path / "results.json").read_text())
+    for name in ("summary", "answers"):
+        assert [(row["size"], row["held_bytes"]) for row in results[name]] == sizes
+        rows = csv.DictReader((tmp_path / f"{name}.csv").read_text("utf-8-sig").splitlines())
+        assert [(float(row["size"]), float(row["held_bytes"])) for row in rows] == sizes
+    table, page = capsys.readouterr().out, (tmp_path / "results.html").read_text("utf-8")
+    for lane in report.lanes:
+        assert re.search(rf"^{lane.strategy} .* {lane.size:.1%} +{lane.held_bytes / 1e6:.2f} MB$", table, re.MULTILINE)
+        assert f"size {lane.size:.0%}" in page and f"held {lane.held_bytes / 1e6:.2f} MB" in page
+
+
+def test_the_shipped_evidence_has_the_sizes_of_its_cases(smol):
+    cases = tasks.generate(EVIDENCE["cases"], 0, lambda text: len(smol.tokenizer.encode(text)))
+    requests = [Request(context=case.context, question=case.question) for case in cases]
+    lengths = [len(prepare(smol, request).prompt.context) for request in requests]
+    for row in EVIDENCE["summary"]:
+        lane = Lane(row["strategy"], row["ratio"] or None)
+        deployments = [scale_lane(lane, SHAPES["SmolLM2 135M"], length, 1) for length in lengths]
+        size = fmean(deployment.lane_bytes / deployment.full_bytes for deployment in deployments)
+        assert row["size"] == pytest.approx(size, abs=1 / min(lengths)), row["strategy"]
+
+
+def test_every_result_of_the_evidence_is_in_view_on_a_phone(browser):
+    with browser.new_context(viewport={"width": 320, "height": 640}) as phone:
+        page = phone.new_page()
+        style = f"body {{ margin: 16px; font-family: system-ui }} {eval_pages.STYLE}"
+        page.set_content(f"<!doctype html><style>{style}</style>{eval_pages.fragment(EVIDENCE)}")
+        edges = page.locator("td:has(b)").evaluate_all("all => all.map((cell) => cell.getBoundingClientRect().right)")
+        assert len(edges) == len(EVIDENCE["summary"]) and max(edges) <= 320 - 16
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
+        assert "full cache" in page.locator("dt:text('Drift') + dd").inner_text()
 
 
 def test_generated_cases_hold_their_answer_once_at_the_stated_depth():
@@ -90,15 +200,81 @@ def test_scores():
     assert metrics.wilson(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
 
 
-@pytest.mark.parametrize("bits", [None, 4])
-def test_the_calculator_agrees_with_measured_bytes(bits, folder):
-    model = kvdemo.load_model(folder("llama-wide"), "cpu", "bfloat16")
-    request = {"context_ids": ids(4000), "lanes": [Lane("knorm", 0.5, options={"bits": bits})], "max_new_tokens": 1}
-    with open(f"{folder('llama-wide')}/config.json") as config:
-        computed = Deployment(*shape_of(json.load(config)), tokens=4000, ratio=0.5, bits=bits)
-    report = kvdemo.run(request, model)
-    assert computed.full_bytes == report.full_cache_bytes
-    assert computed.lane_bytes == pytest.approx(report.lanes[0].cache_bytes, rel=0.06)
+WIDE = (3, 2, 64)  # the shape of llama-wide
+ENTRY_BYTES = 2 * 64 * 2
+
+
+def computed_and_measured(lane, tokens, model):
+    """The bytes per head of the calculator, and of a real run's `size`."""
+    request = Request(context_ids=ids(tokens), question_ids=[9], lanes=[lane], max_new_tokens=1, drift=False)
+    [real], deployment = kvdemo.run(request, model).lanes, scale_lane(lane, WIDE, tokens, 5)
+    heads = 5 * WIDE[0] * WIDE[1]
+    assert deployment.full_bytes == heads * tokens * ENTRY_BYTES
+    return deployment.lane_bytes / heads, real.size * tokens * ENTRY_BYTES
+
+
+@pytest.mark.parametrize("amount", [{"ratio": 0.7}, {"budget": 20}, {"budget": 1}, {"budget": 999}], ids=str)
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_calculator_gives_a_real_runs_size(name, amount, tiny):
+    computed, measured = computed_and_measured(Lane(name, **amount), 203, tiny("llama-wide"))
+    rounds_its_own_way = name in ("prefixkv", "pyramidkv", "kvzip", "attention_matching") and amount != {"budget": 1}
+    assert computed == pytest.approx(measured, abs=2 * ENTRY_BYTES if rounds_its_own_way else 1e-6)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize(
+    ("name", "amount", "tokens"),
+    [
+        ("kivi", {}, 203),
+        ("kivi", {}, 20),
+        ("snapkv", {"ratio": 0.5}, 203),
+        ("streaming_llm", {"budget": 20}, 203),
+        ("knorm", {"ratio": 0.5}, 192),
+    ],
+)
+def test_the_calculator_counts_scales_and_the_unquantised_residual(name, amount, tokens, bits, tiny):
+    computed, measured = computed_and_measured(Lane(name, **amount, options={"bits": bits}), tokens, tiny("llama-wide"))
+    assert computed == pytest.approx(measured)
+
+
+@pytest.mark.parametrize("name", ["knorm", "adakv", "attention_matching"])
+def test_where_the_scores_decide_what_is_quantised_the_calculator_is_close(name, tiny):
+    computed, measured = computed_and_measured(Lane(name, 0.5, options={"bits": 4}), 1000, tiny("llama-wide"))
+    assert computed == pytest.approx(measured, rel=0.03)
+
+
+def test_a_profile_sets_the_size_in_place_of_the_ratio_on_any_shape(tiny):
+    lane = Lane("prefixkv", 0.1, options={"profile": [0.9, 0.5, 0.85]})
+    computed, measured = computed_and_measured(lane, 200, tiny("llama-wide"))
+    assert computed == pytest.approx(measured, abs=ENTRY_BYTES)
+    deployment = scale_lane(lane, LLAMA_8B, 32_768, 1)
+    assert deployment.lane_bytes / deployment.full_bytes == pytest.approx(0.25, abs=1e-4)
+
+
+@pytest.mark.parametrize("tokens", [8192, 1_000_000_000])
+def test_a_budget_does_not_grow_with_the_context(tokens):
+    text = str(scale_lane(Lane("snapkv", budget=20), LLAMA_8B, tokens, 1))
+    assert text.startswith("2.6 MB against") and "20 kept per head" in text and "removed" not in text
+
+
+@pytest.mark.parametrize("number", [1e308, 10**400, float("inf"), float("nan"), 0, -1, 1.5, "", None, "many", True, []])
+def test_the_calculator_refuses_an_absurd_number_in_words_with_its_limit(number):
+    for name, limit, arguments in [
+        ("tokens", "1,000,000,000", (LLAMA_8B, number, 1)),
+        ("batch", "1,000,000", (LLAMA_8B, 1, number)),
+        ("head_dim", "1,000,000", ((32, 8, number), 1, 1)),
+    ]:
+        with pytest.raises(
+            kvdemo.RequestError, match=rf"^{name} must be a whole number from 1 to {limit}, not .{{1,61}}$"
+        ):
+            scale_lane(Lane("kivi"), *arguments)
+
+
+def test_the_size_command_prints_json_and_states_its_limit(capsys):
+    flags = ["size", "--model", "Llama 3.1 8B", "--ratio", "75%", "--json", "--tokens"]
+    assert main([*flags, "8192"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"full_bytes": 2**30, "lane_bytes": 2**28}
+    assert main([*flags, "1e308"]) == 2 and "1 to 1,000,000,000, not 1e+308" in capsys.readouterr().err
 
 
 SHAPE = {"num_hidden_layers": 32, "num_attention_heads": 64, "hidden_size": 4096}
@@ -119,7 +295,14 @@ def test_the_calculator_reads_each_way_of_stating_a_shape(config, shape):
 
 
 @pytest.mark.parametrize(
-    "change", [{"hidden_size": "4096"}, {"num_key_value_heads": -8}, {"text_config": [1]}, {"kv_lora_rank": 512}]
+    "change",
+    [
+        {"hidden_size": "4096"},
+        {"num_hidden_layers": 1e308},
+        {"num_key_value_heads": -8},
+        {"text_config": [1]},
+        {"kv_lora_rank": 512},
+    ],
 )
 def test_the_calculator_names_the_field_that_it_cannot_use(change):
     with pytest.raises(kvdemo.RequestError, match=next(iter(change))):

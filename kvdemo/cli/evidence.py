@@ -1,6 +1,7 @@
 """`kvdemo eval`, `profile`, `think` and `size`."""
 
 import argparse
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -46,15 +47,24 @@ def add_commands(commands: Any) -> None:
 
     size = commands.add_parser("size", help="compute cache bytes for a model's config, a length and a batch size")
     size.set_defaults(handler=size_command)
-    size.add_argument("--tokens", type=int, default=32_768)
-    size.add_argument("--batch", type=int, default=1)
+    size.add_argument("--tokens", type=_number, default=32_768)
+    size.add_argument("--batch", type=_number, default=1)
     size.add_argument("--ratio", default="0.5")
     size.add_argument("--bits", type=int)
+    size.add_argument("--json", action="store_true", help="print full_bytes and lane_bytes")
 
     for parser in (evaluate, profile, think, size):
         parser.add_argument("--model", default="openai-community/gpt2" if parser is think else CPU_MODELS[0])
     for parser in (evaluate, think):
         parser.add_argument("--seed", type=int, default=0)
+
+
+def _number(text: str) -> int | float | str:
+    """Anything that is not a usable count goes on to the calculator, whose refusal states the limit."""
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def eval_command(arguments: argparse.Namespace) -> None:
@@ -87,11 +97,15 @@ def eval_command(arguments: argparse.Namespace) -> None:
             row["strategy"],
             f"{row['ratio']:.0%}",
             f"{row['accuracy']:.0%} ({row['accuracy_low']:.0%}-{row['accuracy_high']:.0%})",
-            *(f"{row[name]:.3f}" for name in ("drift", "rouge_l", "bytes_share")),
+            f"{row['drift']:.3f}",
+            f"{row['rouge_l']:.3f}",
+            f"{row['size']:.1%}",
+            f"{row['held_bytes'] / 1e6:.2f} MB",
         ]
         for row in results["summary"]
     ]
-    print(output.table(["strategy", "removed", "accuracy (95%)", "drift", "ROUGE-L", "bytes"], rows))
+    print(output.table(["strategy", "removed", "accuracy (95%)", "drift", "ROUGE-L", "size", "held"], rows))
+    print(f"\n{output.SIZE_NOTE}")
     output.note(f"Wrote results.html, results.json, summary.csv and answers.csv in {arguments.out}")
 
 
@@ -136,4 +150,7 @@ def size_command(arguments: argparse.Namespace) -> None:
     from kvdemo.studies.calculator import SHAPES, Deployment, shape_of
 
     shape = SHAPES.get(arguments.model) or shape_of(read_config(arguments.model))
-    print(Deployment(*shape, arguments.tokens, arguments.batch, fields.parse_ratio(arguments.ratio), arguments.bits))
+    ratio = fields.parse_ratio(arguments.ratio)
+    deployment = Deployment(*shape, arguments.tokens, arguments.batch, ratio, arguments.bits)
+    totals = {"full_bytes": deployment.full_bytes, "lane_bytes": deployment.lane_bytes}
+    print(json.dumps(totals) if arguments.json else deployment)

@@ -1,4 +1,4 @@
-"""Accuracy, drift, ROUGE-L and bytes of many lanes over many cases."""
+"""Accuracy, drift, ROUGE-L and sizes of many lanes over many cases."""
 
 import dataclasses
 import hashlib
@@ -31,7 +31,8 @@ class Evaluation:
         self._lanes = [Lane("full"), *(lane for lane in lanes if lane.strategy != "full")]
         self._jobs = [self._prepare(number, case) for number, case in enumerate(cases, 1)]
         self._journal = Journal(folder / "journal.jsonl")
-        self._done: dict[str, Record] = {record["key"]: record for record in self._journal.records}
+        # A record from a release that counted no sizes is computed again.
+        self._done: dict[str, Record] = {record["key"]: record for record in self._journal.records if "size" in record}
 
     def _prepare(self, number: int, case: Case) -> Job:
         request = Request(context=case.context, question=case.question, answer_prefix=case.answer_prefix)
@@ -58,6 +59,8 @@ class Evaluation:
                         "key": self._key(case, lane),
                         "text": result.text,
                         "drift": result.drift,
+                        "size": result.size,
+                        "held_bytes": result.held_bytes,
                         "bytes": result.cache_bytes,
                     }
                     for lane, result in zip(group, shared.run(group).lanes, strict=True)
@@ -90,6 +93,8 @@ class Evaluation:
             "correct": contains_answer(own["text"], case.answer),
             "drift": own["drift"],
             "rouge_l": rouge_l(own["text"], full["text"]),
+            "size": own["size"],
+            "held_bytes": own["held_bytes"],
             "cache_bytes": own["bytes"],
             "bytes_share": own["bytes"] / full["bytes"],
         }
@@ -104,7 +109,7 @@ class Evaluation:
             "cases": len(answers),
         }
         summary |= {"accuracy": right / len(answers), "accuracy_low": low, "accuracy_high": high}
-        for name in ("drift", "rouge_l", "cache_bytes", "bytes_share"):
+        for name in ("drift", "rouge_l", "size", "held_bytes", "cache_bytes", "bytes_share"):
             summary[name] = fmean(answer[name] for answer in answers)
         for name in ("depth", "length", "kind"):
             groups = defaultdict(list)
