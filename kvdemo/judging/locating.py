@@ -2,14 +2,17 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from itertools import accumulate
 
-from kvdemo.judging.matching import Answer
+from kvdemo.judging.answers import Answer
 from kvdemo.judging.records import Place
 from kvdemo.judging.words import Word, split_words
 from kvdemo.report import LaneReport, Positions, Report
 
-NEARBY_WORDS = 15  # on each side of a place, searched for the question's words
+NEARBY_WORDS = 10  # on each side of a place, searched for the question's words
+ANYWHERE = 0.1  # the relevance of a word that the context holds, though nowhere near the question's
+MOST_WORDS = 40  # in a place, however long the expected answer is
 LONGEST_QUOTE = 60  # characters
 LONGEST_QUESTION = 500
 
@@ -25,30 +28,40 @@ class ContextText:
             text, self._offset = request.context, found
         self.text = text if pieces else request.context
         self.words = [word for word in split_words(self.text) if not word.filler]
-        self.keys = {word.key for word in self.words}
+        self._keys = [word.key for word in self.words]
+        self._indices: dict[str, list[int]] = defaultdict(list)
+        for index, key in enumerate(self._keys):
+            self._indices[key].append(index)
 
     def closing_question(self) -> str:
         """The question that the text ends with, if it does."""
         last_sentence = re.split(r"[.!?]\s+|[。\n]", self.text.rstrip()[-LONGEST_QUESTION:])[-1]
         return last_sentence if last_sentence.endswith(("?", "？")) else ""
 
+    def relevance(self, word: Word, question_keys: frozenset[str]) -> float:
+        """0 for a word that the context lacks; above 1 for one that it holds amid all of the question's words."""
+        nearness = [self._nearness(index, question_keys) for index in self._indices[word.key]]
+        return ANYWHERE + max(nearness) if nearness else 0.0
+
     def find(self, answer: Answer, question_keys: frozenset[str]) -> list[Word] | None:
         """The passage with most of the answer's words, and of those the one nearest to the question's words."""
         wanted = set(answer.keys)
-        best, best_score = None, (0, 0, 0)
-        for at, word in enumerate(self.words):
-            if word.key not in wanted:
-                continue
-            window = self.words[at : at + len(answer.keys) + 2]
-            found = list({each.key: each for each in reversed(window) if each.key in wanted}.values())
-            found.sort(key=lambda each: each.start)
-            nearby = {each.key for each in self.words[max(0, at - NEARBY_WORDS) : at + NEARBY_WORDS]}
-            score = (len(found), len(nearby & question_keys), found[0].start - found[-1].stop)
-            if score > best_score:
+        best: list[Word] = []
+        best_score = (0, 0.0, 0)
+        for start in sorted(index for key in wanted for index in self._indices[key]):
+            window = self.words[start : start + min(len(answer.words), MOST_WORDS) + 2]
+            first_of_each = {word.key: word for word in reversed(window) if word.key in wanted}
+            found = sorted(first_of_each.values(), key=lambda word: word.start)
+            length = found[-1].stop - found[0].start
+            if (score := (len(found), self._nearness(start, question_keys), -length)) > best_score:
                 best, best_score = found, score
-        if not best or 2 * len(best) < len(wanted) or not answer.numbers <= {word.key for word in best}:
-            return None
-        return best
+        enough = 2 * len(best) > len(wanted) and answer.numbers <= {word.key for word in best}
+        return best if enough else None
+
+    def _nearness(self, index: int, question_keys: frozenset[str]) -> float:
+        """The share of the question's words that stand near a word of the context."""
+        nearby = self._keys[max(0, index - NEARBY_WORDS) : index + NEARBY_WORDS + 1]
+        return len(question_keys.intersection(nearby)) / max(1, len(question_keys))
 
     def place(self, words: list[Word]) -> Place | None:
         if not self._token_ends:  # a report without its prompt's pieces

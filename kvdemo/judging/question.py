@@ -10,7 +10,8 @@ Kind = Literal["number", "name", "yes or no", "open-ended", "other"]
 
 _ASKS_TO_WRITE = (
     r"(?:^|[.!?\n]\s*)(?:please |(?:can|could|would) you )*"
-    r"(?:write(?! down)|rewrite|continue|compose|draft|describe|explain|discuss|translate|imagine|tell (?:me |us )?a)"
+    r"(?:write(?! down)|rewrite|continue|compose|draft|describe|explain|discuss|translate|imagine|suggest|tell (?:me |us )?a"
+    r"|(?:give|list)\b.*\b(?:tips|ideas|advice))"
 )
 _ASKS_FOR_A_SUMMARY = (
     r"\bsummari[sz]e|\b(?:give|provide)\b.*\bsummary|happens next|^what(?: is|'s) (?:this|it|the \w+) about"
@@ -23,8 +24,8 @@ _ASKS_FOR_A_NUMBER = (
 _KINDS: dict[Kind, str] = {
     "open-ended": f"{_ASKS_TO_WRITE}|{_ASKS_FOR_A_SUMMARY}",
     "number": _ASKS_FOR_A_NUMBER,
-    "name": r"^(?:\w+ )?who(?:m|se)?\b|\bwho(?:m)?\?|\bname\b",
-    "yes or no": r"^(?:is|are|was|were|do|does|did|has|have|can|will|should)\b(?!.* or )",
+    "name": r"^(?:\w+ )?who(?:m|se)?\b|\bwho(?:m)?\?|\bname\b|\b(?:called|named)\?",
+    "yes or no": r"^(?:is|are|was|were|do|does|did|has|have|can|will|should)\b(?! you |.* or )",
 }
 
 

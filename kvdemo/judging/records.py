@@ -14,6 +14,7 @@ Caveat = Literal[
     "cut off",
     "no answer",
     "full cache wrong",
+    "full cache unsure",
     "unsupported",
     "ratio moved",
     "sampled",

@@ -1,11 +1,14 @@
 """What the lanes are held to: the expected answers, or else the full cache's."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
+from kvdemo.judging.answers import Answer, expected_answer, stated_answer
 from kvdemo.judging.locating import ContextText
-from kvdemo.judging.matching import Answer, Reply, expected_answer, judge, read_reply, stated_answer
+from kvdemo.judging.matching import judge
 from kvdemo.judging.question import Question, read_question
 from kvdemo.judging.records import Basis, Caveat, Outcome, Place
+from kvdemo.judging.replies import Reply, read_reply
 from kvdemo.report import LaneReport, Report
 
 
@@ -56,7 +59,8 @@ class Judge:
     def _from_full_cache(self, full: LaneReport) -> Reference:
         if self._question.kind == "open-ended":
             return Reference("full cache", "open-ended", lane=full)
-        answer = stated_answer(self._reply(full), self._question, self._context.keys)
+        relevance = partial(self._context.relevance, question_keys=self._question.echo)
+        answer = stated_answer(self._reply(full), self._question, relevance)
         if not answer:
             return Reference("full cache", "no answer" if full.finish == "eos" else "cut off", lane=full)
         checkable = self._context.words and not self._request.image and self._question.kind != "yes or no"

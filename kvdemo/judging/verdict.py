@@ -7,7 +7,7 @@ from kvdemo.judging.locating import share_held
 from kvdemo.judging.names import lane_names
 from kvdemo.judging.records import Caveat, LaneVerdict, Outcome, Verdict
 from kvdemo.judging.reference import Judge, Reference
-from kvdemo.judging.wording import NOTHING_TO_JUDGE, verdict_text
+from kvdemo.judging.wording import CAVEATS, NOTHING_TO_JUDGE, verdict_text
 from kvdemo.report import Report
 
 
@@ -31,8 +31,12 @@ def verdict(report: Report) -> Verdict:
     ]
     compressed = {index: lane for index, lane in enumerate(lanes) if report.lanes[index].strategy != "full"}
     caveat = _caveat(report, reference, lanes)
-    text = verdict_text(list(compressed.values()), caveat, place)
-    return Verdict(text, reference.basis, caveat, lanes, smallest_keeper(compressed), place)
+    drifts = [report.lanes[index].drift for index in compressed]
+    text = verdict_text(list(compressed.values()), drifts, caveat, place, reference.basis)
+    best = smallest_keeper(compressed)
+    if best is not None and caveat != "ratio moved" and _ratio_moved(report):  # the size in the text needs it too
+        text += f" {CAVEATS['ratio moved']}"
+    return Verdict(text, reference.basis, caveat, lanes, best, place)
 
 
 def smallest_keeper(lanes: Mapping[int, Judged]) -> int | None:
@@ -51,8 +55,9 @@ def _caveat(report: Report, reference: Reference, lanes: list[LaneVerdict]) -> C
         return "stopped"
     if reference.caveat:
         return reference.caveat
-    if any(lane.strategy == "full" and outcome == "lost" for lane, outcome in results):
-        return "full cache wrong"
+    full = next((outcome for lane, outcome in results if lane.strategy == "full"), None)
+    if full in ("lost", "unsure"):
+        return "full cache wrong" if full == "lost" else "full cache unsure"
     if _ratio_moved(report):
         return "ratio moved"
     if stopped:

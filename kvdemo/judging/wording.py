@@ -1,6 +1,6 @@
 """A verdict in plain sentences."""
 
-from kvdemo.judging.records import Caveat, LaneVerdict, Place
+from kvdemo.judging.records import Basis, Caveat, LaneVerdict, Place
 
 MOST_NAMED = 3  # a longer list is counted, so that the text fits a phone
 ALL_BUT_GONE = 0.1  # a lane that held no more than this share of a place "dropped" it
@@ -20,9 +20,10 @@ CAVEATS: dict[Caveat, str] = {
     "stopped": "The run was stopped, so the replies are unfinished.",
     "open-ended": "The text is open-ended, so there is no one answer to check.",
     "cut off": "The full cache ran out of tokens before it gave an answer.",
-    "no answer": "The full cache's reply adds nothing to the question, so there is no answer to check.",
+    "no answer": "The full cache's reply holds no clear answer to check.",
     "full cache wrong": "Even the full cache does not give the expected answer.",
-    "unsupported": "The full cache's answer is not in the context, so it may be wrong too.",
+    "full cache unsure": "It is unclear whether even the full cache gives the expected answer.",
+    "unsupported": "The full cache's answer was not found in the context, so it may be wrong too.",
     "ratio moved": "The ratio moved during the run, and sizes are those at the start.",
     "sampled": "Sampling is on, so another seed may end differently.",
 }
@@ -31,17 +32,20 @@ NOTHING_TO_JUDGE = ("forced", "answer in prefix", "no reference")
 ONLY_WORDING_TO_JUDGE = ("open-ended", "cut off", "no answer")
 
 
-def verdict_text(compressed: list[LaneVerdict], caveat: Caveat | None, place: Place | None) -> str:
-    """`compressed` are the lanes other than the full cache."""
+def verdict_text(
+    lanes: list[LaneVerdict], drifts: list[float | None], caveat: Caveat | None, place: Place | None, basis: Basis
+) -> str:
+    """`lanes` are those other than the full cache, and `drifts` theirs."""
     if caveat in NOTHING_TO_JUDGE:
-        sentences = []
-    elif not compressed:
-        sentences = ["No compressed lane ran, so there is nothing to compare."]
+        sentences = _closest(lanes, drifts)
+    elif not lanes:
+        sentences = ["The full cache gives the expected answer."] if basis == "expected" and not caveat else []
+        sentences.append("No compressed lane ran, so there is nothing to compare.")
     elif caveat in ONLY_WORDING_TO_JUDGE:
-        sentences = [_same_text(compressed)]
+        sentences = _same_text(lanes) or _closest(lanes, drifts) or [f"{_subject(lanes, 'write')} something else."]
     else:
         # Where the full cache fails too, what a lane dropped explains nothing.
-        sentences = _result(compressed, None if caveat == "full cache wrong" else place)
+        sentences = _result(lanes, None if caveat == "full cache wrong" else place)
     if caveat:
         sentences.insert(len(sentences) if caveat in AFTERTHOUGHTS else 0, CAVEATS[caveat])
     return " ".join(sentences)
@@ -66,11 +70,19 @@ def _result(lanes: list[LaneVerdict], place: Place | None) -> list[str]:
     return [f"{sentence}." for sentence in sentences]
 
 
-def _same_text(lanes: list[LaneVerdict]) -> str:
+def _same_text(lanes: list[LaneVerdict]) -> list[str]:
     same = [lane for lane in lanes if lane.outcome == "kept"]
-    if not same:
-        return f"{_subject(lanes, 'write')} something other than the full cache's text."
-    return _keepers(same, "write", "the full cache's very text") + "."
+    return [_keepers(same, "match", "the full cache word for word") + "."] if same else []
+
+
+def _closest(lanes: list[LaneVerdict], drifts: list[float | None]) -> list[str]:
+    """With no answer to check, drift still ranks the lanes."""
+    measured = [(round(drift, 3), lane) for drift, lane in zip(drifts, lanes, strict=True) if drift is not None]
+    if len({drift for drift, _ in measured}) < 2:
+        return []
+    least, most = min(drift for drift, _ in measured), max(drift for drift, _ in measured)
+    closest, furthest = ([lane for drift, lane in measured if drift == end] for end in (least, most))
+    return [f"{_subject(closest, 'stay')} closest to the full cache; {_subject(furthest, 'stray')} furthest."]
 
 
 def _keepers(lanes: list[LaneVerdict], verb: str, what: str) -> str:
@@ -104,7 +116,8 @@ def _cause(lost: list[LaneVerdict], place: Place | None) -> str:
 
 
 def _subject(lanes: list[LaneVerdict], verb: str) -> str:
-    return f"{_listed(lanes)} {verb}{'s' if len(lanes) == 1 else ''}"
+    ending = "" if len(lanes) > 1 else "es" if verb.endswith("ch") else "s"
+    return f"{_listed(lanes)} {verb}{ending}"
 
 
 def _listed(lanes: list[LaneVerdict]) -> str:

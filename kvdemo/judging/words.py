@@ -18,10 +18,11 @@ _FILLERS = frozenset(
     of in on at to for from by with as into onto about and or but so if then than there here also just very such
     what which who whom whose when where why how both each any some
     answer question according text passage context document article based given provided mentioned stated
-    called named known located kept found
-    el la los las un una es de del en y le les une est du des et der die das den dem ein eine ist und im
+    called named known located kept found following other another include includes including
+    el la los las un una es de del en y le les une est au du des et der die das den dem ein eine ist und im
     的 是 在 了 は が を に の で す""".split()
 )
+_SYNONYMS = {"beneath": "under", "underneath": "under", "below": "under", "inside": "in", "within": "in"}
 _SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
     seventeen eighteen nineteen""".split()
 _ORDINALS = """first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth fourteenth
@@ -64,18 +65,17 @@ def split_words(text: str) -> list[Word]:
     return words
 
 
-def keys(text: str) -> set[str]:
-    return {word.key for word in split_words(text)}
-
-
 @lru_cache(maxsize=8192)
 def _normalise(spelling: str) -> tuple[str, bool]:
     """A word's key, and whether it is a filler."""
     word = unicodedata.normalize("NFKC", spelling).casefold().strip("_") or spelling
     if word in _NUMBER_WORDS:
         return str(_NUMBER_WORDS[word]), False
+    if word in _SCALES:
+        return word, False
     if word[0].isdigit():
         return re.sub(r",(?=\d{3}\b)|(?:st|nd|rd|th)$", "", word), False
+    word = _SYNONYMS.get(word, word)
     filler = word in _FILLERS
     if not _ONE_UNSPACED.match(word):
         word = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", word)) or word
@@ -97,7 +97,8 @@ def _join_number(before: list[Word], word: Word, text: str) -> Word:
         if not ends_with_whole_number():
             return word
         first = before.pop()
-        word = Word(str(int(first.key) * _SCALES[word.key]), first.start, word.stop, False)
+        scaled = int(first.key) % 1000 or int(first.key)  # in "one thousand two hundred", only the two
+        word = Word(str(int(first.key) + scaled * (_SCALES[word.key] - 1)), first.start, word.stop, False)
     skipped = 1 if before and before[-1].key == "and" else 0
     if text[word.start].isdigit() or not word.key.isdecimal() or not ends_with_whole_number(skipped):
         return word

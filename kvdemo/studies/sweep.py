@@ -120,14 +120,14 @@ def _advice(points: list[Point], best: int | None, caveat: Caveat | None) -> str
     if caveat == "answer in prefix":
         return sentences[0]
     by_wording = caveat in ONLY_WORDING_TO_JUDGE
-    passes = "writes the full cache's very text" if by_wording else "keeps the answer"
+    passes = "matches the full cache word for word" if by_wording else "keeps the answer"
     if best is not None:
         lane, share = describe(points[best].lane), share_of_memory(points[best].size)
         sentences.append(f"Use {lane}: at {share}, it is the smallest cache in this sweep that {passes}.")
     elif caveat:  # the full cache is then no safe advice either
         sentences.append(f"No smaller cache in this sweep {passes}.")
     else:
-        sentences.append(f"Keep the full cache: no smaller one in this sweep surely {passes}.")
+        sentences.append("Keep the full cache: no smaller one in this sweep is known to keep the answer.")
     limit = 1 if best is None else points[best].size
     if not by_wording and (unsure := sum(point.outcome == "unsure" and point.size < limit for point in points)):
         sentences.append(f"The verdict is unsure about {unsure} smaller {'one' if unsure == 1 else 'ones'}.")
