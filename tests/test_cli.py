@@ -13,6 +13,7 @@ from oracle import ids
 
 import kvdemo
 from kvdemo.cli import main
+from kvdemo.files.document import Document
 from kvdemo.studies.journal import Journal
 
 
@@ -37,7 +38,33 @@ def test_flags_a_file_and_a_saved_report_all_give_the_same_run(command, tmp_path
     for saved in (report, report["request"]):
         (tmp_path / "saved.json").write_text(json.dumps(saved))
         assert json.loads(command("run", "saved.json", "--json")[1])["lanes"] == report["lanes"]
-    assert re.search(r"snapkv +75\.\d% +0\.\d\d MB", command("run", "saved.json")[1])
+    lane = report["lanes"][1]
+    cells = f"snapkv {lane['achieved_ratio']:.1%} {lane['size']:.1%} {lane['held_bytes'] / 1e6:.2f} MB"
+    assert cells in " ".join(command("run", "saved.json")[1].split())
+
+
+def test_the_table_judges_each_lane_and_ends_with_the_verdict(command):
+    flags = ["--context", "Some text to prune. " * 5, "--question", "Well?", "--strategy", "full,knorm", "--ignore-eos"]
+    first = json.loads(command("run", *flags, "--json")[1])
+    said = max(re.findall("[a-zA-Z]+", first["lanes"][0]["text"]), key=len)
+    flags += ["--expected", "a walrus", "--expected", said]
+    report = kvdemo.Report.from_dict(json.loads(command("run", *flags, "--json")[1]))
+    verdict, lines = kvdemo.verdict(report), command("run", *flags)[1].splitlines()
+    assert report.request.expected == ["a walrus", said] and verdict.basis == "expected"
+    column = lines[0].index("outcome")
+    assert [line[column:].split()[0] for line in lines[2:4]] == [lane.outcome for lane in verdict.lanes]
+    assert lines[-1] == verdict.text and all(line.isprintable() for line in lines)
+
+
+def test_a_context_file_is_read_once_and_its_warnings_go_to_stderr(command, tmp_path, monkeypatch):
+    (tmp_path / "notes.txt").write_text("Some text.")
+    (tmp_path / "two.jsonl").write_text('{"question": "One?"}\n{"question": "Two?"}')
+    monkeypatch.setattr(
+        "kvdemo.cli.run.read_document", lambda data, name: Document(data.decode(), ["A page is blank."])
+    )
+    _, out, error = command("run", "two.jsonl", "--context-file", "notes.txt", "--max-new-tokens", 1, "--json")
+    assert [json.loads(line)["request"]["context"] for line in out.splitlines()] == ["Some text."] * 2
+    assert error.count("kvdemo: A page is blank.\n") == 1
 
 
 @pytest.mark.parametrize(
@@ -129,14 +156,44 @@ def test_eval_resumes_and_keeps_text_as_text(command, tmp_path, monkeypatch):
     assert "By depth and ratio" in page and "http" not in page
 
 
-def test_sweep_think_size_and_bench(command):
-    sweep = command("sweep", "--context", "Some text to prune. " * 3, "--strategy", "knorm", "--max-new-tokens", 3)[1]
-    assert sweep.count("removed") >= 7 and "full cache" in sweep
+def test_the_sweeps_table_shows_what_its_json_holds(command):
+    flags = ["--context", "Some text to prune. " * 5, "--question", "Well?", "--strategy", "knorm"]
+    flags += ["--max-new-tokens", 3, "--ignore-eos", "--expected", "a walrus"]
+    result, lines = json.loads(command("sweep", *flags, "--json")[1]), command("sweep", *flags)[1].splitlines()
+    assert [point["lane"]["ratio"] for point in result["points"]] == [0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95]
+    for point, line in zip(result["points"], lines[3:10], strict=True):
+        assert point["size"] == pytest.approx(1 - point["lane"]["ratio"], abs=0.02)
+        assert " ".join(line.split()).startswith(
+            f"Key norm with {point['lane']['ratio']:.0%} removed {point['size']:.1%} "
+            f"{point['held_bytes'] / 1e6:.2f} MB {point['drift']:.3f} {point['perplexity']:.2f} {point['outcome']}"
+        )
+    assert result["full"]["outcome"] == "lost" and lines[-1] == result["recommendation"]
+
+
+def test_a_sweep_of_no_strategy_is_refused_before_the_model_is_loaded(command):
+    status, out, error = command("sweep", "--context", "abc", "--strategy", "full", "--model", "./no such/folder")
+    assert (status, out) == (2, "") and "no strategy to sweep" in error
+
+
+def test_think_and_size(command):
     assert len(json.loads(command("think", "--steps", 2, "--json")[1])["steps"]) == 2
     assert command("size", "--model", "Llama 3.1 8B", "--tokens", 8192)[1].startswith("536.9 MB against 1.07 GB")
+
+
+def test_the_benchmarks_targets_follow_from_its_measures(command):
     bench = json.loads(command("bench", "--contexts", 16, "--repeats", 1, "--steps", 3, "--json")[1])
-    assert len({row["contender"] for row in bench["measures"]}) == 5
-    assert all(row["median"] >= 0 for row in bench["targets"])
+    step_ms = {row["contender"]: row["median"] for row in bench["measures"] if row["measure"] == "step_ms"}
+    targets = {row["name"].removesuffix(", 16 tokens"): row for row in bench["targets"]}
+    assert len(step_ms) == 5
+    for name, first, second in [
+        ("Four-lane step / stock step", "4 lanes with drift", "stock generate"),
+        ("One-lane step / stock step", "1 lane, full", "stock generate"),
+        ("Full-cache step / step with 90% removed", "1 lane, full", "1 lane, 90% removed"),
+    ]:
+        assert targets[name]["median"] == pytest.approx(step_ms[first] / step_ms[second])
+    for row in targets.values():
+        sign, goal = row["goal"].split()
+        assert row["met"] == (row["median"] <= float(goal) if sign == "≤" else row["median"] >= float(goal))
 
 
 def test_the_documented_plugin(tmp_path, folder):

@@ -10,8 +10,8 @@ Kind = Literal["number", "name", "yes or no", "open-ended", "other"]
 
 _ASKS_TO_WRITE = (
     r"(?:^|[.!?\n]\s*)(?:please |(?:can|could|would) you )*"
-    r"(?:write(?! down)|rewrite|continue|compose|draft|describe|explain|discuss|translate|imagine|suggest|tell (?:me |us )?a"
-    r"|(?:give|list)\b.*\b(?:tips|ideas|advice))"
+    r"(?:write(?! down)|rewrite|continue|compose|draft|describe|explain|discuss|translate|imagine|suggest"
+    r"|tell (?:me |us )?a|(?:give|list)\b.*\b(?:tips|ideas|advice))"
 )
 _ASKS_FOR_A_SUMMARY = (
     r"\bsummari[sz]e|\b(?:give|provide)\b.*\bsummary|happens next|^what(?: is|'s) (?:this|it|the \w+) about"
