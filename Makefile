@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NODE_BIN := node_modules/.bin
 # Two workers with a thread each: most tests wait on imports, a browser or tiny models, which use one core anyway.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: run test quick lint soak bench page-bench gpu
+.PHONY: run test quick lint format soak bench page-bench gpu
 
 run: .venv/ready
 	$(BIN)/python app.py
@@ -14,11 +15,17 @@ test: .venv/ready-to-test
 quick: .venv/ready-to-test
 	$(PYTEST) -m "not slow"
 
-lint: .venv/ready-to-test
+lint: .venv/ready-to-test node_modules/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(NODE_BIN)/prettier --check kvdemo/web
+	$(NODE_BIN)/tsc
+
+format: .venv/ready-to-test node_modules/ready
+	$(BIN)/ruff format .
+	$(NODE_BIN)/prettier --write --log-level warn kvdemo/web
 
 soak: .venv/ready-to-test
 	$(BIN)/python tests/soak.py
@@ -44,4 +51,9 @@ gpu:
 
 .venv/ready-to-test: .venv/ready pyproject.toml
 	$(BIN)/pip install -c constraints.txt -e ".[dev]"
+	touch $@
+
+node_modules/ready: package.json
+	@command -v npm >/dev/null || { echo "Checking the JavaScript needs Node.js 20 or later, with npm."; exit 1; }
+	npm install --no-package-lock --no-audit --no-fund
 	touch $@

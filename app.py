@@ -1,6 +1,6 @@
 """The Space's entry point."""
 
-from kvdemo.ui.app import serve
+from kvdemo.server.app import serve
 
 if __name__ == "__main__":
     serve()

@@ -78,7 +78,7 @@ def chosen(logprobs, lane):
 def watched(model, request, **settings):
     """Run as the page does. Returns all events, the report, and each lane's frames."""
     job = prepare(model, Request.from_dict(request))
-    events = list(stream_run(Run(model, job, watcher=Watcher(model.geometry, job), **settings)))
+    events = list(stream_run(Run(model, job, watcher=Watcher(model.geometry, job, **settings))))
     tokens = [token for event in events if isinstance(event, Step) for token in event.tokens]
     frames = [[token.frame for token in tokens if token.lane == lane] for lane in range(len(job.request.lanes))]
     return events, events[-1].report, frames

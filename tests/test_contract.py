@@ -115,7 +115,7 @@ def test_the_slider_preview_equals_a_real_run(name, tiny):
     report = kvdemo.run({**request, "lanes": [{"strategy": name, "ratio": p / 100} for p in percents]}, tiny())
     for percent, lane in zip(percents, report.lanes, strict=True):
         assert (oracle.as_mask(lane.kept, 150).numpy() == (preview.rank < preview.counts[percent][..., None])).all()
-        assert lane.cache_bytes == preview.cache_bytes[percent]
+        assert lane.size == preview.sizes[percent]
 
 
 @pytest.mark.parametrize("name", EVICTING)

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from oracle import ids
 
 import kvdemo
-from kvdemo.engine import watch
 from kvdemo.engine.batch import stream_run
 from kvdemo.engine.prompt import prepare
 from kvdemo.engine.run import Run
@@ -162,9 +161,8 @@ def test_a_kept_context_serves_another_ratio_with_no_prefill(tiny):
 
 
 @pytest.mark.parametrize(("room", "shape"), [(10**6, (3, 2, 119)), (30_000, (3, 1, 119)), (100, None)])
-def test_attention_detail_fits_its_budget(room, shape, tiny, monkeypatch):
-    monkeypatch.setattr(watch, "DETAIL_BYTES", room)
-    assert getattr(oracle.watched(tiny(), BASE)[2][1][0].detail, "shape", None) == shape
+def test_attention_detail_fits_its_budget(room, shape, tiny):
+    assert getattr(oracle.watched(tiny(), BASE, detail_bytes=room)[2][1][0].detail, "shape", None) == shape
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\ufffd")) | st.just("🦜 你好 안녕 مرحبا"))

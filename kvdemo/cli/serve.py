@@ -6,7 +6,7 @@ from typing import Any
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("serve", help="open the lab in a browser")
+    parser = commands.add_parser("serve", help="open the page in a browser")
     parser.set_defaults(handler=serve_command)
     parser.add_argument("--host", help="the address to listen on; loopback by default")
     parser.add_argument("--port", type=int)
@@ -16,6 +16,6 @@ def add_commands(commands: Any) -> None:
 def serve_command(arguments: argparse.Namespace) -> None:
     if arguments.models:
         os.environ["KVDEMO_MODELS"] = arguments.models
-    from kvdemo.ui.app import serve
+    from kvdemo.server.app import serve
 
     serve(arguments.host, arguments.port)

@@ -44,7 +44,7 @@ class Run:
         watcher: Watcher | None = None,
         context: Context | None = None,
     ) -> None:
-        """`context`, an earlier run's, saves the prefill if it serves. A `watcher` adds the page's data to the events."""
+        """An earlier run's `context` saves the prefill if it serves. A `watcher` adds the page's data to events."""
         self.model, self.job, self.request = model, job, job.request
         self.controls = controls or Controls()
         self.context = context if context and context.serves(model, job) else None

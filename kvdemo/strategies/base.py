@@ -17,7 +17,7 @@ BITS = (2, 4, 8)
 
 
 def sinks_option() -> int:
-    return option(4, "First tokens that always stay", low=0, high=1024)
+    return option(4, "Sinks: first tokens that always stay", low=0, high=1024)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,45 @@
+"""Builds the page for this machine and serves it."""
+
+import spaces  # before anything that touches CUDA
+
+# isort: split
+import gc
+
+import gradio as gr
+import torch
+from starlette.middleware import Middleware
+
+from kvdemo.models.catalogue import listed_models
+from kvdemo.server.hosts.local import LocalHost
+from kvdemo.server.hosts.zerogpu import ZeroGPUHost
+from kvdemo.server.http import blocks, routes
+from kvdemo.server.http.guard import Guard
+from kvdemo.server.service import Service
+from kvdemo.studies import eval_pages
+
+SESSIONS = 32  # Gradio copies the layout for each, and keeps 10,000 for good; the page stores nothing in them
+THREADS = 256  # each task, running or waiting, holds one, and its page's pull another
+
+
+def serve(host: str | None = None, port: int | None = None) -> None:
+    """Without a host it listens on GRADIO_SERVER_NAME, or else on loopback."""
+    models = listed_models(torch.cuda.is_available())
+    service = Service(ZeroGPUHost(models) if spaces.config.Config.zero_gpu else LocalHost(), models)
+    demo = blocks.build(service)
+    demo.launch(
+        server_name=host,
+        server_port=port,
+        prevent_thread_lock=True,
+        theme=gr.themes.Default(primary_hue="blue", spacing_size="sm", font=["system-ui", "sans-serif"]),
+        css=eval_pages.STYLE,
+        head="".join(f'<link rel="stylesheet" href="kvdemo/styles/{sheet.name}">' for sheet in routes.STYLE_SHEETS),
+        app_kwargs={"routes": [routes.mount()], "middleware": [Middleware(Guard)]},
+        footer_links=["api", "settings"],
+        max_threads=THREADS,
+        state_session_capacity=SESSIONS,
+        ssr_mode=False,
+        run_history=False,
+    )
+    gc.freeze()  # collections then skip the libraries' million objects
+    service.examples.stream(0)  # so that the first visitor finds it finished
+    demo.block_thread()

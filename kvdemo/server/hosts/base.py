@@ -1,0 +1,36 @@
+"""What the service needs of the place where tasks run."""
+
+from collections.abc import Hashable, Iterator
+from typing import Protocol
+
+from kvdemo.models.hub import Notify
+from kvdemo.models.model import Model
+from kvdemo.report import Report
+from kvdemo.server.sessions.sessions import Session
+from kvdemo.server.sessions.stream import Stream
+from kvdemo.server.tasks.ladder import Rung
+from kvdemo.server.tasks.queue import TaskQueue
+from kvdemo.server.tasks.task import Results, Task
+
+
+class Host(Protocol):
+    metered: bool  # whether a run costs the visitor quota
+    queue: TaskQueue
+
+    def loaded(self, name: str) -> Model | None:
+        """The model, if it is ready."""
+
+    def model(self, name: str, notify: Notify) -> Model:
+        """Wait for the model. `notify` hears of progress, and may raise to stop waiting."""
+
+    def group(self, model: Model, task: Task) -> Hashable:
+        """Only tasks of one group run at the same time."""
+
+    def perform(self, model: Model, task: Task, stream: Stream, seat: int, session: Session) -> Results:
+        """Do a task that has its seat."""
+
+    def idle_rungs(self, model: Model, task: Task, shown: Report, stream: Stream, session: Session) -> Iterator[Rung]:
+        """After the seat is given up: the rungs that `perform` has left for idle time."""
+
+    def tidy(self) -> None:
+        """A visitor has left."""

@@ -1,0 +1,144 @@
+"""Tasks on this machine's own CPU or GPU. One thread computes, and simultaneous runs share its steps."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from queue import Empty, SimpleQueue
+
+from kvdemo.engine.batch import Batch
+from kvdemo.engine.controls import Stopped
+from kvdemo.engine.run import Run
+from kvdemo.engine.shelf import Shelf, megabytes
+from kvdemo.events import Event, Finished
+from kvdemo.models.hub import Notify
+from kvdemo.models.model import Model
+from kvdemo.report import Report
+from kvdemo.server.sessions.sessions import Session
+from kvdemo.server.sessions.stream import Stream
+from kvdemo.server.tasks.ladder import BackgroundControls, Rung, nearest
+from kvdemo.server.tasks.queue import TaskQueue
+from kvdemo.server.tasks.task import Results, Task
+from kvdemo.studies.peak import return_free_memory
+
+SEATS = 8
+TIDY_SECONDS = 1.0  # by then a stopped run has let go of its caches
+PATIENCE = 0.25  # seconds for which a newcomer's prefill may hold up the others' next token
+IDLE_SECONDS = 0.5  # before a rung starts; a browser on the same machine needs them to draw the last run
+POLL_SECONDS = 0.05
+
+
+class LocalHost:
+    metered = False
+
+    def __init__(self) -> None:
+        self.queue = TaskQueue(SEATS, megabytes("KVDEMO_RUN_MB", 6000))
+        self._shelf = Shelf()
+        self._thread = ThreadPoolExecutor(1, "kvdemo-engine")
+        self._batch: Batch | None = None
+        self._tidying: threading.Timer | None = None
+        self._inboxes: dict[Run, SimpleQueue[Event | Exception]] = {}
+
+    def loaded(self, name: str) -> Model | None:
+        return self._shelf.loaded(name)
+
+    def model(self, name: str, notify: Notify) -> Model:
+        """A download cannot be interrupted. So it has a thread of its own, and goes on if nobody waits any more."""
+        if model := self.loaded(name):
+            return model
+        news: SimpleQueue[tuple[str, float] | Model | Exception] = SimpleQueue()
+
+        def load() -> None:
+            try:
+                news.put(self._shelf.get(name, lambda stage, fraction: news.put((stage, fraction))))
+            except Exception as error:
+                news.put(error)
+
+        threading.Thread(target=load, daemon=True).start()
+        latest: tuple[str, float] | Model | Exception = f"Loading {name}", 0.0
+        while isinstance(latest, tuple):
+            notify(*latest)
+            with contextlib.suppress(Empty):
+                latest = news.get(timeout=POLL_SECONDS)
+        if isinstance(latest, Exception):
+            raise latest
+        return latest
+
+    def group(self, model: Model, task: Task) -> Hashable:
+        """Runs on one model share a batch. A study has the machine to itself, so that its timings are its own."""
+        return model if task.kind == "run" else object()
+
+    def tidy(self) -> None:
+        """Give freed memory back to the system, once nothing is running."""
+        if not self._tidying:
+            self._tidying = threading.Timer(TIDY_SECONDS, self._tidy_if_idle)
+            self._tidying.daemon = True
+            self._tidying.start()
+
+    def _tidy_if_idle(self) -> None:
+        self._tidying = None
+        if len(self.queue):
+            self.tidy()
+        else:
+            return_free_memory()
+
+    def perform(self, model: Model, task: Task, stream: Stream, seat: int, session: Session) -> Results:
+        if task.kind != "run":
+            results = task.run_study(model, stream.controls)
+            while (result := self._thread.submit(next, results, None).result()) is not None:
+                yield result
+            return
+        run = task.open_run(model, stream.controls, session.context)
+        session.context = run.context  # one that does not serve goes before the next is made
+        inbox: SimpleQueue[Event | Exception] = SimpleQueue()
+        self._thread.submit(self._join, run, inbox)
+        event = None
+        try:
+            while not isinstance(event, Finished):
+                if isinstance(event := inbox.get(), Exception):
+                    raise event
+                session.context = run.context if task.drawn else None
+                yield event
+        finally:
+            if not isinstance(event, Finished | Exception):  # the seat is free only once the run has ended
+                stream.stop()
+                while not isinstance(inbox.get(), Finished | Exception):
+                    pass
+
+    def idle_rungs(self, model: Model, task: Task, shown: Report, stream: Stream, session: Session) -> Iterator[Rung]:
+        """Nearest to the slider first. A rung is given up for any real request, and starts again afterwards."""
+        if not task.ladder:
+            return
+        missing = task.ladder.missing(shown, stream.controls.ratio)
+        start = next((lane.ratio for lane in shown.request.lanes if lane.movable), None) or 0.0
+        controls = BackgroundControls(lambda: stream.controls.stopped or len(self.queue) > 0)
+        while missing:
+            while self.queue.idle_seconds < IDLE_SECONDS and not stream.controls.stopped:
+                time.sleep(POLL_SECONDS)
+            if stream.controls.stopped or not session.context:  # or its memory has gone to other visitors
+                return
+            ratio = nearest(missing, start if stream.controls.ratio is None else stream.controls.ratio)
+            with contextlib.suppress(Stopped):
+                yield self._thread.submit(task.ladder.answer, model, session.context, ratio, controls).result()
+                missing.remove(ratio)
+
+    def _join(self, run: Run, inbox: SimpleQueue[Event | Exception]) -> None:
+        if self._batch is None:
+            self._batch = Batch(run.model, SEATS, patience=PATIENCE)
+            self._thread.submit(self._step, self._batch)
+        self._inboxes[run] = inbox
+        self._batch.add(run)
+
+    def _step(self, batch: Batch) -> None:
+        try:
+            for run, event in batch.step():
+                ended = isinstance(event, Finished | Exception)
+                (self._inboxes.pop(run) if ended else self._inboxes[run]).put(event)
+        except Exception as error:  # no run's own failure, so nobody may be left waiting
+            while self._inboxes:
+                self._inboxes.popitem()[1].put(error)
+        if self._inboxes:
+            self._thread.submit(self._step, batch)
+        else:
+            self._batch = None

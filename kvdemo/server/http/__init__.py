@@ -1,0 +1,1 @@
+"""The Gradio app, the routes beside it, and the guard in front of both."""

@@ -1,0 +1,65 @@
+"""The Gradio app: one HTML component that the modules in kvdemo/web fill, its queue, and the public route."""
+
+import json
+from typing import Any
+
+import gradio as gr
+
+from kvdemo.errors import KVDemoError
+from kvdemo.server.http.guard import forbid_fetching
+from kvdemo.server.page.calls import Calls
+from kvdemo.server.page.settings import page_settings
+from kvdemo.server.service import Service
+
+TEMPLATE = '<div class="kv" id="kv-page"><p>Loading kvdemo…</p></div>'
+ON_LOAD = """
+import(new URL("kvdemo/main.js", document.baseURI).href).then((main) =>
+  main.mount(element.querySelector("#kv-page"), JSON.parse(props.settings), {
+    call: (data) => server.call(data), submit: (order) => trigger("submit", {order})}));
+"""
+
+
+def build(service: Service) -> gr.Blocks:
+    calls = Calls(service)
+
+    def call(data: dict[str, Any]) -> str:
+        return calls.answer(data["name"], data["arguments"])
+
+    def work(event: gr.EventData, request: gr.Request) -> None:
+        service.work(event.order, request.session_hash)
+
+    def leave(request: gr.Request) -> None:
+        service.leave(request.session_hash)
+
+    def run(request: dict[str, Any] | str, caller: gr.Request) -> dict[str, Any]:
+        """Run a kvdemo request, given as an object or as JSON text, and return its report."""
+        try:
+            return service.run(request, caller.session_hash)
+        except KVDemoError as error:
+            raise gr.Error(str(error), print_exception=False) from None
+
+    with gr.Blocks(title="kvdemo", fill_width=True, analytics_enabled=False) as demo:
+        page = gr.HTML(
+            "",
+            html_template=TEMPLATE,
+            js_on_load=ON_LOAD,
+            apply_default_css=False,
+            elem_id="kv-frame",
+            server_functions=[call],
+            settings=json.dumps(page_settings(service)),
+        )
+        # Through Gradio's queue, which carries the visitor's ZeroGPU token. The host's own queue sets the limits.
+        page.submit(
+            work, trigger_mode="multiple", concurrency_limit=None, api_visibility="private", show_progress="hidden"
+        )
+        gr.api(run, api_name="run", concurrency_limit=None)
+        demo.unload(leave)
+    forbid_fetching(demo)
+    demo.queue(max_size=256)
+    slow_queue_polling(demo)
+    return demo
+
+
+def slow_queue_polling(demo: gr.Blocks) -> None:
+    """Gradio polls its queue every millisecond, and each poll takes the interpreter from the model."""
+    demo._queue.sleep_when_free, demo._queue.progress_update_sleep_when_free = 0.05, 0.5

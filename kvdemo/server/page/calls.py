@@ -1,0 +1,75 @@
+"""The page's quick calls: all that it asks of the server, apart from starting a task."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from kvdemo.engine.prompt import encode
+from kvdemo.limits import MAX_TOKENS
+from kvdemo.server.page import validation
+from kvdemo.server.page.messages import pack
+from kvdemo.server.page.saved_reports import judge
+from kvdemo.server.page.snippet import snippet
+from kvdemo.server.page.uploads import read_upload
+from kvdemo.server.service import Service, worded
+from kvdemo.server.sessions.stream import Stream
+from kvdemo.studies.calculator import scale_lane
+
+
+class Calls:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._calls: dict[str, Callable[..., Any]] = {
+            "attention": self._attention,
+            "check": lambda request: validation.parse_request(request).to_dict(),
+            "code": lambda request: snippet(validation.parse_request(request)),
+            "count": self._count,
+            "judge": judge,
+            "open": lambda task: bool(self._stream(task)),
+            "ratio": lambda task, ratio: self._stream(task).set_ratio(ratio),
+            "scale": self._scale,
+            "stop": lambda task: self._stream(task).stop(),
+            "upload": read_upload,
+        }
+
+    def answer(self, name: str, arguments: dict[str, Any]) -> str:
+        """JSON with either a result or an error."""
+        try:
+            if name == "pull":  # its messages are JSON already
+                return f'{{"result":{self._pull(**arguments)}}}'
+            return json.dumps({"result": self._calls[name](**arguments)})
+        except Exception as error:
+            return json.dumps({"error": worded(error)})
+
+    def _stream(self, task: dict[str, Any]) -> Stream:
+        return self._service.sessions.stream(task["secret"], task["kind"], task["number"])
+
+    def _pull(self, received: int, gather: float = 0, task: Any = None, example: int = 0) -> str:
+        """The messages of one of the page's own tasks, or else of an example."""
+        stream = self._stream(task) if task else self._service.examples.stream(example)
+        return stream.pull(received, gather)
+
+    def _attention(self, secret: str, run: str, lane: int, layer: int, head: int | None, have: int) -> Any:
+        """A lane's rows after the `have` that the browser holds. None once the run's are gone."""
+        session = self._service.sessions.find(secret)
+        log = (session and session.attention.get(run)) or self._service.examples.attention(run)
+        if not log or not log.heads:
+            return None
+        return {"heads": log.heads, "rows": pack(log.rows(lane, layer, head, have))}
+
+    def _count(self, request: Any) -> dict[str, int] | None:
+        """None until the model is loaded: choosing one from the list must not start its download."""
+        request = validation.admit(request, self._service.models)
+        validation.require_context(request)
+        if not (model := self._service.host.loaded(request.model)):
+            return None
+        validation.require_vision(model, request, self._service.models)
+        prompt, limit = encode(model, request), min(model.max_positions, MAX_TOKENS)
+        return {"context": len(prompt.context), "question": len(prompt.question), "new": request.steps, "limit": limit}
+
+    def _scale(self, lanes: list[Any], shape: list[int], tokens: Any, batch: Any) -> list[dict[str, int]]:
+        layers, kv_heads, head_dim = shape
+        scaled = [
+            scale_lane(lane, (layers, kv_heads, head_dim), tokens, batch) for lane in validation.parse_lanes(lanes)
+        ]
+        return [{"lane_bytes": one.lane_bytes, "full_bytes": one.full_bytes} for one in scaled]

@@ -1,0 +1,145 @@
+"""A task's results as the messages that the page reads. Arrays travel as little-endian base64.
+
+A run sends `prompt`, `start`, a `step` per new token and `finished`. Each `rung` of its ladder holds a run of its own,
+from `start` on. web/types.d.ts lists every field.
+"""
+
+import base64
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvdemo import fields
+from kvdemo.engine.prompt import Job
+from kvdemo.events import Finished, LaneStart, Progress, Started, Step, Token
+from kvdemo.files.picture import data_uri
+from kvdemo.judging.verdict import verdict
+from kvdemo.models.model import Model
+from kvdemo.models.text_stream import label, pieces
+from kvdemo.report import Report
+from kvdemo.request import Lane
+from kvdemo.server.sessions.sessions import Session
+from kvdemo.server.tasks.ladder import Rung
+from kvdemo.server.tasks.task import Result, Task
+from kvdemo.studies import thinking
+from kvdemo.studies.alone import Alone
+from kvdemo.studies.sweep import Point, Sweep, describe
+
+Message = dict[str, Any]
+
+
+def pack(array: NDArray[Any]) -> str:
+    return base64.b64encode(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()).decode()
+
+
+def lane_facts(lane: Lane) -> Message:
+    """What the page must know of a lane, so that it need not know the strategies' rules."""
+    return {"title": lane.title, "movable": lane.movable, "bits": lane.build().storage_bits}
+
+
+class Encoder:
+    """It also keeps each run's attention by layer and head in the session, for the page to ask for."""
+
+    def __init__(self, model: Model, task: Task, session: Session) -> None:
+        self._model, self._task, self._session = model, task, session
+        self._thoughts: list[thinking.Thought] = []
+
+    def __call__(self, result: Result) -> Iterator[Message]:
+        job, ladder = self._task.job, self._task.ladder
+        match result:
+            case Started():
+                yield self._prompt()
+                if ladder:
+                    yield {"type": "ladder", "ratios": ladder.ratios, "note": ladder.note}
+                yield self._event(result, job)
+            case Step() | Finished():
+                yield self._event(result, job)
+            case Rung():
+                messages = [
+                    self._event(event, result.job) for event in result.events if not isinstance(event, Progress)
+                ]
+                yield {"type": "rung", "columns": result.lanes, "messages": messages}
+            case Sweep():
+                points = {"full": _point(result.full), "points": list(map(_point, result.points))}
+                yield {"type": "sweep", **fields.plain(result), **points}
+            case Alone():
+                yield {"type": "alone", **fields.plain(result), "name": describe(job.request.lanes[result.lane])}
+            case thinking.Thought():
+                self._thoughts.append(result)
+                summary = thinking.verdict(self._thoughts, len(result.logprobs))
+                yield {"type": "thought", **fields.plain(result), "logprobs": None, "verdict": summary}
+
+    def _prompt(self) -> Message:
+        job, tokenizer = self._task.job, self._model.tokenizer
+        ids, picture = job.prompt.context + job.prompt.question, job.prompt.picture
+        labels, shares = {token: label(tokenizer, token) for token in set(ids)}, pieces(tokenizer, ids)
+        return {
+            "type": "prompt",
+            "request": job.request.to_dict(),
+            "layers": self._model.geometry.layers,
+            "heads": self._model.geometry.kv_heads,
+            "context_ids": job.prompt.context,
+            "question_ids": job.prompt.question,
+            "pieces": shares,
+            "labels": {at: labels[token] for at, token in enumerate(ids) if labels[token] != shares[at]},
+            "picture": picture and {"uri": data_uri(picture.seen), "positions": picture.positions},
+        }
+
+    def _event(self, event: Started | Step | Finished, job: Job) -> Message:
+        match event:
+            case Started():
+                run = uuid.uuid4().hex
+                self._attention = self._session.log_attention(run)
+                lanes = list(map(_lane, job.request.lanes, event.lanes))
+                return {"type": "start", "id": run, "end": job.end, "lanes": lanes}
+            case Step():
+                self._attention.add(event)
+                return {"type": "step", "ratio": event.new_ratio, "tokens": list(map(self._token, event.tokens))}
+            case Finished():
+                return _finished(event.report)
+
+    def _token(self, token: Token) -> Message:
+        assert token.frame
+        return {
+            "lane": token.lane,
+            "text": token.text,
+            "label": label(self._model.tokenizer, token.id),
+            "logprob": token.logprob,
+            "kl": token.kl,
+            "lost": token.attention_lost,
+            "departs": token.departs,
+            "flips": pack(token.frame.flips),
+            "attention": pack(token.frame.mean),
+        }
+
+
+def _lane(spec: Lane, lane: LaneStart) -> Message:
+    preview = lane.preview
+    return {
+        "spec": fields.plain(spec),
+        **lane_facts(spec),
+        "size": lane.size,
+        "kept": pack(np.packbits(lane.kept)),
+        "preview": preview and {"rank": pack(preview.rank), "counts": pack(preview.counts), "sizes": preview.sizes},
+        "plot": lane.plot,
+    }
+
+
+def _finished(report: Report) -> Message:
+    """The report, less the prompt and the masks: the page has those already."""
+    whole = report.to_dict()
+    for lane in whole["lanes"]:
+        del lane["kept"], lane["final_kept"]
+    return {
+        "type": "finished",
+        "results": {name: whole[name] for name in ("timing", "lanes", "context_bytes", "full_cache_bytes")},
+        "ratio_changes": whole["request"]["ratio_changes"],
+        "verdict": fields.plain(verdict(report)),
+    }
+
+
+def _point(point: Point) -> Message:
+    return {**fields.plain(point), "name": describe(point.lane)}

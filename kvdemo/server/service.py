@@ -1,0 +1,149 @@
+"""Takes a task from its order to its last message: checks it, queues it, and has the host perform it."""
+
+import logging
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from kvdemo import fields
+from kvdemo.engine.controls import Stopped
+from kvdemo.engine.prompt import prepare
+from kvdemo.engine.shelf import megabytes
+from kvdemo.errors import KVDemoError, RequestError, explain
+from kvdemo.events import Finished, Progress
+from kvdemo.models.model import Model
+from kvdemo.request import Lane, Request
+from kvdemo.server.hosts.base import Host
+from kvdemo.server.page import validation
+from kvdemo.server.page.messages import Encoder
+from kvdemo.server.sessions.sessions import Session, Sessions
+from kvdemo.server.sessions.stream import Stream
+from kvdemo.server.tasks.examples import ExampleResults, read_examples
+from kvdemo.server.tasks.ladder import MOST_CELLS, Ladder, attention_cells
+from kvdemo.server.tasks.task import Results, Task
+from kvdemo.studies import sweep, thinking
+
+Order = dict[str, Any]  # `task` (the page's secret, a kind and a number), `request`, and what that kind adds
+
+
+class Service:
+    def __init__(self, host: Host, models: Sequence[str]) -> None:
+        self.host, self.models = host, models
+        self.sessions = Sessions(megabytes("KVDEMO_VISITOR_MB", 1500))
+        self.examples = ExampleResults(read_examples(models), self._work_on_example)
+
+    def work(self, order: Order, gradio_id: str | None) -> None:
+        """Do a page's task to its end. Its results and any failure go to its stream."""
+        with self._working(gradio_id, **order["task"]) as (session, stream):
+            self._work(lambda: self._plan(order, stream), session, stream)
+
+    def run(self, data: Any, gradio_id: str | None) -> dict[str, Any]:
+        """The API's route: a request in, a report out."""
+        with self._working(gradio_id, uuid.uuid4().hex, "run", 0) as (session, stream):
+            try:
+                request = validation.admit(data, self.models)
+                model = self._model(request, stream)
+                results = self._perform(model, Task("run", prepare(model, request)), session, stream)
+                reports = [result.report for result in results if isinstance(result, Finished)]
+                if not reports:
+                    raise Stopped("Stopped before the first token.")
+                return reports[0].to_dict()
+            except Exception as error:
+                raise KVDemoError(worded(error)) from None
+
+    def leave(self, gradio_id: str | None) -> None:
+        self.sessions.leave(gradio_id)
+        self.host.tidy()
+
+    @contextmanager
+    def _working(self, gradio_id: str | None, secret: str, kind: str, number: int) -> Iterator[tuple[Session, Stream]]:
+        session = self.sessions.session(secret)
+        session.gradio_id, session.working = gradio_id, session.working + 1
+        try:
+            yield session, self.sessions.stream(secret, kind, number)
+        finally:
+            self.sessions.trim()  # while it still counts as working, so that its unread messages stay
+            session.working -= 1
+
+    def _work_on_example(self, request: Request, session: Session, stream: Stream) -> bool:
+        def plan() -> tuple[Model, Task]:
+            model = self._model(request, stream)
+            job = prepare(model, request)
+            return model, Task("run", job, drawn=True, ladder=Ladder(job, frozenset()), example=True)
+
+        return self._work(plan, session, stream)
+
+    def _work(self, plan: Callable[[], tuple[Model, Task]], session: Session, stream: Stream) -> bool:
+        """Whether it ended without a failure."""
+        try:
+            stream.status("Starting")
+            model, task = plan()
+            encode = Encoder(model, task, session)
+            with closing(self._perform(model, task, session, stream)) as results:
+                for result in results:
+                    if isinstance(result, Progress):
+                        stream.status(result.stage, result.fraction)
+                    for message in encode(result):
+                        stream.send(message)
+            stream.send({"type": "done", "stopped": stream.controls.stopped})
+        except Stopped:
+            stream.send({"type": "done", "stopped": True})
+        except Exception as error:
+            stream.send({"type": "error", "text": worded(error)})
+            return False
+        return True
+
+    def _model(self, request: Request, stream: Stream) -> Model:
+        def notify(stage: str, fraction: float) -> None:
+            stream.controls.check()
+            stream.status(stage, fraction)
+
+        model = self.host.model(request.model, notify)
+        validation.require_vision(model, request, self.models)
+        return model
+
+    def _plan(self, order: Order, stream: Stream) -> tuple[Model, Task]:
+        kind, request = order["task"]["kind"], validation.admit(order["request"], self.models)
+        validation.require_context(request)
+        if kind == "sweep":
+            sweep.sweep_lanes(request.lanes)  # refuses lanes that have nothing to sweep
+        model = self._model(request, stream)
+        if kind == "think":
+            given = fields.convert(order.get("examples"), list[thinking.Example] | None, "examples")
+            lane = Lane("deep_thinking", options=request.lanes[0].options)
+            study = thinking.design(model, given or thinking.built_in_examples(), lane, request.seed)
+            return model, Task("think", study.job, study=study)
+        job = prepare(model, request)
+        if kind != "run":
+            return model, Task(kind, job)
+        if (cells := attention_cells(job)) > MOST_CELLS:
+            raise RequestError(
+                f"The heatmaps would have {cells:,} cells, and the page draws at most {MOST_CELLS:,}. "
+                "Ask for fewer new tokens, or run it with the kvdemo command."
+            )
+        answered = fields.convert(order.get("answered"), list[float] | None, "answered")
+        return model, Task(
+            "run", job, drawn=True, ladder=None if answered is None else Ladder(job, frozenset(answered))
+        )
+
+    def _perform(self, model: Model, task: Task, session: Session, stream: Stream) -> Results:
+        def wait(place: int) -> None:
+            stream.controls.check()
+            stream.status(f"Waiting: you are number {place} in the queue")
+
+        result = None
+        with self.host.queue.seat(self.host.group(model, task), task.room(model), wait) as seat:
+            stream.controls.check()
+            with closing(self.host.perform(model, task, stream, seat, session)) as results:
+                for result in results:
+                    yield result
+        if isinstance(result, Finished):
+            self.sessions.trim()
+            yield from self.host.idle_rungs(model, task, result.report, stream, session)
+
+
+def worded(error: Exception) -> str:
+    if not isinstance(error, KVDemoError):
+        logging.getLogger(__name__).error("A task failed", exc_info=error)
+    return explain(error)

@@ -1,0 +1,74 @@
+"""One task's link with its browser: messages out, the slider and Stop in."""
+
+import json
+import threading
+from typing import Any
+
+from kvdemo.engine.controls import Controls
+
+POLL_SECONDS = 2.0
+URGENT = ("finished", "done", "error")  # these do not wait for more messages to gather
+
+
+class Stream:
+    """The browser pulls, so a slow one gets its messages in larger batches and never falls behind."""
+
+    def __init__(self, shared: bool = False) -> None:
+        """A `shared` stream has many readers, and so keeps the messages that one of them has confirmed."""
+        self.controls = Controls()
+        self._shared = shared
+        self._messages: list[str] = []
+        self._dropped = 0  # messages that the browser has confirmed
+        self._urgent = 0  # how many messages there were, up to the last urgent one
+        self._last_status: tuple[str, int] | None = None
+        self._changed = threading.Condition()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, list(self._messages)))
+
+    @property
+    def _sent(self) -> int:
+        return self._dropped + len(self._messages)
+
+    def send(self, message: dict[str, Any]) -> None:
+        text = json.dumps(message, separators=(",", ":"))
+        with self._changed:
+            self._messages.append(text)
+            if message["type"] in URGENT:
+                self._urgent = self._sent
+            self._changed.notify_all()
+
+    def status(self, text: str, fraction: float = 0.0) -> None:
+        if (shown := (text, int(fraction * 10))) != self._last_status:
+            self._last_status = shown
+            self.send({"type": "status", "text": text, "fraction": fraction})
+
+    def pull(self, received: int, gather: float = 0) -> str:
+        """A JSON list of the messages after the first `received`. They `gather` for some seconds first."""
+        with self._changed:
+            if not self._dropped <= received <= self._sent:
+                return json.dumps([{"type": "error", "text": "The connection was lost. Press Generate to run again."}])
+            if not self._shared:
+                del self._messages[: received - self._dropped]
+                self._dropped = received
+            self._changed.wait_for(lambda: self._urgent > received, min(gather, POLL_SECONDS))
+            self._changed.wait_for(lambda: self._sent > received, POLL_SECONDS)
+            return f"[{','.join(self._messages[received - self._dropped :])}]"
+
+    def set_ratio(self, ratio: float) -> None:
+        with self._changed:
+            self.controls.ratio = ratio
+
+    def stop(self) -> None:
+        with self._changed:
+            self.controls.stop()
+
+    def move_controls(self, controls: Controls) -> None:
+        """Carry the state over to other cells, and leave the old ones alone from now on."""
+        with self._changed:
+            controls.reset()
+            controls.ratio = self.controls.ratio
+            if self.controls.stopped:
+                controls.stop()
+            self.controls = controls

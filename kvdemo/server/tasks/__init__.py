@@ -1,0 +1,1 @@
+"""The work that a visitor can start, and the order in which it is done."""

@@ -1,0 +1,79 @@
+"""The examples, and their results: each is run by the real engine when it is first wanted, once per server."""
+
+import base64
+import json
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any
+
+from kvdemo.errors import RequestError
+from kvdemo.request import Request
+from kvdemo.server.sessions.attention_log import AttentionLog
+from kvdemo.server.sessions.sessions import Session
+from kvdemo.server.sessions.stream import Stream
+
+RETRY_SECONDS = 300  # after a failure, such as a download with no network
+
+
+@dataclass(frozen=True)
+class Example:
+    title: str
+    note: str  # what to look for
+    request: Request
+    own_model: bool  # it needs the model that it names
+
+
+def read_examples(models: Sequence[str]) -> list[Example]:
+    """Those that can run on `models`. One that names no model gets the first."""
+    folder = resources.files("kvdemo") / "data" / "examples"
+    examples = []
+    for file in sorted(folder.iterdir(), key=str):
+        if not file.name.endswith(".json"):
+            continue
+        saved = json.loads(file.read_text("utf-8"))
+        fields: dict[str, Any] = {"model": models[0], **saved["request"]}
+        if name := fields.get("image"):
+            fields["image"] = "data:image/png;base64," + base64.b64encode((folder / name).read_bytes()).decode()
+        if fields["model"] in models:
+            examples.append(Example(saved["title"], saved["note"], Request(**fields), "model" in saved["request"]))
+    return examples
+
+
+@dataclass
+class _Result:
+    session: Session = field(default_factory=Session)
+    stream: Stream = field(default_factory=lambda: Stream(shared=True))
+    failed_at: float | None = None
+
+
+class ExampleResults:
+    def __init__(self, examples: list[Example], work: Callable[[Request, Session, Stream], bool]) -> None:
+        """`work` runs a request and its ladder, and says whether it succeeded."""
+        self.examples, self._work = examples, work
+        self._results: dict[int, _Result] = {}
+        self._lock = threading.Lock()
+
+    def stream(self, index: int) -> Stream:
+        """The messages of an example's run, for anyone to read."""
+        if index not in range(len(self.examples)):
+            raise RequestError("There is no such example. Reload the page.")
+        request = self.examples[index].request
+        with self._lock:
+            result = self._results.get(index)
+            if not result or (result.failed_at and time.monotonic() - result.failed_at > RETRY_SECONDS):
+                result = self._results[index] = _Result()
+                # A new thread belongs to no visitor's request, so ZeroGPU charges no visitor for it.
+                threading.Thread(target=self._run, args=(request, result), daemon=True).start()
+            return result.stream
+
+    def _run(self, request: Request, result: _Result) -> None:
+        if not self._work(request, result.session, result.stream):
+            result.failed_at = time.monotonic()
+        result.session.context = None
+
+    def attention(self, run: str) -> AttentionLog | None:
+        logs = (result.session.attention.get(run) for result in list(self._results.values()))
+        return next(filter(None, logs), None)

@@ -1,1 +1,0 @@
-"""The page: the only importer of gradio, spaces and plotly."""

@@ -1,0 +1,163 @@
+// Starts comparisons, follows their messages, and carries the slider to the server.
+
+import { debounce } from "../lib/timers.js";
+import { Comparison } from "../runs/comparison.js";
+import { exampleIn, isUntouched, onShow, sliderRatio, staleInputs } from "../state/derived.js";
+import { fromRequest, toRequest } from "../state/draft.js";
+import { WHOLE_VIEW } from "../state/store.js";
+
+export class Comparing {
+  /** @type {import("../api/feed.js").Feed | null} */
+  #feed = null;
+  /** The feed's own run has not ended. After it, only its ladder arrives. */
+  #running = false;
+  /** The slider has moved since that run began. */
+  #moved = false;
+  /** And has not been let go. */
+  #held = false;
+
+  /** @param {Store} store @param {Api | null} api none in an exported page */
+  constructor(store, api) {
+    this.store = store;
+    this.api = api;
+    /** Runs the draft. Ratios that the same inputs have answers for are not answered again. */
+    this.generate = store.guard("run", () => {
+      const { draft, comparison: shown } = store.state;
+      const request = toRequest(draft, store.settings);
+      const comparison = shown && !shown.file && !staleInputs(store).length ? shown : new Comparison(draft);
+      return api && this.#follow(api.start("run", { request, answered: comparison.answered }), comparison, "live");
+    });
+  }
+
+  /** Put a comparison on the board, or empty it. @param {Comparison | null} comparison */
+  show(comparison) {
+    this.#abandon();
+    this.store.update({ comparison, view: WHOLE_VIEW, receiving: false });
+    this.store.say("run");
+  }
+
+  /** If the draft is an example, show the server's earlier run of it. */
+  async showExample() {
+    const { store, api } = this;
+    const { draft } = store.state;
+    if (!api || !isUntouched(draft, store.settings)) return;
+    const index = exampleIn(draft, store.settings);
+    const comparison = new Comparison(fromRequest(store.settings.examples[index].request, store.settings));
+    this.#moved = false;
+    try {
+      await this.#follow(api.example(index), comparison, "earlier");
+    } catch (error) {
+      store.say(
+        "run",
+        `This example's earlier run is not at hand, so press Generate. ${/** @type {Error} */ (error).message}`,
+      );
+    }
+  }
+
+  stop() {
+    this.#fetchSoon.cancel();
+    if (this.#feed?.address.task) return this.#feed.stop();
+    if (this.#running) this.store.say("run", "Stopped.", "done");
+    this.#abandon();
+    this.#changed({ receiving: false });
+  }
+
+  /** @param {number} percent */
+  slide(percent) {
+    const { store } = this;
+    const { draft, comparison, status } = store.state;
+    this.#held = true;
+    this.#fetchSoon.cancel();
+    if (percent === draft.percent && draft.wrongPercent === null) return;
+    this.#moved = true;
+    comparison?.leaveCurrent();
+    store.update({ draft: { ...draft, percent, wrongPercent: null, ratio_changes: [] } });
+    if (!this.#running && status.run?.text) store.say("run");
+    this.#feed?.setRatio(sliderRatio(store));
+  }
+
+  /** Between rungs this fetches the real answers, unless that would cost quota or replace an opened report. */
+  release() {
+    const { store } = this;
+    this.#held = false;
+    if (fetchesOnRelease(store) && !this.#running && onShow(store)?.exact === false) this.#fetchSoon();
+  }
+
+  // Arrow keys release the slider at every press.
+  #fetchSoon = debounce(() => fetchesOnRelease(this.store) && !onShow(this.store)?.exact && this.generate(), 250);
+
+  /** @param {import("../api/feed.js").Feed} feed @param {Comparison} comparison @param {Run["origin"]} origin */
+  async #follow(feed, comparison, origin) {
+    const { store } = this;
+    this.#abandon();
+    [this.#feed, this.#running, this.#moved] = [feed, true, false];
+    this.#changed({ receiving: true });
+    store.progress("run", "Starting");
+    try {
+      const ending = await feed.follow(
+        (messages) => this.#receive(messages, comparison, origin),
+        (text, fraction) => store.progress("run", text, fraction),
+      );
+      if (ending === "stopped" && this.#running) store.say("run", "Stopped.", "done");
+    } finally {
+      if (this.#feed === feed) {
+        this.#forgetFeed();
+        this.#changed({ receiving: false });
+      }
+    }
+  }
+
+  /** @param {ComparisonMessage[]} messages @param {Comparison} comparison @param {Run["origin"]} origin */
+  #receive(messages, comparison, origin) {
+    const { store } = this;
+    for (const message of messages) comparison.receive(message, origin);
+    if (store.state.comparison === comparison) this.#changed();
+    else if (comparison.current) this.#changed({ comparison, view: viewFor(comparison, store.state) });
+    const run = comparison.current;
+    if (run?.streaming) store.progress("run", `Writing token ${Math.min(run.steps + 1, run.limit)} of ${run.limit}`);
+    if (!run || !messages.some((message) => message.type === "finished")) return;
+    this.#running = false;
+    store.say("run", run.stopped ? "Stopped." : origin === "live" ? "Done." : "", "done");
+    if (this.#moved && !this.#held && !run.stopped) this.release(); // a move that came too late for some lane
+  }
+
+  #abandon() {
+    this.#fetchSoon.cancel();
+    this.#feed?.abandon();
+    this.#forgetFeed();
+  }
+
+  #forgetFeed() {
+    const run = this.store.state.comparison?.current;
+    if (run?.streaming) run.interrupted = true;
+    [this.#feed, this.#running] = [null, false];
+  }
+
+  /** @param {Partial<State>} more */
+  #changed(more = {}) {
+    this.store.update({ revision: this.store.state.revision + 1, ...more });
+  }
+}
+
+/** @param {Store} store */
+export function fetchesOnRelease(store) {
+  const { comparison, draft } = store.state;
+  return (
+    Boolean(comparison) &&
+    !comparison?.file &&
+    !store.settings.metered &&
+    draft.wrongPercent === null &&
+    !staleInputs(store).length
+  );
+}
+
+/** The layer, head and zoom stay for as long as they still fit. @param {Comparison} next @param {State} state @returns {MapView} */
+function viewFor({ prompt }, { comparison, view }) {
+  const before = comparison?.prompt;
+  const sameModel = before?.layers === prompt.layers && before.heads === prompt.heads;
+  return {
+    ...WHOLE_VIEW,
+    ...(sameModel && { layer: view.layer, head: view.head }),
+    ...(before?.context_ids.length === prompt.context_ids.length && { positions: view.positions }),
+  };
+}

@@ -1,0 +1,107 @@
+// Filling the page from elsewhere: an example, a link, a saved file, or a draft that one of those replaced.
+
+import { listed } from "../lib/format.js";
+import { Comparison } from "../runs/comparison.js";
+import { judgeRuns, packedRuns, toMessages } from "../runs/reports.js";
+import { exampleIn } from "../state/derived.js";
+import { fromRequest } from "../state/draft.js";
+import { readLink } from "../state/link.js";
+import { exampleDraft } from "./editing.js";
+
+export class Opening {
+  /** @param {Store} store @param {Api} api @param {Editing} editing @param {Comparing} comparing */
+  constructor(store, api, editing, comparing) {
+    this.store = store;
+    this.api = api;
+    this.editing = editing;
+    this.comparing = comparing;
+  }
+
+  /** The chosen model stays, unless either example needs its own. @param {number} index */
+  example(index) {
+    const { state, settings } = this.store;
+    const draft = exampleDraft(index, settings);
+    const ownModel = [index, exampleIn(state.draft, settings)].some((one) => settings.examples[one]?.own_model);
+    this.#load(
+      { ...draft, model: ownModel || !this.#offers(state.draft.model) ? draft.model : state.draft.model },
+      null,
+    );
+    this.comparing.showExample();
+  }
+
+  undo() {
+    const last = this.editing.undo();
+    if (!last) return;
+    this.store.say("input");
+    this.comparing.show(last.comparison ?? null);
+  }
+
+  /** Open the link in the address, if there is a new one. Returns whether there was. */
+  async link() {
+    const { store } = this;
+    const { hash } = location;
+    if (!hash.startsWith("#r=") || hash === store.state.link) return false;
+    const { request, omitted } = await readLink(hash);
+    const checked = await this.api.call("check", { request: { ...request, context: request.context || " " } });
+    this.#load(this.#draftOf({ ...checked, context: request.context ?? "" }), null);
+    store.update({ link: hash });
+    const lacking = omitted.includes("the context") ? omitted.filter((part) => part !== "the picture") : omitted;
+    this.#announce(
+      lacking.length ? `Restored from a link that had no room for ${listed(lacking)}.` : "Restored from a link.",
+    );
+    return true;
+  }
+
+  /** A report, or a request on its own. @param {File} file */
+  async file(file) {
+    // Only a report is ever too large to send. The server then checks it packed.
+    const large = file.size > this.api.maxFileBytes && /"request"\s*:/.test(await file.slice(0, 120).text());
+    const saved = large ? JSON.parse(await file.text()) : await this.api.upload("saved", file);
+    if (!saved.lanes) {
+      this.#load(this.#draftOf(saved.request), null);
+      return this.#announce(`Loaded the request from ${file.name}.`);
+    }
+    const comparison = await this.#comparisonOf(saved, file.name);
+    this.#load(comparison.inputs, comparison);
+    this.#announce(`Opened ${file.name}; no model ran.`);
+  }
+
+  /** @param {import("../runs/reports.js").Report} report @param {string} name */
+  async #comparisonOf(report, name) {
+    try {
+      const runs = packedRuns(report);
+      const judgements = await judgeRuns(this.api, report, runs);
+      const { request } = judgements[0];
+      const comparison = new Comparison(this.#draftOf(request), name);
+      for (const message of toMessages({ ...report, request }, runs, judgements)) comparison.receive(message, "saved");
+      return comparison;
+    } catch (error) {
+      throw new Error(`${name} cannot be opened: ${/** @type {Error} */ (error).message}`);
+    }
+  }
+
+  /** @param {RunRequest} request */
+  #draftOf(request) {
+    return fromRequest(request, this.store.settings, this.store.state.draft.percent);
+  }
+
+  /** @param {Draft} draft @param {Comparison | null} comparison */
+  #load(draft, comparison) {
+    this.editing.replace(draft);
+    this.comparing.show(comparison);
+    this.store.say("input");
+    this.store.update({ tab: "compare" });
+  }
+
+  /** @param {string} text */
+  #announce(text) {
+    const { model } = this.store.state.draft;
+    const warning = this.#offers(model) ? "" : ` It names the model ${model}, which this page does not offer.`;
+    this.store.say("run", text + warning, "done");
+  }
+
+  /** @param {string} model */
+  #offers(model) {
+    return this.store.settings.models.some(({ name }) => name === model);
+  }
+}

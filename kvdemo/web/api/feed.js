@@ -1,0 +1,94 @@
+// The messages of one task. They are numbered, so a pull that fails can be repeated with nothing lost.
+
+import { sleep } from "../lib/timers.js";
+
+// Seconds between updates. Where a small machine also runs the model, every frame drawn holds up a token.
+const CROWDED = navigator.hardwareConcurrency <= 4 && ["127.0.0.1", "localhost"].includes(location.hostname);
+const GATHER = CROWDED ? 0.35 : 0.06;
+const START_WITHIN = 30_000;
+const TRIES = 4;
+
+export class Feed {
+  abandoned = false;
+  #ratio = 0;
+  #sendingRatio = false;
+
+  /** @param {Api} api @param {{task?: object, example?: number}} address @param {Promise<unknown>} submitted */
+  constructor(api, address, submitted) {
+    this.api = api;
+    this.address = address;
+    this.submitted = submitted;
+  }
+
+  /**
+   * Pass results on in batches, until the task ends or is abandoned. A failure is thrown.
+   * @param {(messages: any[]) => void} receive @param {(text: string, fraction: number) => void} progress
+   * @returns {Promise<"finished" | "stopped" | "abandoned">}
+   */
+  async follow(receive, progress) {
+    try {
+      await this.submitted;
+      return await this.#read(receive, progress);
+    } catch (error) {
+      if (this.abandoned) return "abandoned";
+      this.stop();
+      throw error;
+    }
+  }
+
+  /** @type {Feed["follow"]} */
+  async #read(receive, progress) {
+    const began = performance.now();
+    for (let received = 0; !this.abandoned;) {
+      const messages = await this.#pull(received);
+      if (this.abandoned) break;
+      received += messages.length;
+      if (!received && performance.now() - began > START_WITHIN) {
+        throw new Error("The server is too busy to start. Try again in a minute.");
+      }
+      const last = messages.at(-1);
+      const results = messages.filter((message) => !["status", "done", "error"].includes(message.type));
+      if (results.length) receive(results);
+      if (last?.type === "status") progress(last.text, last.fraction);
+      if (last?.type === "error") throw new Error(last.text);
+      if (last?.type === "done") return last.stopped ? "stopped" : "finished";
+    }
+    return "abandoned";
+  }
+
+  /** @param {number} received @returns {Promise<any[]>} */
+  async #pull(received) {
+    for (let tries = 1; ; tries++) {
+      try {
+        return await this.api.call("pull", { ...this.address, received, gather: GATHER });
+      } catch (error) {
+        if (tries === TRIES) throw error;
+        await sleep(500 * tries);
+      }
+    }
+  }
+
+  /** An example's run is everyone's, so it goes on. */
+  stop() {
+    if (this.address.task) this.api.call("stop", this.address).catch(() => {});
+  }
+
+  /** Stop, and pass nothing more on. */
+  abandon() {
+    this.abandoned = true;
+    this.stop();
+  }
+
+  /** Send the slider to the task. One call is under way at a time, so the last value always arrives last.
+   * @param {number} ratio */
+  async setRatio(ratio) {
+    this.#ratio = ratio;
+    if (this.#sendingRatio || !this.address.task) return;
+    this.#sendingRatio = true;
+    for (let sent; sent !== this.#ratio;) {
+      sent = this.#ratio;
+      await this.api.call("ratio", { ...this.address, ratio: sent }).catch(() => {});
+    }
+    this.#sendingRatio = false;
+  }
+}

@@ -1,0 +1,88 @@
+// A Plotly heatmap that can repaint in a millisecond or two. A Plotly redraw takes ten times that, so while only the
+// cells change they are sketched on a canvas above the plot. Plotly catches up at rest, or when a pointer arrives.
+
+import { h } from "../lib/dom.js";
+import { Plot, theme } from "./plot.js";
+
+const SHADES = 1020;
+/** @type {Map<string, Uint32Array>} */
+const palettes = new Map();
+
+/** @param {string} colour */
+const channels = (colour) => [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16));
+/** @param {number[]} rgb */
+const pixel = (rgb) => new Uint32Array(new Uint8ClampedArray([...rgb, 255]).buffer)[0];
+
+/** @param {[number, string][]} colorscale */
+function palette(colorscale) {
+  /** @param {unknown} _ @param {number} at */
+  const shade = (_, at) => {
+    const upper = Math.max(
+      1,
+      colorscale.findIndex(([stop]) => stop >= at / SHADES),
+    );
+    const [[from, low], [to, high]] = colorscale.slice(upper - 1);
+    const share = (at / SHADES - from) / (to - from);
+    return pixel(channels(low).map((value, part) => value + (channels(high)[part] - value) * share));
+  };
+  const colours = palettes.get(`${colorscale}`) ?? Uint32Array.from({ length: SHADES + 1 }, shade);
+  palettes.set(`${colorscale}`, colours);
+  return colours;
+}
+
+export class Heatmap extends Plot {
+  #canvas = h("canvas");
+  #cover = h("div", { class: "kv-sketch", hidden: true }, this.#canvas);
+  /** As Plotly last drew it. */
+  #layout = "";
+  #catchUp = 0;
+
+  /** @param {(width: number) => Figure | null} figure @param {import("./plot.js").PlotSettings} settings */
+  constructor(figure, settings) {
+    super(figure, settings);
+    this.element.addEventListener("pointerenter", () => this.#cover.hidden || this.draw());
+  }
+
+  /** @param {Figure | null} figure */
+  render(figure) {
+    clearTimeout(this.#catchUp);
+    this.#layout = JSON.stringify(figure?.layout); // first: Plotly writes into the layout
+    super.render(figure);
+    this.#cover.hidden = true;
+    if (figure && !this.#cover.parentNode) this.element.append(this.#cover);
+  }
+
+  /** Like `draw`, but quick where the axes stay as they are. Plotly follows after `patience` milliseconds of rest.
+   * @param {number} patience */
+  sketch(patience) {
+    clearTimeout(this.#catchUp);
+    if (!this.width) return;
+    const figure = this.figure(this.width);
+    if (!figure || JSON.stringify(figure.layout) !== this.#layout || this.element.matches(":hover"))
+      return this.render(figure);
+    const { z, dx, dy = 1, zmax, colorscale } = figure.data[0];
+    const { margin, xaxis, yaxis } = figure.layout;
+    const [width, height, colours, blank] = [
+      z[0].length,
+      z.length,
+      palette(colorscale),
+      pixel(channels(theme().paper)),
+    ];
+    const image = new ImageData(width, height);
+    const pixels = new Uint32Array(image.data.buffer);
+    for (let y = 0; y < height; y++) {
+      for (let x = 0, row = z[y]; x < width; x++) {
+        pixels[y * width + x] = row[x] >= 0 ? colours[Math.round((row[x] / zmax) * SHADES)] : blank;
+      }
+    }
+    /** @param {number} cells @param {{range: Span}} axis */
+    const share = (cells, { range }) => `${(100 * cells) / Math.abs(range[1] - range[0])}%`;
+    Object.assign(this.#canvas, { width, height })
+      .getContext("2d", { willReadFrequently: true })
+      ?.putImageData(image, 0, 0);
+    Object.assign(this.#canvas.style, { width: share(width * dx, xaxis), height: share(height * dy, yaxis) });
+    this.#cover.style.inset = `${margin.t}px ${margin.r}px ${margin.b}px ${margin.l}px`;
+    this.#cover.hidden = false;
+    this.#catchUp = setTimeout(() => this.draw(), patience);
+  }
+}

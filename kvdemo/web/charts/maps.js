@@ -1,0 +1,181 @@
+// A lane's two heatmaps. The positions on show are pooled to the plot's pixels, so zooming reaches single tokens.
+
+import { percent, quoted, whole } from "../lib/format.js";
+import { range } from "../lib/numbers.js";
+import { attentionOf } from "../runs/attention_slice.js";
+import { rowsOf, tally } from "../runs/masks.js";
+import { VIRIDIS, axis, theme } from "./plot.js";
+
+/** What every lane's maps share. @typedef {{view: MapView, extent: {steps: number, positions: number}, place: Place | null, settings: Settings}} Frame */
+
+const HEIGHT = 158; // styles/board.css has the same
+const MARGIN = { l: 38, r: 4, t: 24, b: 32 };
+// A mask's cell is its band's start plus the share of its entries that are held.
+const [PLAIN, LATER, PACKED, TOP] = [0, 2, 4, 5];
+/** The mask's colours in the theme, and their meanings. */
+export const MASK_KEYS = /** @type {const} */ ([
+  ["kept", "kept"],
+  ["pruned", "removed"],
+  ["later", "removed later"],
+  ["packed", "in fewer bits"],
+]);
+
+/** Split the indices of a span into at most `most` equal bins. @param {Span} span @param {number} most */
+function bins([first, stop], most) {
+  const step = Math.max(1, Math.ceil((stop - first) / Math.max(1, most)));
+  return { first, stop, step, count: Math.max(1, Math.ceil((stop - first) / step)), centre: first + (step - 1) / 2 };
+}
+/** @typedef {ReturnType<typeof bins>} Bins */
+
+/** @param {number} centre @param {number} step */
+const binStart = (centre, step) => Math.round(centre - (step - 1) / 2);
+export const dragZooms = () => !matchMedia("(pointer: coarse)").matches; // a finger must scroll the page
+/** @param {number} first @param {number} stop */
+const edges = (first, stop) => [first - 0.5, stop - 0.5];
+/** @param {Frame} frame @param {number} width */
+const positionBins = ({ view, extent }, width) =>
+  bins(view.positions ?? [0, extent.positions], width - MARGIN.l - MARGIN.r);
+/** @param {number} count */
+const everyWhole = (count) => (count < 8 ? { dtick: Math.ceil(count / 4) } : {});
+/** Held entries before this position are quantised. @param {Column} column @param {number} seen @param {Settings} settings */
+const packedBefore = ({ lane }, seen, { group }) => (lane.start.bits ? seen - (seen % group) : 0);
+/** The attention that a byte stands for. @param {number} code @param {Settings} settings */
+export const weightOf = (code, { decades }) => (code ? 10 ** (((code - 255) * decades) / 254) : 0);
+
+/** @param {Float32Array[]} z @param {Bins} columns @param {object} more */
+function heatmap(z, columns, more) {
+  return {
+    type: "heatmap",
+    z,
+    x0: columns.centre,
+    dx: columns.step,
+    showscale: false,
+    hoverinfo: "none",
+    hoverongaps: false,
+    ...more,
+  };
+}
+
+/** @param {string} title @param {Bins} columns @param {object} yaxis @param {Frame} frame */
+function layout(title, columns, yaxis, { place }) {
+  const shown = place && place.stop > columns.first && place.start < columns.stop;
+  const [x0, x1] = shown ? edges(Math.max(place.start, columns.first), Math.min(place.stop, columns.stop)) : [];
+  const { answer } = theme();
+  const mark = {
+    type: "rect",
+    x0,
+    x1,
+    yref: "paper",
+    y0: 1.02,
+    y1: 1.05,
+    fillcolor: answer,
+    line: { color: answer, width: 1 },
+  };
+  return {
+    title: { text: title, font: { size: 12, weight: 600 }, x: 0, y: 1, yanchor: "top", pad: { t: 4 } },
+    height: HEIGHT,
+    margin: { ...MARGIN },
+    xaxis: axis("token's position in the text", {
+      range: edges(columns.first, columns.stop),
+      showgrid: false,
+      tickformat: ",d",
+    }),
+    yaxis: { ...yaxis, showgrid: false, tickformat: "d" },
+    shapes: shown ? [mark] : [],
+    dragmode: dragZooms() && "zoom",
+  };
+}
+
+/** @param {Column} column @param {Frame} frame @param {number} width @returns {Figure} */
+export function maskFigure(column, frame, width) {
+  const { mask } = column;
+  const { prompt } = column.lane.run;
+  const columns = positionBins(frame, width);
+  const packed = packedBefore(column, mask.seen, frame.settings);
+  const stop = Math.min(columns.stop, mask.seen);
+  const z = range(prompt.layers).map((layer) => {
+    const rows = rowsOf(prompt, layer, frame.view.head);
+    const cells = new Float32Array(columns.count).fill(NaN);
+    for (let cell = 0, first = columns.first; first < stop; cell++, first += columns.step) {
+      const { all, now, later } = tally(mask, rows, first, Math.min(stop, first + columns.step));
+      cells[cell] = now / all + (2 * later > all - now ? LATER : first < packed ? PACKED : PLAIN);
+    }
+    return cells;
+  });
+  const colours = theme();
+  const stops = [colours.pruned, colours.kept, colours.later, colours.kept, colours.pruned, colours.packed];
+  const colorscale = stops.map((colour, at) => [at / TOP, colour]);
+  const yaxis = axis("layer", {
+    range: edges(0, prompt.layers).reverse(),
+    fixedrange: true,
+    ...everyWhole(prompt.layers),
+  });
+  const title = frame.view.head === null ? "What the cache keeps" : `What head ${frame.view.head} keeps`;
+  return {
+    data: [heatmap(z, columns, { colorscale, zmin: 0, zmax: TOP })],
+    layout: layout(title, columns, yaxis, frame),
+  };
+}
+
+/** @param {Column} column @param {Frame} frame @param {{x: number, y: number, data: any}} point */
+export function maskTip(column, frame, { x, y, data }) {
+  const first = binStart(x, data.dx);
+  const { mask, lane } = column;
+  const { all, now, later } = tally(mask, rowsOf(lane.run.prompt, y, frame.view.head), first, first + data.dx);
+  const quantised =
+    now && first < packedBefore(column, mask.seen, frame.settings) ? `, at ${lane.start.bits} bits` : "";
+  const single = now ? "kept" : later ? "removed later" : "removed";
+  const state = all === 1 ? single : `${now} of ${all} entries kept${later ? `, ${later} removed later` : ""}`;
+  return [positionsTip(lane, first, Math.min(first + data.dx, mask.seen)), `Layer ${y}: ${state}${quantised}`];
+}
+
+/** @param {Lane} lane @param {number} first @param {number} stop */
+function positionsTip(lane, first, stop) {
+  const labels = range(Math.min(stop - first, 12)).map((at) => lane.label(first + at));
+  const where = stop - first > 1 ? `Positions ${whole(first)} to ${whole(stop - 1)}` : `Position ${whole(first)}`;
+  return `${where}: ${quoted(labels.join("") + (stop - first > 12 ? "…" : ""))}`;
+}
+
+/** Each new token has a byte per position: 0 is removed, and 1 to 255 a log scale. Bins show their peak.
+ * @param {Column} column @param {Frame} frame @param {number} width @returns {Figure | null} */
+export function attentionFigure({ lane }, frame, width) {
+  const { rows, scope } = attentionOf(lane);
+  if (!rows[0]) return null;
+  const columns = positionBins(frame, width);
+  const lines = bins(frame.view.steps ?? [0, Math.max(4, frame.extent.steps)], 100);
+  const z = range(lines.count).map((line) => {
+    const peaks = new Float32Array(columns.count).fill(NaN);
+    const first = lines.first + line * lines.step;
+    for (let step = first; step < Math.min(first + lines.step, rows.length); step++) {
+      const [codes, stop] = [rows[step] ?? [], Math.min(columns.stop, lane.run.prompt.pieces.length + step)];
+      for (let at = columns.first; at < stop; at++) {
+        const cell = ((at - columns.first) / columns.step) | 0;
+        if (!(codes[at] < peaks[cell])) peaks[cell] = codes[at];
+      }
+    }
+    return peaks;
+  });
+  const { pruned } = theme();
+  const scale = VIRIDIS.map((colour, at) => [(1 + (254 * at) / (VIRIDIS.length - 1)) / 255, colour]);
+  const colorscale = [[0, pruned], [0.5 / 255, pruned], ...scale];
+  // New tokens are counted from 1, as on the card.
+  const yaxis = axis("answer's token", {
+    range: edges(lines.first + 1, lines.stop + 1).reverse(),
+    ...everyWhole(lines.stop - lines.first),
+  });
+  const data = [heatmap(z, columns, { y0: lines.centre + 1, dy: lines.step, colorscale, zmin: 0, zmax: 255 })];
+  return { data, layout: layout(`Where the answer looks, ${scope}`, columns, yaxis, frame) };
+}
+
+/** @param {Column} column @param {Frame} frame @param {{x: number, y: number, z: number, data: any}} point */
+export function attentionTip({ lane }, { settings }, { x, y, z, data }) {
+  const [first, step] = [binStart(x, data.dx), binStart(y, data.dy)];
+  const writer =
+    data.dy > 1
+      ? `New tokens ${step} to ${step + data.dy - 1}`
+      : `New token ${step}, ${quoted(lane.tokens[step - 1]?.label ?? "")}`;
+  const weight =
+    z > 1 ? `${(100 * weightOf(z, settings)).toPrecision(2)}%` : `under ${percent(weightOf(1, settings), 4)}`;
+  const amount = z ? `${data.dx * data.dy > 1 ? "at most " : ""}${weight} of its attention` : "removed";
+  return [positionsTip(lane, first, Math.min(first + data.dx, lane.seen)), `${writer}: ${amount}`];
+}

@@ -1,0 +1,58 @@
+// The strips under the slider as a figure that stands on its own, for saving.
+
+import { OUTCOMES, stripsOf } from "../runs/strips.js";
+import { axis, plain, theme } from "./plot.js";
+
+const COLOURS = { kept: "#00795a", lost: "#c8480a", unsure: "#7b8494" }; // styles/base.css has the same
+
+/** @param {Comparison} comparison @param {Settings} settings @returns {Figure} */
+export function stripsFigure(comparison, settings) {
+  const strips = stripsOf(comparison, settings.maxPercent);
+  if (!strips.length) throw new Error("No lane follows the slider, so there are no strips to save.");
+  const data = Object.entries(COLOURS).map(([outcome, color]) => {
+    const cells = strips.flatMap((strip, row) =>
+      strip.cells.filter((cell) => cell.outcome === outcome).map((cell) => ({ ...cell, row })),
+    );
+    const { mark, words } = OUTCOMES[/** @type {Outcome} */ (outcome)];
+    return {
+      type: "bar",
+      orientation: "h",
+      name: words,
+      y: cells.map((cell) => cell.row),
+      base: cells.map((cell) => cell.from),
+      x: cells.map((cell) => cell.to - cell.from),
+      width: 0.7,
+      text: cells.map(() => mark),
+      textangle: 0,
+      insidetextanchor: "middle",
+      textfont: { color: "#fff" },
+      marker: { color, line: { color: theme().paper, width: 1 } },
+    };
+  });
+  const { model, question, context_ids } = { ...comparison.prompt.request, context_ids: comparison.prompt.context_ids };
+  const asked = question.length > 70 ? `${question.slice(0, 69)}…` : question;
+  const subtitle = [model.split("/").at(-1), `${context_ids.length} tokens`, asked && `“${asked}”`]
+    .filter(Boolean)
+    .join(" · ");
+  const names = { tickvals: strips.map((_, row) => row), ticktext: strips.map((strip) => plain(strip.name)) };
+  const layout = {
+    title: { text: "Where each strategy holds, and where it breaks", subtitle: { text: plain(subtitle) }, x: 0.02 },
+    width: 980,
+    height: 190 + 44 * strips.length,
+    margin: { l: 20, r: 250, t: 76, b: 100 },
+    barmode: "overlay",
+    showlegend: true,
+    legend: { orientation: "h", yref: "container", y: 0.03 },
+    xaxis: axis("removed from the KV cache", { range: [0, 100], dtick: 10, ticksuffix: "%" }),
+    yaxis: axis("", { ...names, range: [strips.length - 0.5, -0.5], automargin: true, showgrid: false }),
+    annotations: strips.map((strip, y) => ({
+      text: strip.summary,
+      x: 1.01,
+      xref: "paper",
+      xanchor: "left",
+      y,
+      showarrow: false,
+    })),
+  };
+  return { data, layout };
+}

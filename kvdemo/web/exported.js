@@ -1,0 +1,38 @@
+// An exported run: the verdict, the slider and the lanes, drawn from the report inside the file.
+
+import { Comparing } from "./actions/comparing.js";
+import { fill, h } from "./lib/dom.js";
+import { budgetsPanel } from "./panels/budgets.js";
+import { Comparison } from "./runs/comparison.js";
+import { packedRuns, toMessages } from "./runs/reports.js";
+import { fromRequest } from "./state/draft.js";
+import { Store } from "./state/store.js";
+import { Board } from "./views/board.js";
+import { sliderView } from "./views/slider.js";
+import { stripsView } from "./views/strips.js";
+import { verdictView } from "./views/verdict.js";
+
+document.body.classList.toggle("dark", matchMedia("(prefers-color-scheme: dark)").matches);
+
+/** @type {{report: import("./runs/reports.js").Report, judgements: Judgement[], settings: Settings}} */
+const { report, judgements, settings } = JSON.parse(document.getElementById("saved")?.textContent ?? "");
+const draft = fromRequest(report.request, settings);
+const comparison = new Comparison(draft, "this file");
+for (const message of toMessages(report, packedRuns(report), judgements)) comparison.receive(message, "saved");
+
+const store = new Store(settings, { draft, comparison });
+const comparing = new Comparing(store, null);
+const board = new Board(store, null);
+const { model, question } = report.request;
+const page = h("div", { class: "kv-compare" });
+document.body.append(
+  fill(
+    page,
+    h("header", { class: "kv-header" }, h("h1", {}, "kvdemo"), h("p", {}, model, question && `, asked “${question}”`)),
+    verdictView(store, (place, column) => board.showPlace(place, column)),
+    comparison.current?.ratio !== null && h("div", { class: "kv-controls" }, sliderView(store, comparing, "ratio")),
+    stripsView(store, comparing),
+    board.element,
+    comparison.searches.some(Boolean) && budgetsPanel(store),
+  ),
+);

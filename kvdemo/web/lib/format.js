@@ -1,0 +1,25 @@
+// Numbers and lists in words.
+
+/** @param {number} share */
+export const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
+/** With a decimal only where it has one. @param {number} ratio */
+export const exactPercent = (ratio) => `${+(100 * ratio).toFixed(4)}%`;
+/** @param {number} number */
+export const whole = (number) => number.toLocaleString("en-US");
+/** @param {string} token */
+export const quoted = (token) => `“${token.replaceAll("\n", "↵").replaceAll("\t", "⇥")}”`;
+/** @param {string[]} items */
+export const listed = (items) => new Intl.ListFormat("en-GB").format(items);
+/** A lane's size. @param {number} size */
+export const sizeShare = (size) => percent(size, size < 0.1 ? 1 : 0);
+
+/** @param {number} count */
+export function bytes(count) {
+  if (count >= 1e9) return `${(count / 1e9).toLocaleString("en-US", { maximumFractionDigits: 2 })} GB`;
+  return count < 1e5 ? `${(count / 1e3).toFixed(1)} kB` : `${(count / 1e6).toFixed(count < 1e6 ? 2 : 1)} MB`;
+}
+
+/** The mark on a result whose inputs have changed, or nothing. @param {string[]} changed */
+export function outOfDate(changed) {
+  return changed.length ? `Out of date: you have changed ${listed(changed)} since this ran.` : "";
+}

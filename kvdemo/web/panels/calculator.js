@@ -1,0 +1,94 @@
+// The draft's lanes at deployment scale: computed from a model's shape, with no run.
+
+import { field, fileButton, fill, h, hint, numberInput, row, setChoices, setValue, table, typed } from "../lib/dom.js";
+import { bytes, sizeShare } from "../lib/format.js";
+import { debounce } from "../lib/timers.js";
+import { describeAmount } from "../runs/wording.js";
+import { lanesOf, readNumber } from "../state/draft.js";
+import { sliderView } from "../views/slider.js";
+import { statusLine } from "../views/status.js";
+
+const LABELS = { tokens: "Tokens in each context", batch: "Contexts at once" };
+
+/** @param {Store} store @param {Api} api @param {Comparing} comparing */
+export function calculatorPanel(store, api, comparing) {
+  const { settings } = store;
+  /** @param {Partial<ScaleDraft>} changes */
+  const edit = (changes) => store.update({ scale: { ...store.state.scale, ...changes } });
+  const shapes = () => ({ ...settings.shapes, ...store.state.scale.uploaded });
+  const model = h("select", { id: "scale-model", onchange: ({ target }) => edit({ shape: target.value }) });
+  const numbers = /** @type {const} */ (["tokens", "batch"]).map((name) => {
+    const input = numberInput({
+      id: `scale-${name}`,
+      min: 1,
+      oninput: ({ target }) => edit({ [name]: typed(target) }),
+    });
+    store.watch(
+      ({ scale }) => [scale[name]],
+      ({ scale }) => setValue(input, scale[name]),
+    );
+    return field(LABELS[name], input);
+  });
+  const results = h("div", { id: "scale-results", class: "kv-scroll" });
+  let asked = 0;
+
+  const compute = store.guard("scale", async () => {
+    const [{ draft, scale }, mine] = [store.state, ++asked];
+    const lanes = lanesOf(draft, settings);
+    const [tokens, batch] = /** @type {const} */ (["tokens", "batch"]).map((name) =>
+      readNumber(`“${LABELS[name]}”`, scale[name], { type: "int", ...settings.scaleLimits[name] }),
+    );
+    /** @type {{lane_bytes: number, full_bytes: number}[]} */
+    const sizes = await api.call("scale", { lanes, shape: shapes()[scale.shape], tokens, batch });
+    if (mine !== asked) return;
+    const rows = sizes.map(({ lane_bytes, full_bytes }, at) => [
+      [
+        settings.strategies[lanes[at].strategy].title,
+        h("small", {}, describeAmount(lanes[at], lanes[at].ratio, settings)),
+      ],
+      bytes(lane_bytes),
+      sizeShare(lane_bytes / full_bytes),
+      bytes(full_bytes),
+    ]);
+    fill(results, table(["Lane", "Cache", "Size", "Full cache"], rows));
+    results.classList.remove("kv-stale");
+    store.say("scale");
+  });
+  const computeSoon = debounce(compute, 80);
+  store.watch(
+    ({ draft, scale, tab }) => [draft.lanes, draft.percent, draft.wrongPercent, scale, tab],
+    ({ scale, tab }) => {
+      if (tab !== "calculator") return;
+      setChoices(
+        model,
+        Object.keys(shapes()).map((name) => [name, name]),
+        scale.shape,
+      );
+      asked++;
+      results.classList.add("kv-stale");
+      computeSoon();
+    },
+  );
+  // A table that could not be computed again belongs to other numbers.
+  store.watch(
+    ({ status }) => [status.scale],
+    ({ status }) => status.scale?.state === "error" && fill(results),
+  );
+
+  const upload = store.guard("scale", async (/** @type {File} */ file) => {
+    edit({
+      uploaded: { ...store.state.scale.uploaded, [file.name]: await api.upload("config", file) },
+      shape: file.name,
+    });
+  });
+  return [
+    h("h2", {}, "How much memory would this take on a large model?"),
+    hint(
+      "The Compare tab's lanes, computed from a model's shape at 16 bits. Nothing is run, so this says nothing of the answers at that scale.",
+    ),
+    row(field("Model", model), fileButton("Load a config.json", "upload-config", ".json", upload), numbers),
+    sliderView(store, comparing, "scale-ratio"),
+    statusLine(store, "scale", undefined, true),
+    results,
+  ];
+}

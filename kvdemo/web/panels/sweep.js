@@ -1,0 +1,152 @@
+// Every chosen strategy at seven ratios, for the visitor's own prompt.
+
+import { Plot, SERIES, axis, chart, plain, theme } from "../charts/plot.js";
+import { button, field, h, hint, row, setChoices, setText } from "../lib/dom.js";
+import { bytes, listed, quoted, sizeShare } from "../lib/format.js";
+import { toPercent } from "../lib/numbers.js";
+import { OUTCOMES } from "../runs/strips.js";
+import { differences, followsSlider, takesAmount, toRequest } from "../state/draft.js";
+import { studyControls } from "./study_controls.js";
+
+/** @type {[string, string, (point: SweepPoint) => number, string][]} */
+const MEASURES = [
+  ["Sweep: size", "% of the full cache", (point) => 100 * point.size, "linear"],
+  ["Sweep: drift", "KL from the full cache", (point) => point.drift, "linear"],
+  ["Sweep: perplexity", "of the full cache's answer", (point) => point.perplexity, "log"],
+];
+const SHAPES = ["circle", "square", "diamond", "triangle-up"];
+
+/** Lanes with one key make one line. KIVI has no ratio, so its line runs over its bits. @param {LaneSpec} lane */
+const lineOf = ({ strategy, options }) =>
+  JSON.stringify([strategy, strategy === "kivi" || Object.entries(options).sort()]);
+
+/** @param {Store} store @param {Studying} studying @param {Editing} editing @param {Comparing} comparing */
+export function sweepPanel(store, studying, editing, comparing) {
+  const { settings } = store;
+  const latest = () => store.state.sweep?.messages.at(-1);
+  const [subject, answer] = [hint(), hint()];
+  const advice = h("p", { id: "recommendation", class: "kv-sentence" });
+  const choice = h("select", { id: "sweep-point" });
+
+  /** Put a point into the comparison, in place of the lane that it came from. @param {number} index */
+  function adopt(index) {
+    const lane = latest()?.points[index]?.lane;
+    if (!lane) return;
+    const { lanes, percent } = store.state.draft;
+    const alike = lanes.filter((other) => lineOf(other) === lineOf(lane));
+    const own = alike.find((other) => followsSlider(other, settings)) ?? alike[0];
+    const at = own ? lanes.indexOf(own) : Math.min(3, lanes.length);
+    const moves = takesAmount(lane, settings) && lane.ratio !== null;
+    editing.overwrite({
+      lanes: lanes.toSpliced(at, 1, lane),
+      percent: moves ? toPercent(lane.ratio ?? 0) : percent,
+      wrongPercent: null,
+      ratio_changes: [],
+    });
+    store.update({ tab: "compare" });
+    document.getElementById("generate")?.focus();
+    if (!settings.metered) comparing.generate();
+  }
+
+  const events = { plotly_click: (/** @type {any} */ { points }) => adopt(points[0].customdata) };
+  const plots = MEASURES.map(
+    (measure) => new Plot(() => figure(latest(), settings, ...measure), { name: measure[0], events }),
+  );
+  const results = h(
+    "div",
+    { class: "kv-results" },
+    advice,
+    row(
+      field("Point", choice),
+      button("Load into the comparison", () => adopt(+choice.value), { id: "load-point" }),
+    ),
+    answer,
+    h(
+      "div",
+      { class: "kv-charts" },
+      plots.map((plot) => plot.element),
+    ),
+    hint(
+      "A filled point keeps the answer; click one to load it. Drift and perplexity are measured with the full cache's answer forced: lower is closer to it.",
+    ),
+  );
+
+  store.watch(
+    ({ sweep }) => [sweep],
+    () => {
+      const sweep = latest();
+      if (!sweep) return;
+      setText(advice, sweep.recommendation ?? "");
+      setText(answer, `The full cache's answer: ${sweep.answer}`);
+      /** @param {SweepPoint} point */
+      const describe = ({ name, size, held_bytes, outcome }) =>
+        `${name}: size ${sizeShare(size)}, ${bytes(held_bytes)}, ${OUTCOMES[outcome].words}`;
+      setChoices(
+        choice,
+        sweep.points.map((point, at) => [at, describe(point)]),
+        sweep.best ?? 0,
+      );
+      plots.forEach((plot) => plot.draw());
+    },
+  );
+  store.watch(
+    ({ draft }) => [draft.lanes, draft.question],
+    ({ draft: { lanes, question } }) => {
+      const titles = new Set(
+        lanes.filter((lane) => lane.strategy !== "full").map((lane) => settings.strategies[lane.strategy]?.title),
+      );
+      const asked = question ? `, which asks ${quoted(question.slice(0, 200))}` : "";
+      setText(
+        subject,
+        `Tries ${listed([...titles]) || "your strategies"} at seven ratios on the Compare tab's prompt${asked}.`,
+      );
+    },
+  );
+  const controls = studyControls(store, studying, "sweep", {
+    label: "Run the sweep",
+    order: () => ({ request: toRequest(store.state.draft, settings) }),
+    changes: ({ draft }) =>
+      differences(draft, store.state.draft, settings, (lanes) => [...new Set(lanes.map(lineOf))].sort()),
+    results,
+  });
+  return [h("h2", {}, "Which strategy, at what ratio?"), subject, controls];
+}
+
+/** @param {SweepMessage | undefined} sweep @param {Settings} settings @param {string} title @param {string} unit
+ * @param {(point: SweepPoint) => number} valueOf @param {string} type @returns {Figure | null} */
+function figure(sweep, settings, title, unit, valueOf, type) {
+  if (!sweep) return null;
+  const lines = [...Map.groupBy(sweep.points, ({ lane }) => lineOf(lane)).values()].map((points, at) => {
+    const { strategy, options } = points[0].lane;
+    const shown = Object.entries(strategy === "kivi" ? {} : options).map(([name, value]) =>
+      Array.isArray(value) ? name : `${name} ${value}`,
+    );
+    const [color, shape] = [SERIES[at % SERIES.length], SHAPES[at % SHAPES.length]];
+    return {
+      name: plain([settings.strategies[strategy].title, ...shown].join(", ")),
+      x: points.map((point) => 100 * point.achieved_ratio),
+      y: points.map(valueOf),
+      customdata: points.map((point) => sweep.points.indexOf(point)),
+      hovertext: points.map(
+        (point) => `${plain(point.name)}<br>${valueOf(point).toPrecision(3)}, ${OUTCOMES[point.outcome].words}`,
+      ),
+      hoverinfo: "text",
+      mode: "lines+markers",
+      line: { color },
+      marker: { size: 9, color, symbol: points.map((point) => (point.outcome === "kept" ? shape : `${shape}-open`)) },
+    };
+  });
+  const y = [valueOf(sweep.full), valueOf(sweep.full)];
+  const full = {
+    name: "Full cache",
+    x: [0, 100],
+    y,
+    mode: "lines",
+    hoverinfo: "skip",
+    line: { dash: "dot", width: 1, color: theme().ink },
+  };
+  return {
+    data: [...lines, full],
+    layout: chart(title, axis("removed, %", { range: [-3, 100] }), axis(unit, { type, rangemode: "tozero" })),
+  };
+}

@@ -1,0 +1,154 @@
+// All the runs of one prompt and one set of lanes, at different ratios, and which of them the slider shows.
+
+import { least, range, toPercent } from "../lib/numbers.js";
+import { Preview } from "./masks.js";
+import { Run } from "./run.js";
+
+/**
+ * What one card shows.
+ * @typedef {object} Column
+ * @property {number} index
+ * @property {string} name
+ * @property {Lane} lane whose answer is shown
+ * @property {boolean} exact whether that answer is for the slider's ratio
+ * @property {number | null} previewed the slider's percent, if the mask and the size are a preview for it
+ * @property {Mask} mask
+ * @property {number | null} size
+ * @property {Outcome | null} outcome
+ */
+
+export class Comparison {
+  /** The run that was last asked for, unless the slider has left it for good. @type {Run | null} */
+  current = null;
+  /** Runs that kept one ratio to their end. @type {Map<number | null, Run>} */
+  runs = new Map();
+  /** The ratios at which the server means to answer. @type {{ratios: number[], note: string}} */
+  ladder = { ratios: [], note: "" };
+  /** By column. @type {(Preview | null)[]} */
+  previews = [];
+  /** By column. @type {(BudgetSearch | null)[]} */
+  searches = [];
+  /** @type {Prompt | null} */
+  #prompt = null;
+
+  /** @param {Draft} inputs the form from which its request was made @param {string | null} file if it was opened */
+  constructor(inputs, file = null) {
+    this.inputs = inputs;
+    this.file = file;
+  }
+
+  /** @param {ComparisonMessage} message @param {Run["origin"]} origin */
+  receive(message, origin) {
+    if (message.type === "prompt") this.#prompt = message;
+    else if (message.type === "ladder") this.ladder = message;
+    else if (message.type === "start") this.#begin(new Run(this.prompt, message, origin));
+    else if (message.type === "rung") {
+      const [start, ...rest] = message.messages;
+      const run = new Run(this.prompt, /** @type {StartMessage} */ (start), origin, message.columns);
+      rest.forEach((one) => run.receive(one));
+      this.#keep(run);
+    } else if (this.current) {
+      this.current.receive(message);
+      this.#keep(this.current);
+    }
+  }
+
+  get prompt() {
+    if (!this.#prompt) throw new Error("The run's first message is missing.");
+    return this.#prompt;
+  }
+
+  /** @param {Run} run */
+  #begin(run) {
+    this.current = run;
+    this.previews = run.lanes.map(({ start }) => start.preview && new Preview(start.preview, run.rows));
+    this.searches = run.lanes.map(({ start }) => start.plot);
+    for (const lane of run.lanes) lane.start.preview = null; // one copy serves every run
+  }
+
+  /** @param {Run} run */
+  #keep(run) {
+    if (run.results && !run.stopped && !run.request.ratio_changes.length) this.runs.set(run.ratio, run);
+  }
+
+  /** A run that was stopped or moved is no answer for any one ratio. Once the slider leaves it, proper ones take over. */
+  leaveCurrent() {
+    const { current } = this;
+    const others = [...this.runs.values()].some((run) => run.whole);
+    if (current && !current.streaming && !this.file && others) this.current = null;
+  }
+
+  /** The ratios that it has real answers for, in order. */
+  get answered() {
+    return [...this.runs.keys()].filter((ratio) => ratio !== null).sort((one, other) => one - other);
+  }
+
+  get #all() {
+    return [...(this.current ? [this.current] : []), ...this.runs.values()];
+  }
+
+  /** Where the context holds the answer. */
+  get place() {
+    return this.#all.find((run) => run.verdict?.place)?.verdict?.place ?? null;
+  }
+
+  /** What the axes span: the same for every run, and growing in jumps, because new axes cost a whole redraw. */
+  get extent() {
+    /** @param {Run} run */
+    const reach = (run) =>
+      run.streaming ? Math.min(run.limit, 64 * 2 ** Math.max(0, Math.ceil(Math.log2(run.steps / 64)))) : run.steps;
+    const steps = Math.max(1, ...this.#all.map(reach));
+    return { steps, positions: this.prompt.pieces.length + steps - 1 };
+  }
+
+  /** The nearest run to a ratio, among those that `suit`. @param {number} ratio @param {(run: Run) => unknown} suits */
+  nearest(ratio, suits) {
+    /** @param {Run} run */
+    const distance = (run) =>
+      this.#answers(run, ratio) ? -1 : Math.abs((run.ratio ?? ratio) - ratio) + (run.stopped ? 1 : 0);
+    return least(this.#all.filter(suits), distance);
+  }
+
+  /** Whether a run is what the slider at `ratio` asks for. One that a lane left before a move reached it is not.
+   * @param {Run} run @param {number} ratio */
+  #answers(run, ratio) {
+    if (run.ratio === null) return true;
+    const reachedAll = run.lanes.every((lane) => !lane.start.movable || lane.ratio === ratio);
+    return run.ratio === ratio && (reachedAll || run.scripted || run.stopped);
+  }
+
+  /** What the page shows with the slider at `ratio`. @param {number} ratio */
+  at(ratio) {
+    const run = this.current?.streaming ? this.current : this.nearest(ratio, () => true);
+    if (!run) return null;
+    const columns = range(this.prompt.request.lanes.length).map((index) => this.#column(run, index, ratio));
+    return { run, columns, exact: columns.every((column) => column.exact) };
+  }
+
+  /** @param {Run} run @param {number} index @param {number} ratio @returns {Column} */
+  #column(run, index, ratio) {
+    const lane = /** @type {Lane} */ (run.laneIn(index) ?? this.nearest(ratio, (other) => other.whole)?.laneIn(index));
+    const exact = !lane.start.movable || lane.ratio === ratio || this.#answers(lane.run, ratio);
+    const percent = toPercent(ratio);
+    const preview = exact || !Number.isInteger(percent) ? null : this.previews[index];
+    return {
+      index,
+      name: this.nameOf(index),
+      lane,
+      exact,
+      previewed: preview ? percent : null,
+      get mask() {
+        return preview ? preview.mask(percent) : lane.mask;
+      },
+      size: preview ? (preview.packed.sizes?.[percent] ?? null) : lane.start.size,
+      outcome: lane.run.verdict?.lanes[lane.index].outcome ?? null,
+    };
+  }
+
+  /** A lane's title, with its number if another lane has the same. @param {number} column */
+  nameOf(column) {
+    const titles = this.#all.find((run) => run.whole)?.lanes.map((lane) => lane.start.title) ?? [];
+    const twins = titles.filter((title) => title === titles[column]).length > 1;
+    return twins ? `${titles[column]} (lane ${column + 1})` : titles[column];
+  }
+}

@@ -1,0 +1,53 @@
+// For each lane that follows the slider, how it fared at each ratio.
+
+import { exactPercent } from "../lib/format.js";
+import { mean, toPercent } from "../lib/numbers.js";
+
+/**
+ * `from` and `to` are percents, halfway to its neighbours. `outcome` is null until the ratio is answered.
+ * @typedef {{ratio: number, from: number, to: number, outcome: Outcome | null, drift: number | null}} Cell
+ * @typedef {{name: string, cells: Cell[], summary: string}} Strip
+ */
+
+export const OUTCOMES = {
+  kept: { mark: "✓", words: "keeps the answer" },
+  lost: { mark: "✕", words: "loses the answer" },
+  unsure: { mark: "?", words: "cannot be judged" },
+  reference: { mark: "", words: "the answer to match" },
+};
+
+/** @param {Comparison} comparison @param {number} maxPercent @returns {Strip[]} */
+export function stripsOf(comparison, maxPercent) {
+  const ratios = [...new Set([...comparison.ladder.ratios, ...comparison.answered])].sort((one, other) => one - other);
+  const percents = ratios.map(toPercent);
+  const lanes = comparison.nearest(0, (run) => run.whole)?.lanes ?? [];
+  return lanes
+    .filter((lane) => lane.start.movable && ratios.length)
+    .map(({ index }) => {
+      const cells = ratios.map((ratio, at) => {
+        const lane = comparison.runs.get(ratio)?.laneIn(index);
+        const [before = -Infinity, here, after = Infinity] = [percents[at - 1], percents[at], percents[at + 1]];
+        return {
+          ratio,
+          from: Math.max(0, here - 5, (before + here) / 2),
+          to: Math.min(maxPercent, here + 5, (here + after) / 2),
+          outcome: lane?.run.verdict?.lanes[lane.index].outcome ?? null,
+          drift: lane?.result?.kl ? mean(lane.result.kl) : null,
+        };
+      });
+      return { name: comparison.nameOf(index), cells, summary: summary(cells) };
+    });
+}
+
+/** It speaks only of ratios that were tried. @param {Cell[]} cells */
+function summary(cells) {
+  const tried = cells.filter((cell) => cell.outcome);
+  const firstMiss = tried.findIndex((cell) => cell.outcome !== "kept");
+  const last = tried.at(-1);
+  if (!last) return "";
+  if (firstMiss < 0) return `holds at ${exactPercent(last.ratio)}${tried.length > 1 ? " and below" : ""}`;
+  if (tried.every((cell) => cell.outcome === "unsure")) return "no answer to judge";
+  const miss = `${tried[firstMiss].outcome === "lost" ? "breaks" : "unsure"} at ${exactPercent(tried[firstMiss].ratio)}`;
+  const returns = tried.slice(firstMiss).some((cell) => cell.outcome === "kept") ? ", then on and off" : "";
+  return (firstMiss ? `holds to ${exactPercent(tried[firstMiss - 1].ratio)}, ${miss}` : miss) + returns;
+}

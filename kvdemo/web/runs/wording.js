@@ -1,0 +1,19 @@
+// A lane's settings in a few words.
+
+import { exactPercent } from "../lib/format.js";
+import { toRatio } from "../lib/numbers.js";
+import { optionOf, takesAmount } from "../state/draft.js";
+
+/** @param {LaneSpec} spec @param {number | null} ratio @param {Settings} settings */
+export function describeAmount(spec, ratio, settings) {
+  const bits = optionOf(spec, settings.strategies[spec.strategy], "bits");
+  const amount = spec.budget ? `${spec.budget} tokens a head` : `${exactPercent(ratio ?? 0)} removed`;
+  return [spec.options.profile && "budget file", takesAmount(spec, settings) && amount, bits && `${bits} bits`]
+    .filter(Boolean)
+    .join(" · ");
+}
+
+/** For what a column's mask shows. @param {Column} column @param {Settings} settings */
+export function amountOf({ lane, previewed }, settings) {
+  return describeAmount(lane.start.spec, previewed === null ? lane.ratio : toRatio(previewed), settings);
+}

@@ -1,0 +1,161 @@
+// The draft is the request as it stands in the form. These turn one into the other, and tell two drafts apart.
+
+import { whole } from "../lib/format.js";
+import { toPercent, toRatio } from "../lib/numbers.js";
+
+/** Each field of a request, as a message speaks of it. */
+export const FIELD_NAMES = /** @type {const} */ ({
+  model: "the model",
+  context: "the context",
+  question: "the question",
+  answer_prefix: "the start of the answer",
+  expected: "the expected answer",
+  image: "the picture",
+  lanes: "the lanes",
+  max_new_tokens: "the number of new tokens",
+  temperature: "the temperature",
+  top_p: "top-p",
+  seed: "the seed",
+  question_visible: "whether the question is compressed",
+  ignore_eos: "whether answers go on past their end",
+  drift: "whether drift is measured",
+  context_ids: "the context",
+  question_ids: "the question",
+  forced_ids: "the forced tokens",
+});
+export const NUMBER_LABELS = { max_new_tokens: "New tokens", temperature: "Temperature", top_p: "Top-p", seed: "Seed" };
+
+/** Whether a lane removes as much as it is told to. @param {LaneSpec} lane @param {Settings} settings */
+export const takesAmount = (lane, settings) =>
+  Boolean(settings.strategies[lane.strategy]?.evicts) && !lane.options.profile;
+/** @param {LaneSpec} lane @param {Settings} settings */
+export const followsSlider = (lane, settings) => takesAmount(lane, settings) && !lane.pinned && lane.budget === null;
+/** @param {LaneSpec} lane @param {Strategy | undefined} strategy @param {string} name */
+export const optionOf = (lane, strategy, name) =>
+  lane.options[name] ?? strategy?.options.find((one) => one.name === name)?.default;
+/** @param {string} text */
+const lines = (text) =>
+  text
+    .split("\n")
+    .map((line) => line.trim())
+    .filter(Boolean);
+
+/** A lane that follows the slider, with default options. @param {string} strategy @returns {LaneSpec} */
+export const newLane = (strategy) => ({ strategy, ratio: null, budget: null, options: {}, pinned: false });
+
+/**
+ * The slider takes the first lane's ratio, or where a move left it. Lanes with another ratio are pinned to theirs.
+ * @param {RunRequest} request @param {Settings} settings @returns {Draft}
+ */
+export function fromRequest({ format, ...request }, settings, percent = 50) {
+  const start = request.lanes.find((lane) => followsSlider(lane, settings))?.ratio;
+  const ratio = request.ratio_changes.at(-1)?.ratio ?? start;
+  /** @param {LaneSpec} lane */
+  const apart = (lane) => followsSlider(lane, settings) && lane.ratio !== start && !request.ratio_changes.length;
+  return {
+    ...request,
+    lanes: request.lanes.map((lane) => (apart(lane) ? { ...lane, pinned: true } : lane)),
+    expected: [request.expected ?? []].flat().join("\n"),
+    max_new_tokens: `${request.max_new_tokens}`,
+    temperature: `${request.temperature}`,
+    top_p: `${request.top_p}`,
+    seed: `${request.seed}`,
+    percent: ratio == null ? percent : toPercent(ratio),
+    wrongPercent: null,
+    borrowed: [],
+  };
+}
+
+/** Throws, in the words of the form, if a box holds something that cannot run.
+ * @param {Draft} draft @param {Settings} settings @returns {RunRequest} */
+export function toRequest(draft, settings) {
+  const { percent, wrongPercent, borrowed, ...fields } = draft;
+  for (const name of /** @type {const} */ (["context", "question", "answer_prefix", "expected"])) {
+    checkLength(FIELD_NAMES[name], draft[name], settings.maxCharacters);
+  }
+  /** @param {NumberField} name @param {string} type */
+  const number = (name, type) =>
+    readNumber(`“${NUMBER_LABELS[name]}”`, draft[name], { ...settings.numbers[name], type });
+  const expected = lines(draft.expected);
+  return {
+    format: 1,
+    ...fields,
+    lanes: lanesOf(draft, settings),
+    expected: expected.length > 1 ? expected : (expected[0] ?? null),
+    max_new_tokens: number("max_new_tokens", "int"),
+    temperature: number("temperature", "float"),
+    top_p: number("top_p", "float"),
+    seed: number("seed", "int"),
+  };
+}
+
+/** The lanes at the slider's ratio, or at the one that a replayed move starts from.
+ * @param {Draft} draft @param {Settings} settings */
+export function lanesOf(draft, settings) {
+  if (draft.wrongPercent !== null) readPercent(draft.wrongPercent, settings);
+  return draft.lanes.map((lane, index) => {
+    checkLane(lane, index, settings);
+    const replays = draft.ratio_changes.length > 0 && lane.ratio !== null;
+    return followsSlider(lane, settings) && !replays ? { ...lane, ratio: toRatio(draft.percent) } : lane;
+  });
+}
+
+/** @param {string | number} text @param {Settings} settings */
+export function readPercent(text, settings, label = "The share removed") {
+  return readNumber(label, text, { low: 0, high: settings.maxPercent, type: "float" }, "%");
+}
+
+/** @param {string} label @param {string | number} text @param {NumberRule & {type: string}} rule */
+export function readNumber(label, text, { low, high, type }, unit = "") {
+  const value = `${text}`.trim() === "" ? NaN : +text;
+  const valid = type === "int" ? Number.isInteger(value) : Number.isFinite(value);
+  if (valid && value >= (low ?? -Infinity) && value <= (high ?? Infinity)) return value;
+  const limits =
+    (low == null ? "" : ` from ${whole(low)}`) + (high == null || high > 1e15 ? "" : ` to ${whole(high)}${unit}`);
+  const given = Number.isFinite(value) ? `, not ${value}${unit}` : "";
+  throw new Error(`${label} must be ${type === "int" ? "a whole number" : "a number"}${limits}${given}.`);
+}
+
+/** @param {LaneSpec} lane @param {number} index @param {Settings} settings */
+function checkLane(lane, index, settings) {
+  const strategy = settings.strategies[lane.strategy];
+  /** @param {string} label */
+  const named = (label) => `Lane ${index + 1} (${strategy.title}): “${label}”`;
+  if (!strategy) throw new Error(`Lane ${index + 1} uses ${lane.strategy}, which this server lacks. Choose another.`);
+  if (lane.budget !== null) readNumber(named("Entries per head"), lane.budget, { low: 1, high: null, type: "int" });
+  if (lane.pinned && lane.ratio !== null) readPercent(toPercent(lane.ratio), settings, named("Own share removed"));
+  for (const option of strategy.options) {
+    if (lane.options[option.name] != null && ["int", "float"].includes(option.type)) {
+      readNumber(named(option.help || option.name), lane.options[option.name], option);
+    }
+  }
+}
+
+/** @param {string} name @param {string} text @param {number} limit */
+function checkLength(name, text, limit) {
+  const length = text.length > limit ? text.length - (text.match(/[\uD800-\uDBFF]/g)?.length ?? 0) : 0;
+  if (length > limit)
+    throw new Error(`There are ${whole(length)} characters in ${name}; the limit is ${whole(limit)}.`);
+}
+
+/**
+ * What tells two drafts apart, in words. The slider's position does not.
+ * @param {Draft} one @param {Draft} other @param {Settings} settings
+ * @param {(lanes: LaneSpec[]) => unknown} [essence] what matters of the lanes, if not all
+ */
+export function differences(one, other, settings, essence) {
+  /** @param {LaneSpec} lane */
+  const amount = (lane) => takesAmount(lane, settings) && !followsSlider(lane, settings) && [lane.ratio, lane.budget];
+  essence ??= (lanes) => lanes.map((lane) => [lane.strategy, Object.entries(lane.options).sort(), amount(lane)]);
+  /** @param {Draft} draft @param {keyof typeof FIELD_NAMES} name */
+  const valueOf = (draft, name) => {
+    if (name === "lanes") return JSON.stringify(essence(draft.lanes));
+    if (name === "expected") return lines(draft.expected).join("\n");
+    const value = draft[name];
+    if (name in NUMBER_LABELS) return value === "" ? "" : `${Number(value)}`;
+    return Array.isArray(value) ? value.join() : (value ?? "");
+  };
+  const names = /** @type {(keyof typeof FIELD_NAMES)[]} */ (Object.keys(FIELD_NAMES));
+  const changed = names.filter((name) => one[name] !== other[name] && valueOf(one, name) !== valueOf(other, name));
+  return [...new Set(changed.map((name) => FIELD_NAMES[name]))];
+}

@@ -1,0 +1,48 @@
+// A request inside a link: #r= and its JSON, deflated, in URL-safe base64. The fragment never reaches a server.
+
+import { pack, unpack } from "../lib/bytes.js";
+
+const LONGEST = 8000; // characters that chat programs and mail pass on whole
+// What a link that is too long gives up, in this order.
+const PARTS = /** @type {const} */ ([
+  ["the picture", ["image"]],
+  ["the context", ["context", "context_ids"]],
+  ["the question", ["question", "question_ids", "answer_prefix", "expected", "forced_ids"]],
+]);
+
+/** @param {BlobPart} bytes @param {GenericTransformStream} stream */
+async function through(bytes, stream) {
+  return new Uint8Array(await new Response(new Blob([bytes]).stream().pipeThrough(stream)).arrayBuffer());
+}
+
+/**
+ * The link, and the parts that it had to leave out. It never copies the page's query, which can hold an access token.
+ * @param {RunRequest} request @param {string | null} home the page's public address, if it is not this one
+ */
+export async function makeLink(request, home) {
+  /** @type {Partial<RunRequest>} */
+  const held = { ...request };
+  const address = async () => {
+    const text = pack(await through(JSON.stringify(held), new CompressionStream("deflate")));
+    return `${home ?? location.origin + location.pathname}#r=${text.replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "")}`;
+  };
+  const omitted = [];
+  for (const [part, names] of PARTS) {
+    if ((await address()).length <= LONGEST) break;
+    if (names.some((name) => held[name]?.length)) omitted.push(part);
+    for (const name of names) delete held[name];
+  }
+  return { url: await address(), omitted };
+}
+
+/** The request in a fragment, and the parts that its link left out.
+ * @param {string} fragment @returns {Promise<{request: Partial<RunRequest>, omitted: string[]}>} */
+export async function readLink(fragment) {
+  try {
+    const bytes = unpack(fragment.slice("#r=".length).replaceAll("-", "+").replaceAll("_", "/"));
+    const request = JSON.parse(new TextDecoder().decode(await through(bytes, new DecompressionStream("deflate"))));
+    return { request, omitted: PARTS.filter(([, [name]]) => !(name in request)).map(([part]) => part) };
+  } catch {
+    throw new Error("The link is damaged, perhaps cut short. Ask for it again.");
+  }
+}

@@ -1,0 +1,260 @@
+// The data that the page shares with the server. docs/requests.md describes requests and reports.
+
+declare const Plotly: {
+  react(element: HTMLElement, data: object[], layout: object, config: object): void;
+  purge(element: HTMLElement): void;
+  toImage(figure: object, options: object): Promise<string>;
+};
+
+type Figure = { data: any[]; layout: any };
+/** The first index, and the one after the last. */
+type Span = [number, number];
+
+// Settings: kvdemo/server/page/settings.py
+
+interface NumberRule {
+  low: number | null;
+  high: number | null;
+}
+interface StrategyOption extends NumberRule {
+  name: string;
+  type: "int" | "float" | "bool" | "str" | "budgets";
+  default: any;
+  help?: string;
+  choices?: any[] | null;
+}
+interface Strategy {
+  name: string;
+  title: string;
+  paper: string;
+  summary: string;
+  evicts: boolean;
+  options: StrategyOption[];
+}
+type NumberField = "max_new_tokens" | "temperature" | "top_p" | "seed";
+interface Settings {
+  models: { name: string; title: string }[];
+  metered: boolean;
+  home: string | null;
+  examples: { title: string; note: string; request: RunRequest; own_model: boolean }[];
+  numbers: Record<NumberField, NumberRule & { default: number }>;
+  evidence: string;
+  shapes: Record<string, number[]>;
+  scaleLimits: Record<"tokens" | "batch", NumberRule>;
+  maxPercent: number;
+  maxCharacters: number;
+  maxFileBytes: number;
+  strategies: Record<string, Strategy>;
+  group: number;
+  decades: number;
+}
+
+// Requests, and the draft from which the page makes them
+
+interface LaneSpec {
+  strategy: string;
+  ratio: number | null;
+  budget: number | null;
+  options: Record<string, any>;
+  pinned: boolean;
+}
+type RatioChange = { step: number; ratio: number };
+interface SharedFields {
+  model: string;
+  context: string;
+  question: string;
+  answer_prefix: string;
+  image: string | null;
+  lanes: LaneSpec[];
+  question_visible: boolean;
+  ignore_eos: boolean;
+  drift: boolean;
+  context_ids: number[] | null;
+  question_ids: number[] | null;
+  forced_ids: number[] | null;
+  ratio_changes: RatioChange[];
+}
+interface RunRequest extends SharedFields, Record<NumberField, number> {
+  format: number;
+  expected: string | string[] | null;
+}
+/** Numbers are held as they were typed, so that a wrong one is shown, kept and refused. */
+interface Draft extends SharedFields, Record<NumberField, string> {
+  /** One accepted answer on each line. */
+  expected: string;
+  /** The slider. */
+  percent: number;
+  /** What the slider's box holds, while that is no ratio. */
+  wrongPercent: string | null;
+  /** Fields that still hold an example's values, and go when its text does. */
+  borrowed: (keyof Draft)[];
+}
+interface StudyDraft {
+  options: Record<string, string>;
+  file: { name: string; examples: object[] } | null;
+}
+interface ScaleDraft {
+  shape: string;
+  uploaded: Record<string, number[]>;
+  tokens: string;
+  batch: string;
+}
+
+// Messages: kvdemo/server/page/messages.py. Arrays are base64.
+
+interface Prompt {
+  request: RunRequest;
+  layers: number;
+  heads: number;
+  context_ids: number[];
+  question_ids: number[];
+  pieces: string[];
+  /** Where a token on its own reads differently from its piece. */
+  labels: Record<number, string>;
+  picture: { uri: string; positions: number[] } | null;
+}
+/** An entry stays at a percent when its rank is below its head's count there. */
+type PackedPreview = { rank: string; counts: string; sizes?: number[] };
+type BudgetSearch = { tokens: number[]; cumulative: number[][]; thresholds: number[] | null };
+interface LaneFacts {
+  title: string;
+  movable: boolean;
+  bits: number | null;
+  size: number | null;
+}
+interface LaneStart extends LaneFacts {
+  spec: LaneSpec;
+  kept: string;
+  preview: PackedPreview | null;
+  plot: BudgetSearch | null;
+}
+interface TokenMessage {
+  lane: number;
+  text: string;
+  label: string;
+  logprob: number;
+  kl: number | null;
+  lost: number | null;
+  departs: boolean;
+  flips: string;
+  attention: string | null;
+}
+interface LaneResult {
+  token_ids: number[];
+  text: string;
+  pieces?: string[];
+  logprobs: number[];
+  kl?: number[] | null;
+  attention_lost?: number[] | null;
+  first_divergence?: number | null;
+  held_bytes?: number | null;
+  finish?: string;
+  details?: Record<string, any>;
+}
+interface Results {
+  timing: Record<string, any>;
+  lanes: LaneResult[];
+  context_bytes?: number;
+  full_cache_bytes?: number;
+}
+type Outcome = "kept" | "lost" | "unsure" | "reference";
+type Place = { start: number; stop: number; text: string };
+interface Verdict {
+  text: string;
+  caveat: string | null;
+  lanes: { name: string; outcome: Outcome }[];
+  best: number | null;
+  place: Place | null;
+}
+type StartMessage = { type: "start"; id: string | null; end: number; lanes: LaneStart[] };
+type RunMessage =
+  | StartMessage
+  | { type: "step"; ratio: number | null; tokens: TokenMessage[] }
+  | { type: "finished"; results: Results; ratio_changes: RatioChange[]; verdict: Verdict };
+type ComparisonMessage =
+  | RunMessage
+  | ({ type: "prompt" } & Prompt)
+  | { type: "ladder"; ratios: number[]; note: string }
+  | { type: "rung"; columns: number[]; messages: RunMessage[] };
+/** The server's word on a saved run: kvdemo/server/page/saved_reports.py */
+interface Judgement {
+  request: RunRequest;
+  verdict: Verdict;
+  lanes: (LaneFacts & { held_bytes: number | null })[];
+}
+
+interface SweepPoint {
+  name: string;
+  lane: LaneSpec;
+  text: string;
+  outcome: Outcome;
+  achieved_ratio: number;
+  drift: number;
+  perplexity: number;
+  size: number;
+  held_bytes: number;
+}
+interface SweepMessage {
+  answer: string;
+  full: SweepPoint;
+  points: SweepPoint[];
+  fraction: number;
+  best: number | null;
+  recommendation: string | null;
+}
+type Norms = Record<string, number[]>;
+interface ThoughtMessage {
+  step: number;
+  norms: Norms;
+  probabilities: Record<string, number>;
+  choosing: number;
+  reporting: number;
+  verdict: string;
+}
+type AloneMessage = { name: string; first_token_s: number; step_ms: number | null };
+
+// The store
+
+type StudyKind = "sweep" | "think" | "alone";
+/** A study's messages so far, with the inputs that it was given. */
+type StudyResult<Message> = { draft: Draft; study: StudyDraft; messages: Message[]; complete: boolean };
+type StatusName = StudyKind | "run" | "input" | "count" | "share" | "scale";
+type Status = { text: string; state: "idle" | "busy" | "done" | "error" };
+/** What the maps show. Null means all. */
+type MapView = {
+  layer: number | null;
+  head: number | null;
+  positions: Span | null;
+  steps: Span | null;
+  token: number | null;
+};
+type Comparison = import("./runs/comparison.js").Comparison;
+type Column = import("./runs/comparison.js").Column;
+type Run = import("./runs/run.js").Run;
+type Lane = import("./runs/run.js").Lane;
+type Mask = import("./runs/masks.js").Mask;
+type Store = import("./state/store.js").Store;
+type Api = import("./api/client.js").Api;
+type Editing = import("./actions/editing.js").Editing;
+type Comparing = import("./actions/comparing.js").Comparing;
+type Studying = import("./actions/studying.js").Studying;
+interface State {
+  draft: Draft;
+  study: StudyDraft;
+  scale: ScaleDraft;
+  /** Drafts that an example, a file or a link replaced, oldest first. */
+  replaced: { draft: Draft; comparison?: Comparison | null }[];
+  /** The last link that was opened, so that a reload does not open it over later edits. */
+  link: string;
+  tab: string;
+  comparison: Comparison | null;
+  /** Counts changes to the comparison, which grows in place as its messages arrive. */
+  revision: number;
+  /** Whether more of the comparison is on its way. */
+  receiving: boolean;
+  sweep: StudyResult<SweepMessage> | null;
+  think: StudyResult<ThoughtMessage> | null;
+  alone: StudyResult<AloneMessage> | null;
+  view: MapView;
+  status: Partial<Record<StatusName, Status>>;
+}

@@ -1,0 +1,177 @@
+// One lane on the board: its answer, its figures and its maps.
+
+import { Heatmap } from "../charts/heatmap.js";
+import { MASK_KEYS, attentionFigure, attentionTip, maskFigure, maskTip } from "../charts/maps.js";
+import { VIRIDIS } from "../charts/plot.js";
+import { button, fill, h, setText } from "../lib/dom.js";
+import { OUTCOMES } from "../runs/strips.js";
+import { amountOf, describeAmount } from "../runs/wording.js";
+import { optionOf } from "../state/draft.js";
+import { Answer } from "./answer.js";
+import { drawContext } from "./context_text.js";
+import { laneFigures } from "./lane_figures.js";
+import { drawPicture } from "./picture.js";
+
+export class Card {
+  /** @type {Column | null} */
+  column = null;
+  #title = h("h2");
+  #amount = h("span", { class: "kv-hint" });
+  #badge = h("p", { class: "kv-badge" });
+  #figures = h("div", { class: "kv-figures" });
+  #picture = h("div", { class: "kv-picture" });
+  #maskLegend = h("div", { class: "kv-legend" });
+  #about = h("p", { class: "kv-hint kv-about" });
+  /** What the legend and the explanation were last written for. */
+  #explained = "";
+  context = h("p", {
+    class: "kv-context",
+    tabindex: 0,
+    role: "group",
+    "aria-label": "The context, shaded by what this lane keeps",
+  });
+
+  /** @param {import("./board.js").Board} board @param {number} index */
+  constructor(board, index) {
+    this.board = board;
+    /** @param {typeof maskFigure | typeof attentionFigure} figure @param {typeof attentionTip} tip @param {string} kind @param {string} label */
+    const map = (figure, tip, kind, label) => {
+      /** @param {any} event */
+      const showTip = ({ points, event }) => this.column && board.tip(tip(this.column, board.frame, points[0]), event);
+      return new Heatmap((width) => this.column && figure(this.column, board.frame, width), {
+        attributes: { class: `kv-plot kv-${kind}`, "aria-label": label },
+        events: {
+          plotly_hover: showTip,
+          plotly_click: showTip,
+          plotly_unhover: () => board.tip(null),
+          plotly_relayout: (change) => board.zoomTo(change),
+          plotly_doubleclick: () => board.zoomTo(null),
+        },
+      });
+    };
+    this.mask = map(maskFigure, maskTip, "mask", "What the cache keeps, by layer and position");
+    this.attention = map(attentionFigure, attentionTip, "attention", "Attention, by new token and position");
+    this.answer = new Answer((token) => this.column?.lane.run.prompt.picture && board.store.look({ token }));
+    this.toggle = button("Maps", () => this.open(this.toggle.ariaExpanded !== "true"), {
+      class: "kv-maps-toggle kv-link",
+      "aria-expanded": "false",
+    });
+    this.maps = h(
+      "div",
+      { class: "kv-maps kv-result" },
+      this.#picture,
+      this.mask.element,
+      this.#maskLegend,
+      h("h3", {}, "The text, struck out where it is gone"),
+      this.context,
+      this.attention.element,
+      attentionLegend(board.store.settings),
+    );
+    const header = h("header", {}, this.#title, this.#amount);
+    const outcome = h("div", { class: "kv-outcome kv-result" }, this.#badge, this.toggle);
+    const answer = h("div", { class: "kv-result" }, this.answer.element, this.#figures);
+    this.element = h(
+      "section",
+      { class: "kv-lane", id: `lane-${index}` },
+      header,
+      outcome,
+      answer,
+      this.maps,
+      this.#about,
+    );
+  }
+
+  /** On a phone the maps are folded away, so that the answers stand together. @param {boolean} opened */
+  open(opened) {
+    this.toggle.ariaExpanded = `${opened}`;
+    this.element.classList.toggle("kv-open", opened);
+  }
+
+  /** Before a run, a card only explains its strategy. @param {LaneSpec} spec @param {number | null} ratio */
+  introduce(spec, ratio) {
+    const { settings } = this.board.store;
+    this.#put(null);
+    this.element.dataset.state = "empty";
+    setText(this.#title, settings.strategies[spec.strategy]?.title ?? spec.strategy);
+    setText(this.#amount, describeAmount(spec, ratio, settings));
+    this.#explain(spec, false);
+  }
+
+  /** Text and numbers: cheap enough for every message. @param {Column} column @param {boolean} stale */
+  write(column, stale) {
+    const { lane, exact, outcome } = column;
+    this.#put(column);
+    this.element.dataset.state = stale ? "stale" : exact ? "real" : "preview";
+    setText(this.#title, column.name);
+    setText(this.#amount, amountOf(column, this.board.store.settings));
+    const judged = exact && !stale ? outcome : null;
+    const unjudged = stale ? "out of date" : !exact ? "preview" : lane.run.streaming ? "writing…" : "unfinished";
+    this.#badge.dataset.outcome = judged ?? "none";
+    setText(this.#badge, judged ? `${OUTCOMES[judged].mark} ${OUTCOMES[judged].words}`.trim() : unjudged);
+    this.answer.show(lane);
+    fill(this.#figures, laneFigures(column));
+    this.#explain(lane.start.spec, Boolean(this.board.frame.place));
+  }
+
+  /** @param {Column | null} column */
+  #put(column) {
+    if (this.column?.lane !== column?.lane) this.column?.lane.putAway();
+    this.column = column;
+  }
+
+  /** @param {LaneSpec} spec @param {boolean} marksAnswer */
+  #explain(spec, marksAnswer) {
+    const strategy = this.board.store.settings.strategies[spec.strategy];
+    const [rolling, packed] = ["while_decoding", "bits"].map((name) => Boolean(optionOf(spec, strategy, name)));
+    if (this.#explained === (this.#explained = `${[spec.strategy, rolling, packed, marksAnswer]}`)) return;
+    const paper =
+      strategy?.paper.startsWith("https://") &&
+      h("a", { href: strategy.paper, target: "_blank", rel: "noreferrer" }, "Paper");
+    fill(
+      this.#about,
+      strategy?.summary,
+      strategy?.evicts && (rolling ? " It goes on removing as it writes." : " It removes once."),
+      " ",
+      paper,
+    );
+    const keys = MASK_KEYS.filter(([key]) => (key !== "later" || rolling) && (key !== "packed" || packed));
+    fill(
+      this.#maskLegend,
+      keys.map(([key, name]) => legendKey(`var(--${key})`, name)),
+      marksAnswer && legendKey("var(--answer);height:4px", "answer"),
+    );
+  }
+
+  /** `patience` is the heatmaps'. @param {number} patience */
+  drawMaps(patience, attentionToo = true) {
+    this.mask.sketch(patience);
+    if (attentionToo) this.attention.sketch(patience);
+    if (this.column) drawPicture(this.#picture, this.column, this.board.frame);
+  }
+
+  drawText() {
+    if (this.column) drawContext(this.context, this.column, this.board.frame);
+  }
+
+  dispose() {
+    this.#put(null);
+    this.mask.dispose();
+    this.attention.dispose();
+    this.element.remove();
+  }
+}
+
+/** @param {string} background @param {string} name */
+const legendKey = (background, name) => h("span", {}, h("i", { style: `background:${background}` }), name);
+
+/** @param {Settings} settings */
+function attentionLegend({ decades }) {
+  const scale = h("i", { style: `background:linear-gradient(90deg,${VIRIDIS});width:48px` });
+  const least = `${(100 * 10 ** -decades).toFixed(decades - 2)}% `;
+  return h(
+    "div",
+    { class: "kv-legend kv-attention-legend" },
+    legendKey("var(--pruned)", "removed"),
+    h("span", {}, least, scale, "100% of attention"),
+  );
+}

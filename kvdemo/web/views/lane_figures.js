@@ -1,0 +1,52 @@
+// The numbers on a card: the lane's size, and how far it strayed from the full cache.
+
+import { h } from "../lib/dom.js";
+import { bytes, exactPercent, percent, sizeShare } from "../lib/format.js";
+import { mean } from "../lib/numbers.js";
+
+/** @param {Column} column */
+export function laneFigures(column) {
+  const { lane, size, previewed } = column;
+  const moved = previewed === null && lane.ratio !== lane.start.spec.ratio;
+  const held = previewed === null && lane.result?.held_bytes;
+  const removed = `${percent(column.mask.removed, 1)} of the context's entries were removed`;
+  return [
+    h(
+      "div",
+      {},
+      h(
+        "span",
+        { title: removed },
+        h("b", { class: "kv-size" }, size === null ? "?" : sizeShare(size)),
+        moved ? " of full size at first" : " of full size",
+      ),
+      held &&
+        h(
+          "span",
+          { class: "kv-bytes", title: "At 16 bits, with the question and the answer" },
+          `${bytes(held)} at the end`,
+        ),
+    ),
+    h("div", { class: "kv-bar" }, h("i", { style: `width:${Math.min(100, 100 * (size ?? 0))}%` })),
+    h(
+      "div",
+      { class: "kv-quality" },
+      column.exact ? quality(lane) : `The answer is from ${exactPercent(lane.ratio ?? 0)} removed.`,
+    ),
+  ];
+}
+
+/** @param {Lane} lane */
+function quality({ tokens, run, start }) {
+  if (!tokens.length || start.spec.strategy === "full") return [];
+  const measured = tokens[0].kl !== null;
+  // Without drift, only a full lane that writes freely shows what the full cache would have chosen.
+  const compared = measured || (!run.request.forced_ids && run.request.lanes.some((lane) => lane.strategy === "full"));
+  const departure = tokens.findIndex((token) => token.departs);
+  const lost = measured && percent(mean(tokens.map((token) => token.lost ?? 0)));
+  const explanation = `KL from the full cache, in nats per token. ${lost} of the full cache's attention falls on what this lane removed.`;
+  return [
+    measured && h("span", { title: explanation }, `drift ${mean(tokens.map((token) => token.kl ?? 0)).toFixed(3)}`),
+    compared && h("span", {}, departure >= 0 ? `▸ departs at token ${departure + 1}` : "same words as full"),
+  ];
+}

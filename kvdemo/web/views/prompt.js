@@ -1,0 +1,126 @@
+// The prompt: examples, the model, the texts, uploads, and whatever else a loaded request carries.
+
+import { button, field, fileButton, fill, h, row, setChoices, setValue } from "../lib/dom.js";
+import { exampleIn } from "../state/derived.js";
+import { statusLine } from "./status.js";
+import { tokenCount } from "./token_count.js";
+
+const TEXTS = /** @type {const} */ ([
+  ["context", "context", "Context: the text that gets compressed", "Type, paste or upload a text"],
+  ["question", "question", "Question", "Asked after the compression"],
+  ["expected", "expected", "Expected answer", "Optional. Without it, the full cache's answer counts."],
+  ["answer_prefix", "prefix", "The answer starts with", "Optional"],
+]);
+// Parts of a loaded request that no box shows, and the words on the button that drops each.
+const UNSEEN = /** @type {const} */ ([
+  ["context_ids", "Use the context's text, not its token ids", null],
+  ["question_ids", "Use the question's text, not its token ids", null],
+  ["forced_ids", "Stop forcing the answer's tokens", null],
+  ["ratio_changes", "Drop the replayed slider move", []],
+]);
+
+/** @param {Store} store @param {Api} api @param {Editing} editing @param {import("../actions/opening.js").Opening} opening */
+export function promptView(store, api, editing, opening) {
+  const texts = TEXTS.map(([name, id, label, placeholder]) => {
+    const box = h("textarea", { placeholder, dir: "auto", oninput: ({ target }) => editing.edit({ [name]: target.value }) });
+    store.watch(
+      ({ draft }) => [draft[name]],
+      ({ draft }) => setValue(box, draft[name]),
+    );
+    return h("label", { id, class: "kv-text" }, h("span", {}, label), box);
+  });
+  const undo = button("Undo: bring back my text", () => opening.undo(), { id: "undo", class: "kv-undo" });
+  store.watch(
+    ({ replaced }) => [replaced],
+    ({ replaced }) => {
+      if (!replaced.length && document.activeElement === undo) texts[0].focus();
+      undo.hidden = !replaced.length;
+    },
+  );
+  return [
+    row(examples(store, opening), undo, modelChoice(store, editing)),
+    h("div", { class: "kv-texts" }, texts),
+    row(...uploads(store, api, editing), carried(store, editing), tokenCount(store, api), statusLine(store, "input")),
+  ];
+}
+
+/** Buttons, not a list: moving through a list with the keyboard would choose from it.
+ * @param {Store} store @param {import("../actions/opening.js").Opening} opening */
+function examples(store, opening) {
+  const buttons = store.settings.examples.map(({ title, note }, index) =>
+    button(title, () => opening.example(index), { title: note }),
+  );
+  store.watch(
+    ({ draft }) => [exampleIn(draft, store.settings)],
+    ({ draft }) => buttons.forEach((one, index) => (one.ariaPressed = `${index === exampleIn(draft, store.settings)}`)),
+  );
+  return h(
+    "div",
+    { id: "example", class: "kv-row", role: "group", "aria-label": "Examples" },
+    h("b", {}, "Examples"),
+    buttons,
+  );
+}
+
+/** @param {Store} store @param {Editing} editing */
+function modelChoice(store, editing) {
+  const select = h("select", { id: "model", onchange: ({ target }) => editing.edit({ model: target.value }) });
+  /** @type {[string, string][]} */
+  const offered = store.settings.models.map(({ name, title }) => [name, title]);
+  store.watch(
+    ({ draft }) => [draft.model],
+    ({ draft: { model } }) => {
+      const known = offered.some(([name]) => name === model);
+      setChoices(select, known ? offered : [...offered, [model, `${model} (not offered here)`]], model);
+    },
+  );
+  return h("span", { class: "kv-model" }, field("Model", select));
+}
+
+/** @param {Store} store @param {Api} api @param {Editing} editing */
+function uploads(store, api, editing) {
+  /** @param {string} kind @param {(content: any) => string[]} use gives any warnings */
+  const take = (kind, use) =>
+    store.guard("input", async (/** @type {File} */ file) => {
+      store.progress("input", `Reading ${file.name}`);
+      const warnings = use(await api.upload(kind, file));
+      store.say("input", [`Loaded ${file.name}.`, ...warnings].join(" "), warnings.length ? "error" : "done");
+    });
+  const document = take("document", ({ text, warnings }) => {
+    editing.overwrite({ context: text });
+    return warnings;
+  });
+  const picture = take("picture", (image) => {
+    editing.edit({ image });
+    return [];
+  });
+  return [
+    fileButton("Upload a context", "upload-context", null, document),
+    fileButton("Add a picture", "upload-picture", "image/*", picture),
+  ];
+}
+
+/** @param {Store} store @param {Editing} editing */
+function carried(store, editing) {
+  const element = h("span", { class: "kv-row" });
+  /** @param {Partial<Draft>} change */
+  const drop = (change) => () => {
+    editing.edit(change);
+    document.getElementById("upload-picture-button")?.focus();
+  };
+  store.watch(
+    ({ draft }) => [draft.image, ...UNSEEN.map(([name]) => draft[name]?.length)],
+    ({ draft }) => {
+      const thumbnail = draft.image?.startsWith("data:image/") && h("img", { src: draft.image, alt: "The picture" });
+      fill(
+        element,
+        draft.image &&
+          button([thumbnail, "Remove the picture"], drop({ image: null }), { id: "remove-picture", class: "kv-chip" }),
+        UNSEEN.filter(([name]) => draft[name]?.length).map(([name, words, empty]) =>
+          button(words, drop({ [name]: empty })),
+        ),
+      );
+    },
+  );
+  return element;
+}

@@ -1,0 +1,38 @@
+// The answer's length, how its tokens are drawn, and the request's switches.
+
+import { field, h, numberInput, row, setValue, typed } from "../lib/dom.js";
+import { NUMBER_LABELS } from "../state/draft.js";
+
+const NUMBERS = /** @type {const} */ ([
+  ["max_new_tokens", "new-tokens", "the longest answer", 1],
+  ["temperature", "temperature", "0 takes the likeliest token", "any"],
+  ["top_p", "top-p", "1 allows every token", "any"],
+  ["seed", "seed", "lanes share their draws", 1],
+]);
+const SWITCHES = /** @type {const} */ ([
+  ["question_visible", "Compress the question with the context"],
+  ["ignore_eos", "Go on past the end of the answer"],
+  ["drift", "Measure drift"],
+]);
+
+/** @param {Store} store @param {Editing} editing */
+export function samplingView(store, editing) {
+  const numbers = NUMBERS.map(([name, id, help, step]) => {
+    const input = numberInput({ id, step, min: store.settings.numbers[name].low });
+    input.addEventListener("input", () => editing.edit({ [name]: typed(input) }));
+    store.watch(
+      ({ draft }) => [draft[name]],
+      ({ draft }) => setValue(input, draft[name]),
+    );
+    return field([NUMBER_LABELS[name], h("small", {}, help)], input);
+  });
+  const switches = SWITCHES.map(([name, label]) => {
+    const input = h("input", { type: "checkbox", id: name, onchange: ({ target }) => editing.edit({ [name]: target.checked }) });
+    store.watch(
+      ({ draft }) => [draft[name]],
+      ({ draft }) => (input.checked = draft[name]),
+    );
+    return h("label", { class: "kv-field" }, input, label);
+  });
+  return [row(numbers), row(switches)];
+}

@@ -1,0 +1,80 @@
+// The share removed, as a slider and a box. Several tabs show one, and all are the draft's.
+
+import { h, numberInput, typed } from "../lib/dom.js";
+import { least, toPercent } from "../lib/numbers.js";
+import { readPercent } from "../state/draft.js";
+
+const SNAP = 2; // a pointer that comes this many percent from an answered ratio lands on it
+
+/** @param {Store} store @param {Comparing} comparing @param {string} id @param {import("../lib/dom.js").Child} [buttons] */
+export function sliderView(store, comparing, id, buttons) {
+  const limits = { min: 0, max: store.settings.maxPercent };
+  const slider = h("input", { type: "range", id: `${id}-slider`, ...limits });
+  const box = numberInput({ ...limits, step: "any", "aria-label": "Removed from the cache, in percent" });
+  const problem = h("p", { class: "kv-status", "data-state": "error", role: "alert" });
+  const answered = () => store.state.comparison?.answered.map(toPercent) ?? [];
+  let pointing = false;
+
+  slider.addEventListener("pointerdown", () => (pointing = true));
+  for (const name of ["pointerup", "pointercancel"]) {
+    addEventListener(name, () => {
+      if (pointing) setTimeout(() => comparing.release());
+      pointing = false;
+    });
+  }
+  slider.addEventListener("input", () => {
+    const value = Math.round(+slider.value);
+    const near = pointing ? answered().filter((percent) => Math.abs(percent - value) <= SNAP) : [];
+    comparing.slide(least(near, (percent) => Math.abs(percent - value)) ?? value);
+    show(store.state);
+  });
+  slider.addEventListener("change", () => comparing.release());
+  slider.addEventListener("keydown", (event) => {
+    const { percent } = store.state.draft;
+    const next = {
+      PageUp: answered().find((one) => one > percent),
+      PageDown: answered().findLast((one) => one < percent),
+    }[event.key];
+    if (next === undefined) return;
+    event.preventDefault();
+    comparing.slide(next);
+    comparing.release();
+  });
+  box.addEventListener("input", () => {
+    if (problemWith(typed(box))) store.update({ draft: { ...store.state.draft, wrongPercent: typed(box) } });
+    else comparing.slide(+box.value);
+  });
+  box.addEventListener("change", () => comparing.release());
+
+  /** @param {string} text */
+  function problemWith(text) {
+    try {
+      readPercent(text, store.settings);
+      return "";
+    } catch (error) {
+      return /** @type {Error} */ (error).message;
+    }
+  }
+
+  /** @param {State} state */
+  function show({ draft: { percent, wrongPercent } }) {
+    slider.step = Number.isInteger(percent) ? "1" : "any";
+    slider.value = `${percent}`;
+    slider.ariaValueText = `${percent}% removed`;
+    const agrees = wrongPercent === null ? typed(box) !== "" && +typed(box) === percent : typed(box) === wrongPercent;
+    if (!agrees) box.value = `${wrongPercent ?? percent}`;
+    box.ariaInvalid = `${wrongPercent !== null}`;
+    problem.textContent = wrongPercent === null ? "" : problemWith(wrongPercent);
+  }
+
+  store.watch(({ draft }) => [draft.percent, draft.wrongPercent], show);
+  const label = h("label", { for: slider.id }, "Removed from the cache");
+  return h(
+    "div",
+    { id, class: "kv-slider" },
+    label,
+    slider,
+    h("span", { class: "kv-slider-end" }, h("span", {}, box, " %"), buttons),
+    problem,
+  );
+}

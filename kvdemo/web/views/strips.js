@@ -1,0 +1,94 @@
+// Under the slider, a strip for each strategy: where it holds, and where it breaks.
+
+import { fill, h } from "../lib/dom.js";
+import { exactPercent } from "../lib/format.js";
+import { toPercent } from "../lib/numbers.js";
+import { OUTCOMES, stripsOf } from "../runs/strips.js";
+import { staleInputs } from "../state/derived.js";
+import { driftTint } from "./answer.js";
+
+const TICKS = [0, 25, 50, 75, 95];
+
+/** @param {Store} store @param {Comparing} comparing */
+export function stripsView(store, comparing) {
+  const element = h("div", { id: "strips", class: "kv-strips" });
+  const { maxPercent } = store.settings;
+  /** @param {number} percent */
+  const across = (percent) => `${(100 * percent) / maxPercent}%`;
+
+  /** @param {import("../runs/strips.js").Cell} cell @param {string} name */
+  function cellView({ ratio, from, to, outcome, drift }, name) {
+    const onclick = () => {
+      comparing.slide(toPercent(ratio));
+      comparing.release();
+    };
+    const words = outcome ? OUTCOMES[outcome].words : "not answered";
+    const title = `${name} with ${exactPercent(ratio)} removed: ${words}${drift === null ? "" : `, drift ${drift.toFixed(2)}`}`;
+    const tint = outcome === "unsure" && drift !== null ? `;background:${driftTint(drift)}` : "";
+    const style = `left:${across(from)};width:${across(to - from)}${tint}`;
+    return h(
+      "i",
+      { "data-outcome": outcome ?? "none", "data-percent": toPercent(ratio), style, title, onclick },
+      outcome && OUTCOMES[outcome].mark,
+    );
+  }
+
+  /** @param {State} state */
+  function draw({ comparison, receiving }) {
+    const strips = comparison ? stripsOf(comparison, maxPercent) : [];
+    if (!comparison || !strips.length) return fill(element);
+    const rows = strips.map(({ name, cells, summary }) => {
+      const track = h(
+        "div",
+        { class: "kv-track", "aria-hidden": "true" },
+        cells.map((cell) => cellView(cell, name)),
+      );
+      return h("div", { class: "kv-strip" }, h("b", {}, name), track, h("span", { class: "kv-hint" }, summary));
+    });
+    const ticks = TICKS.map((percent) => h("span", { style: `left:${across(percent)}` }, `${percent}%`));
+    const unsure = strips.some((strip) => strip.cells.some((cell) => cell.outcome === "unsure"));
+    const key = `✓ keeps the answer, ✕ loses it${unsure ? ", ? unsure" : ""}`;
+    const scale = h(
+      "div",
+      { class: "kv-strip kv-scale" },
+      h("b"),
+      h("div", { class: "kv-track" }, ticks),
+      h("span", { class: "kv-hint" }, key),
+    );
+    fill(
+      element,
+      rows,
+      scale,
+      h("p", { class: "kv-hint", id: "ladder-note" }, ladderNote(comparison, receiving, store.settings)),
+    );
+  }
+
+  store.watch(
+    ({ comparison, receiving }) => [
+      comparison,
+      comparison?.runs.size,
+      comparison?.ladder,
+      comparison?.current?.results,
+      receiving,
+    ],
+    draw,
+  );
+  store.watch(
+    ({ draft }) => [draft.percent],
+    ({ draft }) => element.style.setProperty("--slider", across(draft.percent)),
+  );
+  store.watch(
+    () => [staleInputs(store).length > 0],
+    () => element.classList.toggle("kv-stale", staleInputs(store).length > 0),
+  );
+  return element;
+}
+
+/** @param {Comparison} comparison @param {boolean} receiving @param {Settings} settings */
+function ladderNote({ ladder: { ratios, note }, runs, current }, receiving, { metered }) {
+  const done = ratios.filter((ratio) => runs.has(ratio)).length;
+  const count = `${done} of ${ratios.length}`;
+  if (done === ratios.length || current?.streaming) return note;
+  if (receiving) return `Answering at other ratios too: ${count} so far. ${note}`;
+  return `${metered ? `The GPU time covered ${count} ratios` : `${count} ratios were answered`}. Generate answers more. ${note}`;
+}

@@ -1,0 +1,56 @@
+// How many tokens the draft has, against the model's limit.
+
+import { whole } from "../lib/format.js";
+import { debounce } from "../lib/timers.js";
+import { toRequest } from "../state/draft.js";
+import { statusLine } from "./status.js";
+
+const NOT_LOADED = "Generate loads this model, and downloads it the first time.";
+
+/** @param {Store} store @param {Api} api */
+export function tokenCount(store, api) {
+  let asked = 0;
+
+  async function recount() {
+    const mine = ++asked;
+    try {
+      const request = toRequest({ ...store.state.draft, lanes: [], wrongPercent: null }, store.settings);
+      const count = await api.call("count", { request: { ...request, lanes: null } });
+      if (mine !== asked) return;
+      if (!count) return store.say("count", NOT_LOADED);
+      const { context, question, limit } = count;
+      const total = context + question + count.new;
+      const parts = `${whole(context)} of context, ${whole(question)} after it and ${whole(count.new)} new`;
+      store.say(
+        "count",
+        `${whole(total)} tokens of at most ${whole(limit)}: ${parts}`,
+        total > limit ? "error" : "idle",
+      );
+    } catch (error) {
+      if (mine === asked) store.say("count", /** @type {Error} */ (error).message, "error");
+    }
+  }
+
+  const later = debounce(recount, 400);
+  store.watch(
+    ({ draft }) => [
+      draft.model,
+      draft.context,
+      draft.question,
+      draft.answer_prefix,
+      draft.image,
+      draft.max_new_tokens,
+      draft.question_visible,
+      draft.context_ids,
+      draft.question_ids,
+      draft.forced_ids,
+    ],
+    later,
+  );
+  // A run that has begun has loaded its model.
+  store.watch(
+    ({ comparison }) => [comparison],
+    ({ status }) => status.count?.text === NOT_LOADED && later(),
+  );
+  return statusLine(store, "count", "token-count", true);
+}
