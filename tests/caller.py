@@ -1,4 +1,4 @@
-"""A visitor without a browser: the calls that static/server.js makes, over HTTP."""
+"""A visitor without a browser: the calls that kvdemo/web/api makes, over HTTP."""
 
 import json
 import uuid
@@ -23,12 +23,14 @@ class Caller:
         return json.loads(reply.json())
 
     def tell(self, name, **arguments):
-        return self.call(name, secret=self.secret, number=self.number, **arguments)["result"]
+        return self.call(name, task=self.task, **arguments)["result"]
 
-    def start(self, request, kind="run"):
+    def start(self, request, kind="run", answered=None):
+        """With `answered`, a list of ratios, the ladder's other rungs follow the run."""
         self.number, self.messages = self.number + 1, []
-        order = {"kind": kind, "request": request, "secret": self.secret, "number": self.number}
-        body = {"data": [], "fn_index": self._work["id"], "session_hash": self.session, "event_data": order}
+        self.task = {"secret": self.secret, "kind": kind, "number": self.number}
+        event = {"order": {"task": self.task, "request": request, "answered": answered}}
+        body = {"data": [], "fn_index": self._work["id"], "session_hash": self.session, "event_data": event}
         self._http.post("gradio_api/queue/join", json=body).raise_for_status()
         return self
 
@@ -45,7 +47,29 @@ class Caller:
         self.until(lambda: False)
         with self._http.stream("GET", "gradio_api/queue/data", params={"session_hash": self.session}) as events:
             next((line for line in events.iter_lines() if "close_stream" in line), None)
-        return next((message["report"] for message in self.of("finished")), None)
+        return self.report
+
+    @property
+    def report(self):
+        """Without its masks."""
+        if not self.of("finished"):
+            return None
+        [prompt], [finished] = self.of("prompt"), self.of("finished")
+        request = {**prompt["request"], "ratio_changes": finished["ratio_changes"]}
+        return {"request": request, "context_ids": prompt["context_ids"], **finished["results"]}
+
+    @property
+    def rungs(self):
+        """The ratios that the ladder has answered, in order."""
+        starts = [rung["messages"][0]["lanes"] for rung in self.of("rung")]
+        return [next(lane["spec"]["ratio"] for lane in lanes if lane["movable"]) for lanes in starts]
+
+    def read_example(self, index=0):
+        """Wait for the server's own run of an example, and return its messages."""
+        messages = []
+        while not messages or messages[-1]["type"] not in ("done", "error"):
+            messages += self.call("pull", example=index, received=len(messages))["result"]
+        return messages
 
     def close(self):
         """Close the tab."""

@@ -39,12 +39,12 @@ def folder(tmp_path_factory):
     """The folder of a tiny model, by its name in tiny.py."""
 
     @functools.cache
-    def make(name="llama"):
+    def make(name):
         path = tmp_path_factory.mktemp(name)
         tiny_models.save(name, path)
         return str(path)
 
-    return make
+    return lambda name="llama": make(name)
 
 
 @pytest.fixture(scope="session")
@@ -83,6 +83,43 @@ def browser():
 
     with driver.chromium() as launched:
         yield launched
+
+
+@pytest.fixture(scope="session")
+def page_app(folder, tmp_path_factory):
+    """One server on tiny models for the page's tests, with a gate that holds a run at a chosen token."""
+    import driver
+
+    gate = driver.Gate(tmp_path_factory.mktemp("gate"))
+    with driver.serve([folder("llama"), folder("llava"), folder("qwen3")], **gate.environment) as running:
+        running.gate = gate
+        yield running
+
+
+@pytest.fixture
+def gate(page_app):
+    yield page_app.gate
+    page_app.gate.set("open")
+
+
+@pytest.fixture
+def page_request(folder):
+    lanes = [{"strategy": name} for name in ("full", "streaming_llm", "adakv", "prefixkv")]
+    text = {"context": "go go go stop go " * 8, "question": "Stop?"}
+    return {"model": folder(), **text, "lanes": lanes, "max_new_tokens": 12, "ignore_eos": True}
+
+
+@pytest.fixture
+def visitor(page_app, visit):
+    return visit(page_app.url)
+
+
+@pytest.fixture
+def ran(visitor, page_request):
+    """A visitor whose run has just ended."""
+    visitor.load(page_request)
+    visitor.generate()
+    return visitor
 
 
 @pytest.fixture

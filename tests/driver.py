@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+import uuid
 from pathlib import Path
 
 from filelock import FileLock
@@ -17,7 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parent.parent
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
-PATIENCE = 120_000  # milliseconds; only a failure waits this long
+PATIENCE = int(os.environ.get("KVDEMO_TEST_PATIENCE", 120)) * 1000  # milliseconds; only a failure waits this long
 expect.set_options(timeout=PATIENCE)
 
 
@@ -92,21 +93,31 @@ class Visitor:
     """One person with the page open."""
 
     def __init__(self, browser, url, **settings):
-        self.context = browser.new_context(**{"viewport": {"width": 1366, "height": 768}, **settings})
+        self.context = browser.new_context(**{"viewport": {"width": 1280, "height": 800}, **settings})
         self.page = self.context.new_page()
         self.page.set_default_timeout(PATIENCE)
         self.errors, self.requested = [], []
         self.page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
         self.page.on("request", lambda request: self.requested.append(request.url))
         self.page.goto(url)
-        self.page.wait_for_selector("#lane-0" if url.startswith("file:") else "#kv-board[data-ready]")
+        self.page.wait_for_selector("#lane-0" if url.startswith("file:") else "#kv-page[data-ready]")
+
+    def reload(self):
+        self.page.reload()
+        self.page.wait_for_selector("#kv-page[data-ready]")
+
+    @property
+    def tasks_started(self):
+        return sum("queue/join" in url for url in self.requested)
 
     def __getitem__(self, selector):
         return self.page.locator(selector)
 
-    def choose(self, dropdown, text):
-        self[f"#{dropdown} input"].click()
-        self.page.get_by_role("option", name=text).click()
+    def choose_example(self, title):
+        self["#example"].get_by_role("button", name=title).click()
+
+    def tab(self, name):
+        self[f"#tab-{name}"].click()
 
     def unfold(self, name):
         if self[f"#{name}"].get_attribute("open") is None:
@@ -117,9 +128,9 @@ class Visitor:
         self[f"#{name}"].set_input_files({"name": filename, "mimeType": "application/octet-stream", "buffer": data})
 
     def load(self, request):
-        self["#status"].evaluate("element => element.textContent = ''")
-        self.upload("open-report", request, "request.json")
-        expect(self["#status"]).to_contain_text("request.json")
+        name = f"file-{uuid.uuid4().hex[:6]}.json"
+        self.upload("open-report", request, name)
+        expect(self["#status"]).to_contain_text(name)
         expect(self["#context textarea"]).to_have_value(request.get("request", request).get("context", ""))
 
     def start(self):
@@ -136,9 +147,33 @@ class Visitor:
         state, text = self.finish()
         assert state == "done", text
 
+    def study(self, kind):
+        """Run the sweep, the timing or Deep-Thinking's study, and return its last state and status."""
+        self[f"#{kind}-status"].evaluate("element => element.dataset.state = 'pressed'")
+        self[f"#run-{kind}"].click()
+        return self.finish(f"#{kind}-status")
+
+    def wait_for_ladder(self):
+        """Until the server has no more rungs to send. Returns each strip's outcomes by percent."""
+        self.page.wait_for_selector("#strips[aria-busy=false] i", state="attached")
+        return self["#strips .kv-strip:has(i)"].evaluate_all(
+            "strips => strips.map((strip) => Object.fromEntries("
+            "[...strip.querySelectorAll('i')].map(({dataset}) => [dataset.percent, dataset.outcome])))"
+        )
+
+    def states(self):
+        """Each card's: empty, real, preview or stale."""
+        return self["#lanes .kv-lane"].evaluate_all("cards => cards.map((card) => card.dataset.state)")
+
+    def shared_text(self, button):
+        self["#share-text"].evaluate("box => box.value = ''")
+        self[f"#{button}"].click()
+        expect(self["#share-text"]).not_to_have_value("")
+        return self["#share-text"].input_value()
+
     def slide(self, percent, release=True):
         events = ["input", "change"] if release else ["input"]
-        self["input[type=range]:is(#ratio, #ratio *)"].evaluate(
+        self["#ratio input[type=range]"].evaluate(
             "(slider, [value, events]) => { slider.value = value;"
             " events.forEach((name) => slider.dispatchEvent(new Event(name, {bubbles: true}))); }",
             [percent, events],
@@ -160,7 +195,6 @@ class Visitor:
         return self[f"#lane-{lane} .kv-{kind}"].evaluate(cells)
 
     def download(self, button):
-        self.unfold("share")
         with self.page.expect_download() as download:
             self[f"#{button}"].click()
         return Path(download.value.path()).read_bytes()

@@ -6,44 +6,66 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT, SMOL
+from conftest import ROOT, SMOL, SMOLVLM
 from driver import expect, serve
+from PIL import Image
 
 import kvdemo
-from kvdemo.ui.catalogue import examples
+from kvdemo.server.tasks.examples import read_examples
 
-EXAMPLES = {example["title"]: example["request"] for example in examples()}
+EXAMPLES = {example.title: example.request for example in read_examples([SMOL, SMOLVLM])}
 
 
-def test_generate_then_drag(visit):
+def test_the_page_opens_on_a_comparison_that_a_drag_breaks_for_one_lane_and_not_another(visit):
     with serve([SMOL]) as app:
         visitor = visit(app.url)
-        visitor.generate()
-        assert ["5831" in answer for answer in visitor.answers()] == [True, False, False, True]
-        expect(visitor["#lane-1 mark"]).to_have_css("text-decoration-line", "line-through")
-        for selector in ("#ratio", "#lane-3 .kv-answer", "#lane-3 .kv-mask"):
+        streaming, kvzip, matching = visitor.wait_for_ladder()
+        assert [streaming["10"], streaming["75"], kvzip["75"], kvzip["95"], matching["90"]] == [
+            *("kept", "lost"),
+            *("kept", "lost"),
+            "kept",
+        ]
+        expect(visitor["#verdict"]).to_contain_text(
+            "in a quarter of the memory. StreamingLLM loses it: it dropped “5831”."
+        )
+        assert ["5831" in answer for answer in visitor.answers()] == [True, False, True, True]
+        for selector in ("#verdict", "#strips", "#lane-3 .kv-answer"):
             expect(visitor[selector]).to_be_in_viewport(ratio=1)
 
-        mask, slider = visitor.heatmap(1, "mask"), visitor["#ratio input[type=range]"].bounding_box()
+        slider = visitor["#ratio input[type=range]"].bounding_box()
         visitor.page.mouse.move(slider["x"] + 0.75 * slider["width"], slider["y"] + slider["height"] / 2)
         visitor.page.mouse.down()
-        visitor.page.mouse.move(slider["x"] + 0.1 * slider["width"], slider["y"] + slider["height"] / 2, steps=4)
-        assert visitor.heatmap(1, "mask") != mask
+        visitor.page.mouse.move(slider["x"] + 0.9 * slider["width"], slider["y"] + slider["height"] / 2, steps=4)
         visitor.page.mouse.up()
-        expect(visitor["#cost"]).to_contain_text("no second prefill")
-        assert "5831" in visitor.answers()[1]
+        assert ["5831" in answer for answer in visitor.answers()] == [True, False, False, True]
+        assert visitor.tasks_started == 0
 
-        visitor.choose("example", "Code")
-        expect(visitor["#context textarea"]).to_have_value(EXAMPLES["Code"]["context"])
+        visitor["#show-place"].click()
+        mark = visitor["#lane-1 mark"]
+        expect(mark).to_have_text("5831")
+        expect(mark).to_have_css("text-decoration-line", "line-through")
+        for element in (mark, visitor["#lane-1 .kv-mask"]):
+            expect(element).to_be_in_viewport(ratio=0.99)
+        assert len(visitor.heatmap(1, "mask")[0]) < 60
+
+        visitor["#context textarea"].fill("The spare key is under the third flowerpot. " + "The gate squeaks. " * 12)
+        visitor["#question textarea"].fill("Where is the spare key?")
+        visitor.slide(75)
         visitor.generate()
-        assert "load_shipping_rates" in visitor.answers()[0]
+        expect(visitor["#lane-1 .kv-badge"]).to_contain_text("loses the answer")
+        expect(visitor["#verdict"]).to_contain_text("flowerpot”")
 
 
-@pytest.mark.parametrize("title", [title for title, request in EXAMPLES.items() if not request["image"]][1:])
+@pytest.mark.parametrize("title", [title for title, request in EXAMPLES.items() if not request.image][1:])
 def test_strategies_visibly_differ_in_each_example(title, smol):
     lanes = kvdemo.run(EXAMPLES[title], smol).lanes
     assert len({lane.text for lane in lanes}) >= 3
     assert max(lane.drift for lane in lanes) > 2 * min(lane.drift for lane in lanes[1:])
+
+
+def test_a_wide_picture_is_shown_in_its_own_proportions(smolvlm):
+    _, picture = smolvlm.vision.template(Image.new("RGB", (900, 300)))
+    assert picture.seen.width / picture.seen.height == pytest.approx(3, abs=0.02)
 
 
 def test_smolvlm_equals_stock_and_sees_the_picture(smolvlm):
@@ -52,7 +74,7 @@ def test_smolvlm_equals_stock_and_sees_the_picture(smolvlm):
 
     from kvdemo.engine.prompt import encode
 
-    request = kvdemo.Request.from_dict(EXAMPLES["A picture"])
+    request = EXAMPLES["A picture"]
     report = kvdemo.run(request, smolvlm)
     full, picture = report.lanes[0], encode(smolvlm, request).picture
     assert "red" in full.text.lower() and len(picture.positions) == 64

@@ -2,6 +2,8 @@
 
 import re
 import threading
+import time
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import gradio_client
@@ -34,6 +36,8 @@ def app(request, folder, tmp_path_factory):
     gate, mock = Gate(tmp_path_factory.mktemp("gate")), {"local": None, "warm": [], "cold": ["--cold"]}[request.param]
     with serve([folder("llama"), folder("gpt2"), folder("llava")], mock, **gate.environment) as running:
         running.gate, running.zero = gate, mock is not None
+        with closing(Caller(running.url)) as caller:  # so that the example's own call is not counted as a test's
+            running.example = caller.read_example()
         yield running
 
 
@@ -71,8 +75,7 @@ def test_the_ratio_moves_both_ways_within_two_tokens_and_the_run_replays(app, ca
     app.gate.set("open")
     report = caller.finish()
     assert report["request"]["ratio_changes"] == [{"step": 6, "ratio": 0.9}, {"step": 13, "ratio": 0.1}]
-    sizes = [step["tokens"][0]["bytes"] for step in caller.of("step")]
-    assert sizes[6] < sizes[5] < sizes[13]
+    assert [at for at, step in enumerate(caller.of("step")) if step["tokens"][0]["flips"]] == [6, 13]
     assert_as_alone(report, tiny())
     assert ("/schedule" in app.log) == app.zero
 
@@ -89,10 +92,10 @@ def test_stop_ends_the_work_within_two_steps_and_keeps_the_text(app, call):
 
 def test_closing_the_tab_stops_the_run(app, call):
     caller, watcher = held_at(app, call(), 5), call()
-    watcher.secret, watcher.number = caller.secret, caller.number
-    assert watcher.tell("attention", layer=0, head=0, have=[0])
+    wanted = {"secret": caller.secret, "run": caller.of("start")[0]["id"], "lane": 0, "layer": 0, "head": 0, "have": 0}
+    assert watcher.call("attention", **wanted)["result"]
     caller.close()
-    wait_until(lambda: watcher.tell("attention", layer=0, head=0, have=[0]) is None)  # the visit is freed
+    wait_until(lambda: watcher.call("attention", **wanted)["result"] is None)  # the session is freed
     app.gate.set("open")
     assert call().start(PLAIN).finish()
     assert app.gate.seen == PROMPT + 5
@@ -103,6 +106,55 @@ def test_only_a_local_server_answers_again_without_a_prefill(app, call):
     assert not caller.start(PLAIN).finish()["timing"]["prefill_reused"]
     again = {**PLAIN, "lanes": [{**lane, "ratio": 0.8} for lane in PLAIN["lanes"]]}
     assert caller.start(again).finish()["timing"]["prefill_reused"] != app.zero
+
+
+def test_each_rung_equals_a_run_of_its_own_and_costs_no_second_call(app, call, tiny):
+    before, caller = app.log.count("/schedule"), call()
+    caller.start({**PLAIN, "max_new_tokens": 6}, answered=[0.1]).finish()
+    assert sorted(caller.rungs) == [0.2, 0.3, 0.4, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98]
+    assert caller.rungs[:2] == [0.95, 0.75] if app.zero else sorted(caller.rungs[:2]) == [0.4, 0.6]
+    assert app.log.count("/schedule") - before == app.zero
+    request = kvdemo.Request.from_dict(caller.report["request"])
+    for ratio, rung in zip(caller.rungs, caller.of("rung"), strict=True):
+        alone, finished = kvdemo.run(request.at_ratio(ratio), tiny()), rung["messages"][-1]
+        assert finished["results"]["timing"]["prefill_reused"]
+        assert finished["verdict"]["text"] == kvdemo.verdict(alone).text
+        for ours, theirs in zip(finished["results"]["lanes"], alone.lanes, strict=True):
+            assert (ours["token_ids"], ours["size"]) == (theirs.token_ids, theirs.size)
+
+
+def test_the_ratio_that_a_move_ends_on_is_the_first_rung(app, call):
+    caller = call()
+    app.gate.set(PROMPT + 2)
+    held_at(app, caller.start({**GATED, "max_new_tokens": 5}, answered=[]), 2, None).tell("ratio", ratio=0.23)
+    app.gate.set("open")
+    caller.until(lambda: caller.rungs).tell("stop")
+    caller.finish()
+    assert caller.rungs[0] == 0.23
+
+
+def test_a_rung_gives_way_to_anyones_real_request(app, call):
+    if app.zero:
+        pytest.skip("on ZeroGPU the ladder is part of its own visitor's call")
+    owner = call().start(GATED, answered=[])
+    owner.until(lambda: owner.of("finished"))
+    app.gate.set(PROMPT + 5)
+    wait_until(lambda: app.gate.seen == PROMPT + 5)  # a rung is under way
+    other = call().start(PLAIN)
+    other.until(lambda: other.messages)
+    time.sleep(0.5)  # from its first message to its place in the queue
+    app.gate.set(PROMPT + 7)  # a rung that went on would hold the engine here for good
+    assert other.finish()
+    app.gate.set("open")
+    owner.finish()
+    assert len(owner.rungs) == len(set(owner.rungs)) == 12
+
+
+def test_an_example_is_run_once_for_all_visitors(app, call):
+    before = app.log.count("/schedule")
+    assert call().read_example() == app.example
+    assert app.log.count("/schedule") == before
+    assert sum(message["type"] == "rung" for message in app.example) == 12
 
 
 def test_eight_visitors_each_get_their_own_result(app, call, tiny):
@@ -202,6 +254,13 @@ def test_it_listens_on_loopback_only(app):
     family = [psutil.Process(app.process.pid), *psutil.Process(app.process.pid).children(recursive=True)]
     listening = {link.laddr.ip for one in family for link in one.net_connections() if link.laddr.port == app.port}
     assert listening == {"127.0.0.1"}
+
+
+def test_a_ladder_shrinks_to_the_quota_and_the_run_itself_still_fits(folder):
+    with serve([folder()], ["--quota", "9"]) as app, closing(Caller(app.url)) as caller:
+        assert caller.start(PLAIN, answered=[]).finish()
+        asked = [int(seconds) for seconds in re.findall(r"Asking for (\d+) s", str(caller.of("status")))]
+        assert asked == sorted(asked, reverse=True) and asked[0] > asked[-1] == 9 and caller.rungs == []
 
 
 def test_spent_quota_says_what_to_do(folder):

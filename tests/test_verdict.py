@@ -72,6 +72,11 @@ def outcomes(judged):
     return [each.outcome for each in judged.lanes]
 
 
+def test_a_reply_of_nothing_but_punctuation_is_lost_even_where_it_is_cut_off():
+    babbling, echoing = lane(' """"""""', finish="length"), lane("The spare key is", finish="length")
+    assert outcomes(verdict(full(), babbling, echoing, expected="flowerpot")) == ["kept", "lost", "unsure"]
+
+
 def test_it_says_who_kept_the_answer_and_what_the_others_dropped():
     run = report(full(), lane("Under the third flowerpot!", "kvzip"), lane(WRONG, heads=0))
     judged = kvdemo.verdict(run)

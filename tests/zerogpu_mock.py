@@ -1,6 +1,6 @@
 """Run an app through the real ZeroGPU code of `spaces` on a Linux host without a GPU.
 
-    python zerogpu_mock.py [--cold] [--no-quota] -- python app.py
+    python zerogpu_mock.py [--cold] [--quota SECONDS] -- python app.py
 
 A stand-in scheduler listens on loopback and the command runs with ZeroGPU switched on.
 Scheduling, the fork, pickling, worker reuse, cancellation and error wrapping are the
@@ -17,6 +17,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
@@ -26,7 +27,7 @@ import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 # Becomes the command's `sitecustomize`. It acts when `spaces` imports its torch layer.
 SHIM = """
@@ -71,14 +72,14 @@ sys.meta_path.insert(0, Finder())
 """
 
 
-def make_scheduler(*, cold: bool = False, no_quota: bool = False) -> ThreadingHTTPServer:
+def make_scheduler(*, cold: bool = False, quota: float = math.inf) -> ThreadingHTTPServer:
     """Bind a scheduler to a free loopback port. It logs each call to stderr."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             route = urlsplit(self.path).path
-            if route == "/schedule" and no_quota:
-                self.reply(429, {"left": 0, "wait": 3600})
+            if route == "/schedule" and int(parse_qs(urlsplit(self.path).query)["durationSeconds"][0]) > quota:
+                self.reply(429, {"left": int(quota), "wait": 3600})
             elif route == "/schedule":
                 device = {"nvidiaIndex": 0, "nvidiaUUID": "GPU-mock"}
                 self.reply(200, {**device, "idle": not cold, "allowToken": uuid.uuid4().hex})
@@ -99,9 +100,9 @@ def make_scheduler(*, cold: bool = False, no_quota: bool = False) -> ThreadingHT
     return ThreadingHTTPServer(("127.0.0.1", 0), Handler)
 
 
-def run(command: list[str], *, cold: bool = False, no_quota: bool = False) -> int:
+def run(command: list[str], *, cold: bool = False, quota: float = math.inf) -> int:
     """Run `command` against a fresh scheduler and return its exit status."""
-    with make_scheduler(cold=cold, no_quota=no_quota) as api, tempfile.TemporaryDirectory() as tmp:
+    with make_scheduler(cold=cold, quota=quota) as api, tempfile.TemporaryDirectory() as tmp:
         threading.Thread(target=api.serve_forever, daemon=True).start()
         Path(tmp, "sitecustomize.py").write_text(SHIM)
         Path(tmp, "cgroup").write_text("0::/mock\n")
@@ -129,10 +130,11 @@ def main() -> int:
     """Parse the command line and run it."""
     parser = argparse.ArgumentParser(description="Run a command under a mock ZeroGPU scheduler.")
     parser.add_argument("--cold", action="store_true", help="fork a new worker for every call")
-    parser.add_argument("--no-quota", action="store_true", help="refuse every call: quota spent")
+    parser.add_argument("--quota", type=float, default=math.inf, help="refuse calls that ask for more seconds")
+    parser.add_argument("--no-quota", dest="quota", action="store_const", const=0, help="refuse every call")
     parser.add_argument("command", nargs="+", help="the command to run, after --")
     args = parser.parse_args()
-    return run(args.command, cold=args.cold, no_quota=args.no_quota)
+    return run(args.command, cold=args.cold, quota=args.quota)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,10 @@ from kvdemo.judging.matching import judge
 from kvdemo.judging.question import Question, read_question
 from kvdemo.judging.records import Basis, Caveat, Outcome, Place
 from kvdemo.judging.replies import Reply, read_reply
+from kvdemo.judging.words import split_words
 from kvdemo.report import LaneReport, Report
+
+WORDLESS_TOKENS = 8  # a reply this long that is still only punctuation is not on its way to an answer
 
 
 @dataclass
@@ -47,7 +50,8 @@ class Judge:
         outcomes = [judge(reply, answer) for answer in self.reference.answers]
         if "kept" in outcomes:
             return "kept"
-        return "lost" if set(outcomes) == {"lost"} and lane.finish != "stopped" else "unsure"
+        wordless = bool(outcomes) and len(lane.token_ids) >= WORDLESS_TOKENS and not split_words(lane.text)
+        return "lost" if (wordless or set(outcomes) == {"lost"}) and lane.finish != "stopped" else "unsure"
 
     def _from_expected(self, texts: list[str]) -> Reference:
         answers = [expected_answer(text.strip(), self._request.answer_prefix, self._question) for text in texts]

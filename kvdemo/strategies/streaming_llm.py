@@ -12,7 +12,9 @@ class StreamingLLM(Rolling):
     name = "streaming_llm"
     title = "StreamingLLM"
     paper = "https://arxiv.org/abs/2309.17453"
-    summary = "Keeps the newest tokens and the first few, the “sinks”, where a model puts attention that it has no use for."
+    summary = (
+        "Keeps the newest tokens and the first few, the “sinks”, where a model puts attention that it has no use for."
+    )
 
     sinks: int = sinks_option()
 

@@ -13,8 +13,8 @@ from kvdemo.files.jsonfile import parse_json
 from kvdemo.files.picture import data_uri, parse_picture
 from kvdemo.files.text import check_size, decode
 from kvdemo.report import Report
-from kvdemo.request import Request, request_part
-from kvdemo.server.page.validation import refuse_paths
+from kvdemo.request import request_part
+from kvdemo.server.page.validation import parse_request, refuse_paths
 from kvdemo.studies.calculator import shape_of
 from kvdemo.studies.thinking import parse_examples
 
@@ -32,7 +32,7 @@ def _saved(data: bytes, name: str) -> dict[str, Any]:
     saved = parse_json(decode(data, name), name)
     refuse_paths(saved)
     if request_part(saved) is saved:
-        return {"request": Request.from_dict(saved).to_dict()}
+        return {"request": parse_request(saved).to_dict() | {"model": saved.get("model")}}  # None: the page's choice
     return Report.from_dict(saved).to_dict()
 
 

@@ -43,7 +43,7 @@ export class Comparing {
     if (!api || !isUntouched(draft, store.settings)) return;
     const index = exampleIn(draft, store.settings);
     const comparison = new Comparison(fromRequest(store.settings.examples[index].request, store.settings));
-    this.#moved = false;
+    store.say("input", store.settings.examples[index].note);
     try {
       await this.#follow(api.example(index), comparison, "earlier");
     } catch (error) {

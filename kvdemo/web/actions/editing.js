@@ -1,7 +1,7 @@
 // Changes to the draft. Whatever replaces typed text can be undone.
 
 import { listed } from "../lib/format.js";
-import { isUntouched } from "../state/derived.js";
+import { exampleIn, isUntouched } from "../state/derived.js";
 import { FIELD_NAMES, fromRequest } from "../state/draft.js";
 
 const MOST_REPLACED = 8;
@@ -73,6 +73,7 @@ export class Editing {
   #withChanges(changes) {
     const { state, settings } = this.store;
     const draft = { ...state.draft, ...changes, borrowed: state.draft.borrowed.filter((name) => !(name in changes)) };
+    if (exampleIn(state.draft, settings) >= 0 && exampleIn(draft, settings) < 0) this.store.say("input"); // its note
     const hadIds = draft.context_ids || draft.question_ids || draft.forced_ids;
     if ("context" in changes || "model" in changes) draft.context_ids = null;
     if ("question" in changes || "model" in changes) draft.question_ids = null;

@@ -43,12 +43,13 @@ export class Opening {
     if (!hash.startsWith("#r=") || hash === store.state.link) return false;
     const { request, omitted } = await readLink(hash);
     const checked = await this.api.call("check", { request: { ...request, context: request.context || " " } });
-    this.#load(this.#draftOf({ ...checked, context: request.context ?? "" }), null);
+    // Older links leave out the whole prompt or nothing, so they do not tell whether there was a picture.
+    const lacking = omitted.includes("the question") ? ["the prompt"] : omitted;
+    const news = lacking.length
+      ? `Restored from a link that had no room for ${listed(lacking)}.`
+      : "Restored from a link.";
+    this.#loadRequest({ ...checked, context: request.context ?? "" }, news);
     store.update({ link: hash });
-    const lacking = omitted.includes("the context") ? omitted.filter((part) => part !== "the picture") : omitted;
-    this.#announce(
-      lacking.length ? `Restored from a link that had no room for ${listed(lacking)}.` : "Restored from a link.",
-    );
     return true;
   }
 
@@ -57,13 +58,21 @@ export class Opening {
     // Only a report is ever too large to send. The server then checks it packed.
     const large = file.size > this.api.maxFileBytes && /"request"\s*:/.test(await file.slice(0, 120).text());
     const saved = large ? JSON.parse(await file.text()) : await this.api.upload("saved", file);
-    if (!saved.lanes) {
-      this.#load(this.#draftOf(saved.request), null);
-      return this.#announce(`Loaded the request from ${file.name}.`);
-    }
+    if (!saved.lanes) return this.#loadRequest(saved.request, `Loaded the request from ${file.name}.`);
+    // A report keeps its own model even if that cannot run here, so that no other model's answers pass for its.
     const comparison = await this.#comparisonOf(saved, file.name);
     this.#load(comparison.inputs, comparison);
-    this.#announce(`Opened ${file.name}; no model ran.`);
+    this.store.say("run", `Opened ${file.name}; no model ran.${this.#notOffered(comparison.inputs.model)}`, "done");
+  }
+
+  /** Where it names no model that is offered, the chosen one stays. @param {RunRequest} request @param {string} news */
+  #loadRequest(request, news) {
+    const { state, settings } = this.store;
+    const chosen = this.#offers(state.draft.model) ? state.draft.model : settings.models[0].name;
+    const warning = request.model ? this.#notOffered(request.model) : "";
+    this.#load(this.#draftOf({ ...request, model: request.model || chosen }), null);
+    if (warning) this.editing.edit({ model: chosen });
+    this.store.say("run", `${news}${warning}${warning && " The model that was chosen here stays."}`, "done");
   }
 
   /** @param {import("../runs/reports.js").Report} report @param {string} name */
@@ -93,11 +102,9 @@ export class Opening {
     this.store.update({ tab: "compare" });
   }
 
-  /** @param {string} text */
-  #announce(text) {
-    const { model } = this.store.state.draft;
-    const warning = this.#offers(model) ? "" : ` It names the model ${model}, which this page does not offer.`;
-    this.store.say("run", text + warning, "done");
+  /** @param {string} model */
+  #notOffered(model) {
+    return this.#offers(model) ? "" : ` It names the model ${model}, which this page does not offer.`;
   }
 
   /** @param {string} model */

@@ -30,7 +30,7 @@ export async function makeLink(request, home) {
   for (const [part, names] of PARTS) {
     if ((await address()).length <= LONGEST) break;
     if (names.some((name) => held[name]?.length)) omitted.push(part);
-    for (const name of names) delete held[name];
+    for (const name of names) if (held[name]?.length) delete held[name];
   }
   return { url: await address(), omitted };
 }

@@ -26,6 +26,11 @@ export class Answer {
     });
   }
 
+  clear() {
+    fill(this.#text);
+    this.#lane = null;
+  }
+
   /** Adds only the tokens that are new, so it is cheap enough for every message. @param {Lane} lane */
   show(lane) {
     if (lane !== this.#lane) {

@@ -14,8 +14,8 @@ const LONGEST_REST = 1000; // milliseconds
 const PLOTLY_AFTER = 400; // milliseconds of rest
 const AROUND_PLACE = 24; // tokens
 const TERMS =
-  "Size is a share of the full cache at 16 bits. Drift, tinted orange, is how far a lane's odds for the next token " +
-  "stray from the full cache's; 0 is not at all. A model has layers, each with a few heads that cache the text separately.";
+  "Size is a share of the full cache at 16 bits. Drift (orange) is how far a lane's odds for each token stray from the " +
+  "full cache's. Each layer of a model has a few heads, which cache separately.";
 
 export class Board {
   /** @type {Card[]} */

@@ -91,6 +91,8 @@ export class Card {
   introduce(spec, ratio) {
     const { settings } = this.board.store;
     this.#put(null);
+    this.answer.clear();
+    for (const part of [this.#badge, this.#figures, this.#picture, this.context]) fill(part);
     this.element.dataset.state = "empty";
     setText(this.#title, settings.strategies[spec.strategy]?.title ?? spec.strategy);
     setText(this.#amount, describeAmount(spec, ratio, settings));

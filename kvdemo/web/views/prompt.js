@@ -22,7 +22,11 @@ const UNSEEN = /** @type {const} */ ([
 /** @param {Store} store @param {Api} api @param {Editing} editing @param {import("../actions/opening.js").Opening} opening */
 export function promptView(store, api, editing, opening) {
   const texts = TEXTS.map(([name, id, label, placeholder]) => {
-    const box = h("textarea", { placeholder, dir: "auto", oninput: ({ target }) => editing.edit({ [name]: target.value }) });
+    const box = h("textarea", {
+      placeholder,
+      dir: "auto",
+      oninput: ({ target }) => editing.edit({ [name]: target.value }),
+    });
     store.watch(
       ({ draft }) => [draft[name]],
       ({ draft }) => setValue(box, draft[name]),

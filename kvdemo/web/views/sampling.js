@@ -27,7 +27,11 @@ export function samplingView(store, editing) {
     return field([NUMBER_LABELS[name], h("small", {}, help)], input);
   });
   const switches = SWITCHES.map(([name, label]) => {
-    const input = h("input", { type: "checkbox", id: name, onchange: ({ target }) => editing.edit({ [name]: target.checked }) });
+    const input = h("input", {
+      type: "checkbox",
+      id: name,
+      onchange: ({ target }) => editing.edit({ [name]: target.checked }),
+    });
     store.watch(
       ({ draft }) => [draft[name]],
       ({ draft }) => (input.checked = draft[name]),

@@ -35,6 +35,7 @@ export function stripsView(store, comparing) {
 
   /** @param {State} state */
   function draw({ comparison, receiving }) {
+    element.ariaBusy = `${receiving}`;
     const strips = comparison ? stripsOf(comparison, maxPercent) : [];
     if (!comparison || !strips.length) return fill(element);
     const rows = strips.map(({ name, cells, summary }) => {

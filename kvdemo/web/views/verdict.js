@@ -1,7 +1,7 @@
 // What happened, in the server's sentence or two, and what that sentence is about.
 
 import { fetchesOnRelease } from "../actions/comparing.js";
-import { button, fill, h } from "../lib/dom.js";
+import { button, fill, h, setText } from "../lib/dom.js";
 import { exactPercent, listed, outOfDate } from "../lib/format.js";
 import { onShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/derived.js";
 
@@ -9,7 +9,8 @@ import { onShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/der
 export function verdictView(store, showPlace) {
   const caption = h("p", { class: "kv-caption" });
   const sentence = h("p", { class: "kv-sentence", role: "status" });
-  const element = h("div", { id: "verdict", class: "kv-verdict" }, caption, sentence);
+  const asked = h("p", { class: "kv-hint kv-narrow-only kv-asked" }); // a phone has the form further down
+  const element = h("div", { id: "verdict", class: "kv-verdict" }, asked, caption, sentence);
   /** @type {Verdict | string | undefined} */
   let written;
 
@@ -28,6 +29,7 @@ export function verdictView(store, showPlace) {
               ? "real"
               : "empty";
       fill(caption, stale ? [h("b", {}, stale), " Press Generate."] : shown && about(store, shown));
+      setText(asked, shown?.run.request.question.slice(0, 200) ?? "");
       const content = shown?.run.verdict ?? waiting(shown?.run);
       if (content === written) return;
       written = content;
