@@ -1,4 +1,4 @@
-"""200 runs with stops, closed tabs and model switches, against the real server. Run it with `make soak`."""
+"""200 runs with ladders, stops, closed tabs and model switches, against the real server. Run it with `make soak`."""
 
 import argparse
 import random
@@ -27,14 +27,20 @@ def visit(url, models, seed):
         "ignore_eos": True,
     }
     ending = rng.choice(["finish", "slide", "stop", "close", "close at once"])
-    caller.start(request).until(lambda: caller.messages if ending == "close at once" else caller.of("step"))
+    caller.start(request, answered=[]).until(
+        lambda: caller.messages if ending == "close at once" else caller.of("step")
+    )
     if ending == "slide":
         caller.tell("ratio", ratio=rng.randrange(99) / 100)
     if ending == "stop":
         caller.tell("stop")
     if not ending.startswith("close"):
+        # One who stays sees two rungs, which have to give way to the other visitors.
+        caller.until(lambda: caller.of("finished") and len(caller.rungs) >= 2 * (ending == "finish"))
+        caller.tell("stop")
         assert caller.finish(), caller.messages[-1]
     caller.close()
+    return len(caller.rungs)
 
 
 def main():
@@ -45,10 +51,11 @@ def main():
     with serve(arguments.models) as app, ThreadPoolExecutor(3) as visitors:
         server, readings = psutil.Process(app.process.pid), []
         for first in range(0, arguments.runs, ROUND):
-            list(visitors.map(lambda seed: visit(app.url, arguments.models, seed), range(first, first + ROUND)))
+            rungs = sum(visitors.map(lambda seed: visit(app.url, arguments.models, seed), range(first, first + ROUND)))
             time.sleep(3)
             readings.append(server.memory_info().rss / 1e6)
-            print(f"{first + ROUND} runs: {readings[-1]:.0f} MB, {server.num_threads()} threads", flush=True)
+            print(f"{first + ROUND} runs: {readings[-1]:.0f} MB, {server.num_threads()} threads, {rungs} rungs")
+            sys.stdout.flush()
         busy, quarter = server.cpu_percent(3), max(1, len(readings) // 4)
         growth = (
             statistics.median(readings[-quarter:]) / statistics.median(readings[quarter:][:quarter] or readings) - 1

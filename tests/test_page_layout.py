@@ -97,8 +97,8 @@ def test_gradios_orphaned_timer_is_ended(visitor):
     visitor.wait_for_ladder()
     # Frame requests are numbered, so the gap between two of ours counts everyone else's.
     others = """async () => { const first = requestAnimationFrame(() => {});
-        await new Promise((done) => setTimeout(done, 500)); return requestAnimationFrame(() => {}) - first < 3; }"""
-    assert any(visitor.page.evaluate(others) for _ in range(40))
+        await new Promise((done) => setTimeout(done, 1500)); return requestAnimationFrame(() => {}) - first < 3; }"""
+    assert any(visitor.page.evaluate(others) for _ in range(12))
 
 
 def test_gradios_queue_has_the_polling_intervals_that_we_slow():

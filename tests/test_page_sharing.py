@@ -151,7 +151,9 @@ def test_a_link_restores_the_request_and_never_holds_the_query(page_app, visit, 
 
 
 def test_a_long_link_gives_up_only_what_it_must(ran, visit, tmp_path):
-    Image.fromarray(np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8)).save(tmp_path / "noise.png")
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8)).save(
+        tmp_path / "noise.png"
+    )
     ran["#upload-picture"].set_input_files(tmp_path / "noise.png")
     expect(ran["#remove-picture"]).to_be_visible()
     other = visit(ran.shared_text("make-link"))

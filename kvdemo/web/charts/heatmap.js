@@ -5,6 +5,7 @@ import { h } from "../lib/dom.js";
 import { Plot, theme } from "./plot.js";
 
 const SHADES = 1020;
+const NEXT_FRAME = 60; // milliseconds
 /** @type {Map<string, Uint32Array>} */
 const palettes = new Map();
 
@@ -52,14 +53,22 @@ export class Heatmap extends Plot {
     if (figure && !this.#cover.parentNode) this.element.append(this.#cover);
   }
 
-  /** Like `draw`, but quick where the axes stay as they are. Plotly follows after `patience` milliseconds of rest.
-   * @param {number} patience */
-  sketch(patience) {
+  /**
+   * Like `draw`, but quick where the axes stay as they are. Plotly follows after `patience` milliseconds of rest.
+   * @param {number} patience @param {boolean} axesMayWait new axes are drawn after the next frame, and not before it
+   */
+  sketch(patience, axesMayWait = false) {
     clearTimeout(this.#catchUp);
     if (!this.width) return;
     const figure = this.figure(this.width);
-    if (!figure || JSON.stringify(figure.layout) !== this.#layout || this.element.matches(":hover"))
-      return this.render(figure);
+    if (!figure || this.element.matches(":hover")) return this.render(figure);
+    if (JSON.stringify(figure.layout) !== this.#layout) {
+      if (!axesMayWait) return this.render(figure);
+      this.#canvas.width = 0; // an earlier sketch must not show
+      this.#cover.hidden = false;
+      this.#catchUp = setTimeout(() => this.draw(), NEXT_FRAME);
+      return;
+    }
     const { z, dx, dy = 1, zmax, colorscale } = figure.data[0];
     const { margin, xaxis, yaxis } = figure.layout;
     const [width, height, colours, blank] = [

@@ -24,6 +24,8 @@ export function stripsFigure(comparison, settings) {
       width: 0.7,
       text: cells.map(() => mark),
       textangle: 0,
+      textposition: "inside",
+      constraintext: "none",
       insidetextanchor: "middle",
       textfont: { color: "#fff" },
       marker: { color, line: { color: theme().paper, width: 1 } },

@@ -92,13 +92,15 @@ export class Comparison {
     return this.#all.find((run) => run.verdict?.place)?.verdict?.place ?? null;
   }
 
-  /** What the axes span: the same for every run, and growing in jumps, because new axes cost a whole redraw. */
-  get extent() {
+  /**
+   * What the axes span while `shown` is on show. New axes cost a whole redraw, so the positions are the same for every
+   * run, and the steps go in jumps.
+   * @param {Run} shown
+   */
+  extent(shown) {
     /** @param {Run} run */
-    const reach = (run) =>
-      run.streaming ? Math.min(run.limit, 64 * 2 ** Math.max(0, Math.ceil(Math.log2(run.steps / 64)))) : run.steps;
-    const steps = Math.max(1, ...this.#all.map(reach));
-    return { steps, positions: this.prompt.pieces.length + steps - 1 };
+    const reach = (run) => Math.min(run.limit, Math.max(run.streaming ? 64 : 16, 2 ** Math.ceil(Math.log2(run.steps))));
+    return { steps: reach(shown), positions: this.prompt.pieces.length + Math.max(...this.#all.map(reach)) - 1 };
   }
 
   /** The nearest run to a ratio, among those that `suit`. @param {number} ratio @param {(run: Run) => unknown} suits */

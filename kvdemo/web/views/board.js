@@ -57,7 +57,12 @@ export class Board {
       return;
     }
     const before = this.frame;
-    this.frame = { ...before, view, extent: comparison.extent, place: shown.run.verdict?.place ?? comparison.place };
+    this.frame = {
+      ...before,
+      view,
+      extent: comparison.extent(shown.run),
+      place: shown.run.verdict?.place ?? comparison.place,
+    };
     const reframed =
       view !== before.view ||
       JSON.stringify([this.frame.extent, this.frame.place]) !== JSON.stringify([before.extent, before.place]);

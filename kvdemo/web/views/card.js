@@ -62,7 +62,7 @@ export class Card {
       this.#picture,
       this.mask.element,
       this.#maskLegend,
-      h("h3", {}, "The text, struck out where it is gone"),
+      h("h3", {}, "The text, paler where less of it is kept"),
       this.context,
       this.attention.element,
       attentionLegend(board.store.settings),
@@ -147,7 +147,7 @@ export class Card {
   /** `patience` is the heatmaps'. @param {number} patience */
   drawMaps(patience, attentionToo = true) {
     this.mask.sketch(patience);
-    if (attentionToo) this.attention.sketch(patience);
+    if (attentionToo) this.attention.sketch(patience, true);
     if (this.column) drawPicture(this.#picture, this.column, this.board.frame);
   }
 

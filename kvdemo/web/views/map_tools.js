@@ -35,7 +35,7 @@ export function mapTools(store) {
   const element = h("div", { class: "kv-tools" }, controls, advice, cost);
 
   function typeZoom() {
-    const last = (store.state.comparison?.extent.positions ?? 1) - 1;
+    const last = (onShow(store)?.run.end ?? 1) - 1;
     const [from, to] = ends.map((input) => Math.min(last, Math.max(0, Math.round(+input.value))));
     store.look({ positions: [from, Math.max(from, to) + 1] });
   }
@@ -56,7 +56,7 @@ export function mapTools(store) {
       if (!comparison || !run) return;
       offer(layer, run.prompt.layers, view.layer);
       offer(head, run.prompt.heads, view.head);
-      const [first, stop] = view.positions ?? [0, comparison.extent.positions];
+      const [first, stop] = view.positions ?? [0, comparison.extent(run).positions];
       [first, stop - 1].forEach((value, at) => document.activeElement === ends[at] || (ends[at].value = `${value}`));
       tokenField.hidden = !run.prompt.picture;
       token.max = `${run.steps}`;

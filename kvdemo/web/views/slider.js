@@ -68,7 +68,7 @@ export function sliderView(store, comparing, id, buttons) {
   }
 
   store.watch(({ draft }) => [draft.percent, draft.wrongPercent], show);
-  const label = h("label", { for: slider.id }, "Removed from the cache");
+  const label = h("label", { for: slider.id }, "Cache removed");
   return h(
     "div",
     { id, class: "kv-slider" },
