@@ -4,7 +4,7 @@ NODE_BIN := node_modules/.bin
 # Two workers with a thread each: most tests wait on imports, a browser or tiny models, which use one core anyway.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: run test quick lint format soak bench page-bench gpu
+.PHONY: run test quick lint format soak bench page-bench recording gpu
 
 run: .venv/ready
 	$(BIN)/python app.py
@@ -32,6 +32,9 @@ soak: .venv/ready-to-test
 
 bench: .venv/ready
 	$(BIN)/python -m kvdemo bench
+
+recording: .venv/ready-to-test
+	$(BIN)/python tests/recording.py
 
 page-bench: .venv/ready-to-test
 	$(BIN)/python tests/page_bench.py

@@ -190,7 +190,9 @@ class Visitor:
 
     def heatmap(self, lane, kind):
         """The cells that Plotly shows, once it has caught up with any sketch. Blank ones are -1."""
-        expect(self[f"#lane-{lane} .kv-{kind} .kv-sketch"]).to_be_hidden()
+        self.page.wait_for_selector(
+            f"#lane-{lane} .kv-{kind}:has(.plot-container) .kv-sketch[hidden]", state="attached"
+        )
         cells = "plot => plot.data?.[0].z.map((row) => [...row].map((value) => (value >= 0 ? value : -1)))"
         return self[f"#lane-{lane} .kv-{kind}"].evaluate(cells)
 

@@ -21,7 +21,9 @@ class Stream:
         self._dropped = 0  # messages that the browser has confirmed
         self._urgent = 0  # how many messages there were, up to the last urgent one
         self._last_status: tuple[str, int] | None = None
-        self._changed = threading.Condition()
+        lock = threading.RLock()
+        self._changed = threading.Condition(lock)
+        self._hurried = threading.Condition(lock)  # apart, because each thread that wakes holds up the model
 
     @property
     def nbytes(self) -> int:
@@ -37,6 +39,7 @@ class Stream:
             self._messages.append(text)
             if message["type"] in URGENT:
                 self._urgent = self._sent
+                self._hurried.notify_all()
             self._changed.notify_all()
 
     def status(self, text: str, fraction: float = 0.0) -> None:
@@ -52,7 +55,7 @@ class Stream:
             if not self._shared:
                 del self._messages[: received - self._dropped]
                 self._dropped = received
-            self._changed.wait_for(lambda: self._urgent > received, min(gather, POLL_SECONDS))
+            self._hurried.wait_for(lambda: self._urgent > received, min(gather, POLL_SECONDS))
             self._changed.wait_for(lambda: self._sent > received, POLL_SECONDS)
             return f"[{','.join(self._messages[received - self._dropped :])}]"
 

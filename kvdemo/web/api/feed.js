@@ -4,7 +4,7 @@ import { sleep } from "../lib/timers.js";
 
 // Seconds between updates. Where a small machine also runs the model, every frame drawn holds up a token.
 const CROWDED = navigator.hardwareConcurrency <= 4 && ["127.0.0.1", "localhost"].includes(location.hostname);
-const GATHER = CROWDED ? 0.35 : 0.06;
+const GATHER = CROWDED ? 0.5 : 0.06;
 const START_WITHIN = 30_000;
 const TRIES = 4;
 

@@ -37,11 +37,29 @@ export class Heatmap extends Plot {
   /** As Plotly last drew it. */
   #layout = "";
   #catchUp = 0;
+  #patience = 0;
+  #inSight = false;
+  #sight = new IntersectionObserver((entries) => {
+    this.#inSight = entries[entries.length - 1].isIntersecting;
+    if (this.#inSight && !this.#cover.hidden) this.draw();
+  });
 
   /** @param {(width: number) => Figure | null} figure @param {import("./plot.js").PlotSettings} settings */
   constructor(figure, settings) {
     super(figure, settings);
+    this.element.append(this.#cover);
     this.element.addEventListener("pointerenter", () => this.#cover.hidden || this.draw());
+    this.#sight.observe(this.element);
+  }
+
+  resized() {
+    if (this.#inSight) this.draw();
+    else this.#drawAfter(this.#patience);
+  }
+
+  dispose() {
+    this.#sight.disconnect();
+    super.dispose();
   }
 
   /** @param {Figure | null} figure */
@@ -50,24 +68,30 @@ export class Heatmap extends Plot {
     this.#layout = JSON.stringify(figure?.layout); // first: Plotly writes into the layout
     super.render(figure);
     this.#cover.hidden = true;
-    if (figure && !this.#cover.parentNode) this.element.append(this.#cover);
+  }
+
+  /** The cover is up for as long as Plotly is behind. @param {number} milliseconds */
+  #drawAfter(milliseconds) {
+    clearTimeout(this.#catchUp);
+    this.#cover.hidden = false;
+    this.#catchUp = setTimeout(() => this.draw(), milliseconds);
   }
 
   /**
-   * Like `draw`, but quick where the axes stay as they are. Plotly follows after `patience` milliseconds of rest.
+   * Like `draw`, but quick where the axes stay as they are. Plotly follows after `patience` milliseconds of rest, and a
+   * map that is out of sight waits for that.
    * @param {number} patience @param {boolean} axesMayWait new axes are drawn after the next frame, and not before it
    */
   sketch(patience, axesMayWait = false) {
-    clearTimeout(this.#catchUp);
+    this.#patience = patience;
     if (!this.width) return;
+    if (!this.#inSight) return this.#drawAfter(patience);
     const figure = this.figure(this.width);
     if (!figure || this.element.matches(":hover")) return this.render(figure);
     if (JSON.stringify(figure.layout) !== this.#layout) {
       if (!axesMayWait) return this.render(figure);
       this.#canvas.width = 0; // an earlier sketch must not show
-      this.#cover.hidden = false;
-      this.#catchUp = setTimeout(() => this.draw(), NEXT_FRAME);
-      return;
+      return this.#drawAfter(NEXT_FRAME);
     }
     const { z, dx, dy = 1, zmax, colorscale } = figure.data[0];
     const { margin, xaxis, yaxis } = figure.layout;
@@ -91,7 +115,6 @@ export class Heatmap extends Plot {
       ?.putImageData(image, 0, 0);
     Object.assign(this.#canvas.style, { width: share(width * dx, xaxis), height: share(height * dy, yaxis) });
     this.#cover.style.inset = `${margin.t}px ${margin.r}px ${margin.b}px ${margin.l}px`;
-    this.#cover.hidden = false;
-    this.#catchUp = setTimeout(() => this.draw(), patience);
+    this.#drawAfter(patience);
   }
 }

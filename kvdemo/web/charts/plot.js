@@ -92,10 +92,14 @@ export class Plot {
     this.watcher = new ResizeObserver(([{ contentRect }]) => {
       if (this.width === Math.floor(contentRect.width)) return;
       this.width = Math.floor(contentRect.width);
-      this.draw();
+      this.resized();
     });
     this.watcher.observe(this.element);
     live.add(this);
+  }
+
+  resized() {
+    this.draw();
   }
 
   /** One that is hidden is drawn when it gets a width. */
