@@ -23,9 +23,9 @@ def main():
         bottom = visitor["#lane-0 .kv-context"].bounding_box()
         clip = {
             "x": 0,
-            "y": verdict["y"] - 8,
+            "y": verdict["y"] - 4,
             "width": 1280,
-            "height": bottom["y"] + bottom["height"] + 16 - verdict["y"],
+            "height": bottom["y"] + bottom["height"] + 6 - verdict["y"],
         }
 
         def point_at(percent):

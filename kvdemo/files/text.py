@@ -41,11 +41,16 @@ def read_text(path: Source) -> str:
 
 def decode(data: bytes, name: object) -> str:
     """The text of a request, a table or any other data file. A doubt about its encoding is logged."""
-    filetype = identify(data)
-    text = decode_as(filetype, data, name, advice="Use a plain-text file, such as JSON or CSV.")
-    for warning in encoding_warnings(filetype, text, name):
+    text, warnings = decode_with_warnings(data, name)
+    for warning in warnings:
         _log.warning(warning)
     return text
+
+
+def decode_with_warnings(data: bytes, name: object) -> tuple[str, list[str]]:
+    filetype = identify(data)
+    text = decode_as(filetype, data, name, advice="Use a plain-text file, such as JSON or CSV.")
+    return text, encoding_warnings(filetype, text, name)
 
 
 def decode_as(filetype: FileType, data: bytes, name: object, advice: str) -> str:

@@ -11,7 +11,7 @@ from kvdemo.files.budgets import average, parse_samples
 from kvdemo.files.document import read_document
 from kvdemo.files.jsonfile import parse_json
 from kvdemo.files.picture import data_uri, parse_picture
-from kvdemo.files.text import check_size, decode
+from kvdemo.files.text import check_size, decode_with_warnings
 from kvdemo.report import Report
 from kvdemo.request import request_part
 from kvdemo.server.page.validation import parse_request, refuse_paths
@@ -27,31 +27,35 @@ def _picture(data: bytes, name: str) -> str:
     return data_uri(picture)
 
 
-def _saved(data: bytes, name: str) -> dict[str, Any]:
+def _saved(text: str, name: str) -> dict[str, Any]:
     """A report, or a request on its own."""
-    saved = parse_json(decode(data, name), name)
+    saved = parse_json(text, name)
     refuse_paths(saved)
     if request_part(saved) is saved:
         return {"request": parse_request(saved).to_dict() | {"model": saved.get("model")}}  # None: the page's choice
     return Report.from_dict(saved).to_dict()
 
 
-READERS: dict[str, Callable[[bytes, str], Any]] = {
-    "document": lambda data, name: fields.plain(read_document(data, name)),
-    "picture": _picture,
+DATA_READERS: dict[str, Callable[[str, str], Any]] = {
     "saved": _saved,
-    "budgets": lambda data, name: average(parse_samples(decode(data, name), name)),
-    "examples": lambda data, name: fields.plain(parse_examples(decode(data, name), name)),
-    "config": lambda data, name: shape_of(fields.convert(parse_json(decode(data, name), name), dict, name)),
+    "budgets": lambda text, name: average(parse_samples(text, name)),
+    "examples": lambda text, name: fields.plain(parse_examples(text, name)),
+    "config": lambda text, name: shape_of(fields.convert(parse_json(text, name), dict, name)),
 }
 
 
-def read_upload(kind: str, name: str, content: str) -> Any:
-    """`content` is base64."""
+def read_upload(kind: str, name: str, content: str) -> dict[str, Any]:
+    """The file's `content`, which arrives as base64, and any `warnings` about it."""
     name = name[:200]
     check_size(len(content) * 3 // 4 - 2, name)
     try:
         data = base64.b64decode(content)
     except binascii.Error:
         raise RequestError(f"{name} did not arrive whole. Try again.") from None
-    return READERS[kind](data, name)
+    if kind == "picture":
+        return {"content": _picture(data, name), "warnings": []}
+    if kind == "document":
+        document = read_document(data, name)
+        return {"content": document.text, "warnings": document.warnings}
+    text, warnings = decode_with_warnings(data, name)
+    return {"content": DATA_READERS[kind](text, name), "warnings": warnings}

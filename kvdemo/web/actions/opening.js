@@ -57,8 +57,11 @@ export class Opening {
   async file(file) {
     // Only a report is ever too large to send. The server then checks it packed.
     const large = file.size > this.api.maxFileBytes && /"request"\s*:/.test(await file.slice(0, 120).text());
-    const saved = large ? JSON.parse(await file.text()) : await this.api.upload("saved", file);
-    if (!saved.lanes) return this.#loadRequest(saved.request, `Loaded the request from ${file.name}.`);
+    const { content: saved, warnings } = large
+      ? { content: JSON.parse(await file.text()), warnings: [] }
+      : await this.api.upload("saved", file);
+    if (!saved.lanes)
+      return this.#loadRequest(saved.request, [`Loaded the request from ${file.name}.`, ...warnings].join(" "));
     // A report keeps its own model even if that cannot run here, so that no other model's answers pass for its.
     const comparison = await this.#comparisonOf(saved, file.name);
     this.#load(comparison.inputs, comparison);

@@ -29,7 +29,7 @@ export class Api {
     return reply.result;
   }
 
-  /** @param {string} kind @param {File} file */
+  /** @param {string} kind @param {File} file @returns {Promise<{content: any, warnings: string[]}>} */
   async upload(kind, file) {
     if (file.size > this.maxFileBytes) {
       throw new Error(`${file.name} is larger than the limit of ${this.maxFileBytes / 1e6} MB.`);

@@ -77,7 +77,7 @@ export function calculatorPanel(store, api, comparing) {
 
   const upload = store.guard("scale", async (/** @type {File} */ file) => {
     edit({
-      uploaded: { ...store.state.scale.uploaded, [file.name]: await api.upload("config", file) },
+      uploaded: { ...store.state.scale.uploaded, [file.name]: (await api.upload("config", file)).content },
       shape: file.name,
     });
   });

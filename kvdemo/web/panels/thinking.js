@@ -117,8 +117,9 @@ function studyInputs(store, api, options) {
     return field([labelOf(option), h("small", {}, option.help)], input);
   });
   const upload = store.guard("think", async (/** @type {File} */ file) => {
-    edit({ file: { name: file.name, examples: await api.upload("examples", file) } });
-    store.say("think");
+    const { content: examples, warnings } = await api.upload("examples", file);
+    edit({ file: { name: file.name, examples } });
+    store.say("think", warnings.join(" "));
   });
   const [source, builtIn] = [
     h("span", { class: "kv-hint" }),

@@ -1,6 +1,6 @@
 // The lanes side by side. It decides when the maps are drawn, since drawing takes time from the model.
 
-import { h, hint, narrow } from "../lib/dom.js";
+import { h, hint } from "../lib/dom.js";
 import { debounce } from "../lib/timers.js";
 import { AttentionSlice } from "../runs/attention_slice.js";
 import { onShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/derived.js";
@@ -161,6 +161,6 @@ export class Board {
     });
     this.cards.forEach((one) => one.drawText());
     card.context.focus({ preventScroll: true });
-    (narrow.matches ? card.maps : card.element).scrollIntoView({ block: "start" });
+    card.element.scrollIntoView({ block: "start" });
   }
 }

@@ -56,7 +56,7 @@ export class Card {
       class: "kv-maps-toggle kv-link",
       "aria-expanded": "false",
     });
-    this.maps = h(
+    const maps = h(
       "div",
       { class: "kv-maps kv-result" },
       this.#picture,
@@ -70,15 +70,7 @@ export class Card {
     const header = h("header", {}, this.#title, this.#amount);
     const outcome = h("div", { class: "kv-outcome kv-result" }, this.#badge, this.toggle);
     const answer = h("div", { class: "kv-result" }, this.answer.element, this.#figures);
-    this.element = h(
-      "section",
-      { class: "kv-lane", id: `lane-${index}` },
-      header,
-      outcome,
-      answer,
-      this.maps,
-      this.#about,
-    );
+    this.element = h("section", { class: "kv-lane", id: `lane-${index}` }, header, outcome, answer, maps, this.#about);
   }
 
   /** On a phone the maps are folded away, so that the answers stand together. @param {boolean} opened */

@@ -99,7 +99,9 @@ export function lanePicker(store, api, editing) {
         editing.editLane(index, optionsWith(budgets));
         document.getElementById(`${id}-button`)?.focus();
       };
-      const load = store.guard("input", async (/** @type {File} */ file) => use(await api.upload("budgets", file)));
+      const load = store.guard("input", async (/** @type {File} */ file) =>
+        use((await api.upload("budgets", file)).content),
+      );
       input = value
         ? button(`Drop the ${value.length} budgets`, () => use(null), { id: `${id}-button` })
         : fileButton("Load a file", id, null, load);

@@ -83,21 +83,16 @@ function modelChoice(store, editing) {
 
 /** @param {Store} store @param {Api} api @param {Editing} editing */
 function uploads(store, api, editing) {
-  /** @param {string} kind @param {(content: any) => string[]} use gives any warnings */
+  /** @param {string} kind @param {(content: string) => void} use */
   const take = (kind, use) =>
     store.guard("input", async (/** @type {File} */ file) => {
       store.progress("input", `Reading ${file.name}`);
-      const warnings = use(await api.upload(kind, file));
+      const { content, warnings } = await api.upload(kind, file);
+      use(content);
       store.say("input", [`Loaded ${file.name}.`, ...warnings].join(" "), warnings.length ? "error" : "done");
     });
-  const document = take("document", ({ text, warnings }) => {
-    editing.overwrite({ context: text });
-    return warnings;
-  });
-  const picture = take("picture", (image) => {
-    editing.edit({ image });
-    return [];
-  });
+  const document = take("document", (context) => editing.overwrite({ context }));
+  const picture = take("picture", (image) => editing.edit({ image }));
   return [
     fileButton("Upload a context", "upload-context", null, document),
     fileButton("Add a picture", "upload-picture", "image/*", picture),
