@@ -20,10 +20,9 @@ class Geometry:
     def query_heads(self) -> int:
         return self.kv_heads * self.group
 
-    @property
-    def plain(self) -> bool:
-        """Whether every earlier position is visible in every layer, with no bias."""
-        return self.slopes is None and not any(self.windows)
+    def is_plain(self, layer: int, tokens: int) -> bool:
+        """Whether each of `tokens` sees every earlier one in this layer, with no bias."""
+        return self.slopes is None and tokens <= (self.windows[layer] or tokens)
 
     def cache_bytes(self, tokens: int, dtype: torch.dtype) -> int:
         """Size of the unpruned keys and values of `tokens` tokens."""
@@ -31,10 +30,10 @@ class Geometry:
 
 
 class Visibility:
-    """Builds additive attention masks from original positions: causality, windows and ALiBi."""
+    """Builds additive float32 attention masks from original positions: causality, windows and ALiBi."""
 
-    def __init__(self, geometry: Geometry, device: torch.device, dtype: torch.dtype) -> None:
-        self._open = torch.zeros((), device=device, dtype=dtype)
+    def __init__(self, geometry: Geometry, device: torch.device) -> None:
+        self._open = torch.zeros((), device=device)
         self._windows = self._slopes = None
         if any(geometry.windows):
             self._windows = torch.tensor([w or 2**30 for w in geometry.windows], device=device).view(-1, 1, 1, 1)
@@ -50,5 +49,5 @@ class Visibility:
         visible = distance >= 0
         if self._windows is not None:
             visible = visible & (distance < (self._windows if layer is None else self._windows[layer]))
-        bias = self._open if self._slopes is None else (-self._slopes * distance).to(self._open.dtype)
+        bias = self._open if self._slopes is None else -self._slopes * distance
         return torch.where(visible, bias, -torch.inf)

@@ -22,7 +22,7 @@ def test_tiles_give_the_statistics_of_the_whole_matrix(seed, lone_head, monkeypa
     geometry = Geometry(1, heads, group, 8, (0.3,), (window,), slopes)
     queries = torch.randn(heads, group, length, 8, generator=generator)
     keys, values = torch.randn(2, heads, n, 8, generator=generator)
-    layer = layers.Layer(geometry, Visibility(geometry, keys.device, keys.dtype), 0, queries, keys, values, None, None)
+    layer = layers.Layer(geometry, Visibility(geometry, keys.device), 0, queries, keys, values, None, None)
 
     distance = torch.arange(n - length, n)[:, None] - torch.arange(n)
     logits = 0.3 * queries @ keys[:, None].mT - torch.tensor(slopes or [0.0]).view(-1, 1, 1, 1) * distance

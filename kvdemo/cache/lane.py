@@ -12,6 +12,7 @@ from kvdemo.cache.packed import PackedStore
 from kvdemo.cache.store import Layout, PlainStore, Span, Store
 from kvdemo.geometry import Geometry, Visibility
 from kvdemo.kernels.tasks import Tasks, addresses
+from kvdemo.logits import attention_logits
 
 # Both lie beyond every real position, so the causal mask hides them. FREE is larger, so `max` finds a free slot.
 FREE = 2**30
@@ -62,7 +63,7 @@ class LaneCache:
         self.store = new_store(layout, memory)
         self.store.open()
         device, width = memory.device, int(layout.capacity.max())
-        self.visibility = Visibility(geometry, device, layout.dtype)
+        self.visibility = Visibility(geometry, device)
         slots = torch.arange(width)
         table = torch.where(slots < layout.capacity[..., None], FREE, ABSENT).int()
         every = torch.arange(held.shape[2], dtype=torch.int32)
@@ -71,7 +72,7 @@ class LaneCache:
         self.record = record
         # Summed over each group, for the pass's newest query and for all its queries. They are one for one token.
         self.latest = self.received = torch.zeros(table.shape, device=device)
-        self._mask = torch.zeros(table.shape, device=device, dtype=layout.dtype)
+        self._mask = torch.zeros(table.shape, device=device)
         self._bias: Tensor | None = None
         if held.shape[2]:
             self._load(source, held.shape[2])
@@ -97,7 +98,7 @@ class LaneCache:
                     stored_bias[span.start : span.stop] = chosen_bias.flatten()
         if stored_bias is not None:
             rows = self.store.starts[..., None] + torch.arange(self.positions.shape[2], device=stored_bias.device)
-            self._bias = stored_bias[rows.clamp(max=len(stored_bias) - 1)].to(self._mask.dtype)
+            self._bias = stored_bias[rows.clamp(max=len(stored_bias) - 1)]
 
     def by_position(self, table: Tensor, length: int) -> Tensor:
         """Spread a per-slot table over positions 0 to `length`, with zeros where nothing is held."""
@@ -167,7 +168,7 @@ class LaneCache:
             self._attend_block(layer, scale)
             return
         for _, queries, keys, values, mask, attention, out in self._bound[layer]:
-            weights = torch.baddbmm(mask, queries, keys, alpha=scale).softmax(-1, dtype=torch.float32)
+            weights = attention_logits(queries, keys, scale).add_(mask).softmax(-1)
             torch.bmm(weights.to(values.dtype), values, out=out)
             if self.record:
                 torch.sum(weights, 1, out=attention)
@@ -177,8 +178,8 @@ class LaneCache:
         if self._bias is not None:
             masks = masks + self._bias[layer, :, None]
         for span, queries, keys, values, _, attention, out in self._bound[layer]:
-            logits = torch.bmm(queries * scale, keys).unflatten(1, (-1, self._length))
-            weights = logits.add_(masks[span.heads, None, :, : span.capacity]).softmax(-1, dtype=torch.float32)
+            logits = attention_logits(queries, keys, scale).unflatten(1, (-1, self._length))
+            weights = logits.add_(masks[span.heads, None, :, : span.capacity]).softmax(-1)
             torch.bmm(weights.flatten(1, 2).to(values.dtype), values, out=out)
             if self.record:
                 attention.copy_(weights[:, :, -1].sum(1))

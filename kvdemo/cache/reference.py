@@ -10,6 +10,7 @@ from torch import Tensor
 from kvdemo.cache.memory import Memory
 from kvdemo.geometry import Geometry, Visibility
 from kvdemo.kernels.tasks import Tasks, addresses, row_step
+from kvdemo.logits import attention_logits
 
 SPARE = 24  # steps between two widenings
 
@@ -36,7 +37,7 @@ class ReferenceCache:
         self.n, self.room, self.rows, self.record = values.shape[2], room, 1, record
         layers, heads, device = geometry.layers, geometry.kv_heads, memory.device
         self.tails = memory.zeros((layers, 2, most_rows, heads, geometry.head_dim, room), values.dtype).mT
-        self.visibility = Visibility(geometry, device, values.dtype)
+        self.visibility = Visibility(geometry, device)
         self._positions = torch.arange(self.n + room, device=device)[None]
         # [layer, row, kv_head, position]: the newest query's attention, summed over each group.
         self.latest = torch.zeros((layers, most_rows if record else 0, heads, self.n + room), device=device)
@@ -78,7 +79,7 @@ class ReferenceCache:
         rows, heads, count, dim = self._out.shape
         self._width = width
         # [layer, kv_head, row, query, position]. A block's mask is too large to hold for all layers.
-        self._mask = projected.new_zeros((geometry.layers, heads if geometry.slopes else 1, 1, 1, n + width))
+        self._mask = self.latest.new_zeros((geometry.layers, heads if geometry.slopes else 1, 1, 1, n + width))
         tails = self.tails[:, :, :rows]
         self._bound = list(
             zip(
@@ -96,7 +97,7 @@ class ReferenceCache:
         )
         self._shared = _Part(projected, rows, heads, count, dim, n, tails=False)
         self._own = _Part(projected, rows, heads, count, dim, width, tails=True)
-        self._logits = projected.new_empty((heads, rows, count, n + width))
+        self._logits = self.latest.new_empty((heads, rows, count, n + width))
         self._weights = self._logits.split([n, width], 3)
         self._newest = self._logits[:, :, self._length - 1 :: self._length]
 
@@ -113,20 +114,19 @@ class ReferenceCache:
         queries, fresh, keys, values, tail, tail_keys, tail_values, mask, latest = self._bound[layer]
         shared, own, logits = self._shared, self._own, self._logits
         tail.index_copy_(3, self._slots, fresh)
-        torch.mul(queries, self.geometry.scales[layer], out=own.vectors_by_row)
-        shared.vectors_by_row.copy_(own.vectors_by_row)
-        torch.bmm(shared.vectors, keys, out=shared.scores)
-        torch.bmm(own.vectors, tail_keys, out=own.scores)
+        for part, part_keys in ((shared, keys), (own, tail_keys)):
+            part.vectors_by_row.copy_(queries)
+            attention_logits(part.vectors, part_keys, self.geometry.scales[layer], out=part.scores)
         torch.cat([shared.scores_by_head, own.scores_by_head], 3, out=logits)
         if self._length > 1:
             mask = self.visibility.mask(self._queries, self._positions[:, : self.n + self._width], layer)
             mask = mask.repeat(1, self.geometry.group, 1)[:, None]
         torch.softmax(logits.add_(mask), 3, out=logits)
         if self.record:
-            torch.sum(self._newest, 2, dtype=torch.float32, out=latest)
+            torch.sum(self._newest, 2, out=latest)
         own.scores_by_head.copy_(self._weights[1])
-        torch.bmm(self._weights[0].flatten(1, 2), values, out=shared.vectors)
-        torch.bmm(own.scores, tail_values, out=own.vectors)
+        torch.bmm(self._weights[0].flatten(1, 2).to(values.dtype), values, out=shared.vectors)
+        torch.bmm(own.scores.to(values.dtype), tail_values, out=own.vectors)
         torch.add(own.vectors_by_row, shared.vectors_by_row, out=self._out)
 
 
@@ -135,7 +135,7 @@ class _Part:
 
     def __init__(self, like: Tensor, rows: int, heads: int, count: int, dim: int, width: int, tails: bool) -> None:
         batch, shape = (rows * heads, (rows, heads, count)) if tails else (heads, (heads, rows, count))
-        vectors, scores = like.new_empty((*shape, dim)), like.new_empty((*shape, width))
+        vectors, scores = like.new_empty((*shape, dim)), like.new_empty((*shape, width), dtype=torch.float32)
         self.vectors = vectors.view(batch, rows * heads * count // batch, dim)  # queries, and then results
         self.scores = scores.view(*self.vectors.shape[:2], width)
         self.vectors_by_row = vectors if tails else vectors.transpose(0, 1)

@@ -25,7 +25,7 @@ class ContextReader:
     def __init__(self, model: Model, job: Job, layers: list[KV], rope: Rope | None, controls: Controls) -> None:
         self.geometry, self.layers = model.geometry, layers
         self._model, self._job, self._rope, self._controls = model, job, rope, controls
-        self._visibility = Visibility(model.geometry, model.decoder.device, model.decoder.dtype)
+        self._visibility = Visibility(model.geometry, model.decoder.device)
         self._replays: list[Replay] | None = None
         self.embeddings = self.embed(job.prompt.context)
         if (picture := job.prompt.picture) and model.vision:

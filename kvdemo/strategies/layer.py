@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvdemo.geometry import Geometry, Visibility
+from kvdemo.logits import attention_logits
 
 # Attention weights held at once per head, so that no n × n matrix ever exists. On a CPU they stay in cache.
 TILE = {"cpu": 3 << 18, "cuda": 1 << 24}
@@ -61,7 +62,7 @@ class Layer:
     def output(self) -> Tensor:
         """[kv_head, group, q, head_dim]: the attention's result. The fused kernel runs unless weights were needed."""
         heads, group, length, dim = self.queries.shape
-        if "_explicit" in self.__dict__ or not self.geometry.plain or length != self.n:
+        if "_explicit" in self.__dict__ or not self.geometry.is_plain(self.index, self.n) or length != self.n:
             return self._explicit[0]
         queries = self.queries.reshape(1, heads * group, length, dim)
         result = F.scaled_dot_product_attention(
@@ -88,28 +89,30 @@ class Layer:
 
         Each tile overwrites the one before.
         """
-        kv_heads, group, length, dim = self.queries.shape
+        kv_heads, group, length, _ = self.queries.shape
         past, device = self.n - length, self.keys.device.type
         size = min(TILE.get(device, TILE["cuda"]) // (group * self.n), self.n // 4)
         size = max(FEWEST_ROWS // group, size // 16 * 16, 1)
         count = 1 if device == "cpu" and group * size * self.n >= LONE_HEAD else kv_heads
-        queries = self.keys.new_empty((kv_heads, length - first, group, dim))
-        torch.mul(self.queries[:, :, first:].transpose(1, 2), self.scale, out=queries)
-        scratch = self.keys.new_empty(count * group * min(size, length - first) * self.n)
+        queries, plain = (
+            self.queries[:, :, first:].transpose(1, 2).contiguous(),
+            self.geometry.is_plain(self.index, self.n),
+        )
+        scratch = self.keys.new_empty(count * group * min(size, length - first) * self.n, dtype=torch.float32)
         for start, tile in zip(range(first, length, size), queries.split(size, 1), strict=True):
             rows = slice(start, start + tile.shape[1])
             end = past + rows.stop
-            hidden = slice(past + start if self.geometry.plain else 0, end)  # no earlier key needs the mask
+            hidden = slice(past + start if plain else 0, end)  # no earlier key needs the mask
             mask = self.visibility.mask(self.positions[past + start : end], self.positions[None, hidden], self.index)
             mask = mask.expand(kv_heads, -1, -1)[:, :, None]
             logits = scratch[: count * tile.shape[1] * group * end].view(count, -1, group, end)
             flat, masked = _batched(logits), logits[..., hidden]
             for head in range(0, kv_heads, count):
                 heads = slice(head, head + count)
-                torch.bmm(_batched(tile[heads]), self.keys[heads, :end].mT.expand(len(flat), -1, -1), out=flat)
+                keys = self.keys[heads, :end].mT.expand(len(flat), -1, -1)
+                attention_logits(_batched(tile[heads]), keys, self.scale, out=flat)
                 masked.add_(mask[heads])
-                weights = logits.float()
-                yield heads, rows, torch.softmax(weights, -1, out=weights)
+                yield heads, rows, torch.softmax(logits, -1, out=logits)
 
 
 def _batched(tile: Tensor) -> Tensor:
