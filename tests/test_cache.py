@@ -62,7 +62,7 @@ def test_attention_driven_eviction_equals_the_obvious_version(name, family, rati
     before = 0
     for seen in (n, *range(n + asked, len(tokens) + 1)):
         logprobs, attention = oracle.masked_run(stock, tokens[:seen], visible[:, :, :seen, :seen])
-        budget = max(1, int(seen * (1 - ratio)))
+        budget = max(1, seen * round(100 * (1 - ratio)) // 100)
         for layer, head in np.ndindex(geometry.layers, geometry.kv_heads):
             entries = held[layer][head] + list(range(before, seen))
             if name == "h2o":

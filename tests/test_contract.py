@@ -3,10 +3,12 @@
 import oracle
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 from oracle import ids
 
 import kvdemo
-from kvdemo.strategies import Rolling, available
+from kvdemo.strategies import Budget, Rolling, available
 
 ALL = list(available())
 EVICTING = [name for name in ALL if available()[name]().follows_ratio]
@@ -37,7 +39,9 @@ def test_ratio_is_the_share_removed_in_label_mask_and_bytes(name, family, tiny):
     for lane, stay in zip(pruned, (160, 40), strict=True):
         assert [len(layer) for layer in lane.kept] == [geometry.kv_heads] * geometry.layers
         assert all(head == sorted(set(head)) for layer in lane.kept for head in layer)
-        assert mean_size(lane.kept) == pytest.approx(stay, abs=1.01)
+        assert mean_size(lane.kept) == pytest.approx(
+            stay, abs=1 if name == "prefixkv" else 0
+        )  # its authors round each layer
         assert lane.achieved_ratio == pytest.approx(1 - mean_size(lane.kept) / 200)
         entries = lane.cache_bytes / full.cache_bytes * 206
         assert mean_size(lane.final_kept) - 1e-6 <= entries <= (stay + 7) * 1.07  # a bias is 1/16 of so narrow a head
@@ -63,30 +67,49 @@ def test_tiny_contexts(name, n, tiny):
         assert zero.logprobs == pytest.approx(full.logprobs, abs=1e-4)
 
 
+# The first and the last tokens of the context that each strategy's paper keeps whatever their scores.
+PROTECTED = {
+    **dict.fromkeys(["streaming_llm", "expected_attention", "kvzip", "attention_matching"], (4, 0)),
+    **dict.fromkeys(["snapkv", "pyramidkv", "adakv"], (0, 64)),
+    **dict.fromkeys(["window", "tova", "h2o"], (0, 1)),
+    "prefixkv": (4, 1),
+}
+
+
 @pytest.mark.parametrize("ratio", [0.5, 0.99])
-@pytest.mark.parametrize("name", EVICTING)
+@pytest.mark.parametrize("name", PROTECTED)
 def test_protected_tokens_stay(name, ratio, tiny):
-    strategy = available()[name]()
+    sinks, newest = PROTECTED[name]
     lane = run(tiny(), [{"strategy": name, "ratio": ratio}], max_new_tokens=20).lanes[0]
-    sinks = list(range(getattr(strategy, "sinks", 0)))
-    assert all(
-        head[: len(sinks)] == sinks for table in (lane.kept, lane.final_kept) for layer in table for head in layer
-    )
+    for head in (head for layer in lane.final_kept for head in layer):
+        assert head[:sinks] == list(range(sinks))
     for head in (head for layer in lane.kept for head in layer):
-        newest = min(getattr(strategy, "window", name in ("tova", "prefixkv")), len(head))
-        assert set(range(200 - newest, 200)) <= set(head)
+        assert head and {*range(sinks), *range(200 - min(newest, len(head)), 200)} <= set(head)
     assert lane.achieved_ratio > ratio - 0.02
 
 
+@pytest.mark.parametrize("name", [name for name in EVICTING if name not in PROTECTED])
+def test_the_other_strategies_protect_nothing(name, tiny):
+    lane = run(tiny(), [{"strategy": name, "ratio": 0.99}]).lanes[0]
+    heads = [head for layer in lane.kept for head in layer]
+    assert set(sizes(lane.kept)) == {2} and not all(199 in head for head in heads)
+
+
+@given(st.integers(1, 32_768), st.integers(0, 99))
+@example(200, 80)
+def test_a_budget_is_the_decimal_ratios_own(n, percent):
+    assert Budget(percent / 100).per_head(n) == max(1, n * (100 - percent) // 100)
+
+
+@pytest.mark.parametrize("ratio", [0.3, 0.8])
 @pytest.mark.parametrize("name", EVICTING)
-def test_a_long_answer_holds_the_budget_or_says_that_it_prunes_once(name, tiny):
-    lanes = [{"strategy": name, "ratio": 0.5}, {"strategy": name, "budget": 20}]
-    share, constant = run(tiny(), lanes, 50, max_new_tokens=300 if name in ROLLING else 30, drift=False).lanes
+def test_a_long_answer_holds_the_budget_or_says_that_it_prunes_once(name, ratio, tiny):
+    lanes = [{"strategy": name, "ratio": ratio}, {"strategy": name, "budget": 20}]
+    share, constant = run(tiny(), lanes, 50, max_new_tokens=98 if name in ROLLING else 30, drift=False).lanes
     assert mean_size(constant.kept) == pytest.approx(20, abs=1)
     if name in ROLLING:
-        assert mean_size(share.final_kept) == pytest.approx(
-            352 * share.achieved_ratio, abs=15 if name == "prefixkv" else 0
-        )
+        wanted = 150 * (1 - share.achieved_ratio)
+        assert mean_size(share.final_kept) == pytest.approx(wanted, abs=1 if name == "prefixkv" else 1e-6)
         assert sizes(constant.final_kept) == sizes(constant.kept)
         assert constant.cache_bytes == tiny().geometry.cache_bytes(1, torch.float32) * (mean_size(constant.kept) + 3)
     else:

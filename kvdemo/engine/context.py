@@ -10,7 +10,7 @@ from kvdemo.cache.memory import Memory
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.prompt import Job
 from kvdemo.engine.reader import ContextReader
-from kvdemo.errors import RequestError
+from kvdemo.engine.scoring import naming_failures, score_layer
 from kvdemo.events import Progress
 from kvdemo.models.model import Model
 from kvdemo.models.rope import Rope
@@ -79,21 +79,13 @@ def prefill(
     def visit(layer: Layer) -> None:
         context.keys[layer.index], context.values[layer.index] = layer.keys.mT, layer.values
         for strategy, table in scores.items():
-            table[layer.index] = _checked(strategy, strategy.score(layer), heads, n)
+            table[layer.index] = score_layer(strategy, layer)
 
     for index, _ in enumerate(reader.feed(reader.embeddings, None, visit)):
         yield Progress("Reading the context", (index + 1) / layers)
     for strategy, table in scores.items():
         if strategy.passes():
             yield Progress(f"{strategy.title}: reading the context again", 0.0)
-        context.analyses[strategy] = strategy.analyse(table, reader)
+        with naming_failures(strategy):
+            context.analyses[strategy] = strategy.analyse(table, reader)
     return context, reader
-
-
-def _checked(strategy: Strategy, scores: Tensor, heads: int, n: int) -> Tensor:
-    if not isinstance(scores, Tensor) or scores.shape not in ((n,), (1, n), (heads, n)):
-        found = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
-        raise RequestError(
-            f"The score of {strategy.name} must be a tensor of shape [{heads}, {n}] or [{n}], not {found}."
-        )
-    return scores

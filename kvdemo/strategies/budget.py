@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 
+def round_down(entries: float) -> int:
+    """As the decimal ratio means it: in floats, 200 × (1 − 0.8) falls just short of 40."""
+    return int(round(entries, 6))
+
+
 @dataclass(frozen=True)
 class Budget:
     """Either the share removed or a constant number of entries per head."""
@@ -16,7 +21,7 @@ class Budget:
 
     def per_head(self, n: int) -> int:
         """Entries that a head keeps of n."""
-        return min(n, self.entries or max(1, int(n * (1 - self.ratio))))
+        return min(n, self.entries or max(1, round_down(n * (1 - self.ratio))))
 
     def share_removed(self, n: int) -> float:
         return self.ratio if self.entries is None else 1 - self.per_head(n) / max(n, 1)

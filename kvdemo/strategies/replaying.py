@@ -7,7 +7,7 @@ from torch import Tensor
 from kvdemo.errors import RequestError
 from kvdemo.geometry import Geometry
 from kvdemo.strategies.base import Evicting
-from kvdemo.strategies.budget import Budget, Ranking
+from kvdemo.strategies.budget import Budget, Ranking, round_down
 
 REPLAY_ROOM = 96  # positions that an instruction and a useful chunk need
 
@@ -28,4 +28,4 @@ class Replaying(Evicting):
         heads = ranking.layers * ranking.heads
         if budget.entries is not None:
             return ranking.across_layers(heads * budget.per_head(ranking.n))
-        return ranking.across_layers(heads * ranking.n - int(heads * ranking.n * budget.ratio))
+        return ranking.across_layers(heads * ranking.n - round_down(heads * ranking.n * budget.ratio))
