@@ -10,6 +10,8 @@ import { Run } from "./run.js";
  * @property {number} index
  * @property {string} name
  * @property {Lane} lane whose answer is shown
+ * @property {number} written how many tokens it had when this was made
+ * @property {boolean} streaming whether more were to come
  * @property {boolean} exact whether that answer is for the slider's ratio
  * @property {number | null} previewed the slider's percent, if the mask and the size are a preview for it
  * @property {Mask} mask
@@ -137,6 +139,8 @@ export class Comparison {
       index,
       name: this.nameOf(index),
       lane,
+      written: lane.tokens.length,
+      streaming: lane.run.streaming,
       exact,
       previewed: preview ? percent : null,
       get mask() {

@@ -56,38 +56,29 @@ export class Board {
       );
       return;
     }
-    const before = this.frame;
-    this.frame = {
-      ...before,
-      view,
-      extent: comparison.extent(shown.run),
-      place: shown.run.verdict?.place ?? comparison.place,
-    };
-    const reframed =
-      view !== before.view ||
-      JSON.stringify([this.frame.extent, this.frame.place]) !== JSON.stringify([before.extent, before.place]);
+    const place = shown.run.verdict?.place ?? comparison.place;
+    const reframed = this.#reframe({ ...this.frame, view, extent: comparison.extent(shown.run), place });
     const stale = staleInputs(store).length > 0;
-    let changed = false;
-    for (const column of shown.columns) {
-      const card = this.cards[column.index];
-      const last = card.column;
-      card.write(column, stale);
-      if (!reframed && last?.lane === column.lane && last.previewed === column.previewed) continue;
-      // The visitor is waiting for this one.
-      changed = true;
-      if (!this.#zooming) card.drawMaps(this.#patience(shown.run), reframed || last?.lane !== column.lane);
-    }
-    const tokens = `${shown.run.id} ${shown.run.steps} ${shown.run.streaming}`;
-    const wrote = shown.run === this.#writing && tokens !== this.#tokens;
-    [this.#writing, this.#tokens] = [shown.run, tokens];
-    if (wrote && !(reframed && !this.#zooming)) this.#drawWhenRested(shown.run);
-    if (changed || (wrote && !shown.run.streaming)) this.#drawText();
+    const changes = shown.columns.map((column) => this.cards[column.index].write(column, stale));
+    const patience = this.#patience(shown.run);
+
+    // The visitor waits for what they have asked to see, but not for the maps to follow every token.
+    const asked = changes.map((change) => reframed || change === "lane" || change === "preview");
+    this.cards.forEach((card, at) => {
+      if (asked[at] && !this.#zooming) card.drawMaps(patience, reframed || changes[at] === "lane");
+    });
+    const grew = changes.some((change, at) => change === "tokens" && (!asked[at] || this.#zooming));
+    if (grew) this.#drawWhenRested(shown.run);
+    if (asked.includes(true) || (grew && !shown.run.streaming)) this.#drawText();
     this.#fetchAttention();
   }
 
-  /** The run that was on show at the last update, and how far it had come. @type {Run | null} */
-  #writing = null;
-  #tokens = "";
+  /** Whether the maps' axes or marks have changed. @param {import("../charts/maps.js").Frame} frame */
+  #reframe(frame) {
+    const [before, after] = [this.frame, frame].map(({ view, extent, place }) => JSON.stringify([view, extent, place]));
+    this.frame = frame;
+    return before !== after;
+  }
 
   /** @param {number} count */
   #resize(count) {

@@ -91,9 +91,13 @@ export class Card {
     this.#explain(spec, false);
   }
 
-  /** Text and numbers: cheap enough for every message. @param {Column} column @param {boolean} stale */
+  /**
+   * Text and numbers: cheap enough for every message. Returns what has changed for the maps, which are dearer.
+   * @param {Column} column @param {boolean} stale
+   */
   write(column, stale) {
     const { lane, exact, outcome } = column;
+    const change = changeBetween(this.column, column);
     this.#put(column);
     this.element.dataset.state = stale ? "stale" : exact ? "real" : "preview";
     setText(this.#title, column.name);
@@ -105,6 +109,7 @@ export class Card {
     this.answer.show(lane);
     fill(this.#figures, laneFigures(column));
     this.#explain(lane.start.spec, Boolean(this.board.frame.place));
+    return change;
   }
 
   /** @param {Column | null} column */
@@ -153,6 +158,13 @@ export class Card {
     this.attention.dispose();
     this.element.remove();
   }
+}
+
+/** @param {Column | null} before @param {Column} after */
+function changeBetween(before, after) {
+  if (before?.lane !== after.lane) return "lane";
+  if (before.previewed !== after.previewed) return "preview";
+  return before.written !== after.written || before.streaming !== after.streaming ? "tokens" : null;
 }
 
 /** @param {string} background @param {string} name */

@@ -19,15 +19,7 @@ export function verdictView(store, showPlace) {
     () => {
       const shown = onShow(store);
       const stale = outOfDate(staleInputs(store));
-      element.dataset.state = !shown
-        ? "empty"
-        : stale
-          ? "stale"
-          : !shown.exact
-            ? "preview"
-            : shown.run.verdict
-              ? "real"
-              : "empty";
+      element.dataset.state = stale ? "stale" : stateOf(shown);
       fill(caption, stale ? [h("b", {}, stale), " Press Generate."] : shown && about(store, shown));
       setText(asked, shown?.run.request.question.slice(0, 200) ?? "");
       const content = shown?.run.verdict ?? waiting(shown?.run);
@@ -40,6 +32,12 @@ export function verdictView(store, showPlace) {
     },
   );
   return element;
+}
+
+/** @param {ReturnType<typeof onShow>} shown */
+function stateOf(shown) {
+  if (shown && !shown.exact) return "preview";
+  return shown?.run.verdict ? "real" : "empty";
 }
 
 /** @param {Run | undefined} run */
@@ -64,19 +62,15 @@ function about(store, { run, columns, exact }) {
   if (exact) return `${source}${before}With ${ratio} removed${run.request.ratio_changes.length ? " by the end" : ""}:`;
   const behind = columns.filter((column) => !column.exact);
   const partly = behind.length < columns.filter(({ lane }) => lane.start.movable).length;
-  const who = partly ? `${listed(behind.map((column) => column.name))}: ` : "";
+  const who = partly ? `For ${listed(behind.map((column) => column.name))}, the` : "The";
   const from = listed([...new Set(behind.map(({ lane }) => exactPercent(lane.ratio ?? 0)))]);
-  return [
-    h("b", {}, `Preview of ${ratio}. `),
-    `${who}the answers are still those from ${from}. `.replace(/^t/, "T"),
-    nextStep(store),
-  ];
+  return [h("b", {}, `Preview of ${ratio}. `), `${who} answers are still those from ${from}. `, nextStep(store)];
 }
 
 /** @param {Store} store */
 function nextStep(store) {
   if (!store.settings.models.length) return ""; // an exported page, which has no model
-  if (fetchesOnRelease(store)) return "The real ones follow when you let go.";
+  if (fetchesOnRelease(store)) return "Let go of the slider, or press Generate, for the real ones.";
   return `Press Generate for the real ones${store.settings.metered ? ", which uses GPU quota" : ""}.`;
 }
 
