@@ -1,8 +1,10 @@
 """Continuous batching."""
 
+from pathlib import Path
+
 import pytest
 import torch
-from oracle import ids
+from oracle import ids, stock
 
 import kvdemo
 from kvdemo.engine.footprint import run_room
@@ -81,3 +83,47 @@ def test_one_failing_request_loses_no_other(tiny, monkeypatch):
     results = dict(batcher.results())
     assert "ran out of memory" in str(results[1])
     assert [results[ticket].lanes[0].strategy for ticket in (0, 2)] == ["h2o", "tova"]
+
+
+SHORT = {"context_ids": ids(20), "max_new_tokens": 3, "ignore_eos": True}
+
+
+def test_a_result_outlives_the_iterator_that_did_not_reach_it(tiny):
+    batcher = kvdemo.Batcher(tiny())
+    tickets = [batcher.submit(SHORT) for _ in range(2)]
+    first, _ = next(batcher.results())
+    with pytest.raises(kvdemo.RequestError, match="Read the results"):
+        batcher.generate([ids(5)])
+    assert [first, *dict(batcher.results())] == tickets
+    assert len(batcher.generate([ids(5)], max_new_tokens=2)) == 1
+
+
+def test_an_interrupted_generate_leaves_nothing_behind(tiny, monkeypatch):
+    def interrupt(self, layer):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(type(kvdemo.Lane("knorm").build()), "score", interrupt)
+    batcher = kvdemo.Batcher(tiny(), slots=2)
+    with pytest.raises(KeyboardInterrupt):
+        batcher.generate([ids(20)] * 3, lanes=[{"strategy": "knorm"}])
+    [report] = batcher.generate([ids(5)], max_new_tokens=2)
+    assert report.timing["shared_with"] == 0 and list(batcher.results()) == []
+
+
+def batched(request, model):
+    batcher = kvdemo.Batcher(model)
+    ticket = batcher.submit(request)
+    return dict(batcher.results())[ticket]
+
+
+def streamed(request, model):
+    return list(kvdemo.stream(request, model))[-1].report
+
+
+@pytest.mark.parametrize("run", [kvdemo.run, streamed, batched])
+def test_a_model_is_a_loaded_one_a_name_or_a_path(run, tiny, folder):
+    for name in (folder(), Path(folder())):
+        same(run(SHORT, name), kvdemo.run(SHORT, tiny()))
+    for wrong, kind in ((stock(folder()), "LlamaForCausalLM"), (0, "int")):
+        with pytest.raises(kvdemo.RequestError, match=f"load_model.*{kind}"):
+            run(SHORT, wrong)

@@ -1,5 +1,7 @@
 """The Python API."""
 
+import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,18 +18,30 @@ from kvdemo.report import Report
 from kvdemo.request import Request, as_request
 
 RequestLike = Request | Mapping[str, Any]
+ModelLike = Model | str | os.PathLike[str]
 
 shelf = Shelf()
 
 
-def stream(request: RequestLike, model: Model | None = None, controls: Controls | None = None) -> Iterator[Event]:
+def _as_model(model: ModelLike) -> Model:
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, str | os.PathLike):
+        return shelf.get(os.fspath(model))
+    raise RequestError(
+        f"model must be a Hub id, a folder or what kvdemo.load_model returns, not {type(model).__name__}. "
+        "To use a transformers model, save it and its tokenizer with save_pretrained, and give that folder."
+    )
+
+
+def stream(request: RequestLike, model: ModelLike | None = None, controls: Controls | None = None) -> Iterator[Event]:
     """Run a request, yielding Progress, a Step per new token, and Finished. `model` replaces the request's."""
     request = as_request(request)
-    model = model or shelf.get(request.model)
+    model = _as_model(request.model if model is None else model)
     return stream_run(Run(model, prepare(model, request.replace(model=model.name)), controls))
 
 
-def run(request: RequestLike, model: Model | None = None) -> Report:
+def run(request: RequestLike, model: ModelLike | None = None) -> Report:
     return final_report(stream(request, model))
 
 
@@ -39,12 +53,13 @@ def final_report(events: Iterable[Event]) -> Report:
 class Batcher:
     """Continuous batching on a static cache of `memory_mb`, with up to `slots` requests decoding at once."""
 
-    def __init__(self, model: Model | str, slots: int = 16, memory_mb: float = 2000) -> None:
+    def __init__(self, model: ModelLike, slots: int = 16, memory_mb: float = 2000) -> None:
         if slots < 1 or memory_mb * 1e6 < 1:
             raise RequestError(f"slots and memory_mb must be above 0, not {slots} and {memory_mb}.")
-        self.model = model if isinstance(model, Model) else shelf.get(str(model))
+        self.model = _as_model(model)
         self._batch = Batch(self.model, slots, int(memory_mb * 1e6))
         self._tickets: dict[Run, int] = {}
+        self._unread: deque[tuple[int, Report | KVDemoError]] = deque()  # several can end on one step
         self._issued = 0
 
     def submit(self, request: RequestLike, controls: Controls | None = None) -> int:
@@ -57,30 +72,42 @@ class Batcher:
 
     def results(self) -> Iterator[tuple[int, Report | KVDemoError]]:
         """Work until nothing is left, yielding each ticket with its report or its error as it ends."""
+        while self._unread or self._batch:
+            if self._unread:
+                yield self._unread.popleft()
+            else:
+                self._step()
+
+    def _step(self) -> None:
+        for ended, event in self._batch.step():
+            if isinstance(event, Finished):
+                self._unread.append((self._tickets.pop(ended), event.report))
+            elif isinstance(event, Exception):
+                error = event if isinstance(event, KVDemoError) else KVDemoError(explain(event))
+                self._unread.append((self._tickets.pop(ended), error))
+
+    def _abandon(self) -> None:
+        """End every request and forget its result."""
+        for unfinished in self._tickets:
+            unfinished.controls.stop()
         while self._batch:
-            for ended, event in list(self._batch.step()):
-                if isinstance(event, Finished):
-                    yield self._tickets.pop(ended), event.report
-                elif isinstance(event, Exception):
-                    yield (
-                        self._tickets.pop(ended),
-                        event if isinstance(event, KVDemoError) else KVDemoError(explain(event)),
-                    )
+            self._step()
+        self._tickets.clear()
+        self._unread.clear()
 
     def generate(self, prompts: Any, attention_mask: Any = None, **fields: Any) -> list[Report]:
         """Run texts, lists of ids, or a padded [batch, length] array with its mask. `fields` are a request's."""
-        if self._tickets:
+        if self._unread or self._batch:
             raise RequestError("Read the results of the submitted requests before calling generate.")
         shared = {"lanes": [{"strategy": "full"}], "drift": False, **fields}
         rows = _unpad(prompts, attention_mask)
         requests = [as_request({**shared, "context" if isinstance(row, str) else "context_ids": row}) for row in rows]
         try:
             tickets = [self.submit(request) for request in requests]
-        except KVDemoError:
-            self._batch.waiting.clear()
-            self._tickets.clear()
+            results = dict(self.results())
+        except BaseException:  # a refusal or Ctrl-C: the caller has none of these tickets
+            self._abandon()
             raise
-        results = dict(self.results())
         reports = []
         for result in map(results.__getitem__, tickets):
             if isinstance(result, KVDemoError):
