@@ -5,8 +5,10 @@ import importlib
 import os
 import re
 import runpy
+import sys
 import typing
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar, dataclass_transform
 
 from kvdemo import fields
@@ -16,7 +18,7 @@ from kvdemo.strategies.base import Strategy
 S = TypeVar("S", bound=Strategy)
 
 _registry: dict[str, type[Strategy]] = {}
-_loaded_plugins: set[str] = set()
+_loaded_plugins: dict[str, list[bytes]] = {}  # each one's code, as it was when loaded
 
 
 def _key(name: str) -> str:
@@ -40,12 +42,38 @@ def load_plugin(source: str) -> None:
     """Run a Python file, or import a module, that registers strategies."""
     if source in _loaded_plugins:
         return
-    _loaded_plugins.add(source)
+    _loaded_plugins[source], earlier = [], set(sys.modules)
     try:
         runpy.run_path(source) if source.endswith(".py") else importlib.import_module(source)
     except Exception as error:
-        _loaded_plugins.discard(source)
+        del _loaded_plugins[source]
         raise RequestError(f"The plugin {source} failed to load: {type(error).__name__}: {error}") from error
+    _loaded_plugins[source] = [file.read_bytes() for file in _plugin_files(source, set(sys.modules) - earlier)]
+
+
+def _plugin_files(source: str, imported: set[str]) -> list[Path]:
+    """The plugin's file, and those of the modules that it `imported`, apart from kvdemo and installed libraries."""
+    files = {Path(source) if source.endswith(".py") else _module_file(source)}
+    for name in imported:
+        file, package = _module_file(name), name.partition(".")[0]
+        installed = file and any(map(file.is_relative_to, (sys.prefix, sys.base_prefix)))
+        if package == source.partition(".")[0] or not (installed or package == "kvdemo"):
+            files.add(file)
+    return sorted(file for file in files if file and file.is_file())
+
+
+def _module_file(name: str) -> Path | None:
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")  # a lazy module answers any attribute
+    return Path(file) if file else None
+
+
+def source_code(cls: type[Strategy]) -> list[bytes]:
+    """The files that define a strategy. Plugins can build on each other, so one from a plugin has those of all."""
+    files = [_module_file(base.__module__) for base in cls.__mro__]
+    code = [file.read_bytes() for file in files if file and file.is_file()]
+    if not cls.__module__.startswith("kvdemo."):
+        code += [file for plugin in _loaded_plugins.values() for file in plugin]
+    return code
 
 
 def available() -> dict[str, type[Strategy]]:

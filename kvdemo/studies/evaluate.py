@@ -1,18 +1,18 @@
 """Accuracy, drift, ROUGE-L and sizes of many lanes over many cases."""
 
 import dataclasses
-import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import kvdemo
 from kvdemo.engine.prompt import Job, prepare
 from kvdemo.errors import RequestError
 from kvdemo.models.model import Model
 from kvdemo.request import FORMAT, Lane, Request
+from kvdemo.studies.fingerprint import digest, model_digest, strategy_digest
 from kvdemo.studies.journal import Journal
 from kvdemo.studies.metrics import contains_answer, rouge_l, wilson
 from kvdemo.studies.shared_context import SharedContext, in_groups
@@ -31,8 +31,9 @@ class Evaluation:
         self._lanes = [Lane("full"), *(lane for lane in lanes if lane.strategy != "full")]
         self._jobs = [self._prepare(number, case) for number, case in enumerate(cases, 1)]
         self._journal = Journal(folder / "journal.jsonl")
-        # A record from a release that counted no sizes is computed again.
-        self._done: dict[str, Record] = {record["key"]: record for record in self._journal.records if "size" in record}
+        self._done: dict[str, Record] = {record["key"]: record for record in self._journal.records}
+        self._setting = digest(kvdemo.__version__, model.name, model_digest(model), max_new_tokens)
+        self._code = {lane.strategy: strategy_digest(lane.build()) for lane in self._lanes}
 
     def _prepare(self, number: int, case: Case) -> Job:
         request = Request(context=case.context, question=case.question, answer_prefix=case.answer_prefix)
@@ -44,9 +45,7 @@ class Evaluation:
         return job
 
     def _key(self, case: Case, lane: Lane) -> str:
-        model = self._model
-        parts = [model.name, str(model.decoder.dtype), self._steps, dataclasses.asdict(case), dataclasses.asdict(lane)]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+        return digest(self._setting, self._code[lane.strategy], dataclasses.asdict(case), dataclasses.asdict(lane))
 
     def run(self) -> Iterator[None]:
         """Yield after each case."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -35,3 +36,25 @@ class Journal:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
+
+
+class KeyedJournal(Journal):
+    """For records whose format has no room for a key. The keys go into a second journal beside them."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._keys = Journal(path.with_suffix(".keys"))
+
+    def add(self, key: str, record: Any) -> None:
+        """The key goes first, and counts only once its record has followed."""
+        self._keys.append([{"key": key, "index": len(self.records), "record": record}])
+        self.append([record])
+
+    def key_counts(self) -> Counter[str]:
+        """How many of the records each key has."""
+        latest = {entry["index"]: entry for entry in self._keys.records}
+        return Counter(
+            latest[index]["key"]
+            for index, record in enumerate(self.records)
+            if index in latest and latest[index]["record"] == record
+        )

@@ -1,10 +1,11 @@
 """PrefixKV's offline step: search budgets on sample prompts, and average them."""
 
+import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from kvdemo.engine.prompt import prepare
+from kvdemo.engine.prompt import Job, prepare
 from kvdemo.errors import RequestError
 from kvdemo.files.budgets import average, parse_samples
 from kvdemo.files.table import parse_table
@@ -12,7 +13,8 @@ from kvdemo.files.text import Source, read_text
 from kvdemo.models.model import Model
 from kvdemo.request import Lane, Request
 from kvdemo.strategies import Budget
-from kvdemo.studies.journal import Journal
+from kvdemo.studies.fingerprint import digest, model_digest
+from kvdemo.studies.journal import KeyedJournal
 from kvdemo.studies.shared_context import SharedContext
 
 
@@ -39,7 +41,7 @@ class Profiler:
             if not self._jobs[-1].prompt.context:
                 raise RequestError(f"Prompt {number} is a single token, which leaves nothing to prune.")
         self.budget_file = folder / f"prefixkv_{Path(model.name).name}_{lane.ratio}.json"
-        self.log = Journal(self.budget_file.with_suffix(".jsonl"))
+        self.log = KeyedJournal(self.budget_file.with_suffix(".jsonl"))
         if self.log.records and (layers := len(self._samples()[0])) != model.geometry.layers:
             raise RequestError(f"{self.log.path} is for {layers} layers; this model has {model.geometry.layers}.")
 
@@ -48,13 +50,24 @@ class Profiler:
 
     def run(self) -> Iterator[None]:
         """Yield after each prompt. The budget file is the average of the whole log, earlier runs included."""
-        strategy = self._lane.build()
+        logged = self.log.key_counts()  # counts, because a prompt that is listed twice weighs twice
+        setting = digest(model_digest(self._model), dataclasses.asdict(self._lane))
         for job in self._jobs:
-            shared = SharedContext(self._model, job, [self._lane])
-            list(shared.read())
-            assert shared.context
-            ranking = shared.context.analyses[strategy].ranking
-            kept = strategy.counts(ranking, Budget(self._lane.ratio or 0.0))[:, 0].tolist()
-            self.log.append([[(ranking.n - count) / ranking.n for count in kept]])
+            prompt = job.prompt
+            key = digest(setting, prompt.context, prompt.question, prompt.picture and prompt.picture.pixels.tobytes())
+            if logged[key]:
+                logged[key] -= 1
+            else:
+                self.log.add(key, self._search(job))
             yield
         self.budget_file.write_text(json.dumps(average(self._samples())), encoding="utf-8")
+
+    def _search(self, job: Job) -> list[float]:
+        """The share that each layer removes."""
+        strategy = self._lane.build()
+        shared = SharedContext(self._model, job, [self._lane])
+        list(shared.read())
+        assert shared.context
+        ranking = shared.context.analyses[strategy].ranking
+        kept = strategy.counts(ranking, Budget(self._lane.ratio or 0.0))[:, 0].tolist()
+        return [(ranking.n - count) / ranking.n for count in kept]
