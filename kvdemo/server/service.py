@@ -3,6 +3,7 @@
 import logging
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -38,9 +39,10 @@ class Service:
         with self._working(gradio_id, **order["task"]) as (session, stream):
             self._work(lambda: self._plan(order, stream), session, stream)
 
-    def run(self, data: Any, gradio_id: str | None) -> dict[str, Any]:
-        """The API's route: a request in, a report out."""
+    def run(self, data: Any, gradio_id: str | None, hung_up: Future[None]) -> dict[str, Any]:
+        """The API's route: a request in, a report out. It stops, or leaves the queue, once the client has `hung_up`."""
         with self._working(gradio_id, uuid.uuid4().hex, "run", 0) as (session, stream):
+            hung_up.add_done_callback(lambda _: stream.stop())
             try:
                 request = validation.admit(data, self.models)
                 model = self._model(request, stream)

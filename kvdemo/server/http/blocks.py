@@ -7,6 +7,7 @@ import gradio as gr
 
 from kvdemo.errors import KVDemoError
 from kvdemo.server.http.guard import forbid_fetching
+from kvdemo.server.http.hangups import hang_up_of
 from kvdemo.server.page.calls import Calls
 from kvdemo.server.page.settings import page_settings
 from kvdemo.server.service import Service
@@ -34,7 +35,7 @@ def build(service: Service) -> gr.Blocks:
     def run(request: dict[str, Any] | str, caller: gr.Request) -> dict[str, Any]:
         """Run a kvdemo request, given as an object or as JSON text, and return its report."""
         try:
-            return service.run(request, caller.session_hash)
+            return service.run(request, caller.session_hash, hang_up_of(caller))
         except KVDemoError as error:
             raise gr.Error(str(error), print_exception=False) from None
 
