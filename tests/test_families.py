@@ -1,5 +1,6 @@
 """Every family against stock transformers, on tiny random weights."""
 
+import copy
 import json
 import shutil
 
@@ -12,6 +13,8 @@ from oracle import ids
 from PIL import Image
 
 import kvdemo
+from kvdemo.engine.prompt import encode
+from kvdemo.models.stock import token_times
 
 RAGGED = {"strategy": "kvzip", "ratio": 0.5}
 REQUEST = {"context_ids": ids(40), "question_ids": ids(5, 1), "max_new_tokens": 6, "ignore_eos": True}
@@ -101,3 +104,22 @@ def test_the_device_and_dtype_may_be_torch_objects(folder):
     assert (decoder.device.type, decoder.dtype) == ("cpu", torch.bfloat16)
     with pytest.raises(kvdemo.RequestError, match="not 'int8'"):
         kvdemo.load_model(folder("llama-wide"), dtype=torch.int8)
+
+
+@pytest.mark.parametrize("name", ["llama", "llava"])
+def test_a_chat_template_that_asks_for_the_date_always_gets_the_same(name, folder, tmp_path):
+    shutil.copytree(folder(name), tmp_path, dirs_exist_ok=True)
+    template = tmp_path / "chat_template.jinja"
+    dated = """{% if strftime_now is defined %}{{ strftime_now("%d %b %Y") }}, {{ strftime_now('%F') }}{% endif %}"""
+    template.write_text(dated + template.read_text())
+    model = kvdemo.load_model(tmp_path)
+    prompt = encode(model, kvdemo.Request(context="a", question="b"))
+    assert model.tokenizer.decode(prompt.context).startswith("26 Jul 2024, 2024-07-26")
+
+
+def test_the_benchmarks_baseline_is_plain_greedy_whatever_the_publisher_set(folder, monkeypatch):
+    stock, used = copy.deepcopy(oracle.stock(folder())), []
+    stock.generation_config.update(repetition_penalty=1.1, no_repeat_ngram_size=2, eos_token_id=list(range(200)))
+    monkeypatch.setattr(hf.LogitsProcessorList, "__call__", lambda self, _, scores: used.extend(self) or scores)
+    assert len(token_times(stock, ids(8), 5, static=False)) == 5
+    assert used == []

@@ -59,7 +59,8 @@ class _Clock:
 
 def token_times(stock: Any, ids: list[int], steps: int, static: bool) -> list[float]:
     """When each new token of one greedy `generate` arrived."""
-    stock.generation_config.eos_token_id = None  # no early end
+    # The publisher's settings would end it early, and add work that no lane does, such as a repetition penalty.
+    stock.generation_config = transformers.GenerationConfig()
     clock, prompt = _Clock(), torch.tensor([ids], device=stock.device)
     stock.generate(
         prompt,

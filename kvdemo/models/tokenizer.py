@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,14 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from kvdemo.errors import RequestError
 
 MARKER = "KVDEMOUSERTEXT"
+TEMPLATE_DATE = datetime(2024, 7, 26)  # the one that Llama 3's templates fall back on
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
+
+
+def with_fixed_date(chat_template: str | dict[str, str]) -> str:
+    """A chat template with one date wherever it asks for today's, so that a replay is the same on any day."""
+    source = chat_template if isinstance(chat_template, str) else chat_template["default"]
+    return _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call["format"])), source)
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,13 @@ class HubTokenizer(Tokenizer):
         self._special += stock.all_special_tokens
         if stock.chat_template:
             message = [{"role": "user", "content": MARKER}]
-            text = stock.apply_chat_template(message, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+            text = stock.apply_chat_template(
+                message,
+                chat_template=with_fixed_date(stock.chat_template),
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,
+            )
             self.template = Template(*text.split(MARKER))
         else:
             first = stock.encode("a")[:1]

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoProcessor
 
 from kvdemo.models.decoder import Decoder
-from kvdemo.models.tokenizer import MARKER, Template
+from kvdemo.models.tokenizer import MARKER, Template, with_fixed_date
 
 _TOWERS = ("vision_model", "connector", "vision_tower", "multi_modal_projector", "vqmodel")
 
@@ -51,7 +51,11 @@ class Vision:
         if not self.processor.chat_template:
             return self.processor.image_token if picture else "", ""
         content = [{"type": "image"}] * picture + [{"type": "text", "text": MARKER}]
-        text = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        text = self.processor.apply_chat_template(
+            [{"role": "user", "content": content}],
+            chat_template=with_fixed_date(self.processor.chat_template),
+            add_generation_prompt=True,
+        )
         opening, closing = text.split(MARKER)
         return opening, closing
 
