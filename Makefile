@@ -47,7 +47,7 @@ gpu:
 	$(PYTHON) -m kvdemo bench --model random-7b --contexts 512 8000
 
 .venv/ready: requirements.txt constraints.txt
-	@$(PYTHON) -c "import sys; sys.exit(None if sys.version_info >= (3, 11) else 'kvdemo needs Python 3.11 or later: make PYTHON=python3.12')"
+	@$(PYTHON) -c "import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 15) else 'kvdemo needs Python 3.11 to 3.14: make PYTHON=python3.12')"
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e .
 	touch $@

@@ -11,6 +11,10 @@ from kvdemo.models.tokenizer import Template, Tokenizer
 from kvdemo.models.vision import Picture
 from kvdemo.request import Request, naming_lane
 
+PIECE = 4096  # characters that are tokenised at a time to size up a long text
+CUT_TOKENS = 64  # allowed for each cut between pieces, which can break one long token into many
+TAIL = 64  # characters that can change how the text after them is encoded
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -39,17 +43,16 @@ class Job:
 
 
 def prepare(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Job:
-    prompt = encode(model, request)
+    prompt = encode(model, request, max_tokens)
     for name, ids in (("context", prompt.context), ("question", prompt.question), ("forced_ids", request.forced_ids)):
         if ids and not 0 <= min(ids) <= max(ids) < model.vocabulary:
             wrong = min(ids) if min(ids) < 0 else max(ids)
             raise RequestError(f"The id {wrong} in the {name} is outside the vocabulary, 0 to {model.vocabulary - 1}.")
     limit = min(model.max_positions, max_tokens)
     if (total := prompt.length + request.steps) > limit:
-        whose = f"the limit of {model.name}" if limit == model.max_positions else "the limit here"
         raise RequestError(
             f"Too many tokens: {prompt.length} in the prompt and {request.steps} new ones make {total}, "
-            f"and {whose} is {limit}. Shorten the context or ask for fewer new tokens."
+            f"and {_state_limit(model, limit)}. Shorten the context or ask for fewer new tokens."
         )
     rotary = model.decoder.rotary is not None
     for index, lane in enumerate(request.lanes):
@@ -58,14 +61,21 @@ def prepare(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Job
     return Job(request, prompt)
 
 
-def encode(model: Model, request: Request) -> Prompt:
+def encode(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Prompt:
+    """The prompt may be over the limit, so that it can be counted. Only a text far past it is refused."""
     tokenizer = model.tokenizer
     template, picture = _template(model, request)
     question = "\n" + request.question.lstrip("\n") if request.question.strip("\n") else ""
     if request.context_ids is None and not (request.context or picture):
         question = question.removeprefix("\n")  # nothing to join it to
+    # Of a text that ids replace, only the end matters.
+    written = request.context if request.context_ids is None else request.context[-TAIL:]
+    question = question if request.question_ids is None else question[-TAIL:]
+    for name, part in (("context", written), ("question", question), ("answer prefix", request.answer_prefix)):
+        _refuse_huge(model, name, part, min(model.max_positions, max_tokens))
+
     text = _Writer(tokenizer)
-    context = [*template.opening_ids, *text.start(template.opening, request.context)]
+    context = [*template.opening_ids, *text.start(template.opening, written)]
     asked = text.add(question, literal=True)
     rest = [*text.add(template.closing), *template.closing_ids]
     if template.closing_ids:
@@ -97,6 +107,23 @@ def encode(model: Model, request: Request) -> Prompt:
     opened = min(opened, picture.positions[0]) if picture else opened if opened >= len(opening) - 1 else 0
     closing = [*tokenizer.encode(template.closing), *template.closing_ids]
     return Prompt(context, following, opened, closing, picture)
+
+
+def _refuse_huge(model: Model, name: str, text: str, limit: int) -> None:
+    """Tokenising takes hundreds of bytes a token, so count piece by piece, and give up at twice the limit."""
+    if len(text) <= PIECE:
+        return
+    tokens = 0
+    for start in range(0, len(text), PIECE):
+        tokens += max(0, len(model.tokenizer.encode(text[start : start + PIECE], literal=True)) - CUT_TOKENS)
+        if tokens > 2 * limit:
+            raise RequestError(
+                f"Too many tokens: the {name} alone has over {2 * limit}, and {_state_limit(model, limit)}. Shorten it."
+            )
+
+
+def _state_limit(model: Model, limit: int) -> str:
+    return f"the limit of {model.name} is {limit}" if limit == model.max_positions else f"the limit here is {limit}"
 
 
 def _template(model: Model, request: Request) -> tuple[Template, Picture | None]:
@@ -131,7 +158,7 @@ class _Writer:
     def add(self, text: str, literal: bool = False) -> list[int]:
         if not text:
             return []
-        before, self._before = self._before, (self._before + text)[-64:]
+        before, self._before = self._before, (self._before + text)[-TAIL:]
         if literal and self._tokenizer.spells_special(text):
             return self._tokenizer.encode(text, literal=True)
         # On its own, a piece would get SentencePiece's leading space.
