@@ -17,6 +17,7 @@ from kvdemo.engine.run import Run
 from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.http import blocks
 from kvdemo.server.http.guard import Guard
+from kvdemo.server.http.hangups import HangUps
 from kvdemo.server.service import Service
 
 pytestmark = pytest.mark.slow
@@ -29,7 +30,7 @@ ROUTES = ["call/run", "call/v2/run", "queue/join", "run/run", "api/run"]
 def server(folder):
     service = Service(LocalHost(), [folder()])
     demo = blocks.build(service)
-    guarded = {"middleware": [Middleware(Guard)]}
+    guarded = {"middleware": [Middleware(Guard), Middleware(HangUps)]}
     demo.launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True, ssr_mode=False, app_kwargs=guarded)
     [index] = (event["id"] for event in demo.config["dependencies"] if event["api_name"] == "run")
     yield SimpleNamespace(queue=service.host.queue, port=demo.server_port, url=demo.local_url, index=index)

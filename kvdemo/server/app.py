@@ -14,6 +14,7 @@ from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.hosts.zerogpu import ZeroGPUHost
 from kvdemo.server.http import blocks, routes
 from kvdemo.server.http.guard import Guard
+from kvdemo.server.http.hangups import HangUps
 from kvdemo.server.service import Service
 from kvdemo.studies import eval_pages
 
@@ -33,7 +34,7 @@ def serve(host: str | None = None, port: int | None = None) -> None:
         theme=gr.themes.Default(primary_hue="blue", spacing_size="sm", font=["system-ui", "sans-serif"]),
         css=eval_pages.STYLE,
         head="".join(f'<link rel="stylesheet" href="kvdemo/styles/{sheet.name}">' for sheet in routes.STYLE_SHEETS),
-        app_kwargs={"routes": [routes.mount()], "middleware": [Middleware(Guard)]},
+        app_kwargs={"routes": [routes.mount()], "middleware": [Middleware(Guard), Middleware(HangUps)]},
         footer_links=["api", "settings"],
         max_threads=THREADS,
         state_session_capacity=SESSIONS,

@@ -9,7 +9,6 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvdemo.limits import MAX_FILE_BYTES
-from kvdemo.server.http.hangups import HangUps
 
 MOST_BODY_BYTES = MAX_FILE_BYTES * 3 // 2  # a file in base64, and some room
 FILE_ROUTES = re.compile(r"/gradio_api/(upload|file[=/]|proxy=)")  # the page uses none of them
@@ -19,7 +18,7 @@ class Guard:
     """Closes Gradio's routes for files and URLs, and refuses an oversized body before it is parsed."""
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app: ASGIApp = HangUps(app)  # what is let through is watched for a client that leaves
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         too_large = f"The request is larger than the limit of {MOST_BODY_BYTES // 10**6} MB."
