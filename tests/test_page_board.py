@@ -82,6 +82,7 @@ def test_a_live_move_is_marked_zoom_survives_and_stop_works(visitor, gate, folde
     assert visitor.finish() == ("done", "Stopped.")
     expect(visitor["#lane-0 .kv-change + [data-step='6']"]).to_be_attached()
     expect(visitor["#lane-2 .kv-change"]).to_have_count(0)  # a lane with a budget has no ratio
+    visitor.heatmap(1, "attention")
     assert visitor["#lane-1 .kv-attention"].evaluate("plot => plot.layout.xaxis.range") == [9.5, 20.5]
     assert len(visitor.report()["lanes"][0]["token_ids"]) == 13
     assert "'max_new_tokens': 13," in visitor.shared_text("make-code")
