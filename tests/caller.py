@@ -45,9 +45,13 @@ class Caller:
     def finish(self):
         """Wait for the end, and return the report, if there is one."""
         self.until(lambda: False)
+        self.wait_for_gradio()
+        return self.report
+
+    def wait_for_gradio(self):
+        """Until the event that carried the order has ended."""
         with self._http.stream("GET", "gradio_api/queue/data", params={"session_hash": self.session}) as events:
             next((line for line in events.iter_lines() if "close_stream" in line), None)
-        return self.report
 
     @property
     def report(self):

@@ -90,6 +90,15 @@ def test_stop_ends_the_work_within_two_steps_and_keeps_the_text(app, call):
         wait_until(lambda: app.log.count("/release") == app.log.count("/schedule"))
 
 
+def test_a_local_task_holds_no_gradio_event_open(app, call):
+    """If the connection of one dropped, Gradio would reload the page, and the results would go."""
+    if app.zero:
+        pytest.skip("ZeroGPU finds the visitor's token in the event")
+    caller = held_at(app, call(), 3)
+    caller.wait_for_gradio()
+    assert not caller.of("finished")
+
+
 def test_closing_the_tab_stops_the_run(app, call):
     caller, watcher = held_at(app, call(), 5), call()
     wanted = {"secret": caller.secret, "run": caller.of("start")[0]["id"], "lane": 0, "layer": 0, "head": 0, "have": 0}

@@ -71,14 +71,31 @@ def test_a_lost_connection_loses_nothing_and_the_page_does_not_reload(ran):
     assert ran.report()["request"]["context"] == MINE and ran.page.evaluate("window.sameVisit")
 
 
-def test_what_came_with_an_example_goes_with_its_text_unless_the_visitor_set_it(visitor):
+def test_typing_in_a_lanes_list_finds_the_strategy_and_passing_through_it_loses_nothing(visitor):
+    visitor.unfold("lane-options")
+    visitor["#own-ratio-1"].fill("30")
+    visitor["#sinks-1"].fill("9")
+    for key in ("ArrowDown", "ArrowUp"):
+        visitor["#strategy-1"].press(key)
+    assert [visitor[name].input_value() for name in ("#own-ratio-1", "#sinks-1")] == ["30", "9"]
+    visitor["#strategy-1"].press_sequentially("kvz")
+    expect(visitor["#strategy-1"]).to_have_value("kvzip")
+
+
+def test_what_came_with_an_example_goes_with_its_text_unless_the_visitor_set_it(visitor, visit):
     pressed = visitor["#example [aria-pressed=true]"]
     expect(pressed).to_have_text("A buried fact")
     visitor["#question textarea"].fill("Who keeps goats?")
     for name in ("prefix", "expected"):
         expect(visitor[f"#{name} textarea"]).to_have_value("")
     expect(pressed).to_have_count(0)
-    expect(visitor["#input-status"]).to_contain_text("Cleared the expected answer and the start of the answer")
+    expect(visitor["#input-status"]).to_contain_text("the expected answer, the start of the answer and the number")
+    visitor["#question textarea"].fill("What is the code for the boathouse lock?")
+    expect(visitor["#expected textarea"]).to_have_value("5831")
+    expect(visitor["#verdict"]).to_have_attribute("data-state", "real")
+    linked = visit(visitor.shared_text("make-link"))
+    linked["#context textarea"].fill(MINE)
+    expect(linked["#prefix textarea"]).to_have_value("")
     visitor.choose_example("A long story")
     visitor["#prefix textarea"].fill("Mine:")
     visitor["#context textarea"].fill(MINE)

@@ -97,6 +97,7 @@ def test_every_prefixkv_lane_is_plotted_by_name_and_follows_the_slider(visitor, 
 
     assert [budgets(0), budgets(1)] == [[len(heads[0]) for heads in lane["kept"]] for lane in report["lanes"]]
     visitor["#budgets-ratio input[type=number]"].fill("90")
+    visitor["#budgets-ratio input[type=number]"].press("Enter")
     assert sum(budgets(0)) == pytest.approx(3 * 13.8, abs=4)
     expect(visitor["#ratio input[type=number]"]).to_have_value("90")
 

@@ -111,6 +111,15 @@ def test_released_reports_open_whole_and_a_nudge_runs_nothing(name, visitor):
     assert "Unknown model" in visitor.finish()[1]
 
 
+def test_a_report_with_odd_and_unequal_ratios_opens_as_it_ran(visitor, page_request, tiny):
+    lanes = [{"strategy": "knorm", "ratio": 1 / 3}, {"strategy": "window", "ratio": 0.9}]
+    visitor.load(kvdemo.run({**page_request, "lanes": lanes}, tiny()).to_dict())
+    assert visitor.states() == ["real", "real"]
+    expect(visitor["#strips .kv-strip:has(i) > b"]).to_have_text(["Key norm"])
+    visitor.slide(60)
+    assert visitor.states() == ["preview", "real"]
+
+
 def test_a_released_link_restores_its_request(page_app, visit, folder):
     visitor = visit(page_app.url + (DATA / "released/link.txt").read_text().strip())
     names = {}

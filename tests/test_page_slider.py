@@ -40,6 +40,22 @@ def test_between_rungs_the_masks_are_a_preview_until_the_real_run_arrives(ran, t
     assert "63" in ran.wait_for_ladder()[0]
 
 
+def test_a_second_drag_shows_its_rung_and_leaves_the_fetched_run_alone(visitor, gate, folder):
+    visitor.load({**GATED, "model": folder(), "max_new_tokens": 8})
+    visitor.generate()
+    visitor.wait_for_ladder()
+    visitor.slide(10)
+    at_the_rung = visitor.answers()
+    gate.set(PROMPT + 3)
+    visitor.slide(97)
+    expect(visitor["#status"]).to_contain_text("Writing token 4")
+    visitor.slide(10)
+    assert visitor.answers() == at_the_rung and visitor.states() == ["real"] * 3
+    gate.set("open")
+    assert visitor.wait_for_ladder()[0]["97"] != "none"
+    assert visitor.answers() == at_the_rung and visitor.report()["request"]["ratio_changes"] == []
+
+
 def test_a_pointer_snaps_to_rungs_and_page_keys_step_through_them(ran):
     ran.wait_for_ladder()
     slider, box = ran["#ratio input[type=range]"], ran["#ratio input[type=number]"]

@@ -77,6 +77,11 @@ def test_a_reply_of_nothing_but_punctuation_is_lost_even_where_it_is_cut_off():
     assert outcomes(verdict(full(), babbling, echoing, expected="flowerpot")) == ["kept", "lost", "unsure"]
 
 
+def test_an_answer_from_the_context_is_not_lost_to_a_full_cache_that_made_one_up():
+    judged = verdict(full(WRONG), lane(RIGHT), lane("The spare key is in the garage."))
+    assert (judged.caveat, outcomes(judged)) == ("unsupported", ["reference", "unsure", "lost"])
+
+
 def test_it_says_who_kept_the_answer_and_what_the_others_dropped():
     run = report(full(), lane("Under the third flowerpot!", "kvzip"), lane(WRONG, heads=0))
     judged = kvdemo.verdict(run)

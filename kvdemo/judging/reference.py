@@ -50,6 +50,8 @@ class Judge:
         outcomes = [judge(reply, answer) for answer in self.reference.answers]
         if "kept" in outcomes:
             return "kept"
+        if self.reference.caveat == "unsupported" and self._is_supported(self._stated_answer(lane)):
+            return "unsure"  # it differs from an answer that the context lacks, so it may be the one that is right
         wordless = bool(outcomes) and len(lane.token_ids) >= WORDLESS_TOKENS and not split_words(lane.text)
         return "lost" if (wordless or set(outcomes) == {"lost"}) and lane.finish != "stopped" else "unsure"
 
@@ -63,13 +65,19 @@ class Judge:
     def _from_full_cache(self, full: LaneReport) -> Reference:
         if self._question.kind == "open-ended":
             return Reference("full cache", "open-ended", lane=full)
-        relevance = partial(self._context.relevance, question_keys=self._question.echo)
-        answer = stated_answer(self._reply(full), self._question, relevance)
+        answer = self._stated_answer(full)
         if not answer:
             return Reference("full cache", "no answer" if full.finish == "eos" else "cut off", lane=full)
         checkable = self._context.words and not self._request.image and self._question.kind != "yes or no"
-        unsupported = checkable and not self._context.find(answer, self._question.echo)
+        unsupported = checkable and not self._is_supported(answer)
         return Reference("full cache", "unsupported" if unsupported else None, [answer], full, self._locate([answer]))
+
+    def _stated_answer(self, lane: LaneReport) -> Answer | None:
+        relevance = partial(self._context.relevance, question_keys=self._question.echo)
+        return stated_answer(self._reply(lane), self._question, relevance)
+
+    def _is_supported(self, answer: Answer | None) -> bool:
+        return answer is not None and bool(self._context.find(answer, self._question.echo))
 
     def _full_cache_lane(self) -> LaneReport | None:
         """Failing the full lane, one whose drift shows that it wrote the full cache's very tokens."""

@@ -19,7 +19,7 @@ from kvdemo.server.service import Service
 from kvdemo.studies import eval_pages
 
 SESSIONS = 32  # Gradio copies the layout for each, and keeps 10,000 for good; the page stores nothing in them
-THREADS = 256  # each task, running or waiting, holds one, and its page's pull another
+THREADS = 256  # each page's pull holds one, as does each call to the public route or to ZeroGPU
 
 
 def serve(host: str | None = None, port: int | None = None) -> None:

@@ -59,6 +59,13 @@ export async function mount(element, settings, gradio) {
     "hashchange",
     store.guard("run", () => opening.link()),
   );
-  await store.guard("run", async () => (await opening.link()) || void comparing.showExample())();
+  const linked = await opening.link().catch((/** @type {Error} */ error) => error);
+  if (linked !== true) comparing.showExample();
+  if (linked instanceof Error) store.say("input", linked.message, "error");
+  // The calculator's slider fetches nothing, so the comparison catches up afterwards.
+  store.watch(
+    ({ tab }) => [tab === "calculator"],
+    () => comparing.release(),
+  );
   element.dataset.ready = "";
 }

@@ -1,6 +1,7 @@
 """The Gradio app: one HTML component that the modules in kvdemo/web fill, its queue, and the public route."""
 
 import json
+import threading
 from typing import Any
 
 import gradio as gr
@@ -27,7 +28,10 @@ def build(service: Service) -> gr.Blocks:
         return calls.answer(data["name"], data["arguments"])
 
     def work(event: gr.EventData, request: gr.Request) -> None:
-        service.work(event.order, request.session_hash)
+        if service.host.metered:  # ZeroGPU finds the visitor's token in this event
+            service.work(event.order, request.session_hash)
+        else:  # Gradio reloads a page whose connection drops during an event, and the results would go with it
+            threading.Thread(target=service.work, args=(event.order, request.session_hash), daemon=True).start()
 
     def leave(request: gr.Request) -> None:
         service.leave(request.session_hash)

@@ -11,6 +11,8 @@ export class Comparing {
   #feed = null;
   /** The feed's own run has not ended. After it, only its ladder arrives. */
   #running = false;
+  /** The one that the feed fills. @type {Comparison | null} */
+  #comparison = null;
   /** The slider has moved since that run began. */
   #moved = false;
   /** And has not been let go. */
@@ -20,13 +22,23 @@ export class Comparing {
   constructor(store, api) {
     this.store = store;
     this.api = api;
-    /** Runs the draft. Ratios that the same inputs have answers for are not answered again. */
-    this.generate = store.guard("run", () => {
-      const { draft, comparison: shown } = store.state;
-      const request = toRequest(draft, store.settings);
-      const comparison = shown && !shown.file && !staleInputs(store).length ? shown : new Comparison(draft);
-      return api && this.#follow(api.start("run", { request, answered: comparison.answered }), comparison, "live");
-    });
+    this.generate = store.guard("run", () => this.#run(true));
+  }
+
+  /** Runs the draft. Ratios that the same inputs have answers for are not answered again.
+   * @param {boolean} steered whether the slider moves the run while it writes */
+  #run(steered) {
+    const { store, api } = this;
+    const { draft, comparison: shown } = store.state;
+    const request = toRequest(draft, store.settings);
+    const comparison = shown && !shown.file && !staleInputs(store).length ? shown : new Comparison(draft);
+    comparison.steered = steered;
+    return api && this.#follow(api.start("run", { request, answered: comparison.answered }), comparison, "live");
+  }
+
+  /** A run that was asked for with Generate, or an example's, has not ended. @returns {boolean} */
+  get #busy() {
+    return this.#running && this.#comparison?.steered === true;
   }
 
   /** Put a comparison on the board, or empty it. @param {Comparison | null} comparison */
@@ -73,24 +85,27 @@ export class Comparing {
     comparison?.leaveCurrent();
     store.update({ draft: { ...draft, percent, wrongPercent: null, ratio_changes: [] } });
     if (!this.#running && status.run?.text) store.say("run");
-    this.#feed?.setRatio(sliderRatio(store));
+    if (this.#busy || !this.#running) this.#feed?.setRatio(sliderRatio(store));
   }
 
   /** Between rungs this fetches the real answers, unless that would cost quota or replace an opened report. */
   release() {
     const { store } = this;
     this.#held = false;
-    if (fetchesOnRelease(store) && !this.#running && onShow(store)?.exact === false) this.#fetchSoon();
+    if (store.state.tab !== "calculator") this.#fetchSoon(); // the calculator needs no answers
   }
 
   // Arrow keys release the slider at every press.
-  #fetchSoon = debounce(() => fetchesOnRelease(this.store) && !onShow(this.store)?.exact && this.generate(), 250);
+  #fetchSoon = debounce(() => {
+    const { store } = this;
+    if (fetchesOnRelease(store) && !this.#busy && !onShow(store)?.exact) store.guard("run", () => this.#run(false))();
+  }, 250);
 
   /** @param {import("../api/feed.js").Feed} feed @param {Comparison} comparison @param {Run["origin"]} origin */
   async #follow(feed, comparison, origin) {
     const { store } = this;
     this.#abandon();
-    [this.#feed, this.#running, this.#moved] = [feed, true, false];
+    [this.#feed, this.#comparison, this.#running, this.#moved] = [feed, comparison, true, false];
     this.#changed({ receiving: true });
     store.progress("run", "Starting");
     try {
@@ -118,7 +133,9 @@ export class Comparing {
     if (!run || !messages.some((message) => message.type === "finished")) return;
     this.#running = false;
     store.say("run", run.stopped ? "Stopped." : origin === "live" ? "Done." : "", "done");
-    if (this.#moved && !this.#held && !run.stopped) this.release(); // a move that came too late for some lane
+    if (this.#moved) this.#feed?.setRatio(sliderRatio(store)); // the ladder starts from there
+    // The slider may stand where this run has no answers: a move can come too late for some lane.
+    if ((this.#moved || origin === "earlier") && !this.#held && !run.stopped) this.release();
   }
 
   #abandon() {
@@ -130,7 +147,7 @@ export class Comparing {
   #forgetFeed() {
     const run = this.store.state.comparison?.current;
     if (run?.streaming) run.interrupted = true;
-    [this.#feed, this.#running] = [null, false];
+    [this.#feed, this.#comparison, this.#running] = [null, null, false];
   }
 
   /** @param {Partial<State>} more */

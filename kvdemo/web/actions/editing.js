@@ -1,29 +1,15 @@
 // Changes to the draft. Whatever replaces typed text can be undone.
 
 import { listed } from "../lib/format.js";
+import { afterTextEdit, markBorrowed } from "../state/borrowed.js";
 import { exampleIn, isUntouched } from "../state/derived.js";
 import { FIELD_NAMES, fromRequest } from "../state/draft.js";
 
 const MOST_REPLACED = 8;
 
-/** What an example's draft is, with the fields that only suit its own text marked as borrowed.
- * @param {number} index @param {Settings} settings @returns {Draft} */
-export function exampleDraft(index, settings) {
-  const draft = fromRequest(settings.examples[index].request, settings);
-  const plain = plainFields(settings);
-  const names = /** @type {(keyof typeof plain)[]} */ (Object.keys(plain));
-  return { ...draft, borrowed: names.filter((name) => draft[name] !== plain[name]) };
-}
-
-/** @param {Settings} settings */
-function plainFields(settings) {
-  return {
-    answer_prefix: "",
-    expected: "",
-    ignore_eos: false,
-    max_new_tokens: `${settings.numbers.max_new_tokens.default}`,
-  };
-}
+/** @param {number} index @param {Settings} settings */
+export const exampleDraft = (index, settings) =>
+  markBorrowed(fromRequest(settings.examples[index].request, settings), settings);
 
 export class Editing {
   /** @param {Store} store */
@@ -71,28 +57,27 @@ export class Editing {
 
   /** The draft with `changes`, and without what they make wrong. @param {Partial<Draft>} changes */
   #withChanges(changes) {
-    const { state, settings } = this.store;
-    const draft = { ...state.draft, ...changes, borrowed: state.draft.borrowed.filter((name) => !(name in changes)) };
-    if (exampleIn(state.draft, settings) >= 0 && exampleIn(draft, settings) < 0) this.store.say("input"); // its note
-    const hadIds = draft.context_ids || draft.question_ids || draft.forced_ids;
+    const { store } = this;
+    const { state, settings } = store;
+    const edited = { ...state.draft, ...changes, borrowed: state.draft.borrowed.filter((name) => !(name in changes)) };
+    const draft = ["context", "question", "image"].some((name) => name in changes)
+      ? afterTextEdit(edited, settings)
+      : edited;
+    if (exampleIn(draft, settings) !== exampleIn(state.draft, settings)) store.say("input", clearedNote(edited, draft));
+    if ("model" in changes && (draft.context_ids || draft.question_ids || draft.forced_ids)) {
+      store.say("input", "Dropped the token ids, which were the other model's.");
+    }
     if ("context" in changes || "model" in changes) draft.context_ids = null;
     if ("question" in changes || "model" in changes) draft.question_ids = null;
     if ("model" in changes) draft.forced_ids = null;
-    if ("model" in changes && hadIds) this.store.say("input", "Dropped the token ids, which were the other model's.");
-    if (("context" in changes || "question" in changes) && draft.borrowed.length) {
-      const plain = Object.entries(plainFields(settings)).filter(([name]) =>
-        draft.borrowed.some((one) => one === name),
-      );
-      const texts = /** @type {const} */ (["expected", "answer_prefix"]).filter((name) =>
-        draft.borrowed.includes(name),
-      );
-      if (texts.length)
-        this.store.say(
-          "input",
-          `Cleared ${listed(texts.map((name) => FIELD_NAMES[name]))} that came with the example.`,
-        );
-      Object.assign(draft, Object.fromEntries(plain), { borrowed: [] });
-    }
+    if (state.status.run?.state === "error") store.say("run"); // it was about other inputs
     return draft;
   }
+}
+
+/** @param {Draft} before @param {Draft} after */
+function clearedNote(before, after) {
+  const names = /** @type {const} */ (["expected", "answer_prefix", "max_new_tokens"]);
+  const gone = names.filter((name) => before.borrowed.includes(name) && !after.borrowed.includes(name));
+  return gone.length ? `Reset the example's settings: ${listed(gone.map((name) => FIELD_NAMES[name]))}.` : "";
 }

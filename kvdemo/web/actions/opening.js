@@ -3,7 +3,7 @@
 import { listed } from "../lib/format.js";
 import { Comparison } from "../runs/comparison.js";
 import { judgeRuns, packedRuns, toMessages } from "../runs/reports.js";
-import { exampleIn } from "../state/derived.js";
+import { markBorrowed } from "../state/borrowed.js";
 import { fromRequest } from "../state/draft.js";
 import { readLink } from "../state/link.js";
 import { exampleDraft } from "./editing.js";
@@ -17,15 +17,13 @@ export class Opening {
     this.comparing = comparing;
   }
 
-  /** The chosen model stays, unless either example needs its own. @param {number} index */
+  /** The chosen model stays, unless it is one that an example brought, or this example needs its own. @param {number} index */
   example(index) {
     const { state, settings } = this.store;
-    const draft = exampleDraft(index, settings);
-    const ownModel = [index, exampleIn(state.draft, settings)].some((one) => settings.examples[one]?.own_model);
-    this.#load(
-      { ...draft, model: ownModel || !this.#offers(state.draft.model) ? draft.model : state.draft.model },
-      null,
-    );
+    const [draft, { model }] = [exampleDraft(index, settings), state.draft];
+    const brought = settings.examples.some((example) => example.own_model && example.request.model === model);
+    const stays = this.#offers(model) && !brought && !settings.examples[index].own_model;
+    this.#load(stays ? { ...draft, model } : draft, null);
     this.comparing.showExample();
   }
 
@@ -85,6 +83,8 @@ export class Opening {
       const judgements = await judgeRuns(this.api, report, runs);
       const { request } = judgements[0];
       const comparison = new Comparison(this.#draftOf(request), name);
+      // Lanes at another ratio than the first one's are pinned in the form, so the slider does not speak for them.
+      judgements[0].lanes.forEach((lane, at) => (lane.movable &&= !comparison.inputs.lanes[at].pinned));
       for (const message of toMessages({ ...report, request }, runs, judgements)) comparison.receive(message, "saved");
       return comparison;
     } catch (error) {
@@ -94,7 +94,8 @@ export class Opening {
 
   /** @param {RunRequest} request */
   #draftOf(request) {
-    return fromRequest(request, this.store.settings, this.store.state.draft.percent);
+    const { settings, state } = this.store;
+    return markBorrowed(fromRequest(request, settings, state.draft.percent), settings);
   }
 
   /** @param {Draft} draft @param {Comparison | null} comparison */

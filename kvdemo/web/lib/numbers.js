@@ -9,6 +9,9 @@ export const toRatio = (percent) => +(percent / 100).toFixed(6);
 /** @param {number} ratio */
 export const toPercent = (ratio) => +(100 * ratio).toFixed(4);
 
+/** As the slider would give it, so that the two can be compared. @param {number} ratio */
+export const onSlider = (ratio) => toRatio(toPercent(ratio));
+
 /** @param {ArrayLike<number>} values */
 export function total(values) {
   let sum = 0;

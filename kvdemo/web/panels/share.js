@@ -38,7 +38,8 @@ export function sharePanel(store, api, opening, board) {
   /** The run on show, slider moves included, if it is what the form says. Otherwise the form. */
   function currentRequest() {
     const shown = onShow(store);
-    const current = shown?.exact && shown.run.whole && shown.run.results && !staleInputs(store).length;
+    const dropped = shown?.run.scripted && shown.run.changes.size > 0 && !store.state.draft.ratio_changes.length;
+    const current = shown?.exact && shown.run.whole && shown.run.results && !dropped && !staleInputs(store).length;
     return current
       ? { request: shown.run.replay, what: "the run on show" }
       : { request: toRequest(store.state.draft, store.settings), what: "the form's request" };
@@ -53,11 +54,11 @@ export function sharePanel(store, api, opening, board) {
     );
     store.say("share", `${message}${copied ? " It is on the clipboard." : ""}`);
   }
-  // A link or code for other inputs must not stay up.
+  // A link, code or a note about other inputs must not stay up.
   store.watch(
     ({ draft }) => [draft],
     () => {
-      if (!output.hidden) queueMicrotask(() => store.say("share"));
+      if (store.state.status.share?.text) store.say("share");
       output.hidden = true;
     },
   );

@@ -22,6 +22,8 @@ import { Run } from "./run.js";
 export class Comparison {
   /** The run that was last asked for, unless the slider has left it for good. @type {Run | null} */
   current = null;
+  /** Whether the slider moves that run while it writes. One that only fills a gap between rungs keeps its ratio. */
+  steered = true;
   /** Runs that kept one ratio to their end. @type {Map<number | null, Run>} */
   runs = new Map();
   /** The ratios at which the server means to answer. @type {{ratios: number[], note: string}} */
@@ -108,8 +110,11 @@ export class Comparison {
   /** The nearest run to a ratio, among those that `suit`. @param {number} ratio @param {(run: Run) => unknown} suits */
   nearest(ratio, suits) {
     /** @param {Run} run */
-    const distance = (run) =>
-      this.#answers(run, ratio) ? -1 : Math.abs((run.ratio ?? ratio) - ratio) + (run.stopped ? 1 : 0);
+    const distance = (run) => {
+      // A move before the first token leaves nothing to see, and the sizes of the ratio before it.
+      if (this.#answers(run, ratio)) return run.changes.has(0) && !run.scripted ? -1 : -2;
+      return Math.abs((run.ratio ?? ratio) - ratio) + (run.stopped || run.streaming ? 1 : 0);
+    };
     return least(this.#all.filter(suits), distance);
   }
 
@@ -123,7 +128,7 @@ export class Comparison {
 
   /** What the page shows with the slider at `ratio`. @param {number} ratio */
   at(ratio) {
-    const run = this.current?.streaming ? this.current : this.nearest(ratio, () => true);
+    const run = this.current?.streaming && this.steered ? this.current : this.nearest(ratio, () => true);
     if (!run) return null;
     const columns = range(this.prompt.request.lanes.length).map((index) => this.#column(run, index, ratio));
     return { run, columns, exact: columns.every((column) => column.exact) };

@@ -1,7 +1,7 @@
 // One run, built from its messages. Live, earlier and saved runs all arrive this way.
 
 import { unpack, unpackBits } from "../lib/bytes.js";
-import { total } from "../lib/numbers.js";
+import { onSlider, total } from "../lib/numbers.js";
 
 /** @typedef {Omit<TokenMessage, "lane" | "flips" | "attention"> & {attention: Uint8Array | null}} Token */
 
@@ -21,7 +21,7 @@ export class Lane {
     this.index = index;
     this.start = start;
     /** The ratio with which it wrote its newest token. */
-    this.ratio = start.spec.ratio;
+    this.ratio = start.spec.ratio && onSlider(start.spec.ratio);
   }
 
   /** @param {TokenMessage} message */
@@ -100,7 +100,7 @@ export class Run {
     this.scripted = true;
     const moving = this.lanes.find((lane) => lane.start.movable);
     /** Where it leaves the slider; null if no lane follows the slider. */
-    this.ratio = moving ? (moves.at(-1)?.ratio ?? moving.ratio) : null;
+    this.ratio = moving ? onSlider(moves.at(-1)?.ratio ?? moving.ratio ?? 0) : null;
   }
 
   /** @param {RunMessage} message */
@@ -120,10 +120,11 @@ export class Run {
   #move(ratio, tokens) {
     const { steps } = this;
     this.changes.set(steps, ratio);
-    for (const lane of tokens.map((token) => this.lanes[token.lane])) if (lane.start.movable) lane.ratio = ratio;
+    for (const lane of tokens.map((token) => this.lanes[token.lane]))
+      if (lane.start.movable) lane.ratio = onSlider(ratio);
     if (this.request.ratio_changes.some((change) => change.step === steps && change.ratio === ratio)) return;
     this.scripted = false;
-    this.ratio = ratio;
+    this.ratio = onSlider(ratio);
   }
 
   get steps() {

@@ -94,6 +94,8 @@ export function toRequest(draft, settings) {
 export function lanesOf(draft, settings) {
   if (draft.wrongPercent !== null) readPercent(draft.wrongPercent, settings);
   return draft.lanes.map((lane, index) => {
+    const takesNone = settings.strategies[lane.strategy]?.evicts === false;
+    if (takesNone && (lane.pinned || lane.budget !== null)) lane = { ...newLane(lane.strategy), options: lane.options };
     checkLane(lane, index, settings);
     const replays = draft.ratio_changes.length > 0 && lane.ratio !== null;
     return followsSlider(lane, settings) && !replays ? { ...lane, ratio: toRatio(draft.percent) } : lane;

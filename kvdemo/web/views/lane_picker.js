@@ -13,8 +13,10 @@ export function lanePicker(store, api, editing) {
   const { strategies } = store.settings;
   /** @type {[string, string][]} */
   const titles = Object.values(strategies).map(({ name, title }) => [name, title]);
-  /** Typing in an option must not rebuild the box that is typed in. */
+  /** Typing in an option or a list must not rebuild the control that is typed in. */
   let typing = false;
+  /** @type {Map<string, LaneSpec["options"]>} */
+  const passedOptions = new Map();
 
   /** @param {LaneSpec[]} lanes @param {string} focus the id to focus once the controls are rebuilt */
   function setLanes(lanes, focus) {
@@ -29,11 +31,20 @@ export function lanePicker(store, api, editing) {
     typing = false;
   }
 
+  /** Arrow keys pass through strategies on the way to another, so the lane's amount and their options are kept.
+   * @param {number} index @param {string} strategy */
+  function choose(index, strategy) {
+    const before = store.state.draft.lanes[index];
+    passedOptions.set(`${index} ${before.strategy}`, before.options);
+    type(index, { strategy, options: passedOptions.get(`${index} ${strategy}`) ?? {} });
+    fill(options, store.state.draft.lanes.map(laneOptions));
+  }
+
   /** @param {LaneSpec} lane @param {number} index */
   function choice(lane, index) {
     const id = `strategy-${index}`;
     /** @param {{target: HTMLSelectElement}} event */
-    const onchange = ({ target }) => setLanes(store.state.draft.lanes.with(index, newLane(target.value)), id);
+    const onchange = ({ target }) => choose(index, target.value);
     const select = h("select", { id, "aria-label": `Strategy of lane ${index + 1}`, onchange });
     const remove = () => setLanes(store.state.draft.lanes.toSpliced(index, 1), "add-lane");
     return h(

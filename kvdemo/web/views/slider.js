@@ -2,8 +2,10 @@
 
 import { h, numberInput, typed } from "../lib/dom.js";
 import { least, toPercent } from "../lib/numbers.js";
+import { debounce } from "../lib/timers.js";
 import { readPercent } from "../state/draft.js";
 
+const TYPING_PAUSE = 400; // milliseconds
 const SNAP = 2; // a pointer that comes this many percent from an answered ratio lands on it
 
 /** @param {Store} store @param {Comparing} comparing @param {string} id @param {import("../lib/dom.js").Child} [buttons] */
@@ -40,11 +42,19 @@ export function sliderView(store, comparing, id, buttons) {
     comparing.slide(next);
     comparing.release();
   });
+  // On the way to 90 the box holds 9, so it counts only after a pause.
+  const takeBox = () => {
+    takeBoxSoon.cancel();
+    if (problemWith(typed(box))) return;
+    comparing.slide(+box.value);
+    comparing.release();
+  };
+  const takeBoxSoon = debounce(takeBox, TYPING_PAUSE);
   box.addEventListener("input", () => {
+    takeBoxSoon();
     if (problemWith(typed(box))) store.update({ draft: { ...store.state.draft, wrongPercent: typed(box) } });
-    else comparing.slide(+box.value);
   });
-  box.addEventListener("change", () => comparing.release());
+  box.addEventListener("change", takeBox);
 
   /** @param {string} text */
   function problemWith(text) {

@@ -1,10 +1,11 @@
 // Under the slider, a strip for each strategy: where it holds, and where it breaks.
 
-import { fill, h } from "../lib/dom.js";
+import { fill, h, hint } from "../lib/dom.js";
 import { exactPercent } from "../lib/format.js";
 import { toPercent } from "../lib/numbers.js";
 import { OUTCOMES, stripsOf } from "../runs/strips.js";
 import { staleInputs } from "../state/derived.js";
+import { followsSlider } from "../state/draft.js";
 import { driftTint } from "./answer.js";
 
 const TICKS = [0, 25, 50, 75, 95];
@@ -34,10 +35,11 @@ export function stripsView(store, comparing) {
   }
 
   /** @param {State} state */
-  function draw({ comparison, receiving }) {
+  function draw({ comparison, receiving, draft }) {
     element.ariaBusy = `${receiving}`;
     const strips = comparison ? stripsOf(comparison, maxPercent) : [];
-    if (!comparison || !strips.length) return fill(element);
+    const moves = draft.lanes.some((lane) => followsSlider(lane, store.settings));
+    if (!comparison || !strips.length) return fill(element, !moves && hint("None of these lanes follows the slider."));
     const rows = strips.map(({ name, cells, summary }) => {
       const track = h(
         "div",
@@ -65,7 +67,8 @@ export function stripsView(store, comparing) {
   }
 
   store.watch(
-    ({ comparison, receiving }) => [
+    ({ comparison, receiving, draft }) => [
+      draft.lanes,
       comparison,
       comparison?.runs.size,
       comparison?.ladder,

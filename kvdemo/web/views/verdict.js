@@ -15,12 +15,17 @@ export function verdictView(store, showPlace) {
   let written;
 
   store.watch(
-    (state) => [...resultsAndInputs(state), state.status.run?.state === "error"],
+    (state) => [...resultsAndInputs(state), state.status.run?.state],
     () => {
       const shown = onShow(store);
       const stale = outOfDate(staleInputs(store));
       element.dataset.state = stale ? "stale" : stateOf(shown);
-      fill(caption, stale ? [h("b", {}, stale), " Press Generate."] : shown && about(store, shown));
+      fill(
+        caption,
+        stale
+          ? [h("b", {}, stale), store.state.status.run?.state !== "busy" && " Press Generate."]
+          : shown && about(store, shown),
+      );
       setText(asked, shown?.run.request.question.slice(0, 200) ?? "");
       const content = shown?.run.verdict ?? waiting(shown?.run);
       if (content === written) return;
