@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from kvdemo.judging.answers import Answer, expected_answer, stated_answer
-from kvdemo.judging.locating import ContextText
+from kvdemo.judging.locating import ANYWHERE, ContextText
 from kvdemo.judging.matching import judge
 from kvdemo.judging.question import Question, read_question
 from kvdemo.judging.records import Basis, Caveat, Outcome, Place
@@ -50,7 +50,7 @@ class Judge:
         outcomes = [judge(reply, answer) for answer in self.reference.answers]
         if "kept" in outcomes:
             return "kept"
-        if self.reference.caveat == "unsupported" and self._is_supported(self._stated_answer(lane)):
+        if self.reference.caveat == "unsupported" and self._is_likely(self._stated_answer(lane)):
             return "unsure"  # it differs from an answer that the context lacks, so it may be the one that is right
         wordless = bool(outcomes) and len(lane.token_ids) >= WORDLESS_TOKENS and not split_words(lane.text)
         return "lost" if (wordless or set(outcomes) == {"lost"}) and lane.finish != "stopped" else "unsure"
@@ -69,15 +69,18 @@ class Judge:
         if not answer:
             return Reference("full cache", "no answer" if full.finish == "eos" else "cut off", lane=full)
         checkable = self._context.words and not self._request.image and self._question.kind != "yes or no"
-        unsupported = checkable and not self._is_supported(answer)
+        unsupported = checkable and not self._context.find(answer, self._question.echo)
         return Reference("full cache", "unsupported" if unsupported else None, [answer], full, self._locate([answer]))
 
     def _stated_answer(self, lane: LaneReport) -> Answer | None:
         relevance = partial(self._context.relevance, question_keys=self._question.echo)
         return stated_answer(self._reply(lane), self._question, relevance)
 
-    def _is_supported(self, answer: Answer | None) -> bool:
-        return answer is not None and bool(self._context.find(answer, self._question.echo))
+    def _is_likely(self, answer: Answer | None) -> bool:
+        """Whether the context holds it amid most of the question's words."""
+        echo = self._question.echo
+        found = answer and self._context.find(answer, echo)
+        return any(self._context.relevance(word, echo) > ANYWHERE + 0.5 for word in found or [])
 
     def _full_cache_lane(self) -> LaneReport | None:
         """Failing the full lane, one whose drift shows that it wrote the full cache's very tokens."""
