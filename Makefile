@@ -39,7 +39,7 @@ recording: .venv/ready-to-test
 page-bench: .venv/ready-to-test
 	$(BIN)/python tests/page_bench.py
 
-# With the machine's own CUDA build of torch, transformers and pytest. It needs no download and no gradio.
+# With the machine's own CUDA build of torch, and its transformers, chardet and pytest. It needs no download and no gradio.
 gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'No CUDA device was found.')"
 	$(PYTHON) -m pytest --noconftest tests/test_gpu.py
