@@ -32,7 +32,6 @@ class LaneStart:
     kept: NDArray[np.bool_]  # [layer, kv_head, context]
     size: float
     preview: Preview | None
-    details: dict[str, Any]
     plot: dict[str, Any] | None  # the strategy's own view
 
 

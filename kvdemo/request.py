@@ -106,9 +106,9 @@ class Request:
         for name in ("model", "image"):
             if isinstance(getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(getattr(self, name)))
-        if isinstance(self.lanes, list | tuple) and not 1 <= len(self.lanes) <= MAX_LANES:
-            raise RequestError(f"A request takes 1 to {MAX_LANES} lanes, not {len(self.lanes)}.")
         if isinstance(self.lanes, list | tuple):
+            if not 1 <= len(self.lanes) <= MAX_LANES:
+                raise RequestError(f"A request takes 1 to {MAX_LANES} lanes, not {len(self.lanes)}.")
             object.__setattr__(self, "lanes", [_as_lane(lane, index) for index, lane in enumerate(self.lanes)])
         fields.check(self)
         check_format(self.format)

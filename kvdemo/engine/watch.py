@@ -58,7 +58,7 @@ class Watcher:
             plans = [lane.pruned.plan(Budget(percent / 100)) for percent in range(100)]
             counts = torch.stack([plan.counts for plan in plans]).numpy().astype(np.uint16)
             preview = Preview(ranking.rank.numpy().astype(np.uint16), counts, [plan.size() for plan in plans])
-        return LaneStart(lane.kept.numpy(), lane.size, preview, lane.details, plot)
+        return LaneStart(lane.kept.numpy(), lane.size, preview, plot)
 
     def look(self, lane: LaneState, reference: ReferenceCache | None) -> None:
         """Note the newest token's attention by position, before the pass's evictions take those positions away."""
