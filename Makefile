@@ -39,10 +39,10 @@ recording: .venv/ready-to-test
 page-bench: .venv/ready-to-test
 	$(BIN)/python tests/page_bench.py
 
-# With the machine's own CUDA build of torch, and its transformers, chardet and pytest. It needs no download and no gradio.
+# With the machine's own CUDA build of torch, and its transformers, chardet, pydantic and pytest. It needs no download and no gradio.
 gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'No CUDA device was found.')"
-	$(PYTHON) -m pytest --noconftest tests/test_gpu.py
+	$(PYTHON) -m pytest --noconftest tests/engine/test_gpu.py
 	$(PYTHON) -m kvdemo bench --model random-1.5b --contexts 512 8000
 	$(PYTHON) -m kvdemo bench --model random-7b --contexts 512 8000
 

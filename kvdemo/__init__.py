@@ -7,16 +7,18 @@ __version__ = "0.1.0"
 
 # Imported on first use: torch takes seconds, and a bad request should not wait for it.
 _EXPORTS = {
-    "engine.api": ("run", "stream", "Batcher"),
+    "api": ("run", "stream", "Batcher"),
     "engine.controls": ("Controls",),
-    "models.model": ("load_model",),
-    "request": ("Request", "Lane"),
-    "report": ("Report",),
-    "judging.verdict": ("verdict",),
-    "events": ("Progress", "Step", "Finished"),
+    "models.load": ("load_model",),
+    "schema.request": ("Request",),
+    "schema.lane": ("Lane",),
+    "schema.report": ("Report",),
+    "schema.events": ("Progress", "Step", "Finished"),
+    "schema.strategy": ("register", "Evicting"),
+    "attention.prefill": ("Layer",),
+    "eval.verdict.verdict": ("verdict",),
     "errors": ("KVDemoError", "RequestError"),
-    "strategies": ("register", "Evicting", "Layer"),
-    "fields": ("option",),
+    "validation": ("option",),
 }
 __all__ = [name for names in _EXPORTS.values() for name in names]
 

@@ -1,5 +1,9 @@
 """Input limits. Each is checked before the work that it guards, and nothing is cut to fit."""
 
+import os
+
+from kvdemo.errors import RequestError
+
 MAX_RATIO = 0.99
 MAX_LANES = 16
 MAX_CHARACTERS = 1_000_000
@@ -9,3 +13,11 @@ MAX_FILE_BYTES = 64_000_000
 MAX_REPORT_BYTES = 2_000_000_000  # a report lists every kept position, and any that kvdemo wrote must open
 MAX_PIXELS = 120_000_000
 MAX_JSON_DEPTH = 32
+
+
+def megabytes(variable: str, default: int) -> int:
+    """A memory budget from the environment, in bytes."""
+    text = os.environ.get(variable, str(default))
+    if not text.isdecimal():
+        raise RequestError(f"{variable} must be a whole number of megabytes, not {text!r}.")
+    return int(text) * 10**6

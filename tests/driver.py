@@ -14,6 +14,7 @@ import uuid
 from pathlib import Path
 
 from filelock import FileLock
+from oracle import ids
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parent.parent
@@ -223,3 +224,14 @@ class Gate:
     @property
     def seen(self):
         return int(wait_until((self._folder / "seen").read_text))
+
+
+# A request that the gate can hold, and the length of its prompt.
+PROMPT = 44
+GATED = {
+    "context_ids": ids(40),
+    "question_ids": ids(4, 1),
+    "lanes": [{"strategy": "snapkv", "options": {"window": 4}}, {"strategy": "h2o"}, Gate.LANE],
+    "max_new_tokens": 40,
+    "ignore_eos": True,
+}

@@ -8,15 +8,13 @@ from pathlib import Path
 import torch
 
 import kvdemo
-from kvdemo.strategies import Rolling
+from kvdemo.strategies.parts import Policy, Scorer
+from kvdemo.strategies.recipe import Recipe
 
 FOLDER = Path(os.environ["GATE_FOLDER"])
 
 
-@kvdemo.register
-class Gate(Rolling):
-    name = "gate"
-
+class Waiting(Policy):
     def priority(self, slots):
         (FOLDER / "seen").write_text(str(slots.seen))
         while (order := (FOLDER / "order").read_text()).isdecimal() and slots.seen >= int(order):
@@ -26,3 +24,11 @@ class Gate(Rolling):
         if order == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         return super().priority(slots)
+
+
+@kvdemo.register
+class Gate(kvdemo.Evicting):
+    name = "gate"
+
+    def recipe(self):
+        return Recipe(Scorer(), policy=Waiting())

@@ -2,15 +2,21 @@
 
 import random
 
+import pytest
 import torch
 import transformers as hf
 
-from kvdemo.engine.batch import stream_run
-from kvdemo.engine.prompt import prepare
-from kvdemo.engine.run import Run
-from kvdemo.engine.watch import Watcher
-from kvdemo.events import Step
-from kvdemo.request import Request
+from kvdemo.engine.allocation import Allocation
+from kvdemo.engine.generation import Run
+from kvdemo.engine.plan import resolve, resolve_lane
+from kvdemo.engine.scheduler import stream_run
+from kvdemo.engine.trace import Tracer
+from kvdemo.eval.shared_context import SharedContext
+from kvdemo.schema.events import Step
+from kvdemo.schema.lane import Lane
+from kvdemo.schema.request import Request
+from kvdemo.steps import finish
+from kvdemo.strategies.ranking import Budget, Ranking
 
 
 def ids(count, seed=0):
@@ -75,10 +81,71 @@ def chosen(logprobs, lane):
     return logprobs[-count:][range(count), lane.token_ids].tolist()
 
 
-def watched(model, request, **settings):
+def traced(model, request, **settings):
     """Run as the page does. Returns all events, the report, and each lane's frames."""
-    job = prepare(model, Request.from_dict(request))
-    events = list(stream_run(Run(model, job, watcher=Watcher(model.geometry, job, **settings))))
+    plan = resolve(model, Request.from_dict(request))
+    events = list(stream_run(Run(model, plan, tracer=Tracer(model.spec, plan, **settings))))
     tokens = [token for event in events if isinstance(event, Step) for token in event.tokens]
-    frames = [[token.frame for token in tokens if token.lane == lane] for lane in range(len(job.request.lanes))]
+    frames = [[token.frame for token in tokens if token.lane == lane] for lane in range(len(plan.request.lanes))]
     return events, events[-1].report, frames
+
+
+def same(report, alone):
+    for ours, theirs in zip(report.lanes, alone.lanes, strict=True):
+        assert (ours.token_ids, ours.final_kept, ours.cache_bytes) == (
+            theirs.token_ids,
+            theirs.final_kept,
+            theirs.cache_bytes,
+        )
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+        assert ours.kl == pytest.approx(theirs.kl, abs=1e-4)
+
+
+def prefixkv_mask(scores, ratio, **options):
+    """PrefixKV's recipe, and its mask for the scores [layer, 1, n]."""
+    recipe = resolve_lane(Lane("prefixkv", options=options)).recipe
+    sinks, newest = recipe.scorer.sinks, recipe.scorer.newest
+    ranking = Ranking(tuple(range(len(scores))), scores, recipe.scorer.order(scores, sinks), sinks, newest)
+    return recipe, ranking.rank < recipe.allocator.counts(ranking, Budget(ratio))[..., None]
+
+
+@torch.inference_mode()
+def refits(model, context_ids, ratios):
+    """For each ratio, every layer's refitted entries. test_recipes.py checks the fit itself."""
+    lane = Lane("attention_matching")
+    plan = resolve(model, Request(context_ids=context_ids, question_ids=[5], lanes=[lane]))
+    context, recipe = finish(SharedContext(model, plan, [lane]).read()), plan.recipes[0]
+    fitted = {}
+    for ratio in set(ratios):
+        keep = Allocation(model.spec, context, recipe, Budget(ratio)).keep()
+        fitted[ratio] = [
+            finish(context.rewriters[recipe.rewrite].entries(index, keep[index, :, layer.first_visible(context.n) :]))
+            for index, layer in enumerate(model.spec.layers)
+        ]
+    return [fitted[ratio] for ratio in ratios]
+
+
+@torch.no_grad()
+def stepped_run(model, tokens, visible, n, rewrites):
+    """As `masked_run` for the tokens after the first n, each of which reads its own values and biases of those."""
+    cache, logprobs, bias = hf.DynamicCache(), [], {}
+    model(torch.tensor([tokens[:n]]), past_key_values=cache)
+
+    def hide(module, args, kwargs):
+        own = bias[module.layer_idx].repeat_interleave(model.config.num_attention_heads // visible.shape[1], 0)
+        mask = kwargs["attention_mask"]
+        return args, kwargs | {"attention_mask": own[None, :, None] + (0 if mask is None else mask)}
+
+    modules = [m for m in model.modules() if type(m).__name__.endswith("Attention")]
+    hooks = [m.register_forward_pre_hook(hide, with_kwargs=True) for m in modules]
+    for position, layers in zip(range(n, len(tokens)), rewrites, strict=True):
+        for index, entries in enumerate(layers):
+            own = slice(n - entries.bias.shape[1], n)
+            cache.layers[index].values[0, :, own] = entries.values
+            bias[index] = torch.where(visible[index, :, position, : position + 1], 0, -torch.inf)
+            bias[index][:, own] += entries.bias
+        output = model(torch.tensor([[tokens[position]]]), past_key_values=cache, output_attentions=True)
+        logprobs.append(output.logits[0, 0].log_softmax(-1))
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(logprobs), torch.cat(output.attentions)

@@ -13,11 +13,10 @@ import pytest
 from conftest import DATA, ROOT
 
 import kvdemo
-from kvdemo import Lane, Report, Request
+from kvdemo import Lane, Report, Request, api
 from kvdemo.cli import main
-from kvdemo.engine import api
-from kvdemo.files.budgets import read_budgets
-from kvdemo.studies import eval_pages
+from kvdemo.eval import export
+from kvdemo.io.budgets import read_budgets
 
 RELEASED = DATA / "released"
 PROFILE = RELEASED / "prefixkv_SmolLM2-135M-Instruct_0.5.json"
@@ -93,14 +92,14 @@ def test_a_budget_profile_and_its_log_give_the_same_masks(smol):
 
 def test_saved_evaluation_results_still_draw(tmp_path):
     saved = read(RELEASED / "eval" / "results.json")
-    eval_pages.write_all(read(RELEASED / "eval" / "results.json"), tmp_path)
+    export.write_all(read(RELEASED / "eval" / "results.json"), tmp_path)
     assert list(losses(saved, read(tmp_path / "results.json"))) == []
     page = (tmp_path / "results.html").read_text(encoding="utf-8")
     assert all(f"drift {row['drift']:.2f}" in page for row in saved["summary"])
 
 
 def test_an_evaluation_resumes_in_a_saved_folder_with_the_same_results(smol, tmp_path, monkeypatch):
-    monkeypatch.setattr(api.shelf, "get", lambda *_: smol)
+    monkeypatch.setattr(api.models, "get", lambda *_: smol)
     out = shutil.copytree(RELEASED / "eval", tmp_path / "eval")
     assert main(["eval", *EVAL_FLAGS.split(), "--out", str(out)]) == 0
     assert list(losses(read(RELEASED / "eval" / "results.json"), read(out / "results.json"), tolerance=1e-3)) == []

@@ -16,12 +16,12 @@ from pathlib import Path
 
 import kvdemo
 from kvdemo import Lane, Report, Request
-from kvdemo.engine.batch import Batch
-from kvdemo.engine.prompt import prepare
-from kvdemo.engine.run import Run
-from kvdemo.events import Finished
-from kvdemo.studies.metrics import contains_answer
-from kvdemo.studies.shared_context import SharedContext
+from kvdemo.engine.generation import Run
+from kvdemo.engine.plan import resolve
+from kvdemo.engine.scheduler import Scheduler
+from kvdemo.eval.metrics import contains_answer
+from kvdemo.eval.shared_context import SharedContext
+from kvdemo.schema.events import Finished
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FULL = Lane("full")
@@ -43,13 +43,13 @@ def is_right(reply, answers):
 
 
 def run_together(model, requests, context):
-    batch = Batch(model, slots=max(1, len(requests)))
-    runs = [Run(model, prepare(model, request), context=context) for request in requests]
+    scheduler = Scheduler(model, slots=max(1, len(requests)))
+    runs = [Run(model, resolve(model, request), context=context) for request in requests]
     for run in runs:
-        batch.add(run)
+        scheduler.add(run)
     reports = {}
-    while batch:
-        for run, event in batch.step():
+    while scheduler:
+        for run, event in scheduler.step():
             if isinstance(event, Exception):
                 raise event
             if isinstance(event, Finished):
@@ -67,7 +67,7 @@ def answer_article(model, article, seed):
         Request(context=text, question=question["question"], lanes=[FULL], max_new_tokens=NEW_TOKENS, drift=False)
         for question in questions
     ]
-    shared = SharedContext(model, prepare(model, requests[0]), LANES)
+    shared = SharedContext(model, resolve(model, requests[0]), LANES)
     list(shared.read())
     reports = run_together(model, requests, shared.context)
     right = [index for index, report in enumerate(reports) if is_right(report.lanes[0].text, published[index])]

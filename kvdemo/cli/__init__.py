@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from kvdemo import __version__
 from kvdemo.cli import bench, evidence, run, serve
 from kvdemo.errors import KVDemoError, RequestError, explain
+from kvdemo.schema.plugins import available
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        available()  # so that a lane is checked against the plug-ins as soon as it is read
         return int(arguments.handler(arguments) or 0)
     except KeyboardInterrupt:
         print("kvdemo: interrupted.", file=sys.stderr)

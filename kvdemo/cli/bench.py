@@ -31,8 +31,8 @@ def add_commands(commands: Any) -> None:
 def bench_command(arguments: argparse.Namespace) -> None:
     if arguments.repeats < 1 or min(arguments.contexts) < 2 or (arguments.steps is not None and arguments.steps < 2):
         raise RequestError("--repeats must be at least 1, and --contexts and --steps at least 2.")
-    from kvdemo.models.stock import load_pair
-    from kvdemo.studies.bench import benchmark
+    from kvdemo.bench.speed import benchmark
+    from kvdemo.bench.stock import load_pair
 
     results = benchmark(
         *load_pair(arguments.model), arguments.contexts, arguments.repeats, arguments.steps, output.note

@@ -6,14 +6,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kvdemo import fields
 from kvdemo.cli import output
 from kvdemo.cli.run import parse_lanes
 from kvdemo.errors import RequestError
-from kvdemo.files.text import read_text
+from kvdemo.eval import datasets
+from kvdemo.io.text import read_text
 from kvdemo.models.catalogue import CPU_MODELS
-from kvdemo.request import Lane
-from kvdemo.studies import tasks
+from kvdemo.schema.lane import Lane
+from kvdemo.schema.plugins import available
+from kvdemo.schema.request import with_profiles_read
+from kvdemo.validation import build, parse_ratio, plain
 
 
 def add_commands(commands: Any) -> None:
@@ -24,7 +26,7 @@ def add_commands(commands: Any) -> None:
     evaluate.add_argument("--ratios", nargs="+", default=["0.5", "0.75", "0.9"])
     evaluate.add_argument("--cases", type=int, default=48, help="how many tasks to generate")
     evaluate.add_argument(
-        "--lengths", nargs="+", type=int, default=tasks.LENGTHS, help="of generated contexts, in tokens"
+        "--lengths", nargs="+", type=int, default=datasets.LENGTHS, help="of generated contexts, in tokens"
     )
     evaluate.add_argument("--max-new-tokens", type=int, default=12)
     evaluate.add_argument("--out", type=Path, default=Path("kvdemo-eval"), help="a folder; run again to resume")
@@ -68,30 +70,30 @@ def _number(text: str) -> int | float | str:
 
 
 def eval_command(arguments: argparse.Namespace) -> None:
-    ratios = sorted({fields.parse_ratio(part) for text in arguments.ratios for part in text.split(",")})
-    cases = tasks.read_cases(arguments.data) if arguments.data else None
+    ratios = sorted({parse_ratio(part) for text in arguments.ratios for part in text.split(",")})
+    cases = datasets.read_cases(arguments.data) if arguments.data else None
     if arguments.cases < 1:
         raise RequestError(f"--cases must be at least 1, not {arguments.cases}.")
-    from kvdemo.engine.api import shelf
-    from kvdemo.strategies import available
-    from kvdemo.studies import eval_pages
-    from kvdemo.studies.evaluate import Evaluation
+    from kvdemo.api import models
+    from kvdemo.eval import export
+    from kvdemo.eval.evaluate import Evaluation
 
     lanes: list[Lane] = []
     for given in (lane for text in arguments.strategy or available() for lane in parse_lanes(text)):
-        lane = fields.build(Lane, given, "lane")
+        lane = with_profiles_read([build(Lane, given, "lane")])[0]
         if "ratio" in given or "budget" in given or any(other.strategy == lane.strategy for other in lanes):
             raise RequestError(f"Name {lane.strategy} once, and give its ratios with --ratios.")
-        moves = lane.build().follows_ratio
-        lanes += [Lane(lane.strategy, ratio, options=lane.options) for ratio in ratios] if moves else [lane]
-    model = shelf.get(arguments.model)
+        lanes += (
+            [Lane(lane.strategy, ratio, options=lane.options) for ratio in ratios] if lane.follows_ratio else [lane]
+        )
+    model = models.get(arguments.model)
     if cases is None:
         encode = model.tokenizer.encode
-        cases = tasks.generate(arguments.cases, arguments.seed, lambda text: len(encode(text)), arguments.lengths)
+        cases = datasets.generate(arguments.cases, arguments.seed, lambda text: len(encode(text)), arguments.lengths)
     evaluation = Evaluation(model, cases, lanes, arguments.max_new_tokens, arguments.out)
     list(output.progress(evaluation.run(), len(cases), "case"))
     results = evaluation.results()
-    eval_pages.write_all(results, arguments.out)
+    export.write_all(results, arguments.out)
     rows = [
         [
             row["strategy"],
@@ -110,47 +112,47 @@ def eval_command(arguments: argparse.Namespace) -> None:
 
 
 def profile_command(arguments: argparse.Namespace) -> None:
-    from kvdemo.engine.api import shelf
-    from kvdemo.studies.profiling import Profiler, read_prompts
+    from kvdemo.api import models
+    from kvdemo.eval.prefixkv_profile import Profiler, read_prompts
 
     lane, prompts = (
         Lane("prefixkv", arguments.ratio, options={"sinks": arguments.sinks}),
         read_prompts(arguments.prompts),
     )
-    profiler = Profiler(shelf.get(arguments.model), prompts, lane, arguments.out)
+    profiler = Profiler(models.get(arguments.model), prompts, lane, arguments.out)
     list(output.progress(profiler.run(), len(prompts), "prompt"))
     output.note(f"Averaged the {len(profiler.log.records)} lines of {profiler.log.path}")
     print(profiler.budget_file)
 
 
 def think_command(arguments: argparse.Namespace) -> None:
-    from kvdemo.engine.api import shelf
+    from kvdemo.api import models
     from kvdemo.engine.controls import Controls
-    from kvdemo.studies import thinking
+    from kvdemo.eval import deep_thinking
 
     lane = Lane(
         "deep_thinking", options={name: getattr(arguments, name) for name in ("steps", "step_size", "momentum")}
     )
     data = arguments.data
-    examples = thinking.parse_examples(read_text(data), data) if data else thinking.built_in_examples()
+    examples = deep_thinking.parse_examples(read_text(data), data) if data else deep_thinking.built_in_examples()
     demonstrations = read_text(arguments.demonstrations) if arguments.demonstrations else ""
-    model = shelf.get(arguments.model)
-    study = thinking.design(model, examples, lane, arguments.seed, demonstrations)
-    thoughts = list(output.progress(thinking.think(model, study, Controls()), arguments.steps, "step"))
-    verdict = thinking.verdict(thoughts, len(study.truth))
+    model = models.get(arguments.model)
+    study = deep_thinking.design(model, examples, lane, arguments.seed, demonstrations)
+    thoughts = list(
+        output.progress(filter(None, deep_thinking.think(model, study, Controls())), arguments.steps, "step")
+    )
+    verdict = deep_thinking.verdict(thoughts, len(study.truth))
     rows = [[str(t.step), *(f"{share:.0%}" for share in (t.accuracy, t.choosing, t.reporting))] for t in thoughts]
     table = output.table(["step", "all", "choosing half", "reporting half"], rows)
-    print(
-        json.dumps({"steps": fields.plain(thoughts), "verdict": verdict}) if arguments.json else f"{table}\n\n{verdict}"
-    )
+    print(json.dumps({"steps": plain(thoughts), "verdict": verdict}) if arguments.json else f"{table}\n\n{verdict}")
 
 
 def size_command(arguments: argparse.Namespace) -> None:
+    from kvdemo.eval.cache_size import SHAPES, scale_lane, shape_of
     from kvdemo.models.hub import read_config
-    from kvdemo.studies.calculator import SHAPES, Deployment, shape_of
 
     shape = SHAPES.get(arguments.model) or shape_of(read_config(arguments.model))
-    ratio = fields.parse_ratio(arguments.ratio)
-    deployment = Deployment(*shape, arguments.tokens, arguments.batch, ratio, arguments.bits)
+    lane = Lane("window", arguments.ratio, options={"bits": arguments.bits})  # it protects no token
+    deployment = scale_lane(lane, shape, arguments.tokens, arguments.batch)
     totals = {"full_bytes": deployment.full_bytes, "lane_bytes": deployment.lane_bytes}
     print(json.dumps(totals) if arguments.json else deployment)

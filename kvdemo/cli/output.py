@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tqdm import tqdm
 
-from kvdemo.events import Progress, Step
-from kvdemo.judging.verdict import verdict
-from kvdemo.report import Report
+from kvdemo.eval.verdict.verdict import verdict
+from kvdemo.schema.events import Progress, Step
+from kvdemo.schema.report import Report
 
 if TYPE_CHECKING:
-    from kvdemo.studies.sweep import Sweep
+    from kvdemo.eval.sweep import Sweep
 
 T = TypeVar("T")
 SIZE_NOTE = "Size is the compressed context's share of the full 16-bit cache. Held is all that a lane holds at the end."
@@ -74,7 +74,7 @@ def report_table(report: Report) -> str:
 
 
 def sweep_table(sweep: "Sweep") -> str:
-    from kvdemo.studies.sweep import describe  # imports torch, which a refused request should not wait for
+    from kvdemo.eval.sweep import describe  # imports torch, which a refused request should not wait for
 
     header = ["lane", "size", "held", "drift", "perplexity", "outcome", "answer"]
     rows = [

@@ -7,14 +7,16 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kvdemo import fields
 from kvdemo.cli import output
 from kvdemo.errors import KVDemoError, RequestError, brief
-from kvdemo.files.document import read_document
-from kvdemo.files.jsonfile import numbered_lines, parse_json, parse_values
-from kvdemo.files.text import read_bytes, read_text
-from kvdemo.report import Report
-from kvdemo.request import DEFAULT_STRATEGIES, Request, request_part
+from kvdemo.io.document import read_document
+from kvdemo.io.json import numbered_lines, parse_json, parse_values
+from kvdemo.io.text import read_bytes, read_text
+from kvdemo.schema.plugins import available
+from kvdemo.schema.report import Report
+from kvdemo.schema.request import DEFAULT_STRATEGIES, Request, request_part, with_profiles_read
+from kvdemo.schema.strategy import describe
+from kvdemo.validation import parse_ratio, plain
 
 _TEXTS = ("model", "context", "question", "answer_prefix", "image")
 _NUMBERS = {"max_new_tokens": int, "temperature": float, "top_p": float, "seed": int}
@@ -72,12 +74,16 @@ def read_context_file(arguments: argparse.Namespace) -> None:
 
 
 def with_flags(data: Any, arguments: argparse.Namespace) -> Request:
-    data = request_part(data)
+    request = _with_flags(request_part(data), arguments)
+    return request.replace(lanes=with_profiles_read(request.lanes))
+
+
+def _with_flags(data: Any, arguments: argparse.Namespace) -> Request:
     if not isinstance(data, Mapping):
         return Request.from_dict(data)
     given = {name: getattr(arguments, name) for name in (*_TEXTS, *_NUMBERS, *_SWITCHES, "expected")}
     data = {**data, **{name: value for name, value in given.items() if value is not None}}
-    ratio = None if arguments.ratio is None else fields.parse_ratio(arguments.ratio)
+    ratio = None if arguments.ratio is None else parse_ratio(arguments.ratio)
     if arguments.strategy or (ratio is not None and "lanes" not in data):
         lanes = [lane for text in arguments.strategy or DEFAULT_STRATEGIES for lane in parse_lanes(text)]
         return Request.from_dict(
@@ -98,9 +104,9 @@ def run_command(arguments: argparse.Namespace) -> int:
     ):
         return _run_lines(text, arguments)
     request = with_flags(values[0], arguments)
-    from kvdemo.engine import api
+    from kvdemo import api
 
-    events = api.stream(request, api.shelf.get(request.model, output.note if sys.stderr.isatty() else None))
+    events = api.stream(request, api.models.get(request.model, output.note if sys.stderr.isatty() else None))
     report = api.final_report(output.follow(events, request.steps))
     print(report.to_json() if arguments.json else output.report_table(report))
     return 0
@@ -138,7 +144,7 @@ def _results(lines: dict[int, str], arguments: argparse.Namespace) -> Iterator[t
             by_model.setdefault(request.model, {})[number] = request
         except KVDemoError as error:
             yield number, error
-    from kvdemo.engine.api import Batcher
+    from kvdemo.api import Batcher
 
     for model, requests in by_model.items():
         try:
@@ -159,21 +165,19 @@ def _results(lines: dict[int, str], arguments: argparse.Namespace) -> Iterator[t
 def sweep_command(arguments: argparse.Namespace) -> None:
     read_context_file(arguments)
     request = with_flags(parse_json(read_text(arguments.file), arguments.file) if arguments.file else {}, arguments)
-    from kvdemo.engine.api import shelf
+    from kvdemo.api import models
     from kvdemo.engine.controls import Controls
-    from kvdemo.engine.prompt import prepare
-    from kvdemo.studies.sweep import Sweep, sweep, sweep_lanes
+    from kvdemo.engine.plan import resolve
+    from kvdemo.eval.sweep import Sweep, sweep, sweep_lanes
 
     sweep_lanes(request.lanes)  # refuses before the model is loaded
-    model = shelf.get(request.model)
-    *_, result = output.follow(sweep(model, prepare(model, request), Controls()), request.steps)
+    model = models.get(request.model)
+    *_, result = output.follow(sweep(model, resolve(model, request), Controls()), request.steps)
     assert isinstance(result, Sweep)
-    print(json.dumps(fields.plain(result)) if arguments.json else output.sweep_table(result))
+    print(json.dumps(plain(result)) if arguments.json else output.sweep_table(result))
 
 
 def list_command(arguments: argparse.Namespace) -> None:
-    from kvdemo.strategies import available, describe
-
     for strategy in map(describe, available().values()):
         options = ", ".join(f"{option['name']}={json.dumps(option['default'])}" for option in strategy["options"])
         print(f"{strategy['name']}  {strategy['paper']}".rstrip(), f"\n    {strategy['summary']}")

@@ -3,7 +3,8 @@
 from collections.abc import MutableSequence
 
 from kvdemo.errors import KVDemoError
-from kvdemo.fields import parse_ratio
+from kvdemo.steps import Steps, T
+from kvdemo.validation import parse_ratio
 
 
 class Stopped(KVDemoError):
@@ -40,3 +41,13 @@ class Controls:
     def check(self) -> None:
         if self.stopped:
             raise Stopped("Stopped before the first token.")
+
+    def guard(self, steps: Steps[T]) -> Steps[T]:
+        """The same steps, given up as soon as `stop` is called."""
+        while True:
+            self.check()
+            try:
+                event = next(steps)
+            except StopIteration as end:
+                return end.value
+            yield event

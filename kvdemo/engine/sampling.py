@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from kvdemo.request import Request
+from kvdemo.engine.plan import Decoding
 
 
 class Sampler:
-    def __init__(self, request: Request, device: torch.device) -> None:
-        self._temperature, self._top_p = request.temperature, request.top_p
-        self._generator = torch.Generator(device).manual_seed(request.seed)
+    def __init__(self, decoding: Decoding, device: torch.device) -> None:
+        self._temperature, self._top_p = decoding.temperature, decoding.top_p
+        self._generator = torch.Generator(device).manual_seed(decoding.seed)
 
     def choose(self, logprobs: Tensor) -> Tensor:
         """[row, vocabulary] → [row]."""

@@ -2,10 +2,12 @@
 
 import os
 
+from kvdemo.schema.request import DEFAULT_MODEL
+
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Small enough that four lanes stream briskly on a laptop. GPT-2 shows learned positions and Deep-Thinking.
 CPU_MODELS = (
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    DEFAULT_MODEL,
     "HuggingFaceTB/SmolLM2-360M-Instruct",
     VISION_MODEL,
     "openai-community/gpt2",
@@ -14,7 +16,7 @@ CPU_MODELS = (
 GPU_MODELS = (
     "Qwen/Qwen2.5-1.5B-Instruct",
     "Qwen/Qwen3-1.7B",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    DEFAULT_MODEL,
     VISION_MODEL,
     "openai-community/gpt2",
 )

@@ -11,7 +11,7 @@ from httpx2 import HTTPError
 from huggingface_hub import errors
 
 from kvdemo.errors import RequestError, brief
-from kvdemo.files.jsonfile import read_json
+from kvdemo.io.json import read_json
 
 Notify = Callable[[str, float], None]
 

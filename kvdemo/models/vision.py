@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from transformers import AutoProcessor
 
-from kvdemo.models.decoder import Decoder
+from kvdemo.models.native.decoder import Decoder
 from kvdemo.models.tokenizer import MARKER, Template, with_fixed_date
 
 _TOWERS = ("vision_model", "connector", "vision_tower", "multi_modal_projector", "vqmodel")

@@ -9,6 +9,7 @@ import gradio as gr
 import torch
 from starlette.middleware import Middleware
 
+from kvdemo.eval import export
 from kvdemo.models.catalogue import listed_models
 from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.hosts.zerogpu import ZeroGPUHost
@@ -16,7 +17,6 @@ from kvdemo.server.http import blocks, routes
 from kvdemo.server.http.guard import Guard
 from kvdemo.server.http.hangups import HangUps
 from kvdemo.server.service import Service
-from kvdemo.studies import eval_pages
 
 SESSIONS = 32  # Gradio copies the layout for each, and keeps 10,000 for good; the page stores nothing in them
 THREADS = 256  # each page's pull holds one, as does each call to the public route or to ZeroGPU
@@ -32,7 +32,7 @@ def serve(host: str | None = None, port: int | None = None) -> None:
         server_port=port,
         prevent_thread_lock=True,
         theme=gr.themes.Default(primary_hue="blue", spacing_size="sm", font=["system-ui", "sans-serif"]),
-        css=eval_pages.STYLE,
+        css=export.STYLE,
         head="".join(f'<link rel="stylesheet" href="kvdemo/styles/{sheet.name}">' for sheet in routes.STYLE_SHEETS),
         app_kwargs={"routes": [routes.mount()], "middleware": [Middleware(Guard), Middleware(HangUps)]},
         footer_links=["api", "settings"],

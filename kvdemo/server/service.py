@@ -7,14 +7,15 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from typing import Any
 
-from kvdemo import fields
 from kvdemo.engine.controls import Stopped
-from kvdemo.engine.prompt import prepare
-from kvdemo.engine.shelf import megabytes
+from kvdemo.engine.plan import resolve
 from kvdemo.errors import KVDemoError, RequestError, explain
-from kvdemo.events import Finished, Progress
+from kvdemo.eval import deep_thinking, sweep
+from kvdemo.limits import megabytes
 from kvdemo.models.model import Model
-from kvdemo.request import Lane, Request
+from kvdemo.schema.events import Finished, Progress
+from kvdemo.schema.lane import Lane
+from kvdemo.schema.request import Request
 from kvdemo.server.hosts.base import Host
 from kvdemo.server.page import validation
 from kvdemo.server.page.messages import Encoder
@@ -23,7 +24,7 @@ from kvdemo.server.sessions.stream import Stream
 from kvdemo.server.tasks.examples import ExampleResults, read_examples
 from kvdemo.server.tasks.ladder import MOST_CELLS, Ladder, attention_cells
 from kvdemo.server.tasks.task import Results, Task
-from kvdemo.studies import sweep, thinking
+from kvdemo.validation import convert
 
 Order = dict[str, Any]  # `task` (the page's secret, a kind and a number), `request`, and what that kind adds
 
@@ -46,7 +47,7 @@ class Service:
             try:
                 request = validation.admit(data, self.models)
                 model = self._model(request, stream)
-                results = self._perform(model, Task("run", prepare(model, request)), session, stream)
+                results = self._perform(model, Task("run", resolve(model, request)), session, stream)
                 reports = [result.report for result in results if isinstance(result, Finished)]
                 if not reports:
                     raise Stopped("Stopped before the first token.")
@@ -71,8 +72,8 @@ class Service:
     def _work_on_example(self, request: Request, session: Session, stream: Stream) -> bool:
         def plan() -> tuple[Model, Task]:
             model = self._model(request, stream)
-            job = prepare(model, request)
-            return model, Task("run", job, drawn=True, ladder=Ladder(job, frozenset()), example=True)
+            plan = resolve(model, request)
+            return model, Task("run", plan, drawn=True, ladder=Ladder(plan, frozenset()), example=True)
 
         return self._work(plan, session, stream)
 
@@ -112,21 +113,21 @@ class Service:
             sweep.sweep_lanes(request.lanes)  # refuses lanes that have nothing to sweep
         model = self._model(request, stream)
         if kind == "think":
-            given = fields.convert(order.get("examples"), list[thinking.Example] | None, "examples")
+            given = convert(order.get("examples"), list[deep_thinking.Example] | None, "examples", strict=False)
             lane = Lane("deep_thinking", options=request.lanes[0].options)
-            study = thinking.design(model, given or thinking.built_in_examples(), lane, request.seed)
-            return model, Task("think", study.job, study=study)
-        job = prepare(model, request)
+            study = deep_thinking.design(model, given or deep_thinking.built_in_examples(), lane, request.seed)
+            return model, Task("think", study.plan, study=study)
+        plan = resolve(model, request)
         if kind != "run":
-            return model, Task(kind, job)
-        if (cells := attention_cells(job)) > MOST_CELLS:
+            return model, Task(kind, plan)
+        if (cells := attention_cells(plan)) > MOST_CELLS:
             raise RequestError(
                 f"The heatmaps would have {cells:,} cells, and the page draws at most {MOST_CELLS:,}. "
                 "Ask for fewer new tokens, or run it with the kvdemo command."
             )
-        answered = fields.convert(order.get("answered"), list[float] | None, "answered")
+        answered = convert(order.get("answered"), list[float] | None, "answered")
         return model, Task(
-            "run", job, drawn=True, ladder=None if answered is None else Ladder(job, frozenset(answered))
+            "run", plan, drawn=True, ladder=None if answered is None else Ladder(plan, frozenset(answered))
         )
 
     def _perform(self, model: Model, task: Task, session: Session, stream: Stream) -> Results:
@@ -135,7 +136,7 @@ class Service:
             stream.status(f"Waiting: you are number {place} in the queue")
 
         result = None
-        with self.host.queue.seat(self.host.group(model, task), task.room(model), wait) as seat:
+        with self.host.queue.seat(self.host.group(model, task), task.peak_bytes(model), wait) as seat:
             stream.controls.check()
             with closing(self.host.perform(model, task, stream, seat, session)) as results:
                 for result in results:

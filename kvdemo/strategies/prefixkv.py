@@ -1,7 +1,7 @@
 """PrefixKV (arXiv:2412.03409): every layer keeps the same share of its own attention mass."""
 
 import math
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,108 +9,72 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvdemo.attention.prefill import Layer
 from kvdemo.errors import RequestError
-from kvdemo.fields import option
-from kvdemo.files.budgets import check_budgets
-from kvdemo.geometry import Geometry
-from kvdemo.strategies.base import Rolling, sinks_option
-from kvdemo.strategies.budget import Budget, Ranking
-from kvdemo.strategies.layer import Layer
-from kvdemo.strategies.registry import register
+from kvdemo.schema.spec import ModelSpec
+from kvdemo.strategies.parts import Allocator, Policy, Quota, Scorer
+from kvdemo.strategies.ranking import Budget, Ranking
 
 TOLERANCE = 5  # the authors' search stops this close to its target, in entries over all layers
 RECENT = 25  # decoding evicts from this many entries before the end of the pruned context
 CURVE_POINTS = 128
 
 
-class Importance(Ranking):
-    """A ranking with the budget search on top."""
-
-    @cached_property
-    def cumulative(self) -> NDArray[np.float32]:
-        """[layer, k]: the share of a layer's importance in its best k + 1 tokens."""
-        ordered = self.scores[:, 0].sort(descending=True).values
-        return (ordered / ordered.sum(-1, keepdim=True)).cumsum(-1).numpy()
-
-    @cached_property
-    def _searched(self) -> dict[tuple[float, bool], tuple[float, NDArray[np.int64]]]:
-        return {}
-
-    def search(self, ratio: float, exact: bool) -> tuple[float, NDArray[np.int64]]:
-        """The common threshold, and the entries that each layer removes."""
-        if (ratio, exact) not in self._searched:
-            self._searched[ratio, exact] = self._search(ratio, exact)
-        return self._searched[ratio, exact]
-
-    def _search(self, ratio: float, exact: bool) -> tuple[float, NDArray[np.int64]]:
-        target = ratio * self.n * self.layers
-        low, high = 0.0, 1.0
-        for _ in range(40):  # past float32's resolution: the count can jump right over the target
-            threshold = (low + high) / 2
-            needed = (self.cumulative < np.float32(threshold)).sum(1) + 1
-            spare = np.maximum(0, self.n - needed - self.sinks - 1)
-            if close := abs(spare.sum() - target) < TOLERANCE:
-                break
-            low, high = (low, threshold) if spare.sum() < target else (threshold, high)
-        room = self.n - self.protected
-        shares = spare * target / spare.sum() if spare.any() else np.full(self.layers, target / self.layers)
-        removed = np.minimum(np.floor(shares).astype(np.int64), room)
-        if exact or not close or not spare.any() or shares.max() > room:
-            for _ in range(min(int(target), room * self.layers) - removed.sum()):
-                removed[np.argmax(np.where(removed < room, shares - removed, -np.inf))] += 1
-        return threshold, removed
-
-
-@register
-class PrefixKV(Rolling):
-    name = "prefixkv"
-    title = "PrefixKV"
-    paper = "https://arxiv.org/abs/2412.03409"
-    summary = "Searches a budget per layer, so that every layer keeps the same share of its attention."
-
-    sinks: int = sinks_option()
-    profile: tuple[float, ...] | None = option(None, "A budget file, in place of the search and the ratio")
-    exact_budget: bool = option(False, "Remove the whole share; the authors round each layer's count down")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.profile is not None:
-            check_budgets(self.profile, "profile")
-
-    @property
-    def follows_ratio(self) -> bool:
-        return self.profile is None
-
-    def check(self, geometry: Geometry, n: int, limit: int, rotary: bool) -> None:
-        if self.profile and len(self.profile) != geometry.layers:
-            raise RequestError(f"The budget file is for {len(self.profile)} layers; this model has {geometry.layers}.")
+@dataclass(frozen=True)
+class LayerImportance(Scorer):
+    reads_received = True
 
     def score(self, layer: Layer) -> Tensor:
         return layer.received.mean(0)
 
-    def rank(self, scores: Tensor) -> Ranking:
-        return Importance(scores, self.sinks, newest=1)
+
+@dataclass(frozen=True)
+class ThresholdSearch(Allocator):
+    exact: bool = False  # remove the whole share; the authors round each layer's count down
 
     def counts(self, ranking: Ranking, budget: Budget) -> Tensor:
-        assert isinstance(ranking, Importance)
-        if self.profile:
-            removed = [min(round(ratio * ranking.n), ranking.n - ranking.protected) for ratio in self.profile]
-        else:
-            removed = ranking.search(budget.share_removed(ranking.n), self.exact_budget)[1].tolist()
-        return (ranking.n - torch.tensor(removed))[:, None].expand(-1, ranking.heads)
+        return _keeping(ranking, _search(ranking, budget.share_removed(ranking.n), self.exact)[1].tolist())
 
-    def limits(self, counts: list[int], ranking: Ranking, budget: Budget, seen: int) -> list[int]:
-        n = ranking.n
+    def plot(self, ranking: Ranking) -> dict[str, Any] | None:
+        return _curves(ranking) | {"thresholds": [_search(ranking, percent / 100, False)[0] for percent in range(100)]}
+
+
+@dataclass(frozen=True)
+class Profile(Allocator):
+    """Budgets that were searched beforehand."""
+
+    ratios: tuple[float, ...]  # the share that each layer removes
+
+    def check(self, spec: ModelSpec, n: int, limit: int) -> None:
+        if len(self.ratios) != len(spec.layers):
+            raise RequestError(f"The budget file is for {len(self.ratios)} layers; this model has {len(spec.layers)}.")
+
+    def counts(self, ranking: Ranking, budget: Budget) -> Tensor:
+        most = ranking.n - ranking.protected
+        return _keeping(ranking, [min(round(self.ratios[layer] * ranking.n), most) for layer in ranking.layers])
+
+    def plot(self, ranking: Ranking) -> dict[str, Any] | None:
+        return _curves(ranking) | {"thresholds": None}
+
+
+@dataclass(frozen=True)
+class PrefixKVPolicy(Policy):
+    """Each layer goes on at the ratio that it had in the context, or at the `profile`'s."""
+
+    profile: tuple[float, ...] | None = None
+
+    def limits(self, quota: Quota, visible: int) -> list[int]:
+        n, counts, budget = quota.n, quota.counts, quota.budget
         if self.profile:
-            limits = [math.ceil(seen * (1 - ratio)) for ratio in self.profile]
+            limits = [math.ceil(visible * (1 - self.profile[layer])) for layer in quota.layers]
         elif budget.entries is not None:
             limits = counts if budget.entries < n else [budget.entries] * len(counts)
-        elif sum(counts) == n * len(counts) or max(counts) == ranking.protected:
+        elif sum(counts) == n * len(counts) or max(counts) == quota.protected:
             # The context was too short to tell the layers apart: its ratios would not be the one asked for.
-            limits = [budget.per_head(seen)] * len(counts)
+            limits = [budget.per_head(visible)] * len(counts)
         else:
-            limits = [math.ceil(seen * (1 - (n - count) / n)) for count in counts]
-        return [min(seen, max(limit, self.sinks + 1)) for limit in limits]
+            limits = [math.ceil(visible * (1 - (n - count) / n)) for count in counts]
+        return [min(visible, max(limit, self.sinks + 1)) for limit in limits]
 
     def anchors(self, keep: Tensor) -> list[int]:
         anchors = []
@@ -120,11 +84,33 @@ class PrefixKV(Rolling):
             anchors.append(kept[index] if index < len(kept) else self.sinks)
         return anchors
 
-    def plot(self, ranking: Ranking) -> dict[str, Any] | None:
-        assert isinstance(ranking, Importance)
-        tokens = np.unique(np.linspace(1, ranking.n, CURVE_POINTS).round().astype(int))
-        return {
-            "tokens": tokens.tolist(),
-            "cumulative": ranking.cumulative[:, tokens - 1].astype(float).round(4).tolist(),
-            "thresholds": None if self.profile else [ranking.search(p / 100, False)[0] for p in range(100)],
-        }
+
+def _keeping(ranking: Ranking, removed: list[int]) -> Tensor:
+    return (ranking.n - torch.tensor(removed))[:, None].expand(-1, ranking.heads)
+
+
+def _search(ranking: Ranking, ratio: float, exact: bool) -> tuple[float, NDArray[np.int64]]:
+    """The common threshold of cumulative importance, and the entries that each layer removes."""
+    n, layers = ranking.n, len(ranking.layers)
+    target = ratio * n * layers
+    low, high = 0.0, 1.0
+    for _ in range(40):  # past float32's resolution: the count can jump right over the target
+        threshold = (low + high) / 2
+        needed = torch.searchsorted(ranking.cumulative, torch.full((layers, 1), threshold)).numpy()[:, 0] + 1
+        spare = np.maximum(0, n - needed - ranking.sinks - 1)
+        if close := abs(spare.sum() - target) < TOLERANCE:
+            break
+        low, high = (low, threshold) if spare.sum() < target else (threshold, high)
+    room = n - ranking.protected
+    shares = spare * target / spare.sum() if spare.any() else np.full(layers, target / layers)
+    removed = np.minimum(np.floor(shares).astype(np.int64), room)
+    if exact or not close or not spare.any() or shares.max() > room:
+        for _ in range(min(int(target), room * layers) - removed.sum()):
+            removed[np.argmax(np.where(removed < room, shares - removed, -np.inf))] += 1
+    return threshold, removed
+
+
+def _curves(ranking: Ranking) -> dict[str, Any]:
+    tokens = np.unique(np.linspace(1, ranking.n, CURVE_POINTS).round().astype(int))
+    cumulative = ranking.cumulative.numpy()[:, tokens - 1]
+    return {"tokens": tokens.tolist(), "cumulative": cumulative.astype(float).round(4).tolist()}

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from kvdemo.models.hub import Notify
 from kvdemo.models.model import Model
-from kvdemo.report import Report
+from kvdemo.schema.report import Report
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.sessions.stream import Stream
 from kvdemo.server.tasks.ladder import Rung

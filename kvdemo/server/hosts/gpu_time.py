@@ -2,9 +2,10 @@
 
 import math
 
+from kvdemo.eval import lane_timing, sweep
 from kvdemo.models.model import Model
 from kvdemo.server.tasks.task import Task
-from kvdemo.studies import alone, sweep
+from kvdemo.strategies.recipe import extra_passes
 
 MOST_SECONDS = 120
 # Guesses at an eager GPU's pace, on the slow side.
@@ -19,18 +20,18 @@ EXAMPLE_LADDER_SECONDS = 60
 
 def task_seconds(model: Model, task: Task) -> int:
     """Without the ladder."""
-    request, length = task.job.request, task.job.prompt.length
-    lanes, steps = len(request.lanes), request.steps
-    tokens = length * (1 + sum(strategy.passes() for strategy in {lane.build() for lane in request.lanes}))
+    plan, length = task.plan, task.plan.prompt.length
+    lanes, steps = len(plan.lanes), plan.decoding.steps
+    tokens = length * (1 + extra_passes(plan.recipes))
     if task.study:
         rounds = tokens // length
         tokens += rounds * sum(map(len, task.study.queries))
         lanes, steps = len(task.study.queries), rounds
     elif task.kind == "sweep":  # each point is scored on the full cache's answer, and then writes its own
-        lanes = 2 * math.ceil(len(sweep.sweep_lanes(request.lanes)) * 1.25) + 2
+        lanes = 2 * math.ceil(len(sweep.sweep_lanes([own.lane for own in plan.lanes])) * 1.25) + 2
     elif task.kind == "alone":
-        tokens, lanes, steps = tokens + length * lanes, 2 * lanes, min(steps, alone.STEPS)
-    reading = model.geometry.layers * tokens * (1 + length / 8000) * LAYER_TOKEN_SECONDS
+        tokens, lanes, steps = tokens + length * lanes, 2 * lanes, min(steps, lane_timing.STEPS)
+    reading = len(model.spec.layers) * tokens * (1 + length / 8000) * LAYER_TOKEN_SECONDS
     return math.ceil(START_SECONDS + reading + _decoding_seconds(model, lanes, steps))
 
 
@@ -38,13 +39,13 @@ def ladder_allowances(model: Model, task: Task) -> list[int]:
     """The seconds to add for the task's ladder, from the most generous down to none."""
     if not task.ladder or not task.ladder.ratios:
         return [0]
-    request, spare = task.job.request, MOST_SECONDS - task_seconds(model, task)
+    plan, spare = task.plan, MOST_SECONDS - task_seconds(model, task)
     if task.example:
         return [min(EXAMPLE_LADDER_SECONDS, spare)]
     rungs = len(set(task.ladder.ratios) - task.ladder.answered) + 1  # one more for wherever the slider is left
-    wanted = math.ceil(rungs * (RUNG_START_SECONDS + _decoding_seconds(model, len(request.lanes), request.steps)))
+    wanted = math.ceil(rungs * (RUNG_START_SECONDS + _decoding_seconds(model, len(plan.lanes), plan.decoding.steps)))
     return sorted({min(most, wanted, spare) for most in LADDER_SECONDS}, reverse=True)
 
 
 def _decoding_seconds(model: Model, lanes: int, steps: int) -> float:
-    return model.geometry.layers * steps * (1 + lanes) * LAYER_STEP_SECONDS
+    return len(model.spec.layers) * steps * (1 + lanes) * LAYER_STEP_SECONDS

@@ -7,20 +7,21 @@ from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 
-from kvdemo.engine.batch import Batch
+from kvdemo.bench.peak_memory import return_free_memory
 from kvdemo.engine.controls import Stopped
-from kvdemo.engine.run import Run
-from kvdemo.engine.shelf import Shelf, megabytes
-from kvdemo.events import Event, Finished
+from kvdemo.engine.generation import Run
+from kvdemo.engine.scheduler import SLICE_SECONDS, Scheduler
+from kvdemo.limits import megabytes
 from kvdemo.models.hub import Notify
 from kvdemo.models.model import Model
-from kvdemo.report import Report
+from kvdemo.models.registry import ModelRegistry
+from kvdemo.schema.events import Event, Finished
+from kvdemo.schema.report import Report
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.sessions.stream import Stream
 from kvdemo.server.tasks.ladder import BackgroundControls, Rung, nearest
 from kvdemo.server.tasks.queue import TaskQueue
-from kvdemo.server.tasks.task import Results, Task
-from kvdemo.studies.peak import return_free_memory
+from kvdemo.server.tasks.task import Result, Results, Task
 
 SEATS = 8
 TIDY_SECONDS = 1.0  # by then a stopped run has let go of its caches
@@ -34,14 +35,14 @@ class LocalHost:
 
     def __init__(self) -> None:
         self.queue = TaskQueue(SEATS, megabytes("KVDEMO_RUN_MB", 6000))
-        self._shelf = Shelf()
+        self._models = ModelRegistry()
         self._thread = ThreadPoolExecutor(1, "kvdemo-engine")
-        self._batch: Batch | None = None
+        self._scheduler: Scheduler | None = None
         self._tidying: threading.Timer | None = None
         self._inboxes: dict[Run, SimpleQueue[Event | Exception]] = {}
 
     def loaded(self, name: str) -> Model | None:
-        return self._shelf.loaded(name)
+        return self._models.loaded(name)
 
     def model(self, name: str, notify: Notify) -> Model:
         """A download cannot be interrupted. So it has a thread of its own, and goes on if nobody waits any more."""
@@ -51,7 +52,7 @@ class LocalHost:
 
         def load() -> None:
             try:
-                news.put(self._shelf.get(name, lambda stage, fraction: news.put((stage, fraction))))
+                news.put(self._models.get(name, lambda stage, fraction: news.put((stage, fraction))))
             except Exception as error:
                 news.put(error)
 
@@ -66,8 +67,8 @@ class LocalHost:
         return latest
 
     def group(self, model: Model, task: Task) -> Hashable:
-        """Runs on one model share a batch. A study has the machine to itself, so that its timings are its own."""
-        return model if task.kind == "run" else object()
+        """Runs and studies on one model take turns. Timing the lanes has the machine to itself."""
+        return object() if task.kind == "alone" else model
 
     def tidy(self) -> None:
         """Give freed memory back to the system, once nothing is running."""
@@ -86,8 +87,8 @@ class LocalHost:
     def perform(self, model: Model, task: Task, stream: Stream, seat: int, session: Session) -> Results:
         if task.kind != "run":
             results = task.run_study(model, stream.controls)
-            while (result := self._thread.submit(next, results, None).result()) is not None:
-                yield result
+            while (found := self._thread.submit(_work_briefly, results).result()) is not None:
+                yield from found
             return
         run = task.open_run(model, stream.controls, session.context)
         session.context = run.context  # one that does not serve goes before the next is made
@@ -124,21 +125,30 @@ class LocalHost:
                 missing.remove(ratio)
 
     def _join(self, run: Run, inbox: SimpleQueue[Event | Exception]) -> None:
-        if self._batch is None:
-            self._batch = Batch(run.model, SEATS, patience=PATIENCE)
-            self._thread.submit(self._step, self._batch)
+        if self._scheduler is None:
+            self._scheduler = Scheduler(run.model, SEATS, patience=PATIENCE)
+            self._thread.submit(self._step, self._scheduler)
         self._inboxes[run] = inbox
-        self._batch.add(run)
+        self._scheduler.add(run)
 
-    def _step(self, batch: Batch) -> None:
+    def _step(self, scheduler: Scheduler) -> None:
         try:
-            for run, event in batch.step():
+            for run, event in scheduler.step():
                 ended = isinstance(event, Finished | Exception)
                 (self._inboxes.pop(run) if ended else self._inboxes[run]).put(event)
         except Exception as error:  # no run's own failure, so nobody may be left waiting
             while self._inboxes:
                 self._inboxes.popitem()[1].put(error)
         if self._inboxes:
-            self._thread.submit(self._step, batch)
+            self._thread.submit(self._step, scheduler)
         else:
-            self._batch = None
+            self._scheduler = None
+
+
+def _work_briefly(study: Iterator[Result | None]) -> list[Result] | None:
+    """Go on until the study has a result or has had its slice of time. None once it has ended."""
+    deadline = time.perf_counter() + SLICE_SECONDS
+    for result in study:
+        if result is not None or time.perf_counter() > deadline:
+            return [] if result is None else [result]
+    return None

@@ -11,14 +11,15 @@ from typing import cast
 import gradio as gr
 import spaces
 
-from kvdemo.engine.batch import stream_run
 from kvdemo.engine.controls import Controls, Stopped
-from kvdemo.engine.shelf import megabytes
+from kvdemo.engine.scheduler import stream_run
 from kvdemo.errors import KVDemoError, RequestError, explain
-from kvdemo.events import Finished
+from kvdemo.limits import megabytes
 from kvdemo.models.hub import Notify
-from kvdemo.models.model import Model, load_model
-from kvdemo.report import Report
+from kvdemo.models.load import load_model
+from kvdemo.models.model import Model
+from kvdemo.schema.events import Finished
+from kvdemo.schema.report import Report
 from kvdemo.server.hosts.gpu_time import MOST_SECONDS, ladder_allowances, task_seconds
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.sessions.stream import Stream
@@ -100,7 +101,7 @@ class ZeroGPUHost:
 def _in_worker(model: Model, task: Task, controls: Controls, ladder_seconds: int) -> Iterator[Result]:
     """The task, and then as many rungs of its ladder as fit into `ladder_seconds`."""
     if task.kind != "run":
-        yield from task.run_study(model, controls)
+        yield from filter(None, task.run_study(model, controls))
         return
     run = task.open_run(model, controls)
     for event in stream_run(run):

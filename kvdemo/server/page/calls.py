@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from kvdemo.engine.prompt import encode
+from kvdemo.eval.cache_size import scale_lane
 from kvdemo.limits import MAX_TOKENS
+from kvdemo.models.prompt import encode
 from kvdemo.server.page import validation
 from kvdemo.server.page.messages import pack
 from kvdemo.server.page.saved_reports import judge
@@ -13,7 +14,6 @@ from kvdemo.server.page.snippet import snippet
 from kvdemo.server.page.uploads import read_upload
 from kvdemo.server.service import Service, worded
 from kvdemo.server.sessions.stream import Stream
-from kvdemo.studies.calculator import scale_lane
 
 
 class Calls:
@@ -68,8 +68,5 @@ class Calls:
         return {"context": len(prompt.context), "question": len(prompt.question), "new": request.steps, "limit": limit}
 
     def _scale(self, lanes: list[Any], shape: list[int], tokens: Any, batch: Any) -> list[dict[str, int]]:
-        layers, kv_heads, head_dim = shape
-        scaled = [
-            scale_lane(lane, (layers, kv_heads, head_dim), tokens, batch) for lane in validation.parse_lanes(lanes)
-        ]
+        scaled = [scale_lane(lane, shape, tokens, batch) for lane in validation.parse_lanes(lanes)]
         return [{"lane_bytes": one.lane_bytes, "full_bytes": one.full_bytes} for one in scaled]

@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvdemo import fields
-from kvdemo.engine.prompt import Job
-from kvdemo.events import Finished, LaneStart, Progress, Started, Step, Token
-from kvdemo.files.picture import data_uri
-from kvdemo.judging.verdict import verdict
+from kvdemo.engine.plan import Plan
+from kvdemo.eval import deep_thinking
+from kvdemo.eval.lane_timing import Alone
+from kvdemo.eval.sweep import Point, Sweep, describe
+from kvdemo.eval.verdict.verdict import verdict
+from kvdemo.io.image import data_uri
 from kvdemo.models.model import Model
 from kvdemo.models.text_stream import label, pieces
-from kvdemo.report import Report
-from kvdemo.request import Lane
+from kvdemo.schema.events import Finished, LaneStart, Progress, Started, Step, Token
+from kvdemo.schema.lane import Lane
+from kvdemo.schema.report import Report
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks.ladder import Rung
 from kvdemo.server.tasks.task import Result, Task
-from kvdemo.studies import thinking
-from kvdemo.studies.alone import Alone
-from kvdemo.studies.sweep import Point, Sweep, describe
+from kvdemo.validation import plain
 
 Message = dict[str, Any]
 
@@ -37,7 +37,7 @@ def pack(array: NDArray[Any]) -> str:
 
 def lane_facts(lane: Lane) -> Message:
     """What the page must know of a lane, so that it need not know the strategies' rules."""
-    return {"title": lane.title, "movable": lane.movable, "bits": lane.build().storage_bits}
+    return {"title": lane.title, "movable": lane.movable, "bits": lane.bits}
 
 
 class Encoder:
@@ -45,56 +45,57 @@ class Encoder:
 
     def __init__(self, model: Model, task: Task, session: Session) -> None:
         self._model, self._task, self._session = model, task, session
-        self._thoughts: list[thinking.Thought] = []
+        self._thoughts: list[deep_thinking.Thought] = []
 
     def __call__(self, result: Result) -> Iterator[Message]:
-        job, ladder = self._task.job, self._task.ladder
+        plan, ladder = self._task.plan, self._task.ladder
         match result:
             case Started():
                 yield self._prompt()
                 if ladder:
                     yield {"type": "ladder", "ratios": ladder.ratios, "note": ladder.note}
-                yield self._event(result, job)
+                yield self._event(result, plan)
             case Step() | Finished():
-                yield self._event(result, job)
+                yield self._event(result, plan)
             case Rung():
                 messages = [
-                    self._event(event, result.job) for event in result.events if not isinstance(event, Progress)
+                    self._event(event, result.plan) for event in result.events if not isinstance(event, Progress)
                 ]
                 yield {"type": "rung", "columns": result.lanes, "messages": messages}
             case Sweep():
                 points = {"full": _point(result.full), "points": list(map(_point, result.points))}
-                yield {"type": "sweep", **fields.plain(result), **points}
+                yield {"type": "sweep", **plain(result), **points}
             case Alone():
-                yield {"type": "alone", **fields.plain(result), "name": describe(job.request.lanes[result.lane])}
-            case thinking.Thought():
+                yield {"type": "alone", **plain(result), "name": describe(plan.lanes[result.lane].lane)}
+            case deep_thinking.Thought():
                 self._thoughts.append(result)
-                summary = thinking.verdict(self._thoughts, len(result.logprobs))
-                yield {"type": "thought", **fields.plain(result), "logprobs": None, "verdict": summary}
+                summary = deep_thinking.verdict(self._thoughts, len(result.logprobs))
+                yield {"type": "thought", **plain(result), "logprobs": None, "verdict": summary}
 
     def _prompt(self) -> Message:
-        job, tokenizer = self._task.job, self._model.tokenizer
-        ids, picture = job.prompt.context + job.prompt.question, job.prompt.picture
+        plan, tokenizer = self._task.plan, self._model.tokenizer
+        ids, picture = plan.prompt.context + plan.prompt.question, plan.prompt.picture
         labels, shares = {token: label(tokenizer, token) for token in set(ids)}, pieces(tokenizer, ids)
         return {
             "type": "prompt",
-            "request": job.request.to_dict(),
-            "layers": self._model.geometry.layers,
-            "heads": self._model.geometry.kv_heads,
-            "context_ids": job.prompt.context,
-            "question_ids": job.prompt.question,
+            "request": plan.request.to_dict(),
+            "layers": len(self._model.spec.layers),
+            "heads": self._model.spec.kv_heads,
+            "windows": [layer.window for layer in self._model.spec.layers],
+            "context_ids": plan.prompt.context,
+            "question_ids": plan.prompt.question,
             "pieces": shares,
             "labels": {at: labels[token] for at, token in enumerate(ids) if labels[token] != shares[at]},
             "picture": picture and {"uri": data_uri(picture.seen), "positions": picture.positions},
         }
 
-    def _event(self, event: Started | Step | Finished, job: Job) -> Message:
+    def _event(self, event: Started | Step | Finished, plan: Plan) -> Message:
         match event:
             case Started():
                 run = uuid.uuid4().hex
                 self._attention = self._session.log_attention(run)
-                lanes = list(map(_lane, job.request.lanes, event.lanes))
-                return {"type": "start", "id": run, "end": job.end, "lanes": lanes}
+                lanes = list(map(_lane, [own.lane for own in plan.lanes], event.lanes))
+                return {"type": "start", "id": run, "end": plan.end, "lanes": lanes}
             case Step():
                 self._attention.add(event)
                 return {"type": "step", "ratio": event.new_ratio, "tokens": list(map(self._token, event.tokens))}
@@ -119,7 +120,7 @@ class Encoder:
 def _lane(spec: Lane, lane: LaneStart) -> Message:
     preview = lane.preview
     return {
-        "spec": fields.plain(spec),
+        "spec": plain(spec),
         **lane_facts(spec),
         "size": lane.size,
         "kept": pack(np.packbits(lane.kept)),
@@ -135,11 +136,11 @@ def _finished(report: Report) -> Message:
         del lane["kept"], lane["final_kept"]
     return {
         "type": "finished",
-        "results": {name: whole[name] for name in ("timing", "lanes", "context_bytes", "full_cache_bytes")},
+        "results": {name: whole[name] for name in ("timing", "lanes", "context_bytes", "full_cache_bytes", "windows")},
         "ratio_changes": whole["request"]["ratio_changes"],
-        "verdict": fields.plain(verdict(report)),
+        "verdict": plain(verdict(report)),
     }
 
 
 def _point(point: Point) -> Message:
-    return {**fields.plain(point), "name": describe(point.lane)}
+    return {**plain(point), "name": describe(point.lane)}

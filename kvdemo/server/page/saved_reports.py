@@ -5,19 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from kvdemo import fields
 from kvdemo.errors import RequestError
-from kvdemo.judging.verdict import verdict
-from kvdemo.report import Positions, Report, to_positions
+from kvdemo.eval.verdict.verdict import verdict
+from kvdemo.schema.report import Positions, Report, to_positions
 from kvdemo.server.page.messages import Message, lane_facts
-from kvdemo.server.page.validation import refuse_paths
+from kvdemo.validation import plain
 
 MOST_ENTRIES = 2**26  # in all the masks of one report, which take eight bytes each as lists
 
 
 def judge(report: dict[str, Any], layers: int, heads: int) -> Message:
     """The checked request, the verdict, and each lane's facts and sizes."""
-    refuse_paths(report)
     try:
         context = len(report["context_ids"])
         prompt = context + len(report["question_ids"])
@@ -35,7 +33,7 @@ def judge(report: dict[str, Any], layers: int, heads: int) -> Message:
     checked = Report.from_dict(report | {"lanes": lanes})
     return {
         "request": checked.request.to_dict(),
-        "verdict": fields.plain(verdict(checked)),
+        "verdict": plain(verdict(checked)),
         "lanes": [
             {**lane_facts(spec), "size": lane.size, "held_bytes": lane.held_bytes}
             for spec, lane in zip(checked.request.lanes, checked.lanes, strict=True)

@@ -4,8 +4,8 @@ import dataclasses
 import re
 from typing import Any
 
-from kvdemo import fields
-from kvdemo.request import Request
+from kvdemo.schema.request import Request
+from kvdemo.validation import plain
 
 WIDTH = 100
 
@@ -27,7 +27,7 @@ def _changed(record: Any) -> dict[str, Any]:
     """The fields that differ from their defaults."""
     values = {field: getattr(record, field.name) for field in dataclasses.fields(record)}
     return {
-        field.name: fields.plain(value)
+        field.name: plain(value)
         for field, value in values.items()
         if value != field.default and (value not in ([], {}) or field.default is None)
     }

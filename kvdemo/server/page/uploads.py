@@ -5,18 +5,18 @@ import binascii
 from collections.abc import Callable
 from typing import Any
 
-from kvdemo import fields
 from kvdemo.errors import RequestError
-from kvdemo.files.budgets import average, parse_samples
-from kvdemo.files.document import read_document
-from kvdemo.files.jsonfile import parse_json
-from kvdemo.files.picture import data_uri, parse_picture
-from kvdemo.files.text import check_size, decode_with_warnings
-from kvdemo.report import Report
-from kvdemo.request import request_part
-from kvdemo.server.page.validation import parse_request, refuse_paths
-from kvdemo.studies.calculator import shape_of
-from kvdemo.studies.thinking import parse_examples
+from kvdemo.eval.cache_size import shape_of
+from kvdemo.eval.deep_thinking import parse_examples
+from kvdemo.io.budgets import average, parse_samples
+from kvdemo.io.document import read_document
+from kvdemo.io.image import data_uri, parse_picture
+from kvdemo.io.json import parse_json
+from kvdemo.io.text import check_size, decode_with_warnings
+from kvdemo.schema.report import Report
+from kvdemo.schema.request import request_part
+from kvdemo.server.page.validation import parse_request
+from kvdemo.validation import convert, plain
 
 PICTURE_EDGE = 1024  # twice what any supported model reads, and small enough to go into every request
 
@@ -30,7 +30,6 @@ def _picture(data: bytes, name: str) -> str:
 def _saved(text: str, name: str) -> dict[str, Any]:
     """A report, or a request on its own."""
     saved = parse_json(text, name)
-    refuse_paths(saved)
     if request_part(saved) is saved:
         return {"request": parse_request(saved).to_dict() | {"model": saved.get("model")}}  # None: the page's choice
     return Report.from_dict(saved).to_dict()
@@ -39,8 +38,8 @@ def _saved(text: str, name: str) -> dict[str, Any]:
 DATA_READERS: dict[str, Callable[[str, str], Any]] = {
     "saved": _saved,
     "budgets": lambda text, name: average(parse_samples(text, name)),
-    "examples": lambda text, name: fields.plain(parse_examples(text, name)),
-    "config": lambda text, name: shape_of(fields.convert(parse_json(text, name), dict, name)),
+    "examples": lambda text, name: plain(parse_examples(text, name)),
+    "config": lambda text, name: shape_of(convert(parse_json(text, name), dict, name)),
 }
 
 

@@ -4,45 +4,32 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvdemo import fields
 from kvdemo.errors import KVDemoError, RequestError, unknown
-from kvdemo.files.jsonfile import parse_json
-from kvdemo.files.picture import is_inline
-from kvdemo.models.families import VISION_FAMILIES
+from kvdemo.io.image import is_inline
+from kvdemo.io.json import parse_json
 from kvdemo.models.hub import read_config
 from kvdemo.models.model import Model
-from kvdemo.request import Lane, Request, naming_lane, request_part
-from kvdemo.strategies import available
+from kvdemo.models.native.families import VISION_FAMILIES
+from kvdemo.schema.lane import Lane, read_lane
+from kvdemo.schema.request import Request, request_part
 
 
-def _lanes(data: Any) -> list[Any]:
-    lanes = data.get("lanes") if isinstance(data, Mapping) else None
-    return lanes if isinstance(lanes, list) else []
-
-
-def refuse_paths(data: Any) -> None:
-    """Call it before parsing a request or a report: parsing opens the files that a request names."""
-    for lane in _lanes(request_part(data)):
-        options = lane.get("options") if isinstance(lane, Mapping) else None
-        if isinstance(options, Mapping) and isinstance(options.get("profile"), str):
-            raise RequestError("profile cannot name a file on the server. Upload the budget file, or give its numbers.")
+def refuse_paths(lanes: list[Lane]) -> list[Lane]:
+    """The engine would refuse them too, but only once the model is loaded."""
+    if any(lane.strategy == "prefixkv" and isinstance(lane.options.get("profile"), str) for lane in lanes):
+        raise RequestError("profile cannot name a file on the server. Upload the budget file, or give its numbers.")
+    return lanes
 
 
 def parse_lanes(lanes: list[Any]) -> list[Lane]:
-    """A refusal names the lane by the title that the page gives it."""
-    refuse_paths({"lanes": lanes})
-    parsed = []
-    for index, lane in enumerate(lanes):
-        strategy = available().get(str(lane.get("strategy"))) if isinstance(lane, Mapping) else None
-        with naming_lane(index, strategy and strategy.title):
-            parsed.append(fields.build(Lane, lane, "lane"))
-    return parsed
+    return refuse_paths([read_lane(lane, index) for index, lane in enumerate(lanes)])
 
 
 def parse_request(data: Any) -> Request:
     """For requests that are shown and not run, so that any model may be named."""
-    data = request_part(data)
-    return Request.from_dict({**data, "lanes": parse_lanes(lanes)} if (lanes := _lanes(data)) else data)
+    request = Request.from_dict(data)
+    refuse_paths(request.lanes)
+    return request
 
 
 def admit(data: Any, models: Sequence[str]) -> Request:

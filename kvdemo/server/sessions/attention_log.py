@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvdemo.engine.watch import decode_attention, encode_attention
-from kvdemo.events import Step
+from kvdemo.engine.trace import decode_attention, encode_attention
+from kvdemo.schema.events import Step
 
 
 class AttentionLog:

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 
-from kvdemo.engine.context import Context
+from kvdemo.engine.analysis import Context
 from kvdemo.errors import unknown
 from kvdemo.server.sessions.attention_log import AttentionLog
 from kvdemo.server.sessions.stream import Stream

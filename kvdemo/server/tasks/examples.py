@@ -10,7 +10,7 @@ from importlib import resources
 from typing import Any
 
 from kvdemo.errors import RequestError
-from kvdemo.request import Request
+from kvdemo.schema.request import Request
 from kvdemo.server.sessions.attention_log import AttentionLog
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.sessions.stream import Stream

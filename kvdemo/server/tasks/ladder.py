@@ -3,29 +3,28 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from kvdemo.engine.api import final_report
-from kvdemo.engine.batch import stream_run
-from kvdemo.engine.context import Context
+from kvdemo.api import final_report
+from kvdemo.engine.analysis import Context
 from kvdemo.engine.controls import Controls, Stopped
-from kvdemo.engine.prompt import Job
-from kvdemo.engine.run import Run
-from kvdemo.engine.watch import DETAIL_BYTES, Watcher
-from kvdemo.events import Event
+from kvdemo.engine.generation import Run
+from kvdemo.engine.plan import Plan
+from kvdemo.engine.scheduler import stream_run
+from kvdemo.engine.trace import DETAIL_BYTES, Tracer
 from kvdemo.models.model import Model
-from kvdemo.report import Report
-from kvdemo.strategies import Refitting
+from kvdemo.schema.events import Event
+from kvdemo.schema.report import Report
 
 # From coarse to fine, so that a ladder which is cut short still spans the slider.
 RATIOS = (0.95, 0.5, 0.75, 0.9, 0.3, 0.8, 0.6, 0.1, 0.85, 0.7, 0.4, 0.2, 0.98)
 MOST_CELLS = 2**27  # lanes × new tokens × positions: the bytes of attention that a browser is sent
-MOST_REFITTED = 640  # entries per head; a refit's time grows with their square and more
+MOST_REFITTED = 640  # entries per head; a refit's time grows with them and with the context
 
 
 @dataclass(frozen=True)
 class Rung:
     """One whole run at one ratio. It pickles."""
 
-    job: Job
+    plan: Plan
     lanes: list[int]  # for each of its lanes, that lane's index in the visitor's request
     events: list[Event]
 
@@ -42,38 +41,37 @@ class BackgroundControls(Controls):
         return self._gives_way()
 
 
-def attention_cells(job: Job) -> int:
-    return len(job.request.lanes) * job.request.steps * job.end
+def attention_cells(plan: Plan) -> int:
+    return len(plan.lanes) * plan.decoding.steps * plan.end
 
 
 @dataclass(frozen=True)
 class Ladder:
-    job: Job
+    plan: Plan
     answered: frozenset[float]  # ratios that the page already has
 
     def lanes_at(self, ratio: float) -> list[int]:
         """The lanes that a rung runs. One that refits sits out where that would take long."""
-        quick = len(self.job.prompt.context) * (1 - ratio) <= MOST_REFITTED
-        lanes = self.job.request.lanes
-        return [index for index, lane in enumerate(lanes) if quick or not isinstance(lane.build(), Refitting)]
+        quick = len(self.plan.prompt.context) * (1 - ratio) <= MOST_REFITTED
+        return [index for index, recipe in enumerate(self.plan.recipes) if quick or not recipe.refits]
 
     @property
     def ratios(self) -> list[float]:
-        return list(filter(self._moves_a_lane, RATIOS))[: MOST_CELLS // attention_cells(self.job)]
+        return list(filter(self._moves_a_lane, RATIOS))[: MOST_CELLS // attention_cells(self.plan)]
 
     def _moves_a_lane(self, ratio: float) -> bool:
-        return any(self.job.request.lanes[index].movable for index in self.lanes_at(ratio))
+        return any(self.plan.lanes[index].movable for index in self.lanes_at(ratio))
 
     @property
     def note(self) -> str:
         """Why it has fewer rungs than usual, if it has."""
-        lanes = self.job.request.lanes
+        lanes = self.plan.lanes
         absent = {lane.title for index, lane in enumerate(lanes) if index not in self.lanes_at(min(RATIOS))}
         notes = [
             f"{title} answers at fewer ratios: it refits for each, which is slow on a text this long."
             for title in sorted(absent)
         ]
-        if MOST_CELLS // attention_cells(self.job) < len(RATIOS):
+        if MOST_CELLS // attention_cells(self.plan) < len(RATIOS):
             notes.append("Answers this long are made at fewer ratios, to keep the page light.")
         return " ".join(notes)
 
@@ -87,13 +85,13 @@ class Ladder:
 
     def answer(self, model: Model, context: Context, ratio: float, controls: BackgroundControls) -> Rung:
         """Run one rung on the visible run's prefill. It raises Stopped if it has to give way."""
-        request, indices = self.job.request.at_ratio(ratio), self.lanes_at(ratio)
-        job = Job(request.replace(lanes=[request.lanes[index] for index in indices]), self.job.prompt)
-        watcher = Watcher(model.geometry, job, previews=False, detail_bytes=DETAIL_BYTES // len(RATIOS))
-        events = list(stream_run(Run(model, job, controls, watcher, context)))
+        moved, indices = self.plan.at_ratio(ratio), self.lanes_at(ratio)
+        plan = moved.vary(lanes=[moved.lanes[index].lane for index in indices])
+        tracer = Tracer(model.spec, plan, previews=False, detail_bytes=DETAIL_BYTES // len(RATIOS))
+        events = list(stream_run(Run(model, plan, controls, tracer, context)))
         if _was_stopped(final_report(events)):
             raise Stopped("The rung gave way.")
-        return Rung(job, indices, events)
+        return Rung(plan, indices, events)
 
 
 def _was_stopped(report: Report) -> bool:

@@ -42,7 +42,7 @@ class TaskQueue:
         """
         if room > self._memory:
             raise RequestError(
-                f"The request needs {room / 1e6:,.0f} MB of cache, and this server allows {self._memory / 1e6:,.0f}. "
+                f"The request needs {room / 1e6:,.0f} MB of memory, and this server allows {self._memory / 1e6:,.0f}. "
                 "Shorten the context, or use fewer lanes or a smaller model."
             )
         ticket = _Ticket(group, room)

@@ -4,20 +4,20 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from kvdemo.engine.context import Context
+from kvdemo.engine.analysis import Context
 from kvdemo.engine.controls import Controls
-from kvdemo.engine.footprint import run_room
-from kvdemo.engine.prompt import Job
-from kvdemo.engine.run import Run
-from kvdemo.engine.watch import Watcher
-from kvdemo.events import Event
+from kvdemo.engine.generation import Run
+from kvdemo.engine.memory import cache_bytes, peak_bytes, working_bytes
+from kvdemo.engine.plan import Plan
+from kvdemo.engine.trace import Tracer
+from kvdemo.eval import deep_thinking, lane_timing, sweep
 from kvdemo.models.model import Model
+from kvdemo.schema.events import Event
 from kvdemo.server.tasks.ladder import Ladder, Rung
-from kvdemo.studies import alone, sweep, thinking
 
 Kind = Literal["run", "sweep", "alone", "think"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-Result = Event | Rung | sweep.Sweep | alone.Alone | thinking.Thought
+Result = Event | Rung | sweep.Sweep | lane_timing.Alone | deep_thinking.Thought
 Results = Generator[Result, None, None]
 
 
@@ -26,24 +26,27 @@ class Task:
     """Checked against its model. It pickles."""
 
     kind: Kind
-    job: Job
+    plan: Plan
     drawn: bool = False  # a page draws it, and so needs its masks and attention
     ladder: Ladder | None = None
-    study: thinking.Study | None = None
+    study: deep_thinking.Study | None = None
     example: bool = False  # the server's own, and no visitor's
 
     def open_run(self, model: Model, controls: Controls, context: Context | None = None) -> Run:
-        return Run(model, self.job, controls, Watcher(model.geometry, self.job) if self.drawn else None, context)
+        return Run(model, self.plan, controls, Tracer(model.spec, self.plan) if self.drawn else None, context)
 
-    def run_study(self, model: Model, controls: Controls) -> Iterator[Result]:
-        """Any kind but a run."""
+    def run_study(self, model: Model, controls: Controls) -> Iterator[Result | None]:
+        """Any kind but a run. It yields None wherever it can pause."""
         if self.study:
-            return thinking.think(model, self.study, controls)
-        return (sweep.sweep if self.kind == "sweep" else alone.time_alone)(model, self.job, controls)
+            return deep_thinking.think(model, self.study, controls)
+        return (sweep.sweep if self.kind == "sweep" else lane_timing.time_alone)(model, self.plan, controls)
 
-    def room(self, model: Model) -> int:
-        """Bytes of keys and values with nothing pruned, and the working copies of strategies that reread."""
-        cache = model.geometry.cache_bytes(self.job.end, model.decoder.dtype)
-        rereading = len({strategy for lane in self.job.request.lanes if (strategy := lane.build()).passes()})
-        lanes = cache * (sweep.LANES_AT_ONCE + 1) if self.kind == "sweep" else run_room(model, self.job)
-        return lanes + 4 * rereading * cache
+    def peak_bytes(self, model: Model) -> int:
+        """The most memory that it can take, working memory included."""
+        plan = self.plan
+        if self.kind == "sweep":
+            lanes = sweep.sweep_lanes([own.lane for own in plan.lanes])
+            analysed = plan.vary(lanes=[own.lane for own in plan.lanes if not own.is_full])
+            at_once = plan.vary(lanes=lanes[: sweep.LANES_AT_ONCE], drift=True)
+            return cache_bytes(model, at_once) + max(working_bytes(model, own) for own in (analysed, at_once))
+        return peak_bytes(model, plan)

@@ -1,0 +1,116 @@
+"""Attention of new tokens over a cache, in torch. A GPU captures this; a CPU leaves most of it to fused.py."""
+
+import torch
+from torch import Tensor
+
+from kvdemo.attention.buffers import Buffers
+from kvdemo.attention.logits import attention_logits
+from kvdemo.attention.mask import Visibility
+from kvdemo.cache.group import CacheGroup
+from kvdemo.cache.shared_prefix import PrefixGroup
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, out: Tensor) -> Tensor:
+    """Queries [head, group, T, d] over keys and values [head, C, d], under a mask [head, T, C].
+
+    It writes `out` [head, group × T, d], and returns the weights [head, group, T, C].
+    """
+    logits = attention_logits(queries.flatten(1, 2), keys.mT, scale).unflatten(1, queries.shape[1:3])
+    weights = logits.add_(mask[:, None]).softmax(-1)
+    torch.bmm(weights.flatten(1, 2).to(values.dtype), values, out=out)
+    return weights
+
+
+def attend_shared(
+    queries: Tensor,
+    prefix: tuple[Tensor, Tensor],
+    tails: tuple[Tensor, Tensor],
+    mask: Tensor,
+    scale: float,
+    out: Tensor,
+) -> Tensor:
+    """As `attend`, with a leading axis of rows on all but the mask and the `prefix` that the rows share.
+
+    Both the prefix and the `tails` that follow it are keys and values.
+    """
+    (rows, heads), by_head = queries.shape[:2], queries.transpose(0, 1).flatten(1, 3)
+    shared = attention_logits(by_head, prefix[0].mT, scale).unflatten(1, (rows, -1)).transpose(0, 1)
+    own = attention_logits(queries.flatten(0, 1).flatten(1, 2), tails[0].flatten(0, 1).mT, scale)
+    logits = torch.cat([shared, own.unflatten(0, (rows, heads))], 3).unflatten(2, queries.shape[2:4])
+    weights = torch.softmax(logits.add_(mask[:, None]), -1, out=logits)
+    shared, own = weights.flatten(2, 3).to(out.dtype).split([shared.shape[3], own.shape[2]], 3)
+    from_prefix = torch.bmm(shared.transpose(0, 1).flatten(1, 2), prefix[1]).unflatten(1, (rows, -1))
+    torch.add(own @ tails[1], from_prefix.transpose(0, 1), out=out)
+    return weights
+
+
+class CompressedAttention:
+    """Ties one group of a compressed cache to a pass's buffers. With `record`, the cache keeps its attention."""
+
+    def __init__(self, cache: CacheGroup, buffers: Buffers, record: bool) -> None:
+        self.cache, self.buffers = cache, buffers
+        self.record = record or cache.total is not None
+        self._visibility = Visibility(cache.layers.spec, buffers.out.device)
+        self._queries, self._keys, self._values = (view[:, 0] for view in buffers.views())
+        self.mask = torch.zeros_like(cache.latest)  # for passes of one token; a longer one's is made layer by layer
+        cache.expect(buffers.length)
+
+    def begin(self, positions: Tensor) -> None:
+        """Before each pass, with its tokens' positions."""
+        self._positions = positions
+        self.cache.append(positions)
+        if len(positions) == 1:
+            self.mask.copy_(self._masks(slice(None))[:, :, 0])
+
+    def _masks(self, layers: int | slice) -> Tensor:
+        mask = self._visibility.mask(self._positions, self.cache.positions[layers])
+        return mask if self.cache.bias is None else mask.add_(self.cache.bias[layers].unsqueeze(-2))
+
+    def attend(self, layer: int) -> None:
+        cache, single = self.cache, self.buffers.length == 1
+        cache.keys.write(layer, self._keys[layer])
+        cache.values.write(layer, self._values[layer])
+        masks, scale = self.mask[layer, :, None] if single else self._masks(layer), cache.layers.scales[layer]
+        entries = zip(cache.layout.spans[layer], cache.keys.read(layer), cache.values.read(layer), strict=True)
+        for (heads, capacity, _), keys, values in entries:
+            queries, out = self._queries[layer, heads], self.buffers.out[0, heads]
+            weights = attend(queries, keys, values, masks[heads, :, :capacity], scale, out)
+            if self.record:
+                torch.sum(weights[:, :, -1], 1, out=cache.latest[layer, heads, :capacity])
+                if not single:
+                    cache.received[layer, heads, :capacity] = weights.sum((1, 2))
+
+
+class SharedPrefixAttention:
+    """The same for one group of the full cache."""
+
+    def __init__(self, cache: PrefixGroup, buffers: Buffers, record: bool) -> None:
+        self.cache, self.buffers, self.record = cache, buffers, record
+        self._visibility = Visibility(cache.layers.spec, buffers.out.device)
+        self._queries, self._keys, self._values = buffers.views()
+        self.slots = cache.positions.new_zeros(buffers.length)  # in the tails
+        self.mask = self._visibility.mask(self.slots, cache.positions[None])  # [kv_head or 1, T, entry]
+
+    def begin(self, positions: Tensor) -> None:
+        torch.sub(positions, self.cache.prefix.n, out=self.slots)
+        self.mask.copy_(self._visibility.mask(positions, self.cache.positions[None]))
+
+    def attend(self, layer: int) -> None:
+        cache, out = self.cache, self.buffers.out
+        tails = (
+            cache.keys[layer, : len(out)].index_copy_(2, self.slots, self._keys[layer]),
+            cache.values[layer, : len(out)].index_copy_(2, self.slots, self._values[layer]),
+        )
+        prefix = cache.prefix.keys[layer], cache.prefix.values[layer]
+        weights = attend_shared(self._queries[layer], prefix, tails, self.mask, cache.layers.scales[layer], out)
+        if self.record:
+            torch.sum(weights[:, :, :, -1], 2, out=cache.latest[layer, : len(out)])
+
+
+Attention = CompressedAttention | SharedPrefixAttention
+
+
+def bind(cache: CacheGroup | PrefixGroup, buffers: Buffers, record: bool) -> Attention:
+    if isinstance(cache, CacheGroup):
+        return CompressedAttention(cache, buffers, record)
+    return SharedPrefixAttention(cache, buffers, record)

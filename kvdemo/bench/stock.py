@@ -1,0 +1,77 @@
+"""Untouched transformers, as the benchmark's baseline, and real model shapes with random weights."""
+
+import copy
+import time
+from typing import Any
+
+import torch
+import transformers
+
+from kvdemo.errors import unknown
+from kvdemo.models import hub
+from kvdemo.models.load import from_stock, load_model, placement
+from kvdemo.models.model import Model
+from kvdemo.models.tokenizer import Tokenizer
+
+# Qwen2.5's: hidden size, MLP width, layers, query heads, KV heads, vocabulary.
+RANDOM_SHAPES = {
+    "random-tiny": (64, 128, 2, 4, 2, 512),
+    "random-1.5b": (1536, 8960, 28, 12, 2, 151_936),
+    "random-7b": (3584, 18_944, 28, 28, 4, 152_064),
+}
+_FIELDS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+
+
+def load_pair(name: str) -> tuple[Model, Any]:
+    """The same weights twice: in kvdemo's decoder, and in the stock class."""
+    device, dtype = placement()
+    loader: Any = transformers.AutoModelForCausalLM
+    if not name.startswith("random-"):
+        model = load_model(name)
+        return model, loader.from_pretrained(hub.fetch(name, lambda *_: None), dtype=dtype).to(device)
+    if name not in RANDOM_SHAPES:
+        raise unknown("random shape", name, RANDOM_SHAPES)
+    settings: dict[str, Any] = dict(zip(_FIELDS, RANDOM_SHAPES[name], strict=True))
+    torch.manual_seed(0)
+    with device:
+        stock = loader.from_config(transformers.Qwen2Config(**settings), dtype=dtype).eval()
+    return from_stock(name, copy.deepcopy(stock), Tokenizer(), device), stock
+
+
+class _Clock:
+    """A streamer: `generate` hands it the prompt and then each token, already on the host."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def token_times(stock: Any, ids: list[int], steps: int, static: bool) -> list[float]:
+    """When each new token of one greedy `generate` arrived."""
+    # The publisher's settings would end it early, and add work that no lane does, such as a repetition penalty.
+    stock.generation_config = transformers.GenerationConfig()
+    clock, prompt = _Clock(), torch.tensor([ids], device=stock.device)
+    stock.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=steps,
+        do_sample=False,
+        pad_token_id=0,
+        streamer=clock,
+        cache_implementation="static" if static else None,
+        disable_compile=True,
+    )
+    stock.__dict__.pop("_cache", None)  # so that the next run's memory is its own
+    return clock.times[1:]

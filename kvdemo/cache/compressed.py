@@ -1,0 +1,84 @@
+"""A compressed cache. It holds all of its own state, and needs neither the run nor the context that made it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvdemo.cache.allocator import Memory
+from kvdemo.cache.encoding import Encoding
+from kvdemo.cache.group import CacheGroup
+from kvdemo.cache.layout import Layout
+from kvdemo.cache.tables import join, part_of
+from kvdemo.schema.spec import LayerGroup, ModelSpec
+
+# (a group, the entries [layer, kv_head] that it holds, the tokens seen) → the slots that its heads need
+Capacity = Callable[[LayerGroup, Tensor, int], Tensor]
+
+
+@dataclass(eq=False)
+class CompressedCache:
+    spec: ModelSpec
+    groups: list[CacheGroup]  # one for each of the spec's
+    rows = 1  # of a pass's batch
+
+    @classmethod
+    def empty(
+        cls,
+        spec: ModelSpec,
+        encoding: Encoding,
+        counts: Tensor,
+        seen: int,
+        room: tuple[Capacity, int],
+        dtype: torch.dtype,
+        memory: Memory,
+    ) -> "CompressedCache":
+        """To be loaded with `counts` [layer, kv_head] entries. `room` is its capacity, and the horizon that gives."""
+        (capacity, horizon), groups = room, []
+        for layers in spec.groups:
+            loaded = part_of(counts, layers)
+            layout = Layout(capacity(layers, loaded, seen), horizon, loaded, seen)
+            groups.append(CacheGroup(layers, encoding, layout, dtype, memory))
+        return cls(spec, groups)
+
+    @property
+    def seen(self) -> int:
+        """The tokens that it has been fed, whether or not it still holds them."""
+        return self.groups[0].seen
+
+    @property
+    def horizon(self) -> int:
+        """When `seen` reaches this, the cache must be forked with more room before it is fed again."""
+        return self.groups[0].layout.horizon
+
+    @property
+    def nbytes(self) -> int:
+        return sum(group.nbytes for group in self.groups)
+
+    @property
+    def index_bytes(self) -> int:
+        return sum(group.index_bytes for group in self.groups)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(group.held_bytes for group in self.groups)
+
+    def load(self, layer: int, held: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> None:
+        group, index = self.spec.places[layer]
+        self.groups[group].load(index, held, keys, values, bias)
+
+    def fork(self, room: tuple[Capacity, int], memory: Memory) -> "CompressedCache":
+        """An independent copy with the given room. A cache grows by being replaced with its fork."""
+        capacity, horizon = room
+        return CompressedCache(
+            self.spec, [g.fork(capacity(g.layers, g.most_held, g.seen), horizon, memory) for g in self.groups]
+        )
+
+    def commit(self) -> None:
+        for group in self.groups:
+            group.commit()
+
+    def held(self, length: int) -> Tensor:
+        """The mask [layer, kv_head, position]."""
+        return join(self.spec, [group.held(length) for group in self.groups])

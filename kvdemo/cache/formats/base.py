@@ -1,0 +1,51 @@
+"""What a format is. A cache has one for its keys and one for its values."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+NUMBER_BYTES = 2  # an unquantised number counts as 16 bits in every size, whatever the machine computes in
+
+Counts = NDArray[np.int64]  # [layer, kv_head]
+
+
+@dataclass(frozen=True)
+class Format:
+    """Unquantised, in the model's own precision."""
+
+    def nbytes(self, counts: Counts, width: int) -> int:
+        """Of heads that hold `counts` encoded vectors of `width` numbers."""
+        return int(counts.sum()) * width * NUMBER_BYTES
+
+    def residual_start(self, seen: int) -> int:
+        """After `seen` tokens, the entries from this position on are still unquantised."""
+        return seen
+
+
+@dataclass(frozen=True)
+class TokenFormat(Format):
+    """Encodes each vector on its own."""
+
+    def vector_bytes(self, width: int) -> int:
+        raise NotImplementedError
+
+    def encode(self, vectors: Tensor) -> Tensor:
+        """[n, width] of any precision → uint8 [n, vector_bytes]."""
+        raise NotImplementedError
+
+    def decode(self, codes: Tensor, width: int) -> Tensor:
+        """uint8 [n, vector_bytes] → float32 [n, width]. Bytes that are all 0 must give finite numbers."""
+        raise NotImplementedError
+
+    @property
+    def residual(self) -> int:
+        """How many of the newest positions are also kept unquantised."""
+        return 0
+
+    def nbytes(self, counts: Counts, width: int) -> int:
+        return int(counts.sum()) * self.vector_bytes(width)
+
+    def residual_start(self, seen: int) -> int:
+        return max(0, seen - self.residual)

@@ -1,0 +1,164 @@
+"""The compressed entries of one group of layers, with the table of each slot's original position."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvdemo.cache.allocator import Memory
+from kvdemo.cache.encoding import Encoding
+from kvdemo.cache.formats.base import NUMBER_BYTES, Format, TokenFormat
+from kvdemo.cache.formats.kivi import KiviKeys
+from kvdemo.cache.layout import ABSENT, FREE, Layout
+from kvdemo.cache.stores.base import Shape, Store
+from kvdemo.cache.stores.encoded import TokenStore
+from kvdemo.cache.stores.kivi_keys import KiviKeyStore
+from kvdemo.cache.stores.plain import PlainStore
+from kvdemo.schema.spec import LayerGroup
+
+
+def _new_store(format: Format, shape: Shape, memory: Memory) -> Store:
+    if isinstance(format, TokenFormat):
+        return TokenStore(format, shape, memory)
+    return KiviKeyStore(format, shape, memory) if isinstance(format, KiviKeys) else PlainStore(format, shape, memory)
+
+
+def free_lowest(positions: Tensor, priority: Tensor, limits: Tensor, most: int) -> None:
+    """Free the entries of lowest priority until each head is within `limits` [layer, 1]. None is over by `most`."""
+    empty = positions >= ABSENT
+    excess = positions.shape[2] - empty.sum(2) - limits
+    priority = priority.float().clamp(max=torch.finfo(torch.float32).max).masked_fill(empty, torch.inf)
+    slots = (priority.min(-1, keepdim=True) if most == 1 else priority.topk(most, largest=False)).indices
+    goes = torch.arange(most, device=positions.device) < excess[..., None]
+    positions.scatter_(2, slots, positions.gather(2, slots).masked_fill(goes, FREE))
+
+
+class CacheGroup:
+    """Its tables are [layer, kv_head, slot]. No method that a decoding step calls waits for the device."""
+
+    def __init__(
+        self, layers: LayerGroup, encoding: Encoding, layout: Layout, dtype: torch.dtype, memory: Memory
+    ) -> None:
+        """An empty cache."""
+        self.layers, self.encoding, self.layout, self.dtype = layers, encoding, layout, dtype
+        self.keys = _new_store(encoding.keys, Shape(layout, layers.spec.key_width, dtype), memory)
+        self.values = _new_store(encoding.values, Shape(layout, layers.spec.value_width, dtype), memory)
+        self.positions = layout.free_positions().to(memory.device)
+        self.bias = torch.zeros(self.positions.shape, device=memory.device) if encoding.biased else None
+        # Attention, summed over each group of query heads: from the newest query, and in all, if a policy reads that.
+        self.latest = torch.zeros(self.positions.shape, device=memory.device)
+        self.total: Tensor | None = None
+        self.seen = layout.loaded_after
+        # [layer, kv_head], on the CPU. It is exact, except that a window may have taken more.
+        self.most_held = layout.loaded
+        self.removals = 0  # how often entries have been evicted or have left the window
+
+    @property
+    def stores(self) -> tuple[Store, Store]:
+        return self.keys, self.values
+
+    @property
+    def nbytes(self) -> int:
+        """Measured from the tensors: keys, values, scales and biases, reserved room included."""
+        stored = sum(tensor.nbytes for store in self.stores for tensor in store.tensors.values())
+        return stored + (0 if self.bias is None else self.layout.rows * self.bias.itemsize)
+
+    @property
+    def index_bytes(self) -> int:
+        tables = [self.positions, self.latest, self.total, *self.keys.tables.values(), *self.values.tables.values()]
+        padding = 0 if self.bias is None else (self.bias.numel() - self.layout.rows) * self.bias.itemsize
+        return padding + sum(table.nbytes for table in tables if table is not None)
+
+    @property
+    def held_bytes(self) -> int:
+        """Counted as every size is."""
+        biases = 0 if self.bias is None else int((self.positions < ABSENT).sum()) * NUMBER_BYTES
+        return biases + sum(store.held_bytes(self.positions, self.seen) for store in self.stores)
+
+    def load(self, layer: int, held: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> None:
+        """Fill a layer with those of the newest m positions that are `held` [kv_head, m].
+
+        Keys and values are [kv_head, m, width], and the bias [kv_head, m].
+        """
+        if not (count := held.shape[1]):
+            return
+        positions = self.positions[layer]
+        taken = torch.arange(positions.shape[1]) < held.sum(1, keepdim=True)
+        index = torch.zeros(taken.shape, dtype=torch.long).masked_scatter_(taken, held.nonzero()[:, 1])
+        taken, index = taken.to(positions.device), index.to(positions.device)
+        positions.copy_(torch.where(taken, index + (self.seen - count), positions))
+        for store, vectors in zip(self.stores, (keys, values), strict=True):
+            chosen = vectors.mT.gather(2, index[:, None].expand(-1, store.width, -1)).mT
+            store.load(layer, chosen, positions)
+        if self.bias is not None and bias is not None:
+            self.bias[layer] = bias.gather(1, index).masked_fill(~taken, 0)
+
+    def fork(self, capacity: Tensor, horizon: int, memory: Memory) -> "CacheGroup":
+        """An independent copy with at least `capacity` [layer, kv_head] slots."""
+        capacity, horizon = capacity.maximum(self.layout.capacity), max(horizon, self.layout.horizon)
+        layout = replace(self.layout, capacity=capacity, horizon=horizon)
+        copy = CacheGroup(self.layers, self.encoding, layout, self.dtype, memory)
+        for own, theirs in zip(copy.stores, self.stores, strict=True):
+            own.copy_from(theirs)
+        added = (0, copy.positions.shape[2] - self.positions.shape[2])
+        positions = F.pad(self.positions, added, value=ABSENT)
+        copy.positions = torch.where(positions < ABSENT, positions, copy.positions)
+        copy.latest = F.pad(self.latest, added)
+        copy.bias, copy.total = (None if table is None else F.pad(table, added) for table in (self.bias, self.total))
+        copy.seen, copy.most_held, copy.removals = self.seen, self.most_held, self.removals
+        return copy
+
+    def expect(self, length: int) -> None:
+        """Make the buffers for passes of `length` tokens."""
+        self.slots = self.positions.new_zeros((*self.positions.shape[:2], length), dtype=torch.long)
+        self.received = self.latest if length == 1 else torch.zeros_like(self.latest)  # from all the pass's queries
+        for store in self.stores:
+            store.expect(length)
+
+    def append(self, positions: Tensor) -> None:
+        """Give free slots to the next pass's `positions`. Each layer then writes its entries, and `commit` follows."""
+        length = len(positions)
+        free = self.positions.max(2, keepdim=True) if length == 1 else self.positions.topk(length)
+        self.slots.copy_(free.indices)
+        self.positions.scatter_(2, self.slots, positions.int().expand_as(self.slots))
+        if self.bias is not None:
+            self.bias.scatter_(2, self.slots, 0.0)
+        for store in self.stores:
+            store.claim(self.slots, self.positions, self.seen)
+
+    def commit(self) -> None:
+        """Finish the pass, and free what has left the layers' window."""
+        spec, length = self.layers.spec, self.slots.shape[2]
+        self.seen += length
+        self.most_held = (self.most_held + length).clamp(max=spec.visible(self.seen))
+        if self.total is not None:
+            self.total.scatter_(2, self.slots, 0.0).add_(self.received)
+        if first := spec.first_visible(self.seen):
+            self.positions.masked_fill_(self.positions < first, FREE)
+            self.removals += 1
+        for store in self.stores:
+            store.commit(self.positions, self.seen)
+
+    def excess(self, limits: Tensor) -> int:
+        """The most entries that a head can be over `limits` [layer, 1]."""
+        return max(0, int((self.most_held - limits).max()))
+
+    def evict(self, priority: Tensor, limits: Tensor) -> None:
+        """Free the entries of lowest `priority` until each head is within `limits` [layer, 1], which is on the CPU."""
+        free_lowest(self.positions, priority, limits.to(priority.device, non_blocking=True), self.excess(limits))
+        self.most_held = self.most_held.minimum(limits)
+        self.removals += 1
+
+    def by_position(self, table: Tensor, length: int) -> Tensor:
+        """Spread a per-slot table over positions 0 to `length`, with zeros where nothing is held."""
+        spread = table.new_zeros((*table.shape[:2], length + 1))
+        return spread.scatter_(2, self.positions.clamp(max=length).long(), table)[..., :length]
+
+    def by_slot(self, table: Tensor) -> Tensor:
+        """Pick each slot's entry from a table [layer, kv_head, position], with zeros for the rest."""
+        return F.pad(table, (0, 1)).gather(2, self.positions.clamp(max=table.shape[2]).long())
+
+    def held(self, length: int) -> Tensor:
+        """The mask [layer, kv_head, position]."""
+        return self.by_position(self.positions < ABSENT, length)

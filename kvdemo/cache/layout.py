@@ -1,0 +1,74 @@
+"""Where a cache's entries lie. Each head has its own number of slots, and a slot holds one entry or is free."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# In a table of positions. Both lie beyond every real position, so the causal mask hides them.
+FREE = 2**30  # the larger, so `max` finds a free slot
+ABSENT = FREE - 1  # the table is as wide as the roomiest head; other heads have no such slot
+
+
+class Span(NamedTuple):
+    """Neighbouring heads of one capacity, which one batched product serves. Most layers are a single span."""
+
+    heads: slice
+    capacity: int
+    start: int  # its first row, in storage that has a row for each slot
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.heads.stop - self.heads.start, self.capacity
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.shape[0] * self.capacity
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The room of one group of layers. Its tensors are [layer, kv_head], on the CPU."""
+
+    capacity: Tensor
+    horizon: int  # the tokens seen by the time that it must grow
+    loaded: Tensor  # the entries that the cache was built with
+    loaded_after: int  # the tokens seen by then
+
+    @cached_property
+    def rows(self) -> int:
+        return int(self.capacity.sum())
+
+    @cached_property
+    def starts(self) -> Tensor:
+        """Each head's first row."""
+        return self.capacity.flatten().cumsum(0).view(self.capacity.shape) - self.capacity
+
+    @cached_property
+    def spans(self) -> list[list[Span]]:
+        spans: list[list[Span]] = []
+        start = 0
+        for capacities in self.capacity.tolist():
+            spans.append([])
+            head = 0
+            for capacity, heads in itertools.groupby(capacities):
+                span = Span(slice(head, head + len(list(heads))), capacity, start)
+                spans[-1].append(span)
+                head, start = span.heads.stop, span.stop
+        return spans
+
+    def layer_rows(self, layer: int) -> slice:
+        return slice(self.spans[layer][0].start, self.spans[layer][-1].stop)
+
+    def free_positions(self) -> Tensor:
+        """[layer, kv_head, slot]: the table of positions of an empty cache."""
+        slots = torch.arange(int(self.capacity.max()))
+        return torch.where(slots < self.capacity[..., None], FREE, ABSENT).int()
+
+    def rows_in(self, larger: "Layout") -> Tensor:
+        """For each row, the row of the same slot in a layout where no head has less room."""
+        shifts = (larger.starts - self.starts).flatten()
+        return torch.arange(self.rows) + shifts.repeat_interleave(self.capacity.flatten())

@@ -1,0 +1,81 @@
+"""The full cache, reading one or more continuations of the same context.
+
+Every row shares the context's keys and values, read once per step, and owns only its tail. The `full`
+lane is one such row; drift needs another for each lane that has gone its own way.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvdemo.cache.allocator import Memory
+from kvdemo.schema.spec import LayerGroup, ModelSpec
+
+
+def _zeros(shape: tuple[int, ...], width: int, dtype: torch.dtype, memory: Memory) -> Tensor:
+    """[…, position, width], stored with the positions last, which is how a CPU reads them fastest."""
+    return memory.zeros((*shape[:-1], width, shape[-1]), dtype).mT
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """The unpruned entries of one group of layers: those of the context's n that are within its window."""
+
+    layers: LayerGroup
+    n: int
+    keys: Tensor  # [layer, kv_head, entry, width]
+    values: Tensor
+
+    @classmethod
+    def empty(cls, layers: LayerGroup, n: int, dtype: torch.dtype, memory: Memory) -> "Prefix":
+        spec = layers.spec
+        shape = (len(layers.layers), spec.kv_heads, spec.visible(n))
+        return cls(layers, n, *(_zeros(shape, width, dtype, memory) for width in (spec.key_width, spec.value_width)))
+
+    @property
+    def first(self) -> int:
+        """The position of its first entry."""
+        return self.layers.spec.first_visible(self.n)
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+
+class PrefixGroup:
+    """A prefix with its tails."""
+
+    def __init__(self, prefix: Prefix, most_rows: int, room: int, memory: Memory) -> None:
+        self.prefix, self.layers = prefix, prefix.layers
+        layers, heads, entries, _ = prefix.keys.shape
+        self.keys, self.values = (  # [layer, row, kv_head, room, width]
+            _zeros((layers, most_rows, heads, room), shared.shape[3], shared.dtype, memory)
+            for shared in (prefix.keys, prefix.values)
+        )
+        self.positions = torch.arange(prefix.first, prefix.n + room, device=memory.device)
+        # [layer, row, kv_head, entry]: the newest query's attention, summed over each group of query heads.
+        self.latest = torch.zeros((layers, most_rows, heads, entries + room), device=memory.device)
+
+
+class SharedPrefixCache:
+    def __init__(self, spec: ModelSpec, prefixes: list[Prefix], most_rows: int, horizon: int, memory: Memory) -> None:
+        """It starts with one row, and has room until `horizon` tokens are seen."""
+        self.spec, self.horizon, self.rows = spec, horizon, 1
+        self._most_rows, self._memory = most_rows, memory
+        self.groups = [PrefixGroup(prefix, most_rows, horizon - prefix.n, memory) for prefix in prefixes]
+
+    def grow(self, horizon: int) -> None:
+        self.horizon = horizon
+        for index, old in enumerate(self.groups):
+            new = self.groups[index] = PrefixGroup(old.prefix, self._most_rows, horizon - old.prefix.n, self._memory)
+            new.keys[..., : old.keys.shape[3], :] = old.keys
+            new.values[..., : old.values.shape[3], :] = old.values
+
+    def regroup(self, sources: list[int]) -> None:
+        """Let row i carry on from the old row `sources[i]`."""
+        for tails in (tails for group in self.groups for tails in (group.keys, group.values)):
+            moved = [(row, tails[:, source].clone()) for row, source in enumerate(sources) if row != source]
+            for row, tail in moved:
+                tails[:, row] = tail
+        self.rows = len(sources)

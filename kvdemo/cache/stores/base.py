@@ -1,0 +1,69 @@
+"""What every store does."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from kvdemo.cache.allocator import Memory
+from kvdemo.cache.encoding import vectors_bytes
+from kvdemo.cache.formats.base import Counts, Format
+from kvdemo.cache.layout import ABSENT, Layout
+
+
+@dataclass(frozen=True)
+class Shape:
+    layout: Layout
+    width: int
+    dtype: torch.dtype
+
+
+class Store:
+    """A pass calls `claim`, then `write` and `read` for each layer, then `commit`.
+
+    `write` and `read` may be captured in a CUDA graph, so they use only buffers that `expect` has made.
+    """
+
+    def __init__(self, format: Format, shape: Shape, memory: Memory) -> None:
+        self.format, self.device = format, memory.device
+        self.layout, self.width, self.dtype = shape.layout, shape.width, shape.dtype
+        self.tensors: dict[str, Tensor] = {}  # the vectors and their scales
+        self.tables: dict[str, Tensor] = {}  # what it takes to find them
+
+    def load(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
+        """Fill a layer with `vectors` [kv_head, slot, width], whose `positions` [kv_head, slot] ascend."""
+        raise NotImplementedError
+
+    def copy_from(self, other: Self) -> None:
+        """Take over the entries of a store in which no head has more room."""
+        raise NotImplementedError
+
+    def expect(self, length: int) -> None:
+        """Make the buffers for passes of `length` tokens."""
+        raise NotImplementedError
+
+    def claim(self, slots: Tensor, positions: Tensor, seen: int) -> None:
+        """Aim the pass that follows `seen` tokens at `slots` [layer, kv_head, length], which `positions` now lists."""
+        raise NotImplementedError
+
+    def write(self, layer: int, vectors: Tensor) -> None:
+        """Store the pass's `vectors` [kv_head, length, width]."""
+        raise NotImplementedError
+
+    def read(self, layer: int) -> list[Tensor]:
+        """For each of the layer's spans, its vectors [head, capacity, width]. They are valid until the next read."""
+        raise NotImplementedError
+
+    def commit(self, positions: Tensor, seen: int) -> None:
+        """Finish the pass, which has brought the tokens to `seen`."""
+
+    def held_bytes(self, positions: Tensor, seen: int) -> int:
+        """Of the entries in `positions` [layer, kv_head, slot], counted as every size is."""
+        return vectors_bytes(self.format, self.width, *self._counts(positions, seen))
+
+    def _counts(self, positions: Tensor, seen: int) -> tuple[Counts, Counts]:
+        """Each head's entries, and how many of them are in the residual."""
+        held = positions < ABSENT
+        residual = held & (positions >= self.format.residual_start(seen))
+        return held.sum(2).cpu().numpy(), residual.sum(2).cpu().numpy()

@@ -1,0 +1,104 @@
+"""Quantised vectors, a row of bytes for each slot, with the newest also kept whole in a ring: the residual."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from kvdemo.cache.allocator import Memory
+from kvdemo.cache.formats.base import Format, TokenFormat
+from kvdemo.cache.layout import ABSENT
+from kvdemo.cache.stores.base import Shape, Store
+
+
+class EncodedStore(Store):
+    """Reading decodes one layer into scratch space, and lays the residual over it."""
+
+    def __init__(self, format: Format, shape: Shape, memory: Memory, row_bytes: int, ring: int) -> None:
+        super().__init__(format, shape, memory)
+        self._ring_size = ring
+        self._spare_row = self.layout.rows  # takes the writes for entries that are not held
+        self._codes = self.tensors["codes"] = memory.zeros((self.layout.rows + 1, row_bytes), torch.uint8)
+        # [layer, kv_head, position % ring, width]
+        self._ring = self.tensors["ring"] = memory.zeros((*self.layout.capacity.shape, ring, self.width), self.dtype)
+
+    def _decode(self, rows: slice) -> Tensor:
+        raise NotImplementedError
+
+    def _load_residual(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
+        start = self.format.residual_start(self.layout.loaded_after)
+        heads, slots = ((positions >= start) & (positions < ABSENT)).nonzero().unbind(1)
+        self._ring[layer, heads, positions[heads, slots] % max(1, self._ring_size)] = vectors[heads, slots]
+
+    def copy_from(self, other: Self) -> None:
+        self._codes[other.layout.rows_in(self.layout)] = other._codes[:-1]
+        self._ring.copy_(other._ring)
+
+    def expect(self, length: int) -> None:
+        self._starts = self.layout.starts.to(self.device)[..., None]
+        widest = int(self.layout.capacity.sum(1).max())
+        self._scratch = torch.zeros((widest + 1, self.width), dtype=self.dtype, device=self.device)
+        self._fresh_rows = torch.zeros((*self._starts.shape[:2], length), dtype=torch.long, device=self.device)
+        self._fresh_places = torch.zeros(length, dtype=torch.long, device=self.device)
+        self._ring_targets = torch.zeros(self._ring.shape[:3], dtype=torch.long, device=self.device)
+        self._views = [
+            [self._scratch[s.start - spans[0].start :][: s.stop - s.start].view(*s.shape, self.width) for s in spans]
+            for spans in self.layout.spans
+        ]
+
+    def claim(self, slots: Tensor, positions: Tensor, seen: int) -> None:
+        torch.add(self._starts, slots, out=self._fresh_rows)
+        if not self._ring_size:
+            return
+        length, place = slots.shape[2], seen % self._ring_size
+        torch.arange(place, place + length, out=self._fresh_places)  # a pass never wraps around the ring
+        rows, held = self._ring_rows(positions, self._ring_start(seen, length))
+        self._ring_targets.copy_(torch.where(held, rows - self._starts[:, :1], len(self._scratch) - 1))
+
+    def _ring_start(self, seen: int, length: int) -> int:
+        """The first position that the ring holds during a pass."""
+        return self.format.residual_start(seen + length)
+
+    def _ring_rows(self, positions: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        """For each place in the ring, [layer, kv_head, ring]: its entry's row, and whether that entry is held."""
+        size = self._ring_size
+        places = torch.where((positions >= start) & (positions < ABSENT), positions % size, size).long()
+        slots = torch.full((*places.shape[:2], size + 1), -1, device=self.device)
+        slots.scatter_(2, places, torch.arange(places.shape[2], device=self.device).expand_as(places))
+        return slots[..., :size] + self._starts, slots[..., :size] >= 0
+
+    def write(self, layer: int, vectors: Tensor) -> None:
+        self._ring[layer].index_copy_(1, self._fresh_places, vectors)
+
+    def read(self, layer: int) -> list[Tensor]:
+        rows = self.layout.layer_rows(layer)
+        self._scratch[: rows.stop - rows.start] = self._decode(rows)
+        self._scratch.index_copy_(0, self._ring_targets[layer].flatten(), self._ring[layer].flatten(0, 1))
+        return self._views[layer]
+
+
+class TokenStore(EncodedStore):
+    """For any format that encodes each vector on its own."""
+
+    format: TokenFormat
+
+    def __init__(self, format: TokenFormat, shape: Shape, memory: Memory) -> None:
+        super().__init__(format, shape, memory, format.vector_bytes(shape.width), format.residual)
+
+    def load(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
+        self._codes[self.layout.layer_rows(layer)] = self.format.encode(vectors[positions != ABSENT])
+        self._load_residual(layer, vectors, positions)
+
+    def write(self, layer: int, vectors: Tensor) -> None:
+        if self._ring_size:
+            super().write(layer, vectors)
+        else:
+            self._codes.index_copy_(0, self._fresh_rows[layer].flatten(), self.format.encode(vectors.flatten(0, 1)))
+
+    def commit(self, positions: Tensor, seen: int) -> None:
+        if self._ring_size:  # the ring has served this pass, so all layers can be encoded at once
+            fresh = self._ring.index_select(2, self._fresh_places)
+            self._codes.index_copy_(0, self._fresh_rows.flatten(), self.format.encode(fresh.flatten(0, 2)))
+
+    def _decode(self, rows: slice) -> Tensor:
+        return self.format.decode(self._codes[rows], self.width)

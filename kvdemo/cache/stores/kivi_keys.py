@@ -1,0 +1,75 @@
+"""KIVI's keys, whose scales are shared by groups of entries.
+
+Each slot points at the scales that it was quantised with, so an evicted slot is reused without touching its neighbours.
+"""
+
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvdemo.cache.allocator import Memory
+from kvdemo.cache.encoding import vectors_bytes
+from kvdemo.cache.formats.bits import packed_bytes
+from kvdemo.cache.formats.kivi import GROUP, KiviKeys
+from kvdemo.cache.stores.base import Shape
+from kvdemo.cache.stores.encoded import EncodedStore
+
+
+class KiviKeyStore(EncodedStore):
+    format: KiviKeys
+
+    def __init__(self, format: KiviKeys, shape: Shape, memory: Memory) -> None:
+        super().__init__(format, shape, memory, packed_bytes(shape.width, format.bits), GROUP)
+        layout = self.layout
+        # The scales of the groups that are loaded come first. Then every head gains one group at each boundary.
+        self._loaded_groups = -(-layout.loaded.clamp(max=format.residual_start(layout.loaded_after)) // GROUP)
+        groups = self._groups_after(layout.horizon)
+        self._scales = self.tensors["scales"] = memory.zeros((groups + 1, 2, self.width), torch.float16)
+        self._group_of = self.tables["group_of"] = torch.zeros(layout.rows + 1, dtype=torch.int32, device=self.device)
+        self._unused_groups = self.tables["unused_groups"] = torch.zeros((), dtype=torch.int32)  # of the loaded ones
+
+    def _groups_after(self, seen: int) -> int:
+        boundaries = seen // GROUP - self.layout.loaded_after // GROUP
+        return int(self._loaded_groups.sum()) + boundaries * self.layout.capacity.numel()
+
+    def load(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
+        self._load_residual(layer, vectors, positions)
+        padding = -positions.shape[1] % GROUP
+        old = F.pad(positions < self.format.residual_start(self.layout.loaded_after), (0, padding))
+        old = old.unflatten(1, (-1, GROUP))  # [kv_head, group, 32]
+        used = old.any(2)
+        rows = self.layout.starts[layer, :, None] + torch.arange(positions.shape[1] + padding)
+        rows = rows.to(self.device).view(old.shape)
+        keys = F.pad(vectors, (0, 0, 0, padding)).unflatten(1, (-1, GROUP))
+        self._encode(keys[used], rows[used], old[used], int(self._loaded_groups[:layer].sum()))
+        self._unused_groups += int(self._loaded_groups[layer].sum()) - int(used.sum())
+
+    def copy_from(self, other: Self) -> None:
+        super().copy_from(other)
+        self._scales[: len(other._scales)] = other._scales
+        self._group_of[other.layout.rows_in(self.layout)] = other._group_of[:-1]
+        self._unused_groups.copy_(other._unused_groups)
+
+    def _ring_start(self, seen: int, length: int) -> int:
+        return self.format.residual_start(seen)  # a group that this pass fills is quantised only afterwards
+
+    def commit(self, positions: Tensor, seen: int) -> None:
+        if seen % GROUP == 0:
+            rows, held = self._ring_rows(positions, seen - GROUP)
+            self._encode(self._ring.flatten(0, 1), rows.flatten(0, 1), held.flatten(0, 1), self._groups_after(seen - 1))
+
+    def _encode(self, keys: Tensor, rows: Tensor, held: Tensor, first_group: int) -> None:
+        """Store keys [group, 32, width] in `rows` [group, 32], as the groups from `first_group` on."""
+        rows = torch.where(held, rows, self._spare_row).flatten()
+        self._codes[rows], self._scales[first_group : first_group + len(keys)] = self.format.encode(keys, held)
+        self._group_of[rows] = (first_group + torch.arange(len(rows), device=self.device) // GROUP).int()
+
+    def _decode(self, rows: slice) -> Tensor:
+        return self.format.decode(self._codes[rows], self._scales.index_select(0, self._group_of[rows]))
+
+    def held_bytes(self, positions: Tensor, seen: int) -> int:
+        """A group's scales stay when its entries are evicted."""
+        groups = self._groups_after(seen) - int(self._unused_groups)
+        return vectors_bytes(self.format, self.width, *self._counts(positions, seen), groups=groups)

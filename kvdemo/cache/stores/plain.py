@@ -1,0 +1,56 @@
+"""Unquantised vectors. Each head lies as [width, capacity]: on a CPU both products then run at the speed of memory."""
+
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvdemo.cache.allocator import Memory
+from kvdemo.cache.formats.base import Format
+from kvdemo.cache.stores.base import Shape, Store
+
+
+class PlainStore(Store):
+    def __init__(self, format: Format, shape: Shape, memory: Memory) -> None:
+        super().__init__(format, shape, memory)
+        self._data = self.tensors["data"] = memory.zeros((self.layout.rows * self.width,), self.dtype)
+
+    @cached_property
+    def _views(self) -> list[list[Tensor]]:
+        width = self.width
+        return [
+            [self._data[s.start * width : s.stop * width].view(s.shape[0], width, s.capacity).mT for s in spans]
+            for spans in self.layout.spans
+        ]
+
+    def addresses(self) -> NDArray[np.int64]:
+        """[layer, kv_head]: where each head starts in memory."""
+        return self._data.data_ptr() + self._data.itemsize * self.width * self.layout.starts.numpy()
+
+    def load(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
+        for span, view in zip(self.layout.spans[layer], self._views[layer], strict=True):
+            view.copy_(vectors[span.heads, : span.capacity])
+
+    def copy_from(self, other: Self) -> None:
+        for own, theirs in zip(self._views, other._views, strict=True):
+            heads = ([head for span in spans for head in span] for spans in (own, theirs))
+            for target, source in zip(*heads, strict=True):
+                target[: len(source)] = source
+
+    def expect(self, length: int) -> None:
+        starts, capacity = (table.to(self.device)[..., None] for table in (self.layout.starts, self.layout.capacity))
+        first_slot = starts * self.width + torch.arange(self.width, device=self.device) * capacity
+        self._first_slot = first_slot.unsqueeze(2)  # [layer, kv_head, 1, width]
+        self._index = self._first_slot.repeat(1, 1, length, 1)
+
+    def claim(self, slots: Tensor, positions: Tensor, seen: int) -> None:
+        torch.add(self._first_slot, slots[..., None], out=self._index)
+
+    def write(self, layer: int, vectors: Tensor) -> None:
+        self._data.put_(self._index[layer], vectors)
+
+    def read(self, layer: int) -> list[Tensor]:
+        return self._views[layer]

@@ -1,0 +1,43 @@
+"""What one budget means for one lane: its mask and its size. No keys or values are touched."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kvdemo.cache.formats.base import Counts
+from kvdemo.engine.analysis import Context
+from kvdemo.schema.spec import LayerGroup, ModelSpec
+from kvdemo.strategies.parts import Quota
+from kvdemo.strategies.ranking import Budget
+from kvdemo.strategies.recipe import Recipe
+
+
+class Allocation:
+    def __init__(self, spec: ModelSpec, context: Context, recipe: Recipe, budget: Budget) -> None:
+        self._spec, self._n, self._recipe, self._budget = spec, context.n, recipe, budget
+        self.analysis = context.analyses[recipe.scorer] if recipe.scorer else None
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """[layer, kv_head]."""
+        return self.analysis.counts(self._recipe.allocator, self._budget) if self.analysis else self.keep().sum(2)
+
+    def keep(self, first: int = 0) -> Tensor:
+        """The mask [layer, kv_head, position], from position `first` on."""
+        if self.analysis:
+            return self.analysis.rank[..., first:] < self.counts[..., None]
+        return torch.from_numpy(self._spec.full_mask(self._n))[..., first:]
+
+    def size(self) -> float:
+        """The report's `size`."""
+
+        def held_from(first: int) -> Counts:
+            return (self.keep(first).sum(2) if first else self.counts).numpy()
+
+        return self._recipe.encoding.size(self._spec, held_from, self._n)
+
+    def quota(self, group: LayerGroup) -> Quota:
+        assert self.analysis
+        ranking, counts = self.analysis.ranking_of(group.layers[0]), self.counts[list(group.layers)]
+        return Quota(self._budget, group.layers, ranking.n, counts.amax(1).tolist(), ranking.protected)

@@ -1,0 +1,59 @@
+"""Holds a cache to its budget while tokens are added, and says how much room that takes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvdemo.cache.compressed import Capacity, CompressedCache
+from kvdemo.cache.group import free_lowest
+from kvdemo.cache.layout import ABSENT, FREE
+from kvdemo.schema.spec import LayerGroup
+from kvdemo.strategies.parts import Policy, Quota, Slots
+
+
+@dataclass(frozen=True)
+class Eviction:
+    """A policy, with what it needs to know of the context's pruning. Both dicts are by a group's layers."""
+
+    policy: Policy
+    quotas: dict[tuple[int, ...], Quota]
+    anchors: dict[tuple[int, ...], Tensor]  # [layer, 1, 1]
+
+    def limits(self, group: LayerGroup, seen: int) -> Tensor:
+        """[layer, 1]: the most entries per head after `seen` tokens."""
+        return torch.tensor(self.policy.limits(self.quotas[group.layers], group.spec.visible(seen)))[:, None]
+
+    def apply(self, cache: CompressedCache) -> None:
+        for group in cache.groups:
+            limits = self.limits(group.layers, group.seen)
+            if group.excess(limits):
+                total = group.latest if group.total is None else group.total
+                anchors = self.anchors[group.layers.layers]
+                slots = Slots(group.positions, total, group.latest, group.seen, int(limits.max()), anchors)
+                group.evict(self.policy.priority(slots), limits)
+
+    def thin(self, group: LayerGroup, held: Tensor, total: Tensor, latest: Tensor) -> Tensor:
+        """Bring a mask within the budget, before a cache is built from it. All are [layer, kv_head, position]."""
+        seen = held.shape[2]
+        limits = self.limits(group, seen)
+        if (most := int((held.sum(2) - limits).max())) <= 0:
+            return held
+        positions = torch.where(held, torch.arange(seen), FREE).to(total.device)
+        slots = Slots(positions, total, latest, seen, int(limits.max()), self.anchors[group.layers])
+        free_lowest(positions, self.policy.priority(slots), limits.to(total.device), most)
+        return (positions < ABSENT).cpu()
+
+
+def room(eviction: Eviction | None, prompt_end: int, horizon: int, longest_pass: int) -> tuple[Capacity, int]:
+    """The slots that last until `horizon` tokens are seen. Nothing is evicted before `prompt_end`."""
+
+    def capacity(group: LayerGroup, held: Tensor, seen: int) -> Tensor:
+        slots, unread = held + (horizon - seen), max(0, prompt_end - seen)
+        if eviction:  # a new token joins before another leaves
+            slots = slots.minimum((held + unread).maximum(eviction.limits(group, max(horizon - 1, 1)) + 1))
+        if window := group.spec.window:
+            slots = slots.clamp(max=window - 1 + max(1, min(unread, longest_pass)))
+        return slots
+
+    return capacity, horizon

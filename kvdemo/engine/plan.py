@@ -1,0 +1,107 @@
+"""A request resolved against its model: text as ids, and names as recipes. The engine reads this, never the request."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from kvdemo.limits import MAX_TOKENS
+from kvdemo.models.model import Model
+from kvdemo.models.prompt import Prompt, check_fits, encode
+from kvdemo.schema.lane import Lane, naming_lane
+from kvdemo.schema.plugins import available
+from kvdemo.schema.request import Request
+from kvdemo.schema.strategy import create
+from kvdemo.strategies.presets import recipe_of
+from kvdemo.strategies.ranking import Budget
+from kvdemo.strategies.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class LanePlan:
+    lane: Lane  # as it was asked for
+    title: str
+    recipe: Recipe
+    budget: Budget
+    movable: bool  # whether a change of ratio applies to it
+
+    @property
+    def is_full(self) -> bool:
+        """The full cache needs no storage of its own."""
+        return self.lane.strategy == "full"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return resolve_lane, (self.lane,)  # a class from a plug-in's file cannot be pickled
+
+
+@dataclass(frozen=True)
+class Decoding:
+    steps: int  # the most new tokens
+    ignore_eos: bool
+    temperature: float
+    top_p: float
+    seed: int
+    forced_ids: list[int] | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It is known to fit its model, and it pickles."""
+
+    prompt: Prompt
+    lanes: list[LanePlan]
+    decoding: Decoding
+    drift: bool
+    ratio_changes: dict[int, float]  # by the new token that they come before
+    request: Request  # only to be copied into the report
+
+    @property
+    def end(self) -> int:
+        """Tokens fed by the end: the last new one is not."""
+        return self.prompt.length + self.decoding.steps - 1
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        return [lane.recipe for lane in self.lanes]
+
+    def vary(self, **fields: Any) -> "Plan":
+        """The same prompt with other lanes or decoding `fields`. The caller knows that they fit."""
+        return _plan(self.prompt, self.request.replace(**fields))
+
+    def at_ratio(self, ratio: float) -> "Plan":
+        """With the slider at `ratio` from the start."""
+        lanes = [dataclasses.replace(own.lane, ratio=ratio) if own.movable else own.lane for own in self.lanes]
+        return self.vary(lanes=lanes, ratio_changes=[])
+
+
+def resolve(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Plan:
+    """Every refusal that depends on the model comes from here, before any work."""
+    prompt = encode(model, request, max_tokens)
+    check_fits(model, prompt, request.steps, request.forced_ids, max_tokens)
+    plan = _plan(prompt, request)
+    check_lanes(model, prompt, plan.lanes)
+    return plan
+
+
+def check_lanes(model: Model, prompt: Prompt, lanes: list[LanePlan]) -> None:
+    for index, lane in enumerate(lanes):
+        with naming_lane(index, lane.title):
+            lane.recipe.check(model.spec, len(prompt.context), model.max_positions)
+
+
+def resolve_lane(lane: Lane) -> LanePlan:
+    available()  # loads the plug-ins that a record would not
+    strategy = create(lane.strategy, lane.options)
+    lane = Lane(strategy.name, lane.ratio, lane.budget, lane.options, lane.pinned)
+    return LanePlan(lane, strategy.title, recipe_of(strategy), Budget(lane.ratio or 0.0, lane.budget), lane.movable)
+
+
+def _plan(prompt: Prompt, request: Request) -> Plan:
+    lanes = []
+    for index, lane in enumerate(request.lanes):
+        with naming_lane(index, lane.strategy):
+            lanes.append(resolve_lane(lane))
+    decoding = Decoding(
+        request.steps, request.ignore_eos, request.temperature, request.top_p, request.seed, request.forced_ids
+    )
+    changes = {change.step: change.ratio for change in request.ratio_changes}
+    return Plan(prompt, lanes, decoding, request.drift, changes, request.replace(lanes=[own.lane for own in lanes]))

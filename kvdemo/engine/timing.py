@@ -1,0 +1,42 @@
+"""The report's `timing`."""
+
+import statistics
+import time
+from typing import Any
+
+import torch
+
+from kvdemo.models.native.decoder import Decoder
+
+
+class Timing:
+    def __init__(self, decoder: Decoder, prefill_reused: bool) -> None:
+        self._decoder = decoder
+        self._fields: dict[str, Any] = {"prefill_reused": prefill_reused, "mode": "eager", "shared_with": 0}
+        self._steps: list[float] = []
+
+    def start(self) -> None:
+        self._began = time.perf_counter()
+
+    def mark(self, name: str) -> None:
+        """Note the seconds since the start."""
+        if self._decoder.device.type == "cuda":
+            torch.cuda.synchronize()
+        self._fields[name] = time.perf_counter() - self._began
+
+    def add_step(self, seconds: float, mode: str, others: int) -> None:
+        """A decoding step: how it ran, and how many other requests shared it."""
+        self._steps.append(seconds)
+        if mode != "eager":
+            self._fields["mode"] = mode
+        self._fields["shared_with"] = max(others, self._fields["shared_with"])
+
+    def summary(self) -> dict[str, Any]:
+        self.mark("total_s")
+        return self._fields | {
+            "decode_s": sum(self._steps),
+            "step_ms": 1000 * statistics.median(self._steps) if self._steps else None,
+            "device": self._decoder.device.type,
+            "dtype": str(self._decoder.dtype).removeprefix("torch."),
+            "kernel": self._decoder.head.kernel,
+        }

@@ -1,0 +1,137 @@
+"""One prompt answered by each strategy at each ratio, and the smallest cache that keeps the answer."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from kvdemo.engine.controls import Controls
+from kvdemo.engine.memory import full_cache_bytes
+from kvdemo.engine.plan import Plan
+from kvdemo.errors import RequestError
+from kvdemo.eval.shared_context import SharedContext, in_groups
+from kvdemo.eval.verdict.records import Caveat, Outcome
+from kvdemo.eval.verdict.verdict import smallest_keeper, verdict
+from kvdemo.eval.verdict.wording import CAVEATS, ONLY_WORDING_TO_JUDGE, share_of_memory
+from kvdemo.models.model import Model
+from kvdemo.schema.events import Progress
+from kvdemo.schema.lane import Lane
+from kvdemo.schema.report import LaneReport, Report
+from kvdemo.schema.strategy import BITS
+from kvdemo.steps import Steps
+
+RATIOS = (0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+LANES_AT_ONCE = 8
+GREEDY = {"temperature": 0, "ratio_changes": [], "forced_ids": None, "drift": True}
+
+
+@dataclass
+class Point:
+    """Every field is described in docs/verdict.md."""
+
+    lane: Lane
+    achieved_ratio: float
+    drift: float  # this and the next two are measured with the full cache's answer forced
+    perplexity: float
+    cache_bytes: int
+    same_answer: bool  # greedy decoding writes the full cache's answer, token for token
+    text: str  # this and the rest are as a plain run of the lane gives them
+    size: float
+    held_bytes: int
+    outcome: Outcome
+
+
+@dataclass
+class Sweep:
+    answer: str
+    full: Point
+    points: list[Point]
+    fraction: float
+    recommendation: str | None = None  # set in the last one
+    best: int | None = None  # the recommended point, by its index; set in the last one
+
+
+def sweep_lanes(lanes: list[Lane], ratios: tuple[float, ...] = RATIOS) -> list[Lane]:
+    """Each distinct strategy at each ratio. KIVI has none, and is swept over its bits."""
+    distinct = {lane.settings: lane for lane in lanes if lane.strategy != "full"}
+    if not distinct:
+        raise RequestError("There is no strategy to sweep. Add a lane other than the full cache.")
+    moving = [lane for lane in distinct.values() if lane.follows_ratio]
+    fixed = [lane for lane in distinct.values() if not lane.follows_ratio and lane.strategy != "kivi"]
+    if any(lane.strategy == "kivi" for lane in lanes):
+        fixed += [Lane("kivi", options={"bits": bits}) for bits in reversed(BITS)]
+    return [replace(lane, ratio=ratio, budget=None, pinned=False) for ratio in ratios for lane in moving] + fixed
+
+
+def sweep(
+    model: Model, plan: Plan, controls: Controls, ratios: tuple[float, ...] = RATIOS
+) -> Iterator[Progress | Sweep | None]:
+    """Yield the sweep so far after each group of points, and None wherever it can pause."""
+    lanes = sweep_lanes([own.lane for own in plan.lanes], ratios)
+    shared = SharedContext(model, plan, lanes, controls)
+    yield from shared.read()
+    baseline = yield from shared.run([Lane("full")], **GREEDY)
+    answer, judged = baseline.lanes[0], verdict(baseline)
+    full = _point(Lane("full"), answer, answer, judged.lanes[0].outcome)
+    # A forced run reserves room for the answer alone; count the full cache likewise.
+    full.cache_bytes = full_cache_bytes(model, plan, plan.prompt.length + len(answer.token_ids) - 1)
+    points: list[Point] = []
+    for group in in_groups(lanes, LANES_AT_ONCE):
+        yield Sweep(answer.text, full, points, len(points) / len(lanes))
+        points = points + (yield from _measure(shared, baseline, group))
+    best = smallest_keeper({index: point for index, point in enumerate(points) if point.size < 1})
+    yield Sweep(answer.text, full, points, 1.0, _advice(points, best, judged.caveat), best)
+
+
+def _measure(shared: SharedContext, baseline: Report, lanes: list[Lane]) -> Steps[list[Point]]:
+    """Force the full cache's answer on the lanes, then let those that would have left it answer freely."""
+    full = baseline.lanes[0]
+    forced = (yield from shared.run(lanes, **GREEDY | {"forced_ids": full.token_ids})).lanes
+    free = [replace(result, finish=full.finish) for result in forced]
+    if departing := [index for index, result in enumerate(forced) if result.first_divergence is not None]:
+        rerun = yield from shared.run([lanes[index] for index in departing], **GREEDY | {"drift": False})
+        for index, result in zip(departing, rerun.lanes, strict=True):
+            free[index] = result
+    request = baseline.request.replace(lanes=[Lane("full"), *lanes])
+    judged = verdict(replace(baseline, request=request, lanes=[full, *free]))
+    return list(map(_point, lanes, forced, free, [lane.outcome for lane in judged.lanes[1:]]))
+
+
+def _point(lane: Lane, forced: LaneReport, free: LaneReport, outcome: Outcome) -> Point:
+    assert free.size is not None and free.held_bytes is not None
+    return Point(
+        lane=lane,
+        achieved_ratio=forced.achieved_ratio,
+        drift=forced.drift or 0.0,
+        perplexity=math.exp(min(700.0, -sum(forced.logprobs) / len(forced.logprobs))),
+        cache_bytes=forced.cache_bytes,
+        same_answer=forced.first_divergence is None,
+        text=free.text,
+        size=free.size,
+        held_bytes=free.held_bytes,
+        outcome=outcome,
+    )
+
+
+def describe(lane: Lane) -> str:
+    parts = [f"{lane.ratio:.0%} removed"] if lane.follows_ratio and lane.ratio is not None else []
+    parts += [f"{lane.bits} bits"] if lane.bits else []
+    return lane.title + (" with " + " and ".join(parts) if parts else "")
+
+
+def _advice(points: list[Point], best: int | None, caveat: Caveat | None) -> str:
+    sentences = [CAVEATS[caveat]] if caveat else []
+    if caveat == "answer in prefix":
+        return sentences[0]
+    by_wording = caveat in ONLY_WORDING_TO_JUDGE
+    passes = "matches the full cache word for word" if by_wording else "keeps the answer"
+    if best is not None:
+        lane, share = describe(points[best].lane), share_of_memory(points[best].size)
+        sentences.append(f"Use {lane}: at {share}, it is the smallest cache in this sweep that {passes}.")
+    elif caveat:  # the full cache is then no safe advice either
+        sentences.append(f"No smaller cache in this sweep {passes}.")
+    else:
+        sentences.append("Keep the full cache: no smaller one in this sweep is known to keep the answer.")
+    limit = 1 if best is None else points[best].size
+    if not by_wording and (unsure := sum(point.outcome == "unsure" and point.size < limit for point in points)):
+        sentences.append(f"The verdict is unsure about {unsure} smaller {'one' if unsure == 1 else 'ones'}.")
+    return " ".join(sentences)

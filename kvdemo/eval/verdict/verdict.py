@@ -1,0 +1,73 @@
+"""The one judgement of a report that the page, the command line, the sweep and the exports all show."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from kvdemo.eval.verdict.locating import share_held
+from kvdemo.eval.verdict.names import lane_names
+from kvdemo.eval.verdict.records import Caveat, LaneVerdict, Outcome, Verdict
+from kvdemo.eval.verdict.reference import Judge, Reference
+from kvdemo.eval.verdict.wording import CAVEATS, NOTHING_TO_JUDGE, verdict_text
+from kvdemo.schema.report import Report
+
+
+class Judged(Protocol):
+    """A lane of a verdict, or a point of a sweep."""
+
+    @property
+    def outcome(self) -> Outcome: ...
+
+    @property
+    def size(self) -> float | None: ...
+
+
+def verdict(report: Report) -> Verdict:
+    """Which lanes kept the answer, and which of those is smallest. See docs/verdict.md."""
+    judge = Judge(report)
+    reference, place = judge.reference, judge.reference.place
+    lanes = [
+        LaneVerdict(name, judge.outcome(lane), lane.size, share_held(report, lane, place) if place else None)
+        for name, lane in zip(lane_names(report.request.lanes), report.lanes, strict=True)
+    ]
+    compressed = {index: lane for index, lane in enumerate(lanes) if report.lanes[index].strategy != "full"}
+    caveat = _caveat(report, reference, lanes)
+    drifts = [report.lanes[index].drift for index in compressed]
+    text = verdict_text(list(compressed.values()), drifts, caveat, place, reference.basis)
+    best = smallest_keeper(compressed)
+    if best is not None and caveat != "ratio moved" and _ratio_moved(report):  # the size in the text needs it too
+        text += f" {CAVEATS['ratio moved']}"
+    return Verdict(text, reference.basis, caveat, lanes, best, place)
+
+
+def smallest_keeper(lanes: Mapping[int, Judged]) -> int | None:
+    """The index of the smallest lane that kept the answer. Of equals, the first."""
+    sizes = {index: lane.size for index, lane in lanes.items() if lane.outcome == "kept" and lane.size is not None}
+    return min(sizes, key=sizes.__getitem__, default=None)
+
+
+def _caveat(report: Report, reference: Reference, lanes: list[LaneVerdict]) -> Caveat | None:
+    """The one that matters most."""
+    results = list(zip(report.lanes, (lane.outcome for lane in lanes), strict=True))
+    if reference.caveat in NOTHING_TO_JUDGE:
+        return reference.caveat
+    stopped = [outcome for lane, outcome in results if lane.finish == "stopped"]
+    if "unsure" in stopped or (stopped and reference.caveat):
+        return "stopped"
+    if reference.caveat:
+        return reference.caveat
+    full = next((outcome for lane, outcome in results if lane.strategy == "full"), None)
+    if full in ("lost", "unsure"):
+        return "full cache wrong" if full == "lost" else "full cache unsure"
+    if _ratio_moved(report):
+        return "ratio moved"
+    if stopped:
+        return "stopped"
+    return "sampled" if report.request.temperature > 0 else None
+
+
+def _ratio_moved(report: Report) -> bool:
+    return any(
+        change.step < len(lane.token_ids) and change.ratio != spec.ratio and spec.movable
+        for change in report.request.ratio_changes
+        for spec, lane in zip(report.request.lanes, report.lanes, strict=True)
+    )

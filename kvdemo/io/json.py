@@ -1,0 +1,65 @@
+"""JSON and JSON lines, with errors that give the place."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from kvdemo.errors import RequestError, brief
+from kvdemo.io.text import Source, read_text
+from kvdemo.limits import MAX_JSON_DEPTH
+
+_COMMENT_MARKS = ("#", "//", "/*")
+
+
+def parse_json(text: str, name: object) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if result.setdefault(key, value) is not value and result[key] != value:  # NaN differs from itself
+                raise RequestError(f"{name} gives {brief(key)} twice, with different values.")
+        return result
+
+    too_deep = RequestError(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep.")
+    try:
+        data = json.loads(text, object_pairs_hook=unique)
+    except RequestError:
+        raise
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
+        if not text.strip():
+            raise RequestError(f"{name} is empty.") from None
+        if text.startswith(_COMMENT_MARKS, error.pos):
+            raise RequestError(f"{name} has a comment at {place}. JSON allows none; remove it.") from None
+        near = text[max(0, error.pos - 12) : error.pos + 12].strip()
+        raise RequestError(f"{name} is not valid JSON: {error.msg} at {place}, near {near!r}.") from None
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:
+        raise RequestError(f"{name} holds a number with too many digits.") from None
+    level = [data]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        level = [node for node in level if isinstance(node, dict | list)]
+        if not level:
+            return data
+        level = [child for node in level for child in (node.values() if isinstance(node, dict) else node)]
+    raise too_deep
+
+
+def read_json(path: Source) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, counted from 1. Only a newline ends one: JSON strings may hold U+2028."""
+    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def parse_values(text: str, name: object) -> list[Any]:
+    """Read one JSON document, or one per line."""
+    lines = list(numbered_lines(text))
+    try:
+        return [parse_json(text, name)]
+    except RequestError:
+        if len(lines) < 2 or not lines[0][1].rstrip().endswith(("}", "]")):
+            raise
+    return [parse_json(line, f"Line {number} of {name}") for number, line in lines]

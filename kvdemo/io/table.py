@@ -1,0 +1,117 @@
+"""Data sets: rows with named columns, from JSON lines, a JSON array or CSV."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvdemo.errors import RequestError, brief
+from kvdemo.io.json import parse_values
+from kvdemo.io.text import Source, read_text
+from kvdemo.limits import MAX_FILE_BYTES
+
+# A column's name in the result, and the headers that may stand for it, best first.
+Columns = Mapping[str, Sequence[str]]
+Row = dict[str, str]
+Record = tuple[str, list[tuple[str, Any]]]  # its place in the file, and its cells under their headers
+
+_HEADER_WITHIN = 20  # rows: titles and notes may stand above it
+_NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are part of its text
+_JSON_OPENING = re.compile(r"\A\s*(\{|\[\s*[{\]])|^(\{|\[\s*\{)\s*\"", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class _HeaderRow:
+    names: list[str]
+    delimiter: str
+    line: int
+
+
+def read_table(path: Source, columns: Columns, optional: Sequence[str] = ()) -> list[Row]:
+    return parse_table(read_text(path), path, columns, optional)
+
+
+def parse_table(text: str, name: object, columns: Columns, optional: Sequence[str] = ()) -> list[Row]:
+    """Return every row's cells as stripped text. Columns named in `optional` may be missing or empty."""
+    if not text.strip():
+        raise RequestError(f"{name} is empty.")
+    required = [column for column in columns if column not in optional]
+    header = None if _JSON_OPENING.match(text) else _find_header(text, columns, required)
+    if header:
+        records = _csv_records(text, name, header)
+    elif _JSON_OPENING.search(text):  # also under a comment or a title, which the JSON reader will point out
+        records = _json_records(text, name)
+    else:
+        raise RequestError(f"{name} needs a header row with the columns: {', '.join(required)}.")
+    rows = []
+    for place, record in records:
+        row = {column: _cell(record, headers, f"{place} of {name}") for column, headers in columns.items()}
+        if missing := [column for column in required if not row[column]]:
+            raise RequestError(f"{place} of {name} has no {missing[0]}. Each row needs: {', '.join(required)}.")
+        rows.append(row)
+    if not rows:
+        raise RequestError(f"{name} has no rows.")
+    return rows
+
+
+def _header(text: str) -> str:
+    return re.sub(r"[\s_-]+", "_", text.strip().lower())
+
+
+def _cell(record: list[tuple[str, Any]], headers: Sequence[str], place: str) -> str:
+    for header in headers:
+        values = [value for key, value in record if key == header and value is not None]
+        if any(value != values[0] for value in values):
+            raise RequestError(f"{place} has two columns named {header!r}. Rename one.")
+        if values and isinstance(values[0], dict | list):
+            raise RequestError(f"{place} must give {header} as text, not {brief(values[0])}.")
+        if values:
+            whole = isinstance(values[0], float) and values[0].is_integer()
+            return str(int(values[0]) if whole else values[0]).strip()
+    return ""
+
+
+def _json_records(text: str, name: object) -> list[Record]:
+    values = parse_values(text, name)
+    records = []
+    for number, value in enumerate(values[0] if len(values) == 1 and isinstance(values[0], list) else values, 1):
+        if not isinstance(value, dict):
+            raise RequestError(f"Record {number} of {name} must be an object, not {brief(value)}.")
+        records.append((f"Record {number}", [(_header(key), cell) for key, cell in value.items()]))
+    return records
+
+
+def _find_header(text: str, columns: Columns, required: list[str]) -> _HeaderRow | None:
+    """The right delimiter splits out a row with every required column. Of several, the one that finds most columns."""
+    csv.field_size_limit(MAX_FILE_BYTES)
+    candidates = []
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        for cells in itertools.islice(reader, _HEADER_WITHIN):
+            names = [_header(cell) for cell in cells]
+            if all(set(columns[column]) & set(names) for column in required):
+                splits_at = delimiter if len(names) > 1 else _NO_DELIMITER
+                candidates.append(_HeaderRow(names, splits_at, reader.line_num))
+                break
+    return max(candidates, key=lambda header: len(header.names), default=None)
+
+
+def _csv_records(text: str, name: object, header: _HeaderRow) -> list[Record]:
+    body = itertools.islice(io.StringIO(text), header.line, None)
+    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True)
+    width = len(header.names)
+    records: list[Record] = []
+    for cells in reader:
+        place = f"Line {header.line + reader.line_num}"
+        if any(cell.strip() for cell in cells[width:]):
+            raise RequestError(
+                f"{place} of {name} has {len(cells)} cells under {width} headers. "
+                f"Quote cells that hold {header.delimiter!r}."
+            )
+        is_repeated_header = [_header(cell) for cell in cells] == header.names
+        if any(cell.strip() for cell in cells) and not is_repeated_header:
+            records.append((place, list(zip(header.names, cells, strict=False))))
+    return records

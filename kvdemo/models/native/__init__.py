@@ -1,0 +1,1 @@
+"""A lean decoder, and the families that fit it."""

@@ -1,0 +1,147 @@
+"""A lean decoder that every supported family fits. The caller owns attention, so no request's state lives here."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvdemo.models.native.linear import Linear
+from kvdemo.models.native.pointwise import Function
+from kvdemo.models.native.rope import Rope, Rotary, turn
+from kvdemo.schema.spec import ModelSpec
+from kvdemo.steps import Steps
+
+# (layer, each token's queries, keys and values in a row) → the attention's result [T, query heads × width]
+Attend = Callable[[int, Tensor], Steps[Tensor]]
+
+ROWS_AT_ONCE = 512  # bounds the MLP's activations on long contexts
+FEWEST_ROWS = 128
+STEP_WORK = 1 << 33  # tokens × weights in one step on a CPU: about 0.2 s on two cores
+
+
+@dataclass(frozen=True, slots=True)
+class Norms:
+    """How attention's or the MLP's branch rejoins. A norm before the branch belongs to its first Linear."""
+
+    after: Function | None = None  # on the branch: Gemma 3, Chameleon
+    merged: Function | None = None  # on the sum: OPT-350M
+
+    def merge(self, x: Tensor, branch: Tensor) -> Tensor:
+        x = (self.after(branch) if self.after else branch).add_(x)
+        return self.merged(x) if self.merged else x
+
+
+@dataclass(slots=True)
+class Block:
+    qkv: Linear
+    out: Linear
+    up: Linear  # gate and up together, where the MLP is gated
+    down: Linear  # with the activation
+    attention_norms: Norms = Norms()
+    mlp_norms: Norms = Norms()
+    query_norm: Function | None = None
+    key_norm: Function | None = None
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        """Everything after attention."""
+        x = self.attention_norms.merge(x, self.out(attended))
+        return self.mlp_norms.merge(x, self.down(self.up(x)))
+
+
+@dataclass
+class Decoder:
+    spec: ModelSpec
+    tokens: Function  # ids → embeddings
+    blocks: list[Block]
+    final: list[Function]  # from the last layer to the head's input
+    head: Linear
+    anchor: Tensor  # any plain weight: a ZeroGPU worker learns its device from it
+    rotary: Rotary | None = None
+    learned_positions: Tensor | None = None  # [position, hidden]
+    logit_cap: float | None = None
+    banned: Tensor | None = None  # ids that the model never writes
+
+    @property
+    def device(self) -> torch.device:
+        return self.anchor.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.anchor.dtype
+
+    @property
+    def linear_bytes(self) -> int:
+        """The weights that one step must read."""
+        return self.head.nbytes + sum(b.qkv.nbytes + b.out.nbytes + b.up.nbytes + b.down.nbytes for b in self.blocks)
+
+    def rope(self, prompt_length: int) -> Rope | None:
+        return self.rotary.for_prompt(prompt_length, self.device) if self.rotary else None
+
+    def working_bytes(self, tokens: int) -> int:
+        """The most that `forward` holds at once, apart from what `attend` does."""
+        block, rows = self.blocks[0], min(tokens, self._rows_at_once)
+        per_token = 4 * block.out.outputs + block.qkv.outputs
+        return (tokens * per_token + rows * 2 * block.up.outputs) * self.dtype.itemsize
+
+    @property
+    def _rows_at_once(self) -> int:
+        if self.device.type != "cpu":
+            return ROWS_AT_ONCE
+        block = self.blocks[0]
+        weights = block.out.outputs * (block.qkv.outputs + 2 * block.up.outputs)  # roughly
+        return max(FEWEST_ROWS, min(ROWS_AT_ONCE, STEP_WORK // weights))
+
+    def forward(
+        self, x: Tensor, positions: Tensor, tables: Tensor | None, kinds: tuple[int, ...], attend: Attend, last: bool
+    ) -> Steps[Tensor]:
+        """Run embeddings [T, hidden] through the layers.
+
+        `tables` and `kinds` are a Rope's. Without `last`, the last layer stops once attention has seen it.
+        """
+        if self.learned_positions is not None:
+            x = x + self.learned_positions.index_select(0, positions)
+        turns = [] if tables is None else [table.unbind() for table in tables]
+        rows = self._rows_at_once
+        for index, block in enumerate(self.blocks):
+            project = functools.partial(self._project, index)
+            projected = yield from _by_rows(project, 4 * rows, x, *(turns[kinds[index]] if turns else ()))
+            attended = yield from attend(index, projected)
+            del projected
+            if last or index + 1 < len(self.blocks):
+                x = yield from _by_rows(block.finish, rows, x, attended)
+        return x
+
+    def _project(self, index: int, x: Tensor, *cos_and_sin: Tensor) -> Tensor:
+        block, spec = self.blocks[index], self.spec.layers[index]
+        heads, with_keys = spec.query_heads, spec.query_heads + spec.kv_heads
+        projected = block.qkv(x)
+        by_head = projected.view(len(x), -1, spec.key_width)
+        if block.query_norm and block.key_norm:
+            by_head[:, :heads] = block.query_norm(by_head[:, :heads])
+            by_head[:, heads:with_keys] = block.key_norm(by_head[:, heads:with_keys])
+        if cos_and_sin:
+            turn(by_head[:, :with_keys], *cos_and_sin)
+        return projected
+
+    def logits(self, x: Tensor) -> Tensor:
+        for function in self.final:
+            x = function(x)
+        logits = self.head(x).float()
+        if self.logit_cap:
+            logits = torch.tanh(logits / self.logit_cap) * self.logit_cap
+        if self.banned is not None:
+            logits.index_fill_(1, self.banned, -1e30)  # finite, so that drift and sampling stay numbers
+        return logits
+
+
+def _by_rows(function: Callable[..., Tensor], most: int, *inputs: Tensor) -> Steps[Tensor]:
+    """Apply a function of each row alone to at most `most` rows at a time."""
+    if (count := inputs[0].shape[0]) <= most:
+        return function(*inputs)
+    results = []
+    for part in zip(*(tensor.tensor_split(-(-count // most)) for tensor in inputs), strict=True):
+        results.append(function(*part))
+        yield
+    return torch.cat(results)

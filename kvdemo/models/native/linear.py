@@ -1,0 +1,115 @@
+"""Linear layers: fused, and on a CPU packed, which makes extra rows nearly free.
+
+A decoding step is bound by reading the weights. Most checkpoints are published in 16 bits, so where
+float16 holds a matrix to within float32's own rounding, it is stored so and widened as it is read.
+The arithmetic stays float32. FBGEMM and oneDNN are private to torch, so every kernel is tried before it is trusted.
+"""
+
+import ctypes
+import functools
+import os
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from kvdemo import kernels
+from kvdemo.models.native.pointwise import Function, Gate, RMSNorm
+
+SHAPES_KEPT = 32  # oneDNN compiles for each new number of rows, and by default keeps 1,024 results: over 300 MB
+ROWS_HINT = 4  # oneDNN's layout for a few rows is also the fastest for one, and no slower for hundreds
+
+
+_Arguments = ctypes.c_int64 * 11
+
+
+def _numba(weight: Tensor, bias: Tensor | None, stored: torch.dtype, first: RMSNorm | Gate | None = None) -> Function:
+    if not (compiled := kernels.load()):
+        raise RuntimeError("The kernels did not compile.")
+    from kvdemo.kernels.product import pack
+
+    (count, depth), (panels, bias) = weight.shape, pack(weight, bias, stored)
+    launch, parts, gated = compiled.product, len(panels), isinstance(first, Gate)
+    norm = (first.gain.data_ptr(), first.floor.data_ptr()) if isinstance(first, RMSNorm) else (0, 0)
+    fixed = panels.data_ptr(), bias.data_ptr(), panels.itemsize, depth, count, gated, *norm
+
+    def product(x: Tensor, keep_alive: object = (panels, bias, first)) -> Tensor:
+        rows, width = x.shape
+        assert width == depth << gated and x.dtype is torch.float32
+        x, out = x.contiguous(), x.new_empty((rows, count))
+        launch(parts, _Arguments(x.data_ptr(), out.data_ptr(), rows, *fixed))
+        return out
+
+    return product
+
+
+def _fbgemm(weight: Tensor, bias: Tensor | None, stored: torch.dtype) -> Function:
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    # A call through torch.ops spends longer inspecting `packed` than a small product takes.
+    call, handle = torch._C._dispatch_call_boxed, torch.ops.quantized.linear_dynamic_fp16.default._handle
+    return lambda x: call(handle, x, packed)
+
+
+def _onednn(weight: Tensor, bias: Tensor | None, stored: torch.dtype) -> Function:
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # both are read at first use
+        os.environ.setdefault(variable, str(SHAPES_KEPT))
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, ROWS_HINT)
+    call = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: call(x, packed, bias, "none", [], "")
+
+
+KERNELS = {"numba": _numba, "fbgemm": _fbgemm, "onednn": _onednn}
+# How the weights are stored, and by which kernel, the fastest first.
+CHOICES = (("numba", torch.float16), ("fbgemm", torch.float16), ("numba", torch.float32), ("onednn", torch.float32))
+
+
+@functools.cache
+def works(kernel: str, stored: torch.dtype) -> bool:
+    """Whether the kernel exists here and computes in float32."""
+    weight, x = torch.arange(64 * 48.0).view(64, 48).sin().half().float(), torch.arange(3 * 48.0).view(3, 48).cos()
+    try:
+        result = KERNELS[kernel](weight, weight[:, 0].clone(), stored)(x)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return torch.allclose(result, F.linear(x, weight, weight[:, 0]), atol=1e-4)
+
+
+def _fits_half(weight: Tensor) -> bool:
+    rounding = max(-float(weight.min()), float(weight.max())) * 2**-23
+    return all(float((rows.half() - rows).abs().max()) <= rounding for rows in weight.split(1024))
+
+
+def _choose(weight: Tensor, device: torch.device) -> tuple[str, torch.dtype]:
+    if device.type == "cpu" and weight.dtype == torch.float32:
+        half = _fits_half(weight)
+        for kernel, stored in CHOICES:
+            if (half or stored == torch.float32) and kernels.allowed(kernel) and works(kernel, stored):
+                return kernel, stored
+    return "plain", weight.dtype
+
+
+class Linear:
+    """One or more stock linear modules with the same input, as a single product. That input is `first`'s result."""
+
+    def __init__(self, modules: list[Any], device: torch.device, first: Function | None = None) -> None:
+        weights = [(module.weight.T if isinstance(module, Conv1D) else module.weight).detach() for module in modules]
+        biases = [module.bias.detach() for module in modules if module.bias is not None]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
+        bias = torch.cat(biases).to(device) if biases else None
+        self.kernel, stored = _choose(weight, device)
+        self.outputs = len(weight)
+        self.nbytes = weight.numel() * stored.itemsize
+        if self.kernel == "plain":
+            self._product: Function = functools.partial(F.linear, weight=weight.to(device), bias=bias)
+        elif self.kernel == "numba" and (
+            isinstance(first, RMSNorm) or (isinstance(first, Gate) and first.activation is F.silu)
+        ):
+            self._product, first = _numba(weight, bias, stored, first), None
+        else:
+            self._product = KERNELS[self.kernel](weight, bias, stored)
+        self._first = first
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._product(self._first(x) if self._first else x)

@@ -1,0 +1,54 @@
+"""Loaded models, kept within a memory budget."""
+
+import gc
+import threading
+from collections import OrderedDict
+
+from kvdemo.limits import megabytes
+from kvdemo.models.hub import Notify
+from kvdemo.models.load import load_model
+from kvdemo.models.model import Model
+
+
+class ModelRegistry:
+    """Drops the least recently used models once the budget is passed. The newest always stays."""
+
+    def __init__(self, budget: int | None = None) -> None:
+        self._budget = budget
+        self._models: OrderedDict[str, Model] = OrderedDict()
+        self._loading = threading.Lock()
+        self._lock = threading.Lock()
+        self._progress = "Loading", 0.0
+
+    def loaded(self, name: str) -> Model | None:
+        with self._lock:
+            if name in self._models:
+                self._models.move_to_end(name)
+            return self._models.get(name)
+
+    def get(self, name: str, notify: Notify | None = None) -> Model:
+        if model := self.loaded(name):
+            return model
+
+        def pass_on(text: str, fraction: float) -> None:
+            self._progress = text, fraction
+            if notify:
+                notify(text, fraction)
+
+        while not self._loading.acquire(timeout=0.2):
+            if notify:  # whoever waits sees the progress of the load ahead
+                notify(*self._progress)
+        try:
+            if model := self.loaded(name):
+                return model
+            self._progress = f"Loading {name}", 0.0
+            model = load_model(name, notify=pass_on)
+            budget = megabytes("KVDEMO_MODEL_MB", 4000) if self._budget is None else self._budget
+            with self._lock:
+                self._models[name] = model
+                while len(self._models) > 1 and sum(kept.weight_bytes for kept in self._models.values()) > budget:
+                    self._models.popitem(last=False)
+            gc.collect()
+            return model
+        finally:
+            self._loading.release()

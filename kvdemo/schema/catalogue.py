@@ -1,0 +1,192 @@
+"""The built-in strategies' names, texts and options, in the order that menus list them."""
+
+from kvdemo.errors import RequestError
+from kvdemo.io.budgets import check_budgets
+from kvdemo.schema.strategy import BITS, Evicting, Strategy, register
+from kvdemo.validation import option, record
+
+
+def _sinks() -> int:
+    return option(4, "Sinks: first tokens that always stay", low=0, high=1024)
+
+
+@record(kw_only=True)
+class Rolling(Evicting):
+    """Goes on evicting as new tokens arrive, so that its budget holds."""
+
+    while_decoding: bool = option(True, "Keep pruning as new tokens arrive")
+
+
+@register
+class Full(Strategy):
+    name = "full"
+    title = "Full cache"
+    summary = "Keeps every token: the answer that the other lanes are measured against."
+
+
+@register
+class Window(Rolling):
+    name = "window"
+    title = "Sliding window"
+    paper = "https://arxiv.org/abs/2004.05150"
+    summary = "Keeps only the newest tokens, and so loses the first ones, which the model leans on."
+
+
+@register
+class StreamingLLM(Rolling):
+    name = "streaming_llm"
+    title = "StreamingLLM"
+    paper = "https://arxiv.org/abs/2309.17453"
+    summary = (
+        "Keeps the newest tokens and the first few, the “sinks”, where a model puts attention that it has no use for."
+    )
+
+    sinks: int = _sinks()
+
+
+@register
+class H2O(Rolling):
+    name = "h2o"
+    title = "H2O"
+    paper = "https://arxiv.org/abs/2306.14048"
+    summary = "Splits its budget between the newest tokens and those that have drawn the most attention so far."
+
+
+@register
+class SnapKV(Evicting):
+    name = "snapkv"
+    title = "SnapKV"
+    paper = "https://arxiv.org/abs/2404.14469"
+    summary = "Lets the last tokens of the context vote, with their attention, on which earlier ones stay."
+
+    window: int = option(64, "Last tokens that vote, and stay", low=1, high=4096)
+    kernel: int = option(5, "Neighbours that share votes (odd)", low=1, high=255)
+
+    def __post_init__(self) -> None:
+        if self.kernel % 2 == 0:
+            raise RequestError(f"kernel must be odd, not {self.kernel}.")
+
+
+@register
+class PrefixKV(Rolling):
+    name = "prefixkv"
+    title = "PrefixKV"
+    paper = "https://arxiv.org/abs/2412.03409"
+    summary = "Searches a budget per layer, so that every layer keeps the same share of its attention."
+
+    sinks: int = _sinks()
+    profile: tuple[float, ...] | str | None = option(None, "A budget file, in place of the search and the ratio")
+    exact_budget: bool = option(False, "Remove the whole share; the authors round each layer's count down")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.profile, tuple):
+            check_budgets(self.profile, "profile")
+
+    @property
+    def follows_ratio(self) -> bool:
+        return self.profile is None
+
+
+@register
+class Random(Evicting):
+    name = "random"
+    title = "Random"
+    summary = "Each head keeps tokens by lot, drawn from the request's seed: the control for all the others."
+
+
+@register
+class TOVA(Rolling):
+    name = "tova"
+    title = "TOVA"
+    paper = "https://arxiv.org/abs/2401.06104"
+    summary = "Drops whatever the newest token attends to least."
+
+
+@register
+class KeyNorm(Evicting):
+    name = "knorm"
+    title = "Key norm"
+    paper = "https://arxiv.org/abs/2406.11430"
+    summary = "Keeps the shortest keys, which tend to draw the most attention."
+
+
+@register
+class KeyDiff(Evicting):
+    name = "keydiff"
+    title = "KeyDiff"
+    paper = "https://arxiv.org/abs/2504.15364"
+    summary = "Keeps the keys that point furthest from the average key, with no look at attention."
+
+
+@register
+class ObservedAttention(Evicting):
+    name = "observed_attention"
+    title = "Observed attention"
+    paper = "https://arxiv.org/abs/2306.14048"
+    summary = "Keeps the tokens with the highest mean attention from the tokens that could see them."
+
+
+@register
+class ExpectedAttention(Evicting):
+    name = "expected_attention"
+    title = "Expected attention"
+    paper = "https://arxiv.org/abs/2510.00636"
+    summary = "Predicts the attention of future tokens from the spread of past queries, weighted by each value's size."
+
+    sinks: int = _sinks()
+
+
+@register
+class PyramidKV(SnapKV):
+    name = "pyramidkv"
+    title = "PyramidKV"
+    paper = "https://arxiv.org/abs/2406.02069"
+    summary = "Scores like SnapKV, but gives early layers more room than late ones when the context is long enough."
+
+
+@register
+class AdaKV(SnapKV):
+    name = "adakv"
+    title = "AdaKV"
+    paper = "https://arxiv.org/abs/2407.11550"
+    summary = "Scores like SnapKV, but the heads of a layer compete for one budget, so busy heads keep more."
+
+
+@register
+class KVzip(Evicting):
+    name = "kvzip"
+    title = "KVzip"
+    paper = "https://arxiv.org/abs/2505.23416"
+    summary = "Has the model repeat the context and keeps what it looked at, under one budget for all heads."
+
+    sinks: int = _sinks()
+
+
+@register
+class AttentionMatching(Evicting):
+    name = "attention_matching"
+    title = "Attention matching"
+    paper = "https://arxiv.org/abs/2602.16284"
+    summary = "Keeps what a replay of the context reads, then refits the survivors to stand in for what was dropped."
+
+
+@register
+class KIVI(Strategy):
+    name = "kivi"
+    title = "KIVI"
+    paper = "https://arxiv.org/abs/2402.02750"
+    summary = "Keeps every token, but stores all except the newest in a few bits: smaller, and slower."
+
+    bits: int = option(4, "Bits per stored number", choices=BITS)
+
+
+@register
+class DeepThinking(Strategy):
+    name = "deep_thinking"
+    title = "Deep-Thinking"
+    paper = "https://arxiv.org/abs/2305.13016"
+    summary = "Removes nothing: it rereads the context several times and nudges its keys and values, with momentum."
+
+    steps: int = option(5, "Passes over the context; 1 is a plain prefill", low=1, high=50)
+    step_size: float = option(0.01, "How far each pass moves the cache", low=0, high=1)
+    momentum: float = option(0.9, "Share of the last move that carries over", low=0, high=1)

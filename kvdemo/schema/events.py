@@ -1,0 +1,81 @@
+"""What a run emits as it goes. Every record is small and picklable, to cross a ZeroGPU worker's pipe."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvdemo.schema.report import Report
+
+# Attention travels as one byte: 0 is none at all, and 1 to 255 span these powers of ten up to 1.
+ATTENTION_DECADES = 6
+
+
+@dataclass
+class Progress:
+    stage: str
+    fraction: float
+
+
+@dataclass
+class Preview:
+    """A lane's context mask at every slider position: an entry stays when its rank is below its head's count."""
+
+    rank: NDArray[np.uint16]  # [layer, kv_head, context]
+    counts: NDArray[np.uint16]  # [percent, layer, kv_head]
+    sizes: list[float]  # [percent]
+
+
+@dataclass
+class LaneStart:
+    kept: NDArray[np.bool_]  # [layer, kv_head, context]
+    size: float
+    preview: Preview | None
+    plot: dict[str, Any] | None  # the strategy's own view
+
+
+@dataclass
+class Started:
+    """The context is read and pruned. Sent only by a run with a tracer."""
+
+    lanes: list[LaneStart]
+
+
+@dataclass
+class LaneFrame:
+    """What the page draws for one new token of one lane."""
+
+    flips: NDArray[np.int32]  # entries of the flat [layer, kv_head, position] mask that left or came back
+    mean: NDArray[np.uint8]  # [position]: attention, averaged over layers and heads
+    detail: NDArray[np.uint8] | None  # [layer, kv_head or 1, position], as fine as the tracer has room for
+
+
+@dataclass
+class Token:
+    """One lane's new token. `text` never holds part of a character."""
+
+    lane: int
+    id: int
+    text: str
+    logprob: float
+    kl: float | None
+    attention_lost: float | None
+    departs: bool  # the first token that the full cache would not have chosen
+    cache_bytes: int
+    frame: LaneFrame | None = field(default=None, repr=False)
+
+
+@dataclass
+class Step:
+    index: int
+    tokens: list[Token]  # of the lanes still running
+    new_ratio: float | None  # set where a ratio change took effect
+
+
+@dataclass
+class Finished:
+    report: Report
+
+
+Event = Progress | Started | Step | Finished

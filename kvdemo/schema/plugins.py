@@ -1,0 +1,63 @@
+"""Loading a researcher's own strategies. Records only ask whether any are still to be loaded."""
+
+import importlib
+import os
+import runpy
+import sys
+from pathlib import Path
+
+from kvdemo.errors import RequestError
+from kvdemo.schema.strategy import Strategy, is_plugin, registered
+
+_loaded: dict[str, list[bytes]] = {}  # each plug-in's code, as it was when loaded
+
+
+def pending_plugins() -> list[str]:
+    """The files and modules in KVDEMO_PLUGINS that have not been loaded."""
+    listed = (source.strip() for source in os.environ.get("KVDEMO_PLUGINS", "").split(","))
+    return [source for source in listed if source and source not in _loaded]
+
+
+def available() -> dict[str, type[Strategy]]:
+    """Every strategy, after loading the plug-ins in KVDEMO_PLUGINS."""
+    for source in pending_plugins():
+        load_plugin(source)
+    return registered()
+
+
+def load_plugin(source: str) -> None:
+    """Run a Python file, or import a module, that registers strategies."""
+    if source in _loaded:
+        return
+    _loaded[source], earlier = [], set(sys.modules)
+    try:
+        runpy.run_path(source) if source.endswith(".py") else importlib.import_module(source)
+    except Exception as error:
+        del _loaded[source]
+        raise RequestError(f"The plugin {source} failed to load: {type(error).__name__}: {error}") from error
+    _loaded[source] = [file.read_bytes() for file in _plugin_files(source, set(sys.modules) - earlier)]
+
+
+def _plugin_files(source: str, imported: set[str]) -> list[Path]:
+    """The plugin's file, and those of the modules that it `imported`, apart from kvdemo and installed libraries."""
+    files = {Path(source) if source.endswith(".py") else _module_file(source)}
+    for name in imported:
+        file, package = _module_file(name), name.partition(".")[0]
+        installed = file and any(map(file.is_relative_to, (sys.prefix, sys.base_prefix)))
+        if package == source.partition(".")[0] or not (installed or package == "kvdemo"):
+            files.add(file)
+    return sorted(file for file in files if file and file.is_file())
+
+
+def _module_file(name: str) -> Path | None:
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")  # a lazy module answers any attribute
+    return Path(file) if file else None
+
+
+def source_code(cls: type) -> list[bytes]:
+    """The files that define a class. Plugins can build on each other, so one from a plugin has those of all."""
+    files = [_module_file(base.__module__) for base in cls.__mro__]
+    code = [file.read_bytes() for file in files if file and file.is_file()]
+    if is_plugin(cls):
+        code += [file for plugin in _loaded.values() for file in plugin]
+    return code

@@ -1,0 +1,136 @@
+"""The report: what a run found, as plain data that saves to JSON."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from pydantic import ConfigDict, with_config
+
+from kvdemo.errors import RequestError
+from kvdemo.io.json import read_json
+from kvdemo.schema.migrations import first_release_sizes
+from kvdemo.schema.request import FORMAT, Request, check_format, read_request
+from kvdemo.schema.spec import Mask
+from kvdemo.validation import convert, plain
+
+Positions = list[list[list[int]]]  # [layer][kv_head], sorted
+
+# A report is checked when it is opened. One that the engine builds is not, as its masks hold millions of numbers.
+_checked_on_opening = with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
+
+
+def to_positions(mask: Mask) -> Positions:
+    """A mask as lists. They share their int objects, which on a long context would outweigh a lane's cache."""
+    numbers = np.array(range(mask.shape[2]), dtype=object)
+    return [[numbers[head].tolist() for head in layer] for layer in mask]
+
+
+@_checked_on_opening
+@dataclass(kw_only=True)
+class LaneReport:
+    """Every field is described in docs/requests.md."""
+
+    strategy: str
+    ratio: float | None
+    achieved_ratio: float
+    token_ids: list[int]
+    text: str
+    logprobs: list[float]
+    kl: list[float] | None = None
+    kept: Positions
+    final_kept: Positions
+    cache_bytes: int
+    index_bytes: int = 0
+    size: float | None = None
+    held_bytes: int | None = None
+    pieces: list[str] = field(default_factory=list)
+    first_divergence: int | None = None
+    attention_lost: list[float] | None = None
+    finish: str = "length"
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def drift(self) -> float | None:
+        """Mean KL per new token."""
+        return sum(self.kl) / len(self.kl) if self.kl else None
+
+
+@_checked_on_opening
+@dataclass(kw_only=True)
+class Report:
+    format: int = FORMAT
+    request: Request
+    context_ids: list[int]
+    question_ids: list[int]
+    timing: dict[str, Any]
+    lanes: list[LaneReport]
+    prompt_pieces: list[str] = field(default_factory=list)
+    context_bytes: int = 0
+    full_cache_bytes: int = 0
+    windows: list[int | None] = field(default_factory=list)  # per layer, if any has a sliding window of its own
+    view: dict[str, Any] | None = None  # the page's plots, in reports that the page saved
+
+    def to_dict(self) -> dict[str, Any]:
+        return cast(dict[str, Any], plain(self))
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), separators=(",", ":"))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.to_json() + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        return cls.from_dict(read_json(path))
+
+    @classmethod
+    def from_dict(cls, data: Any) -> "Report":
+        if isinstance(data, Mapping):
+            check_format(data.get("format", FORMAT))
+            if "request" in data:
+                data = {**data, "request": read_request(data["request"], saved=True)}
+        report: Report = convert(data, cls, "report", strict=False)
+        if len(report.lanes) != len(report.request.lanes):
+            raise RequestError(
+                f"The report has {len(report.lanes)} lanes, but its request {len(report.request.lanes)}."
+            )
+        for lane in report.lanes:
+            report._check_lane(lane)
+        if len(report.windows) not in (0, len(report.lanes[0].kept)) or any(w and w < 1 for w in report.windows):
+            raise RequestError("The report's windows must give each layer a number above 0, or null.")
+        report._add_missing_sizes()
+        return report
+
+    def _add_missing_sizes(self) -> None:
+        """Reports from before `size` and `held_bytes` hold all that decides them."""
+        context, prompt = len(self.context_ids), len(self.context_ids) + len(self.question_ids)
+        heads = sum(map(len, self.lanes[0].kept))
+        number_bytes = 4 if self.timing.get("dtype") == "float32" else 2
+        bytes_per_channel = 2 * heads * (prompt + self.request.steps - 1) * number_bytes
+        if self.full_cache_bytes <= 0 or not bytes_per_channel or self.full_cache_bytes % bytes_per_channel:
+            return
+        for spec, lane in zip(self.request.lanes, self.lanes, strict=True):
+            if lane.size is None and lane.token_ids:
+                seen, width = prompt + len(lane.token_ids) - 1, self.full_cache_bytes // bytes_per_channel
+                lane.size, lane.held_bytes = first_release_sizes(
+                    lane.kept, lane.final_kept, context, seen, width, spec.bits, spec.strategy == "attention_matching"
+                )
+
+    def _check_lane(self, lane: LaneReport) -> None:
+        count = len(lane.token_ids)
+        for name in ("logprobs", "kl", "attention_lost", "pieces"):
+            values = getattr(lane, name)
+            if values and len(values) != count:
+                raise RequestError(f"Lane {lane.strategy} has {count} tokens but {len(values)} entries in {name}.")
+        shape = [len(heads) for heads in self.lanes[0].kept]
+        end = len(self.context_ids) + len(self.question_ids) + count
+        for name, limit in (("kept", len(self.context_ids)), ("final_kept", end)):
+            table = getattr(lane, name)
+            if len(set(shape)) != 1 or not shape[0] or [len(heads) for heads in table] != shape:
+                raise RequestError(f"The {name} of lane {lane.strategy} does not list every layer and head.")
+            if any(head and not 0 <= min(head) <= max(head) < limit for heads in table for head in heads):
+                raise RequestError(f"The {name} of lane {lane.strategy} has a position outside 0 to {limit - 1}.")

@@ -1,0 +1,169 @@
+"""The request: one validated record that the page, the command line and both APIs run."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import field
+from typing import Annotated, Any, cast
+
+from pydantic import BeforeValidator, ValidationInfo, field_validator
+
+from kvdemo.errors import RequestError, brief
+from kvdemo.io.budgets import read_budgets
+from kvdemo.io.json import read_json
+from kvdemo.limits import MAX_CHARACTERS, MAX_LANES, MAX_NEW_TOKENS
+from kvdemo.schema.lane import Lane, naming_lane, read_lane
+from kvdemo.validation import Ids, Ratio, Record, Whole, as_list, build, convert, option, plain, record
+
+FORMAT = 1
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_STRATEGIES = ("full", "streaming_llm", "snapkv", "prefixkv")
+
+
+@record()
+class RatioChange(Record):
+    """From new token number `step` on, counted from 0, lanes with a ratio use this one."""
+
+    step: int
+    ratio: Ratio
+
+    def __post_init__(self) -> None:
+        if self.step < 0:
+            raise RequestError(f"The step of a ratio change must be at least 0, not {self.step}.")
+
+
+@record(kw_only=True)
+class Request(Record):
+    """Every field is described in docs/requests.md."""
+
+    format: int = FORMAT
+    model: str = DEFAULT_MODEL
+    context: str = ""
+    question: str = ""
+    answer_prefix: str = ""
+    expected: Annotated[str | list[str] | None, BeforeValidator(as_list)] = None
+    question_visible: bool = False
+    context_ids: Ids | None = None
+    question_ids: Ids | None = None
+    image: str | None = None
+    lanes: list[Lane] = field(default_factory=lambda: [Lane(name) for name in DEFAULT_STRATEGIES])
+    max_new_tokens: int = option(64, low=1, high=MAX_NEW_TOKENS)
+    ignore_eos: bool = False
+    temperature: float = option(0.0, low=0, high=100)
+    top_p: float = option(1.0, low=0, high=1)
+    seed: int = option(0, low=0, high=2**63 - 1)
+    drift: bool = True
+    forced_ids: Ids | None = None
+    ratio_changes: list[RatioChange] = field(default_factory=list)
+
+    @field_validator("context", "question", "answer_prefix", mode="before")
+    @classmethod
+    def _check_text(cls, text: Any, info: ValidationInfo) -> Any:
+        check_text(text, str(info.field_name))
+        return text
+
+    @field_validator("model", "image", mode="before")
+    @classmethod
+    def _read_path(cls, name: Any) -> Any:
+        return os.fspath(name) if isinstance(name, os.PathLike) else name
+
+    @field_validator("lanes", mode="before")
+    @classmethod
+    def _read_lanes(cls, lanes: Any) -> Any:
+        return _read_lanes(lanes, saved=False)
+
+    @field_validator("ratio_changes", mode="before")
+    @classmethod
+    def _read_changes(cls, changes: Any) -> Any:
+        if not isinstance(changes, list | tuple):
+            return changes
+        return [one if isinstance(one, RatioChange) else build(RatioChange, one, "A ratio change") for one in changes]
+
+    def __post_init__(self) -> None:
+        check_format(self.format)
+        for answer in [self.expected] if isinstance(self.expected, str) else self.expected or []:
+            check_text(answer, "expected answer")
+            if not answer.strip():
+                raise RequestError("An expected answer cannot be blank. Give its words, or leave `expected` out.")
+        if not (self.context or self.question or self.context_ids or self.question_ids or self.image):
+            raise RequestError("The request has no context and no question. Give at least one.")
+        if self.forced_ids is not None and not 1 <= len(self.forced_ids) <= MAX_NEW_TOKENS:
+            raise RequestError(f"forced_ids must hold 1 to {MAX_NEW_TOKENS:,} tokens, not {len(self.forced_ids):,}.")
+
+    @property
+    def steps(self) -> int:
+        """The most new tokens that a lane can produce."""
+        return len(self.forced_ids) if self.forced_ids else self.max_new_tokens
+
+    @classmethod
+    def from_dict(cls, data: Any) -> "Request":
+        """Read a request's JSON object, or the request inside a report's."""
+        return read_request(request_part(data))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Request":
+        return cls.from_dict(read_json(path))
+
+    def to_dict(self) -> dict[str, Any]:
+        return cast(dict[str, Any], plain(self))
+
+    def replace(self, **changes: Any) -> "Request":
+        return dataclasses.replace(self, **changes)
+
+
+def read_request(data: Any, saved: bool = False) -> Request:
+    """A null stands for a field's default. A request that is `saved` in a report opens without its plug-ins."""
+    if isinstance(data, Mapping):
+        check_format(data.get("format") or FORMAT)
+        known = {field.name for field in dataclasses.fields(Request)}
+        data = {key: value for key, value in data.items() if value is not None or key not in known}
+        if saved and "lanes" in data:
+            data["lanes"] = _read_lanes(data["lanes"], saved=True)
+    return build(Request, data, "request")
+
+
+def _read_lanes(lanes: Any, saved: bool) -> Any:
+    if not isinstance(lanes, list | tuple):
+        return lanes
+    if not 1 <= len(lanes) <= MAX_LANES:
+        raise RequestError(f"A request takes 1 to {MAX_LANES} lanes, not {len(lanes)}.")
+    return [read_lane(lane, index, saved) for index, lane in enumerate(lanes)]
+
+
+def request_part(data: Any) -> Any:
+    """Take the request out of a report; pass anything else through."""
+    return data["request"] if isinstance(data, Mapping) and "request" in data and "timing" in data else data
+
+
+def as_request(request: Request | Mapping[str, Any]) -> Request:
+    return request if isinstance(request, Request) else Request.from_dict(request)
+
+
+def with_profiles_read(lanes: list[Lane]) -> list[Lane]:
+    """Put each budget file's numbers in place of its path, so that a report replays without the file.
+
+    Only the Python API and the command line call this. Everywhere else a path is refused.
+    """
+    read = []
+    for index, lane in enumerate(lanes):
+        if lane.strategy == "prefixkv" and isinstance(path := lane.options.get("profile"), str):
+            with naming_lane(index, lane.title):
+                lane = dataclasses.replace(lane, options={**lane.options, "profile": read_budgets(path)})
+        read.append(lane)
+    return read
+
+
+def check_format(version: object) -> None:
+    if convert(version, Whole, "format") != FORMAT:
+        raise RequestError(f"This kvdemo reads format {FORMAT}, not {brief(version)}. A newer file needs an upgrade.")
+
+
+def check_text(text: object, name: str) -> None:
+    if not isinstance(text, str):
+        return
+    if len(text) > MAX_CHARACTERS:
+        raise RequestError(f"The {name} has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"The {name} has half of a Unicode character at position {error.start:,}.") from None

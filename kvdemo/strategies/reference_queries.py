@@ -1,0 +1,48 @@
+"""The queries of a context's replay, against that context alone. Attention matching scores and fits with them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvdemo.attention.logits import attention_logits
+from kvdemo.attention.mask import Visibility
+from kvdemo.schema.spec import LayerSpec
+
+TILE = {"cpu": 1 << 21, "cuda": 1 << 26}  # attention weights held at once
+
+
+@dataclass(frozen=True)
+class ReferenceQueries:
+    """Of one KV head."""
+
+    spec: LayerSpec
+    head: int
+    vectors: Tensor  # [query, width]
+    positions: Tensor  # [query], counted from the first of `keys`
+    keys: Tensor  # [entry, width]
+
+    @classmethod
+    def gather(cls, spec: LayerSpec, head: int, replayed: list[Tensor], keys: Tensor) -> "ReferenceQueries":
+        """From each replay's queries [kv_head, group, length, width], those whose window still reaches the context."""
+        reaching = [queries[head, :, : spec.window and spec.window - 1] for queries in replayed]
+        positions = [torch.arange(part.shape[1], device=keys.device).repeat(spec.group) for part in reaching]
+        vectors = torch.cat([part.flatten(0, 1) for part in reaching])
+        return cls(spec, head, vectors, len(keys) + torch.cat(positions), keys)
+
+    def logits(self, rows: slice, entries: Tensor | slice) -> Tensor:
+        """float32 [query, entry]."""
+        logits = attention_logits(self.vectors[None, rows], self.keys[None, entries].mT, self.spec.scale)[0]
+        if self.spec.window or self.spec.slopes:
+            spec, seen = self.spec, torch.arange(len(self.keys), device=logits.device)[entries]
+            own = LayerSpec(1, 1, 0, 0, window=spec.window, slopes=spec.slopes and (spec.slopes[self.head],))
+            logits += Visibility(own, logits.device).mask(self.positions[rows], seen[None])[0]
+        return logits
+
+    def tiles(self) -> Iterator[tuple[slice, Tensor]]:
+        """Some queries at a time, with their logits on all entries."""
+        size = max(1, TILE[self.keys.device.type] // len(self.keys))
+        for start in range(0, len(self.vectors), size):
+            rows = slice(start, start + size)
+            yield rows, self.logits(rows, slice(None))

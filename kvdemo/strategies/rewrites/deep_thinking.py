@@ -1,0 +1,86 @@
+"""Deep-Thinking (arXiv:2305.13016): refine the cache of few-shot demonstrations by reading them again."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdemo.errors import RequestError
+from kvdemo.schema.spec import ModelSpec
+from kvdemo.steps import Steps
+from kvdemo.strategies.parts import KV, Reader, Rewrite, Rewriter
+
+Norms = dict[str, list[float]]  # per layer: the norms of keys and values, and of their last moves
+
+
+@dataclass(frozen=True)
+class DeepThinking(Rewrite):
+    steps: int
+    step_size: float
+    momentum: float
+
+    @property
+    def rereads(self) -> int:
+        return self.steps - 1
+
+    def check(self, spec: ModelSpec, n: int, limit: int) -> None:
+        if self.steps > 1 and 2 * n > limit:
+            raise RequestError(
+                f"deep_thinking feeds the context twice, so with this model's {limit:,} positions "
+                f"the limit is {limit // 2:,} tokens; the context has {n:,}."
+            )
+
+    def working_bytes(self, spec: ModelSpec, n: int) -> int:
+        """The state, its velocity and the reread entries."""
+        return 3 * spec.cache_bytes(n, 4)
+
+    def analyse(self, reader: Reader) -> Steps[Rewriter]:
+        refinement, norms = Refinement(self, reader), []
+        for _ in range(self.steps):
+            norms.append((yield from refinement.step()))
+        return _Refined(refinement.cache, {"steps": norms})
+
+
+class Refinement:
+    """Step 1 leaves the cache as the prefill made it. Each later one moves it towards a rereading, with momentum."""
+
+    def __init__(self, settings: DeepThinking, reader: Reader) -> None:
+        self._settings, self._reader, self.cache = settings, reader, list(reader.layers)
+        self._states: list[Tensor] = []  # float32: the first layer's keys, its values, the second's keys and so on
+        self._velocities: list[Tensor] = []
+
+    def step(self) -> Steps[Norms]:
+        size, momentum = self._settings.step_size, self._settings.momentum
+        if not self._states:
+            for tensor in _flat(self.cache):
+                self._states.append(tensor.to(torch.float32, copy=True))
+                self._velocities.append(torch.zeros_like(self._states[-1]))
+                yield
+        else:
+            fresh = _flat((yield from self._reader.reread(self.cache)))
+            for state, velocity, reread in zip(self._states, self._velocities, fresh, strict=True):
+                state.add_(size * velocity.mul_(momentum).add_(reread - state))
+                yield
+            rounded = [state.to(fresh[0].dtype) for state in self._states]
+            self.cache = list(map(KV, rounded[::2], rounded[1::2]))
+        norms, moves = [], []
+        for state, velocity in zip(self._states, self._velocities, strict=True):
+            norms.append(float(state.double().norm()))
+            moves.append(size * float(velocity.double().norm()))
+            yield
+        return {"key_norm": norms[::2], "value_norm": norms[1::2], "key_move": moves[::2], "value_move": moves[1::2]}
+
+
+def _flat(cache: list[KV]) -> list[Tensor]:
+    return [tensor for layer in cache for tensor in (layer.keys, layer.values)]
+
+
+class _Refined:
+    def __init__(self, cache: list[KV], details: dict[str, Any]) -> None:
+        self._cache, self.details = cache, details
+        self.nbytes = sum(tensor.nbytes for tensor in _flat(cache))
+
+    def entries(self, layer: int, keep: Tensor) -> Steps[KV]:
+        yield from ()
+        return self._cache[layer]

@@ -1,0 +1,1 @@
+"""Scorers, one to a file."""

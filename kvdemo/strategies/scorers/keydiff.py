@@ -1,0 +1,16 @@
+"""KeyDiff (arXiv:2504.15364), over the whole context at once."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvdemo.attention.prefill import Layer
+from kvdemo.strategies.parts import Scorer
+
+
+@dataclass(frozen=True)
+class KeyDiff(Scorer):
+    def score(self, layer: Layer) -> Tensor:
+        directions = F.normalize(layer.keys.float(), dim=-1)
+        return -(directions * F.normalize(directions.mean(1, keepdim=True), dim=-1)).sum(-1)

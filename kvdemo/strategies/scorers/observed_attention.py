@@ -1,0 +1,16 @@
+"""Observed attention: H2O's sums (arXiv:2306.14048) as means, applied once."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kvdemo.attention.prefill import Layer
+from kvdemo.strategies.parts import Scorer
+
+
+@dataclass(frozen=True)
+class ObservedAttention(Scorer):
+    reads_received = True
+
+    def score(self, layer: Layer) -> Tensor:
+        return layer.received / (layer.n - layer.positions)

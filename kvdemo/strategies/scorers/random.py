@@ -1,0 +1,16 @@
+"""The control: any strategy worth its cost must beat this one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvdemo.attention.prefill import Layer
+from kvdemo.strategies.parts import Scorer
+
+
+@dataclass(frozen=True)
+class Random(Scorer):
+    def score(self, layer: Layer) -> Tensor:
+        return torch.from_numpy(np.random.default_rng([layer.seed, layer.index]).random(layer.keys.shape[:2]))

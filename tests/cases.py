@@ -1,0 +1,21 @@
+"""Strategies and requests that several tests share."""
+
+from oracle import ids
+
+from kvdemo.schema.catalogue import Rolling
+from kvdemo.schema.strategy import registered
+
+BUILT_IN = list(registered())
+EVICTING = [name for name, cls in registered().items() if cls().follows_ratio]
+ROLLING = [name for name, cls in registered().items() if issubclass(cls, Rolling)]
+
+# A lane for each kind of storage and eviction, with the ratio moving both ways.
+NAMES = ("full", "streaming_llm", "h2o", "prefixkv", "adakv", "attention_matching", "kivi")
+REQUEST = {
+    "context_ids": ids(80),
+    "question_ids": ids(4, 1),
+    "lanes": [*({"strategy": name} for name in NAMES), {"strategy": "window", "options": {"bits": 4}}],
+    "max_new_tokens": 24,
+    "ignore_eos": True,
+    "ratio_changes": [{"step": 7, "ratio": 0.8}, {"step": 15, "ratio": 0.2}],
+}

@@ -1,0 +1,62 @@
+"""On a CUDA device, with random weights. It uses no fixture of conftest.py, so it needs only pytest besides."""
+
+import copy
+import math
+
+import pytest
+import tiny
+import torch
+from cases import NAMES, REQUEST
+from oracle import ids
+
+import kvdemo
+from kvdemo.schema.plugins import available
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+FORCED = {**REQUEST, "forced_ids": ids(24, 2)}
+# bfloat16's rounding reorders near ties and moves quantised codes, so it is compared where neither can happen.
+UNPRUNED = [{"strategy": name, "ratio": 0} for name in NAMES if name != "kivi"]
+REQUESTS = {"float32": FORCED, "bfloat16": {**FORCED, "lanes": UNPRUNED, "ratio_changes": []}}
+TOLERANCES = {"float32": 0.02, "bfloat16": 0.3}
+
+
+def assert_close(report, other, tolerance):
+    """Every token of every lane."""
+    for ours, theirs in zip(report.lanes, other.lanes, strict=True):
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=tolerance), ours.strategy
+
+
+def test_the_comparison_passes_rounding_and_fails_one_wrong_token(tmp_path):
+    tiny.save("llama", tmp_path)
+    wide, narrow = (kvdemo.run(REQUESTS["bfloat16"], kvdemo.load_model(tmp_path, "cpu", dtype)) for dtype in REQUESTS)
+    assert_close(narrow, wide, TOLERANCES["bfloat16"])
+    for error in (0.5, math.nan):
+        wrong = copy.deepcopy(wide)
+        wrong.lanes[-1].logprobs[-1] -= error
+        with pytest.raises(AssertionError):
+            assert_close(wrong, wide, TOLERANCES["bfloat16"])
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "gpt2"])
+@pytest.mark.parametrize("dtype", REQUESTS)
+def test_a_cuda_graph_equals_the_eager_step_and_the_cpu(family, dtype, tmp_path, monkeypatch):
+    tiny.save(family, tmp_path)
+    model, request = kvdemo.load_model(str(tmp_path), "cuda", dtype), REQUESTS[dtype]
+    replayed = kvdemo.run(request, model)
+    assert replayed.timing["mode"] == "cuda graph"
+    monkeypatch.setenv("KVDEMO_GRAPHS", "0")
+    assert_close(replayed, kvdemo.run(request, model), TOLERANCES[dtype])
+    assert_close(replayed, kvdemo.run(request, kvdemo.load_model(str(tmp_path), "cpu")), TOLERANCES[dtype])
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.parametrize("strategy", available())
+def test_every_strategy_runs_on_the_device(strategy, tmp_path):
+    tiny.save("llama", tmp_path)
+    request = {**FORCED, "lanes": [{"strategy": strategy}]}
+    reports = [kvdemo.run(request, kvdemo.load_model(str(tmp_path), where, "float32")) for where in ("cuda", "cpu")]
+    assert_close(*reports, TOLERANCES["float32"])

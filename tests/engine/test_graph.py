@@ -1,0 +1,53 @@
+"""The captured decoding step. Without a GPU, a recorder of operations stands in for a CUDA graph."""
+
+import pytest
+import torch
+from cases import REQUEST
+from oracle import same
+from recorder import record
+
+import kvdemo
+from kvdemo.engine import step
+
+
+@pytest.fixture
+def plain(folder, monkeypatch):
+    """Loads a tiny model that computes with torch's operations alone, as on a GPU. The recorder sees no others."""
+    monkeypatch.setenv("KVDEMO_KERNELS", "plain")
+    return lambda family="llama": kvdemo.load_model(folder(family), "cpu")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
+def test_the_replayed_step_equals_the_eager_one(family, plain, monkeypatch):
+    model = plain(family)
+    eager, captures = kvdemo.run(REQUEST, model), []
+    monkeypatch.setattr(step, "capturer", lambda device: lambda work: captures.append(work) or record(work))
+    replayed = kvdemo.run(REQUEST, model)
+    assert replayed.timing["mode"] == "cuda graph"
+    assert len(captures) == 3  # once, and again after each change of ratio
+    same(replayed, eager)
+
+
+def test_lanes_that_end_early_keep_the_captured_shapes(plain, monkeypatch):
+    model, request = plain(), {**REQUEST, "ratio_changes": [], "ignore_eos": False}
+    model.eos = frozenset(kvdemo.run(REQUEST, model).lanes[0].token_ids[3:5])
+    eager, captures = kvdemo.run(request, model), []
+    monkeypatch.setattr(step, "capturer", lambda device: lambda work: captures.append(work) or record(work))
+    same(kvdemo.run(request, model), eager)
+    assert len(captures) == 1 and len({len(lane.token_ids) for lane in eager.lanes}) > 1
+
+
+def test_the_recorder_notices_a_synchronising_call():
+    with pytest.raises(AssertionError, match="_local_scalar_dense"):
+        record(lambda: torch.ones(1).item())
+
+
+def test_a_failed_capture_runs_eagerly_and_says_so(tiny, monkeypatch):
+    def fail(work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    eager = kvdemo.run(REQUEST, tiny())
+    monkeypatch.setattr(step, "capturer", lambda device: fail)
+    report = kvdemo.run(REQUEST, tiny())
+    assert report.timing["mode"].startswith("eager, because graph capture failed: operation not permitted")
+    same(report, eager)

@@ -1,0 +1,75 @@
+"""Evaluation, its scores and the shipped evidence."""
+
+import csv
+import json
+import re
+from importlib import resources
+from statistics import fmean
+
+import pytest
+
+import kvdemo
+from kvdemo import Lane, Request
+from kvdemo.cli import main
+from kvdemo.engine.plan import resolve
+from kvdemo.eval import datasets, export, metrics
+from kvdemo.eval.cache_size import SHAPES, scale_lane
+
+EVIDENCE = json.loads((resources.files("kvdemo") / "data/evidence.json").read_text("utf-8"))
+
+
+def test_an_evaluation_shows_the_reports_sizes_everywhere(folder, tiny, tmp_path, capsys):
+    case = {"context": " ".join(["The code is 7294, and more besides."] * 4), "question": "Code?"}
+    (tmp_path / "own.jsonl").write_text(json.dumps(case | {"answer": "7294"}))
+    flags = ["--data", tmp_path / "own.jsonl", "--strategy", "knorm,kivi", "--ratios", 0.75, "--out", tmp_path]
+    assert main(["eval", "--model", folder(), *map(str, flags)]) == 0
+    lanes = [Lane("full"), Lane("knorm", 0.75), Lane("kivi")]
+    report = kvdemo.run(Request(**case, lanes=lanes, max_new_tokens=12), tiny())
+    sizes = [(lane.size, lane.held_bytes) for lane in report.lanes]
+
+    results = json.loads((tmp_path / "results.json").read_text())
+    for name in ("summary", "answers"):
+        assert [(row["size"], row["held_bytes"]) for row in results[name]] == sizes
+        rows = csv.DictReader((tmp_path / f"{name}.csv").read_text("utf-8-sig").splitlines())
+        assert [(float(row["size"]), float(row["held_bytes"])) for row in rows] == sizes
+    table, page = capsys.readouterr().out, (tmp_path / "results.html").read_text("utf-8")
+    for lane in report.lanes:
+        assert re.search(rf"^{lane.strategy} .* {lane.size:.1%} +{lane.held_bytes / 1e6:.2f} MB$", table, re.MULTILINE)
+        assert f"size {lane.size:.0%}" in page and f"held {lane.held_bytes / 1e6:.2f} MB" in page
+
+
+def test_the_shipped_evidence_has_the_sizes_of_its_cases(smol):
+    cases = datasets.generate(EVIDENCE["cases"], 0, lambda text: len(smol.tokenizer.encode(text)))
+    requests = [Request(context=case.context, question=case.question) for case in cases]
+    lengths = [len(resolve(smol, request).prompt.context) for request in requests]
+    for row in EVIDENCE["summary"]:
+        lane = Lane(row["strategy"], row["ratio"] or None)
+        deployments = [scale_lane(lane, SHAPES["SmolLM2 135M"], length, 1) for length in lengths]
+        size = fmean(deployment.lane_bytes / deployment.full_bytes for deployment in deployments)
+        assert row["size"] == pytest.approx(size, abs=1 / min(lengths)), row["strategy"]
+
+
+def test_every_result_of_the_evidence_is_in_view_on_a_phone(browser):
+    with browser.new_context(viewport={"width": 320, "height": 640}) as phone:
+        page = phone.new_page()
+        style = f"body {{ margin: 16px; font-family: system-ui }} {export.STYLE}"
+        page.set_content(f"<!doctype html><style>{style}</style>{export.fragment(EVIDENCE)}")
+        edges = page.locator("td:has(b)").evaluate_all("all => all.map((cell) => cell.getBoundingClientRect().right)")
+        assert len(edges) == len(EVIDENCE["summary"]) and max(edges) <= 320 - 16
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
+        assert "full cache" in page.locator("dt:text('Drift') + dd").inner_text()
+
+
+def test_generated_cases_hold_their_answer_once_at_the_stated_depth():
+    cases = datasets.generate(16, 3, lambda text: len(text.split()))
+    assert cases == datasets.generate(16, 3, lambda text: len(text.split())) != datasets.generate(16, 4, len)
+    assert len({(case.kind, case.depth, case.length) for case in cases}) == 16
+    for case in cases:
+        assert case.context.count(case.answer) == 1
+        assert case.context.index(case.answer) / len(case.context) == pytest.approx(case.depth, abs=0.06)
+
+
+def test_scores():
+    assert metrics.contains_answer("It is 7294.", "7294") and not metrics.contains_answer("It is 72945.", "7294")
+    assert metrics.rouge_l("the cat sat down", "The cat lay down here") == pytest.approx(2 / 3)
+    assert metrics.wilson(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)

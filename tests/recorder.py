@@ -1,0 +1,36 @@
+"""Without a GPU, a recorder of operations stands in for a CUDA graph."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# They wait for the device, or bring in data from the host.
+SYNCHRONISING = ("_local_scalar_dense", "item", "nonzero", "masked_select", "equal", "is_nonzero", "lift_fresh")
+
+
+class Recorder(TorchDispatchMode):
+    """Like a graph, it replays the same operations on the same tensors, and runs no Python of the model's."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function.overloadpacket.__name__ not in SYNCHRONISING, function
+        result = function(*args, **kwargs or {})
+        self.calls.append((function, args, kwargs or {}, result))
+        return result
+
+    def replay(self, output):
+        made = {}
+        for function, args, kwargs, result in self.calls:
+            args, kwargs = tree_map_only(torch.Tensor, lambda x: made.get(id(x), x), (args, kwargs))
+            fresh = function(*args, **kwargs)
+            made.update(zip(map(id, tree_leaves(result)), tree_leaves(fresh), strict=True))
+        return made[id(output)]
+
+
+def record(function):
+    with Recorder() as recorder:
+        output = function()
+    return lambda: recorder.replay(output)

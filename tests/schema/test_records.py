@@ -1,0 +1,124 @@
+"""Requests and reports are plain data: they read no file, import no torch and need no plug-in."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from cases import BUILT_IN
+from conftest import DATA, ROOT
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import ids
+
+import kvdemo
+from kvdemo import Lane, Report, Request, RequestError
+from kvdemo.engine.plan import resolve
+from kvdemo.schema import strategy
+
+BUILDING = """
+import sys
+from kvdemo import Evicting, Lane, Report, Request, option, register, verdict
+
+@register
+class Mine(Evicting):
+    name = "mine"
+    depth: int = option(1, low=0)
+
+lanes = [Lane("mine"), Lane("not_loaded_yet"), Lane("prefixkv", options={"profile": "no such file"})]
+request = Request.from_dict(Request(context="a", image="no such file", lanes=lanes).to_dict())
+print(verdict(Report.load(sys.argv[1])).text)
+assert request.lanes == lanes and not {"torch", "transformers"} & set(sys.modules)
+"""
+
+
+def test_building_opening_and_judging_read_no_named_file_and_import_no_torch():
+    command = [sys.executable, "-c", BUILDING, DATA / "released/report.json"]
+    environment = os.environ | {"KVDEMO_PLUGINS": "no_such_plugin.py"}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.strip(), result.stderr
+
+
+def test_a_budget_file_is_read_when_it_is_run_and_only_by_the_api(tiny, tmp_path):
+    path = tmp_path / "budgets.json"
+    request = Request(context_ids=ids(41), lanes=[Lane("prefixkv", options={"profile": path})], max_new_tokens=1)
+    with pytest.raises(RequestError, match=r"Lane 1 \(PrefixKV\).*budgets\.json"):
+        kvdemo.run(request, tiny())
+    path.write_text("[0.25, 0.5, 0.75]")
+    report = kvdemo.run(request, tiny())
+    assert report.request.lanes[0].options["profile"] == [0.25, 0.5, 0.75]
+    assert [len(layer[0]) for layer in report.lanes[0].kept] == [30, 20, 10]
+    with pytest.raises(RequestError, match="cannot name a file"):
+        resolve(tiny(), request)
+
+
+def test_a_report_with_a_plugins_lane_opens_and_is_judged_without_it(tiny, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(strategy, "_registry", dict(strategy._registry))
+
+        @kvdemo.register
+        class Oldest(kvdemo.Evicting):
+            name = "oldest"
+            depth: int = kvdemo.option(1)
+
+            def score(self, layer):
+                return -layer.positions
+
+        lanes = [Lane("full"), Lane("oldest", 0.25, options={"depth": 2, "bits": 8})]
+        saved = json.loads(kvdemo.run(Request(context="a b c " * 9, question="b?", lanes=lanes), tiny()).to_json())
+        assert Report.from_dict(saved).request.lanes == lanes
+    report = Report.from_dict(saved)
+    assert report.to_dict() == saved and kvdemo.verdict(report).lanes[1].name == "oldest"
+    for replay in (lambda: kvdemo.run(report.request, tiny()), lambda: Request.from_dict(saved)):
+        with pytest.raises(RequestError, match="Lane 2.*Unknown strategy 'oldest'"):
+            replay()
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"max_new_tokens": True}, "max_new_tokens must be a whole number, not True"),
+        ({"max_new_tokens": "64"}, "max_new_tokens must be a whole number, not '64'"),
+        ({"max_new_tokens": 5000}, "max_new_tokens must be at most 4,096, not 5,000"),
+        ({"drift": "no"}, "drift must be true or false"),
+        ({"expected": ["a", 5]}, r"expected\[1\] must be text"),
+        ({"context_ids": [1, 2.5]}, r"context_ids\[1\] must be a whole number"),
+        ({"ratio_changes": [{"ratio": 0.5}]}, "ratio change needs the field 'step'"),
+        ({"lanes": [{"strategy": "kivi", "options": {"bits": 3}}]}, r"Lane 1 \(KIVI\): bits must be one of 2, 4, 8"),
+        ({"lanes": [{"strategy": "prefixkv", "options": {"profile": [0, "a"]}}]}, r"profile\[1\] must be a number"),
+    ],
+)
+def test_a_wrong_field_is_named_with_what_it_must_be(fields, message):
+    with pytest.raises(RequestError, match=message):
+        Request.from_dict({"context": "a", **fields})
+
+
+def test_whole_floats_and_tuples_are_taken_as_meant():
+    loose = Request(context_ids=(1, 2.0), max_new_tokens=3.0, temperature=1, expected=("a",), lanes=(Lane("full"),))
+    assert json.dumps(loose.to_dict()) == json.dumps(
+        Request(context_ids=[1, 2], max_new_tokens=3, temperature=1.0, expected=["a"], lanes=[Lane("full")]).to_dict()
+    )
+
+
+def test_the_pages_controls_follow_from_the_options():
+    controls = {control["name"]: control for control in strategy.describe(strategy.find("prefixkv"))["options"]}
+    assert [controls["sinks"][key] for key in ("type", "default", "low", "high")] == ["int", 4, 0, 1024]
+    assert controls["bits"]["choices"] == [2, 4, 8] and controls["bits"]["help"]
+    assert (controls["profile"]["type"], controls["exact_budget"]["type"]) == ("budgets", "bool")
+
+
+@settings(max_examples=25)
+@given(st.sampled_from([name for name in BUILT_IN if name != "kivi"]), st.floats(0, 0.95), st.integers(1, 90))
+def test_sizes_are_recovered_for_a_report_that_lacks_them(tiny, name, ratio, tokens):
+    request = Request(context_ids=ids(tokens), question_ids=ids(4, 1), lanes=[Lane(name, ratio)], max_new_tokens=35)
+    report = kvdemo.run(request, tiny())
+    saved = report.to_dict()
+    del saved["lanes"][0]["size"], saved["lanes"][0]["held_bytes"]
+    assert Report.from_dict(saved).lanes == report.lanes
+
+
+def test_a_released_reports_quantised_lane_gets_the_size_that_it_had():
+    saved = json.loads((DATA / "released/report.json").read_text())
+    assert "size" not in saved["lanes"][2] and len(saved["context_ids"]) == 59
+    assert Report.from_dict(saved).lanes[2].size == pytest.approx((32 * 5 / 16 + 27) / 59)

@@ -1,0 +1,273 @@
+"""The real server, on this machine and through the real `spaces` code under the ZeroGPU mock."""
+
+import re
+import threading
+import time
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import gradio_client
+import httpx2
+import psutil
+import pytest
+from caller import Caller
+from conftest import ROOT
+from driver import GATED, PROMPT, Gate, serve, wait_until
+from gradio_client.exceptions import AppError
+from oracle import ids
+
+import kvdemo
+
+pytestmark = pytest.mark.slow
+
+PLAIN = {**GATED, "lanes": GATED["lanes"][:2]}
+
+
+@pytest.fixture(scope="module", params=["local", "warm", "cold"])
+def app(request, folder, tmp_path_factory):
+    gate, mock = Gate(tmp_path_factory.mktemp("gate")), {"local": None, "warm": [], "cold": ["--cold"]}[request.param]
+    with serve([folder("llama"), folder("gpt2"), folder("llava")], mock, **gate.environment) as running:
+        running.gate, running.zero = gate, mock is not None
+        with closing(Caller(running.url)) as caller:  # so that the example's own call is not counted as a test's
+            running.example = caller.read_example()
+        yield running
+
+
+@pytest.fixture
+def call(app):
+    callers = []
+    yield lambda: callers.append(Caller(app.url)) or callers[-1]
+    app.gate.set("open")
+    for caller in callers:
+        caller.close()
+
+
+def held_at(app, caller, tokens, request=GATED):
+    """Let a run write exactly so many tokens, and hold it inside the next step."""
+    app.gate.set(PROMPT + tokens)
+    if request:
+        caller.start(request)
+    caller.until(lambda: len(caller.of("step")) == tokens)
+    wait_until(lambda: app.gate.seen == PROMPT + tokens)
+    return caller
+
+
+def assert_as_alone(report, model):
+    request = {**report["request"], "lanes": report["request"]["lanes"][:2]}
+    for ours, alone in zip(report["lanes"], kvdemo.run(request, model).lanes, strict=False):
+        assert ours["token_ids"] == alone.token_ids
+        assert ours["logprobs"] == pytest.approx(alone.logprobs, abs=1e-4)
+        assert ours["cache_bytes"] == alone.cache_bytes
+
+
+def test_the_ratio_moves_both_ways_within_two_tokens_and_the_run_replays(app, call, tiny):
+    caller = held_at(app, call(), 5)
+    caller.tell("ratio", ratio=0.9)
+    held_at(app, caller, 12, None).tell("ratio", ratio=0.1)
+    app.gate.set("open")
+    report = caller.finish()
+    assert report["request"]["ratio_changes"] == [{"step": 6, "ratio": 0.9}, {"step": 13, "ratio": 0.1}]
+    assert [at for at, step in enumerate(caller.of("step")) if step["tokens"][0]["flips"]] == [6, 13]
+    assert_as_alone(report, tiny())
+    assert ("/schedule" in app.log) == app.zero
+
+
+def test_stop_ends_the_work_within_two_steps_and_keeps_the_text(app, call):
+    caller = held_at(app, call(), 5)
+    caller.tell("stop")
+    app.gate.set("open")
+    lane = caller.finish()["lanes"][0]
+    assert (len(lane["token_ids"]), lane["finish"], app.gate.seen) == (6, "stopped", PROMPT + 5)
+    if app.zero:
+        wait_until(lambda: app.log.count("/release") == app.log.count("/schedule"))
+
+
+def test_a_local_task_holds_no_gradio_event_open(app, call):
+    """If the connection of one dropped, Gradio would reload the page, and the results would go."""
+    if app.zero:
+        pytest.skip("ZeroGPU finds the visitor's token in the event")
+    caller = held_at(app, call(), 3)
+    caller.wait_for_gradio()
+    assert not caller.of("finished")
+
+
+def test_closing_the_tab_stops_the_run(app, call):
+    caller, watcher = held_at(app, call(), 5), call()
+    wanted = {"secret": caller.secret, "run": caller.of("start")[0]["id"], "lane": 0, "layer": 0, "head": 0, "have": 0}
+    assert watcher.call("attention", **wanted)["result"]
+    caller.close()
+    wait_until(lambda: watcher.call("attention", **wanted)["result"] is None)  # the session is freed
+    app.gate.set("open")
+    assert call().start(PLAIN).finish()
+    assert app.gate.seen == PROMPT + 5
+
+
+def test_only_a_local_server_answers_again_without_a_prefill(app, call):
+    caller = call()
+    assert not caller.start(PLAIN).finish()["timing"]["prefill_reused"]
+    again = {**PLAIN, "lanes": [{**lane, "ratio": 0.8} for lane in PLAIN["lanes"]]}
+    assert caller.start(again).finish()["timing"]["prefill_reused"] != app.zero
+
+
+def test_each_rung_equals_a_run_of_its_own_and_costs_no_second_call(app, call, tiny):
+    before, caller = app.log.count("/schedule"), call()
+    caller.start({**PLAIN, "max_new_tokens": 6}, answered=[0.1]).finish()
+    assert sorted(caller.rungs) == [0.2, 0.3, 0.4, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98]
+    assert caller.rungs[:2] == [0.95, 0.75] if app.zero else sorted(caller.rungs[:2]) == [0.4, 0.6]
+    assert app.log.count("/schedule") - before == app.zero
+    request = kvdemo.Request.from_dict(caller.report["request"])
+    for ratio, rung in zip(caller.rungs, caller.of("rung"), strict=True):
+        alone, finished = kvdemo.run(request.at_ratio(ratio), tiny()), rung["messages"][-1]
+        assert finished["results"]["timing"]["prefill_reused"]
+        assert finished["verdict"]["text"] == kvdemo.verdict(alone).text
+        for ours, theirs in zip(finished["results"]["lanes"], alone.lanes, strict=True):
+            assert (ours["token_ids"], ours["size"]) == (theirs.token_ids, theirs.size)
+
+
+def test_the_ratio_that_a_move_ends_on_is_the_first_rung(app, call):
+    caller = call()
+    app.gate.set(PROMPT + 2)
+    held_at(app, caller.start({**GATED, "max_new_tokens": 5}, answered=[]), 2, None).tell("ratio", ratio=0.23)
+    app.gate.set("open")
+    caller.until(lambda: caller.rungs).tell("stop")
+    caller.finish()
+    assert caller.rungs[0] == 0.23
+
+
+def test_a_rung_gives_way_to_anyones_real_request(app, call):
+    if app.zero:
+        pytest.skip("on ZeroGPU the ladder is part of its own visitor's call")
+    owner = call().start(GATED, answered=[])
+    owner.until(lambda: owner.of("finished"))
+    app.gate.set(PROMPT + 5)
+    wait_until(lambda: app.gate.seen == PROMPT + 5)  # a rung is under way
+    other = call().start(PLAIN)
+    other.until(lambda: other.messages)
+    time.sleep(0.5)  # from its first message to its place in the queue
+    app.gate.set(PROMPT + 7)  # a rung that went on would hold the engine here for good
+    assert other.finish()
+    app.gate.set("open")
+    owner.finish()
+    assert len(owner.rungs) == len(set(owner.rungs)) == 12
+
+
+def test_an_example_is_run_once_for_all_visitors(app, call):
+    before = app.log.count("/schedule")
+    assert call().read_example() == app.example
+    assert app.log.count("/schedule") == before
+    assert sum(message["type"] == "rung" for message in app.example) == 12
+
+
+def test_eight_visitors_each_get_their_own_result(app, call, tiny):
+    first, others = held_at(app, call(), 3), [call() for _ in range(7)]
+    for index, caller in enumerate(others):
+        lanes = [{**lane, "ratio": index / 8} for lane in PLAIN["lanes"]]
+        caller.start({**GATED, "context_ids": ids(40, index + 5), "lanes": [*lanes, Gate.LANE]})
+    if app.zero:  # four at a time, so four wait
+        places = set()
+
+        def all_seen():
+            for caller in others:
+                caller.messages += caller.tell("pull", received=len(caller.messages))
+                places.update(re.findall(r"number (\d) in the queue", str(caller.of("status"))))
+            return len(places) == 4
+
+        wait_until(all_seen)
+        assert places == set("1234")
+    first.tell("ratio", ratio=0.95)
+    first.tell("stop")
+    app.gate.set("open")
+    assert first.finish()["lanes"][0]["finish"] == "stopped"
+    reports = [caller.finish() for caller in others]
+    for index, report in enumerate(reports):
+        assert report["context_ids"] == ids(40, index + 5)
+        assert (report["request"]["ratio_changes"], report["lanes"][0]["finish"]) == ([], "length")
+        assert_as_alone(report, tiny())
+    assert app.zero or max(report["timing"]["shared_with"] for report in reports) > 0
+
+
+@pytest.mark.parametrize(("order", "message"), [("out of memory", "ran out of memory"), ("die", "worker was stopped")])
+def test_a_failure_is_worded_and_the_next_run_works(order, message, app, call):
+    if order == "die" and not app.zero:
+        pytest.skip("a local server has no worker")
+    caller = held_at(app, call(), 5)
+    app.gate.set(order)
+    assert caller.finish() is None
+    assert message in caller.of("error")[0]["text"] and len(caller.of("step")) == 5
+    app.gate.set("open")
+    assert len(caller.start(GATED).finish()["lanes"][0]["token_ids"]) == 40
+
+
+def test_too_many_tokens_are_refused_before_any_gpu_time(app, call, folder):
+    before, caller = app.log.count("/schedule"), call()
+    caller.start({"model": folder("gpt2"), "context_ids": ids(1000), "max_new_tokens": 100}).finish()
+    assert re.search("1000 .* 100 .* 1024", caller.of("error")[0]["text"])
+    assert app.log.count("/schedule") == before
+
+
+@pytest.mark.parametrize(("kind", "result"), [("sweep", "sweep"), ("alone", "alone"), ("think", "thought")])
+def test_studies_run_on_every_host(kind, result, call):
+    lanes = [{"strategy": "deep_thinking", "options": {"steps": 2}}] if kind == "think" else PLAIN["lanes"]
+    caller = call().start({**PLAIN, "lanes": lanes, "max_new_tokens": 4}, kind)
+    caller.finish()
+    assert len(caller.of(result)) >= 2 and caller.of("done")
+
+
+def test_the_api_reaches_no_path_and_fetches_no_url(app, folder, picture, tmp_path):
+    fetched = []
+
+    class Bait(BaseHTTPRequestHandler):
+        def do_GET(self):
+            fetched.append(self.path)
+            self.send_error(404)
+
+    (tmp_path / "budgets.json").write_text("[0.5, 0.5, 0.5]")
+    profiled = [{"strategy": "prefixkv", "options": {"profile": str(tmp_path / "budgets.json")}}]
+    client = gradio_client.Client(app.url, verbose=False)
+    with HTTPServer(("127.0.0.1", 0), Bait) as bait:
+        threading.Thread(target=bait.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{bait.server_port}/picture.png"
+        for request, message in [
+            ({"model": folder("qwen3")}, "Unknown model"),
+            ({"model": folder("llava"), "image": picture}, "cannot be a path or a URL"),
+            ({"model": folder("llava"), "image": url}, "cannot be a path or a URL"),
+            ({"lanes": profiled}, "cannot name a file"),
+            ({"image": gradio_client.handle_file(url)}, "fetches no files|image must be text"),
+        ]:
+            with pytest.raises(AppError, match=message):
+                client.predict({"context": "abc", "question": "d", **request}, api_name="/run")
+        bait.shutdown()
+    client.close()
+    assert fetched == []
+    assert httpx2.get(f"{app.url}gradio_api/file={picture}", trust_env=False).status_code == 403
+
+
+def test_the_documented_client_call(app, capsys):
+    [code] = re.findall(r"```python\n(from gradio_client.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+    names = {}
+    exec(code.replace("http://127.0.0.1:7860", app.url), names)
+    names["client"].close()
+    assert kvdemo.Report.from_dict(names["report"]).lanes[1].achieved_ratio > 0.4
+    assert "snapkv" in capsys.readouterr().out
+
+
+def test_it_listens_on_loopback_only(app):
+    family = [psutil.Process(app.process.pid), *psutil.Process(app.process.pid).children(recursive=True)]
+    listening = {link.laddr.ip for one in family for link in one.net_connections() if link.laddr.port == app.port}
+    assert listening == {"127.0.0.1"}
+
+
+def test_a_ladder_shrinks_to_the_quota_and_the_run_itself_still_fits(folder):
+    with serve([folder()], ["--quota", "9"]) as app, closing(Caller(app.url)) as caller:
+        assert caller.start(PLAIN, answered=[]).finish()
+        asked = [int(seconds) for seconds in re.findall(r"Asking for (\d+) s", str(caller.of("status")))]
+        assert asked == sorted(asked, reverse=True) and asked[0] > asked[-1] == 9 and caller.rungs == []
+
+
+def test_spent_quota_says_what_to_do(folder):
+    with serve([folder()], ["--no-quota"]) as app:
+        caller = Caller(app.url)
+        caller.start(PLAIN).finish()
+        assert re.search("quota is spent.*Sign in", caller.of("error")[0]["text"])
+        assert caller.call("count", request=PLAIN)["result"]["context"] == 40
+        caller.close()

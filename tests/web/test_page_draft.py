@@ -1,0 +1,207 @@
+"""What a visitor typed is never lost, and a result never passes for that of other inputs."""
+
+import pytest
+from driver import GATED, PROMPT, expect
+from oracle import ids
+
+MINE = "My own text, typed with care.\nЗапасной ключ 😀"
+
+
+def test_the_keyboard_passes_the_examples_and_changes_nothing(visitor, gate, folder):
+    visitor.load({**GATED, "model": folder(), "context": MINE})
+    gate.set(PROMPT + 3)
+    visitor.start()
+    visitor.wait_for_tokens(3)
+    visitor["#tab-compare"].focus()
+    for _ in range(4):
+        visitor.page.keyboard.press("Tab")
+        visitor.page.keyboard.press("ArrowDown")
+        assert visitor.page.evaluate("document.activeElement.closest('#example') !== null")
+    gate.set("open")
+    assert visitor.finish() == ("done", "Done.")
+    expect(visitor["#context textarea"]).to_have_value(MINE)
+
+
+def test_examples_an_upload_and_a_link_can_all_be_undone(visitor, page_app):
+    link = visitor.shared_text("make-link")
+    expect(visitor["#undo"]).to_be_hidden()
+    visitor["#context textarea"].fill(MINE)
+    visitor["#question textarea"].fill("Mine?")
+    for overwrite in (
+        lambda: [visitor.choose_example(title) for title in ("Code", "A summary")],
+        lambda: visitor.upload("upload-context", b"From a file.", "notes.txt"),
+        lambda: visitor.page.goto(link),
+    ):
+        overwrite()
+        expect(visitor["#context textarea"]).not_to_have_value(MINE)
+        visitor.reload()
+        visitor["#undo"].click()
+        expect(visitor["#context textarea"]).to_have_value(MINE)
+        expect(visitor["#question textarea"]).to_have_value("Mine?")
+    visitor.reload()  # the link is still in the address
+    expect(visitor["#context textarea"]).to_have_value(MINE)
+
+
+def test_everything_typed_survives_an_immediate_reload(visitor, picture):
+    visitor["#upload-picture"].set_input_files(picture)
+    expect(visitor["#remove-picture"]).to_be_visible()
+    visitor.unfold("lane-options")
+    typed = {"#context textarea": MINE, "#expected textarea": "a\nb", "#sinks-1": "7", "#seed": "5", "#top-p": ""}
+    typed["#ratio input[type=number]"] = "150"
+    for selector, text in typed.items():
+        visitor[selector].fill(text)
+    visitor.reload()
+    assert {selector: visitor[selector].input_value() for selector in typed} == typed
+    expect(visitor["#remove-picture"]).to_be_visible()
+    assert visitor.states() == ["empty"] * 4
+
+
+def test_a_lost_connection_loses_nothing_and_the_page_does_not_reload(ran):
+    ran.wait_for_ladder()
+    ran["#context textarea"].fill(MINE)
+    ran.page.evaluate("window.sameVisit = true")
+    ran.context.set_offline(True)
+    ran.start()
+    state, text = ran.finish()
+    assert state == "error" and "cannot be reached" in text
+    ran.context.set_offline(False)
+    ran.page.wait_for_timeout(2500)  # Gradio would reload within two seconds
+    ran.generate()
+    assert ran.report()["request"]["context"] == MINE and ran.page.evaluate("window.sameVisit")
+
+
+def test_typing_in_a_lanes_list_finds_the_strategy_and_passing_through_it_loses_nothing(visitor):
+    visitor.unfold("lane-options")
+    visitor["#own-ratio-1"].fill("30")
+    visitor["#sinks-1"].fill("9")
+    for key in ("ArrowDown", "ArrowUp"):
+        visitor["#strategy-1"].press(key)
+    assert [visitor[name].input_value() for name in ("#own-ratio-1", "#sinks-1")] == ["30", "9"]
+    visitor["#strategy-1"].press_sequentially("kvz")
+    expect(visitor["#strategy-1"]).to_have_value("kvzip")
+
+
+def test_what_came_with_an_example_goes_with_its_text_unless_the_visitor_set_it(visitor, visit):
+    pressed = visitor["#example [aria-pressed=true]"]
+    expect(pressed).to_have_text("A buried fact")
+    visitor["#question textarea"].fill("Who keeps goats?")
+    for name in ("prefix", "expected"):
+        expect(visitor[f"#{name} textarea"]).to_have_value("")
+    expect(pressed).to_have_count(0)
+    expect(visitor["#input-status"]).to_contain_text("the expected answer, the start of the answer and the number")
+    visitor["#question textarea"].fill("What is the code for the boathouse lock?")
+    expect(visitor["#expected textarea"]).to_have_value("5831")
+    expect(visitor["#verdict"]).to_have_attribute("data-state", "real")
+    linked = visit(visitor.shared_text("make-link"))
+    linked["#context textarea"].fill(MINE)
+    expect(linked["#prefix textarea"]).to_have_value("")
+    visitor.choose_example("A long story")
+    visitor["#prefix textarea"].fill("Mine:")
+    visitor["#context textarea"].fill(MINE)
+    expect(visitor["#prefix textarea"]).to_have_value("Mine:")
+    expect(visitor["#ignore_eos"]).not_to_be_checked()
+
+
+def test_a_result_is_marked_for_as_long_as_any_input_differs(ran, folder):
+    ran.unfold("lane-options")
+    for selector, other, named in [
+        ("#context textarea", MINE, "the context"),
+        ("#question textarea", "Go?", "the question"),
+        ("#expected textarea", "go", "the expected answer"),
+        ("#prefix textarea", "So", "the start of the answer"),
+        ("#new-tokens", "", "the number of new tokens"),
+        ("#window-2", "8", "the lanes"),
+        ("#own-ratio-1", "50", "the lanes"),
+        ("#strategy-1", "knorm", "the lanes"),
+        ("#model", folder("qwen3"), "the model"),
+    ]:
+        control, before = ran[selector], ran[selector].input_value()
+        change = control.select_option if selector in ("#strategy-1", "#model") else control.fill
+        change(other)
+        expect(ran["#verdict"]).to_contain_text(f"Out of date: you have changed {named} since")
+        assert ran.states() == ["stale"] * 4
+        change(before)
+        assert ran.states() == ["real"] * 4
+
+
+def test_the_slider_does_not_run_inputs_that_were_never_generated(ran):
+    ran["#question textarea"].fill("Go?")
+    ran.slide(63)
+    ran.page.wait_for_timeout(600)
+    assert ran.tasks_started == 1 and ran.states() == ["stale"] * 4
+
+
+def test_a_run_that_fails_midway_has_no_verdict(visitor, gate, folder):
+    visitor.load({**GATED, "model": folder()})
+    gate.set(PROMPT + 3)
+    visitor.start()
+    visitor.wait_for_tokens(3)
+    gate.set("out of memory")
+    assert "ran out of memory" in visitor.finish()[1]
+    expect(visitor["#verdict"]).to_contain_text("did not reach its end")
+    expect(visitor["#lane-0 .kv-badge"]).to_have_text("unfinished")
+
+
+def test_token_ids_go_when_the_model_changes(visitor, page_request, folder):
+    visitor.load({**page_request, "context_ids": ids(30), "forced_ids": ids(2)})
+    visitor["#model"].select_option(folder("qwen3"))
+    visitor.generate()
+    request = visitor.report()["request"]
+    assert (request["context_ids"], request["forced_ids"]) == (None, None)
+
+
+def test_bad_input_names_its_cause_in_sight_and_loses_nothing(ran, page_request, picture, folder):
+    answers = ran.answers()
+
+    def refused(message):
+        ran["#share"].scroll_into_view_if_needed()
+        ran.start()
+        state, text = ran.finish()
+        assert state == "error" and message in text
+        expect(ran["#status"]).to_be_in_viewport(ratio=1)
+        assert ran.answers() == answers and ran.states() == ["stale"] * 4
+
+    ran.unfold("lane-options")
+    ran["#window-2"].fill("0")
+    refused("Lane 3 (AdaKV): “Last tokens that vote, and stay” must be a whole number from 1 to 4,096, not 0.")
+    ran["#window-2"].fill("")
+    ran["#own-ratio-1"].fill("150")
+    refused("Lane 2 (StreamingLLM): “Own share removed” must be a number from 0 to 99%, not 150%.")
+    ran["#own-ratio-1"].fill("")
+    ran.upload("profile-3", [0.5] * 32, "budgets.json")
+    expect(ran["#lane-options"]).to_contain_text("32 budgets")
+    refused("Lane 4 (PrefixKV): The budget file is for 32 layers; this model has 3")
+    ran["#profile-3-button"].click()
+    ran["#upload-picture"].set_input_files(picture)
+    expect(ran["#remove-picture"]).to_be_visible()
+    refused(f"cannot read a picture. Choose {folder('llava').rpartition('/')[2]}, or remove it.")
+    ran["#remove-picture"].click()
+    ran.upload("open-report", {**page_request, "lanes": [{"strategy": "snapkb"}]}, "request.json")
+    expect(ran["#share-status"]).to_contain_text("Did you mean 'snapkv'?")
+    expect(ran["#share-status"]).to_be_in_viewport()
+    expect(ran["#context textarea"]).to_have_value(page_request["context"])
+    ran.upload("upload-context", ("café\r\n" * 1000).encode("utf-16"), "notes.txt")
+    expect(ran["#context textarea"]).to_have_value(("café\n" * 1000).strip())
+    refused("Too many tokens")
+    for blank in ("", " \n "):
+        ran["#context textarea"].fill(blank)
+        refused("The context is empty")
+
+
+@pytest.mark.parametrize(("new", "state"), [(3000, "idle"), (4000, "error")])
+def test_the_token_count_includes_the_new_tokens(new, state, ran):
+    ran.unfold("lane-options")
+    ran["#new-tokens"].fill(str(new))
+    expect(ran["#token-count"]).to_contain_text(f"{146 + new:,} tokens of at most 4,096")
+    expect(ran["#token-count"]).to_have_attribute("data-state", state)
+
+
+def test_an_upload_in_an_old_encoding_arrives_whole_and_a_picture_is_refused_as_one(visitor, picture):
+    text = "Запасной ключ лежит под третьим цветочным горшком, рядом с калиткой."
+    visitor.upload("upload-context", text.encode("cp1251"), "notes.txt")
+    expect(visitor["#context textarea"]).to_have_value(text)
+    visitor.upload("open-report", f'{{"context": "{text}"}}'.encode("cp1251"), "request.json")
+    expect(visitor["#status"]).to_contain_text("was read as Windows-1251")
+    visitor["#upload-context"].set_input_files(picture)
+    expect(visitor["#input-status"]).to_contain_text("is a PNG picture")
+    expect(visitor["#context textarea"]).to_have_value(text)

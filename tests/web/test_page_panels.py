@@ -1,0 +1,111 @@
+"""The tabs beside the comparison: each keeps its result, and marks it when its inputs change."""
+
+import pytest
+from driver import GATED, PROMPT, Gate, expect, wait_until
+
+import kvdemo
+from kvdemo.engine.plan import resolve
+from kvdemo.eval.sweep import sweep
+
+TWINS = [{"strategy": "knorm"}, {"strategy": "knorm", "options": {"bits": 8}}]
+
+
+def test_the_sweep_loads_its_recommended_point_into_the_lane_that_it_came_from(visitor, page_request, tiny):
+    request = {**page_request, "lanes": TWINS, "max_new_tokens": 1}
+    *_, result = sweep(tiny(), resolve(tiny(), kvdemo.Request.from_dict(request)), kvdemo.Controls())
+    best = result.points[result.best]
+    assert result.best > 0 and best.lane.options  # neither the first point nor the first lane
+    visitor.load(request)
+    visitor.tab("sweep")
+    assert visitor.study("sweep")[0] == "done"
+    expect(visitor["#recommendation"]).to_have_text(result.recommendation)
+    assert visitor["#sweep .main-svg"].first.bounding_box()["width"] > 300  # first drawn while hidden
+    visitor["#load-point"].click()
+    expect(visitor["#verdict"]).to_contain_text(f"With {best.lane.ratio:.0%} removed")
+    report = visitor.report()
+    assert [lane["options"] for lane in report["request"]["lanes"]] == [{}, {"bits": 8}]
+    assert (report["lanes"][1]["size"], report["lanes"][1]["held_bytes"]) == (best.size, best.held_bytes)
+
+    visitor.tab("sweep")
+    expect(visitor["#sweep-mark"]).to_be_hidden()
+    visitor["#sweep .kv-plot .point"].first.click(force=True)
+    expect(visitor["#verdict"]).to_contain_text("With 25% removed")
+    visitor["#question textarea"].fill("Another?")
+    visitor.tab("sweep")
+    expect(visitor["#sweep-mark"]).to_contain_text("you have changed the question")
+    expect(visitor["#recommendation"]).to_have_text(result.recommendation)
+
+
+def test_a_sweep_of_no_strategy_is_refused(visitor, page_request):
+    visitor.load({**page_request, "lanes": [{"strategy": "full"}]})
+    visitor.tab("sweep")
+    state, text = visitor.study("sweep")
+    assert state == "error" and "no strategy to sweep" in text
+
+
+def test_the_slider_does_not_end_a_running_study(visitor, gate, folder):
+    visitor.load({**GATED, "model": folder(), "lanes": [{"strategy": "knorm"}, Gate.LANE], "max_new_tokens": 8})
+    visitor.generate()
+    visitor.wait_for_ladder()
+    gate.set(PROMPT + 3)
+    visitor.unfold("alone")
+    visitor["#run-alone"].click()
+    expect(visitor["#alone-results"]).to_contain_text("Key norm with 50% removed")
+    visitor["#ratio input[type=range]"].press("ArrowRight")
+    expect(visitor["#status"]).to_contain_text("in the queue")
+    gate.set("open")
+    assert visitor.finish("#alone-status") == ("done", "Done.")
+    expect(visitor["#alone-results tr"]).to_have_count(3)
+    expect(visitor["#alone-mark"]).to_contain_text("the share removed")
+    expect(visitor["#verdict"]).to_contain_text("With 51% removed")
+
+
+def test_the_study_outlives_a_comparison_and_is_marked_when_its_inputs_change(visitor, page_request):
+    visitor.tab("thinking")
+    visitor["#think-step_size"].fill("")
+    assert visitor.study("think") == ("error", "“Step size” must be a number from 0 to 1.")
+    visitor["#think-step_size"].fill("0.02")
+    visitor["#think-steps"].fill("3")
+    assert visitor.study("think")[0] == "done"
+    verdict = visitor["#think-verdict"].text_content()
+    assert "plain few-shot prompting" in verdict
+
+    visitor.load({**page_request, "lanes": [{"strategy": "deep_thinking"}]})
+    visitor.generate()
+    visitor.tab("thinking")
+    expect(visitor["#think-verdict"]).to_have_text(verdict)
+    expect(visitor["#think-mark"]).to_be_hidden()
+    assert len(visitor["#think-accuracy"].evaluate("plot => plot.data[0].y")) == 3
+    assert len(wait_until(lambda: visitor["#think-lane-keys"].evaluate("plot => plot.data?.[0].z[0]"))) == 4
+    visitor.upload("upload-examples", b"text,label\na,x\nb,y\nc,x\n", "few.csv")
+    expect(visitor["#think-mark"]).to_contain_text("you have changed the examples")
+    assert visitor.study("think")[0] == "error"
+    expect(visitor["#think-verdict"]).to_have_text(verdict)
+
+
+def test_every_prefixkv_lane_is_plotted_by_name_and_follows_the_slider(visitor, page_request):
+    lanes = [{"strategy": "prefixkv"}, {"strategy": "prefixkv", "ratio": 0.2, "pinned": True}]
+    visitor.load({**page_request, "lanes": lanes})
+    visitor.generate()
+    report = visitor.report()
+    visitor.tab("budgets")
+    expect(visitor["#budgets h3"]).to_have_text(["PrefixKV (lane 1), 50% removed", "PrefixKV (lane 2), 20% removed"])
+
+    def budgets(lane):
+        return wait_until(lambda: visitor[f"#layer-budgets-{lane}"].evaluate("plot => plot.data?.[0].y"))
+
+    assert [budgets(0), budgets(1)] == [[len(heads[0]) for heads in lane["kept"]] for lane in report["lanes"]]
+    visitor["#budgets-ratio input[type=number]"].fill("90")
+    visitor["#budgets-ratio input[type=number]"].press("Enter")
+    assert sum(budgets(0)) == pytest.approx(3 * 13.8, abs=4)
+    expect(visitor["#ratio input[type=number]"]).to_have_value("90")
+
+
+def test_the_calculator_scales_a_budget_as_a_budget_and_words_its_limits(visitor, page_request):
+    visitor.load({**page_request, "lanes": [{"strategy": "knorm", "ratio": 0.75}, {"strategy": "knorm", "budget": 20}]})
+    visitor.tab("calculator")
+    visitor["#scale-batch"].fill("1")
+    expect(visitor["#scale-results td:nth-child(2)"]).to_have_text(["1.07 GB", "2.6 MB"])
+    visitor["#scale-tokens"].fill("1e308")
+    expect(visitor["#scale-status"]).to_contain_text("must be a whole number from 1 to 1,000,000,000")
+    expect(visitor["#scale-results"]).to_be_empty()

@@ -1,0 +1,179 @@
+"""Reports, exports, links, code and figures, from the page and back into it."""
+
+import base64
+import io
+import json
+import re
+
+import numpy as np
+import pytest
+from conftest import DATA
+from driver import GATED, PROMPT, expect, serve, wait_until
+from heatmaps import hover
+from PIL import Image
+
+import kvdemo
+
+ODD = "<b>x</b> %{z} $a$ ${x} =1+1 </script><img src=x> $& 😀 中文 한국어 مرحبا"
+LONG = base64.b64encode(np.random.default_rng(0).bytes(9000)).decode()
+
+
+def test_text_stays_text_in_the_page_the_hover_and_the_export(visitor, visit, page_request, tiny, tmp_path):
+    visitor.load({**page_request, "context": ODD, "question": ODD, "forced_ids": tiny().tokenizer.encode(ODD)})
+    visitor.generate()
+    (tmp_path / "run.html").write_bytes(visitor.download("save-html"))
+    exported = visit((tmp_path / "run.html").as_uri())
+    for one in (visitor, exported):
+        expect(one["#lane-0 .kv-context"]).to_contain_text(ODD)
+        assert one.answers() == [ODD] * 4
+        expect(one[".kv img, .kv-answer b"]).to_have_count(0)
+        one["#zoom-to"].fill("19")
+        one["#zoom-to"].press("Enter")
+        hover(one, "#lane-0 .kv-mask", 2, 20)
+        expect(one[".kv-tip"]).to_contain_text("Position 2: “<”")
+    assert [url for url in exported.requested if url.startswith("http")] == []
+
+
+def test_a_report_and_an_export_hold_the_ladder_and_need_no_model(ran, page_app, visit, tmp_path):
+    strips, saved = ran.wait_for_ladder(), ran.report()
+    (tmp_path / "run.html").write_bytes(ran.download("save-html"))
+    opened, exported = visit(page_app.url), visit((tmp_path / "run.html").as_uri())
+    opened.load(saved)
+    assert opened.report() == saved
+
+    def shown(visitor):
+        maps = [wait_until(lambda kind=kind: visitor.heatmap(3, kind)) for kind in ("mask", "attention")]
+        return visitor.answers(), visitor["#verdict .kv-sentence"].text_content(), visitor.states(), maps
+
+    for percent in (50, 90, 63):
+        for visitor in (ran, opened, exported):
+            visitor.slide(percent, release=visitor is not ran)
+        assert shown(opened) == shown(exported) == shown(ran)
+    assert opened.wait_for_ladder() == exported.wait_for_ladder() == strips
+    expect(opened["#verdict"]).to_contain_text("Press Generate for the real ones")
+    assert opened.tasks_started == 0
+
+
+def test_a_report_too_large_to_upload_opens_all_the_same(ran, page_app, visit):
+    saved, other = ran.report(), visit(page_app.url)
+    other["#open-report"].evaluate(
+        """(input, text) => { const files = new DataTransfer();
+            files.items.add(new File([text, " ".repeat(65e6)], "large.json"));
+            input.files = files.files; input.dispatchEvent(new Event("change")); }""",
+        json.dumps(saved),
+    )
+    expect(other["#status"]).to_contain_text("Opened large.json")
+    assert other.answers() == ran.answers()
+
+
+def test_a_live_move_stays_in_the_report_and_in_the_link(visitor, gate, page_app, visit, folder):
+    visitor.load({**GATED, "model": folder(), "max_new_tokens": 10})
+    gate.set(PROMPT + 3)
+    visitor.start()
+    visitor.wait_for_tokens(3)
+    with visitor.page.expect_response(lambda response: '"ratio"' in (response.request.post_data or "")):
+        visitor.slide(20)
+    gate.set("open")
+    visitor.finish()
+    saved, opened, linked = visitor.report(), visit(page_app.url), visit(visitor.shared_text("make-link"))
+    assert saved["request"]["ratio_changes"] == [{"step": 4, "ratio": 0.2}]
+    opened.load(saved)
+    linked.generate()
+    for other in (opened, linked):
+        expect(other["#ratio input[type=number]"]).to_have_value("20")
+        expect(other["#lane-0 header"]).to_contain_text("20% removed")
+        assert other.states() == ["real"] * 3 and other.answers() == visitor.answers()
+        assert other.report()["request"] == saved["request"]
+
+
+@pytest.mark.parametrize(
+    "name", ["report-format-1.json", "report-format-1-page.json", "released/report.json", "released/page-report.json"]
+)
+def test_released_reports_open_whole_and_a_nudge_runs_nothing(name, visitor):
+    saved = json.loads((DATA / name).read_text())
+    visitor.load(saved)
+    expect(visitor["#status"]).to_contain_text("which this page does not offer")
+    expect(visitor["#verdict"]).to_contain_text(kvdemo.verdict(kvdemo.Report.from_dict(saved)).text)
+    assert set(visitor.states()) == {"real"}
+    again = visitor.report()
+    assert [{key: lane[key] for key in old} for lane, old in zip(again["lanes"], saved["lanes"], strict=True)] == saved[
+        "lanes"
+    ]
+    if saved["view"]:
+        assert [lane["attention"] for lane in again["view"]["lanes"]] == [
+            lane["attention"] for lane in saved["view"]["lanes"]
+        ]
+    visitor["#ratio input[type=range]"].press("ArrowRight")
+    visitor.page.wait_for_timeout(600)
+    assert visitor.answers() == [lane["text"] for lane in saved["lanes"]] and visitor.tasks_started == 0
+    visitor.start()
+    assert "Unknown model" in visitor.finish()[1]
+
+
+def test_a_report_with_odd_and_unequal_ratios_opens_as_it_ran(visitor, page_request, tiny):
+    lanes = [{"strategy": "knorm", "ratio": 1 / 3}, {"strategy": "window", "ratio": 0.9}]
+    visitor.load(kvdemo.run({**page_request, "lanes": lanes}, tiny()).to_dict())
+    assert visitor.states() == ["real", "real"]
+    expect(visitor["#strips .kv-strip:has(i) > b"]).to_have_text(["Key norm"])
+    visitor.slide(60)
+    assert visitor.states() == ["preview", "real"]
+
+
+def test_a_released_link_restores_its_request(page_app, visit, folder):
+    visitor = visit(page_app.url + (DATA / "released/link.txt").read_text().strip())
+    names = {}
+    exec(
+        visitor.shared_text("make-code").replace("kvdemo.run(", "kvdemo.Request.from_dict(").split("for lane")[0], names
+    )
+    assert names["report"] == kvdemo.Request.load(DATA / "released/request.json").replace(model=folder())
+    expect(visitor["#status"]).to_contain_text("SmolLM2-135M-Instruct, which this page does not offer")
+
+
+def test_code_and_figures(ran, capsys):
+    ran.wait_for_ladder()
+    ran.slide(80)
+    report, names = ran.report(), {}
+    exec(ran.shared_text("make-code"), names)
+    assert [lane.token_ids for lane in names["report"].lanes] == [lane["token_ids"] for lane in report["lanes"]]
+    assert capsys.readouterr().out.splitlines()[-1] in ran["#verdict"].text_content()
+    strips = ran.download("save-svg")
+    assert b"where it breaks" in strips and b"StreamingLLM" in strips
+    ran["#figure"].select_option("Masks and attention")
+    assert b"80% removed" in ran.download("save-svg")
+    assert Image.open(io.BytesIO(ran.download("save-png"))).convert("RGB").getcolors(8) is None
+    ran.slide(70)
+    expect(ran["#share-text"]).to_be_hidden()
+
+
+def test_a_link_restores_the_request_and_never_holds_the_query(page_app, visit, page_request):
+    visitor = visit(f"{page_app.url}?__sign=secret")
+    visitor.load({**page_request, "expected": ["go", "stop"]})
+    visitor.generate()
+    link = visitor.shared_text("make-link")
+    assert link.startswith(f"{page_app.url}#r=")
+    other = visit(link)
+    other.generate()
+    assert other.report()["request"] == visitor.report()["request"]
+    other.page.goto(link[:-9])
+    expect(other["#status"]).to_contain_text("link is damaged")
+
+
+def test_a_long_link_gives_up_only_what_it_must(ran, visit, tmp_path):
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8)).save(
+        tmp_path / "noise.png"
+    )
+    ran["#upload-picture"].set_input_files(tmp_path / "noise.png")
+    expect(ran["#remove-picture"]).to_be_visible()
+    other = visit(ran.shared_text("make-link"))
+    expect(ran["#share-status"]).to_contain_text("no room for the picture, so")
+    expect(other["#status"]).to_contain_text("no room for the picture")
+    expect(other["#context textarea"]).to_have_value(re.compile("^go go"))
+    ran["#context textarea"].fill(LONG)
+    other.page.goto(ran.shared_text("make-link"))
+    expect(other["#status"]).to_contain_text("no room for the picture and the context")
+    expect(other["#question textarea"]).to_have_value("Stop?")
+
+
+def test_on_a_space_a_link_leads_to_the_hubs_frame(visit, folder):
+    with serve([folder()], SPACE_ID="someone/kvdemo") as app:
+        assert visit(app.url).shared_text("make-link").startswith("https://huggingface.co/spaces/someone/kvdemo#r=")
