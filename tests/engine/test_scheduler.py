@@ -44,7 +44,7 @@ def test_a_short_run_ends_inside_another_runs_stage(stage, tiny, ticking):
     scheduler.add(long)
     for run, event in outcomes(scheduler):
         if isinstance(event, Progress) and run is long and event.stage == stage:
-            if event.fraction < 0.5:
+            if not order:
                 scheduler.add(short)
             order.append(event.fraction)
         elif isinstance(event, Finished):
