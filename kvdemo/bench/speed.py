@@ -1,11 +1,9 @@
 """kvdemo against stock transformers, interleaved in one run, so that a busy machine slows both alike."""
 
 import functools
-import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from statistics import median
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ import torch
 from kvdemo.api import Batcher, run, stream
 from kvdemo.bench.peak_memory import Peak
 from kvdemo.bench.stock import token_times
+from kvdemo.bench.targets import Bench, Row, spread, target
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished, Step
 from kvdemo.schema.lane import Lane
@@ -30,10 +29,6 @@ SHORT_RUN, LONG_RUN = 64, 200  # new tokens; the shortest context gets both
 BATCH_REQUESTS = 16
 
 Samples = dict[tuple[str, int, str], list[float]]  # (contender, context, measure) → one value per repeat
-
-
-def _ids(model: Model, count: int, seed: int = 0) -> list[int]:
-    return random.Random(seed).choices(range(100, min(model.vocabulary, 30_000)), k=count)
 
 
 def _our_times(model: Model, name: str, ids: list[int], steps: int) -> list[float]:
@@ -55,94 +50,72 @@ def _stock_times(stock: Any, static: bool, ids: list[int], steps: int) -> list[f
     return [times[0], *times]
 
 
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-
-
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    began = time.perf_counter()
-    work()
-    _wait(device)
-    return time.perf_counter() - began
-
-
-def benchmark(
-    model: Model, stock: Any, contexts: Sequence[int], repeats: int, steps: int | None, note: Callable[[str], None]
-) -> dict[str, Any]:
-    """`steps` replaces the usual numbers of new tokens."""
+def measure(bench: Bench) -> tuple[dict[str, Any], list[Row]]:
+    """Every contender's figures, and the targets that follow from them."""
+    model, stock, contexts, repeats, steps = bench.model, bench.stock, bench.contexts, bench.repeats, bench.steps
     device, samples = model.decoder.device, defaultdict(list)
     contenders = {name: functools.partial(_stock_times, stock, name == STATIC) for name in (STATIC, STOCK)}
     contenders |= {name: functools.partial(_our_times, model, name) for name in LANES}
     for contender in contenders.values():
-        contender(_ids(model, 64), 4)
+        contender(bench.ids(64), 4)
     short = steps or SHORT_RUN
     for context in contexts:
         count = steps or (LONG_RUN if context == min(contexts) else SHORT_RUN)
         for repeat in range(repeats):
             for name, contender in contenders.items():
                 peak, began = Peak(device), time.perf_counter()
-                read, *times = contender(_ids(model, context), count)
+                read, *times = contender(bench.ids(context), count)
                 ended = time.perf_counter()
                 first, step = times[0] - began, 1000 * (times[-1] - times[0]) / (len(times) - 1)
                 samples[name, context, "prefill_s"].append(read - began)
                 samples[name, context, "first_token_s"].append(first)
                 samples[name, context, "step_ms"].append(step)
-                note(f"{context:,} tokens, round {repeat + 1} of {repeats}, {name}: {first:.2f} s, then {step:.1f} ms")
+                bench.note(
+                    f"{context:,} tokens, round {repeat + 1} of {repeats}, {name}: {first:.2f} s, then {step:.1f} ms"
+                )
                 if (used := peak.read()) is not None:
                     samples[name, context, "peak_mb"].append(used / 1e6)
                 if name in (STOCK, FOUR) and context == min(contexts):
-                    again = functools.partial(contender, _ids(model, context), short)
-                    samples[name, context, "whole_s"].append(
-                        ended - began if count == short else _seconds(again, device)
-                    )
-    note("continuous batching")
+                    again = functools.partial(contender, bench.ids(context), short)
+                    samples[name, context, "whole_s"].append(ended - began if count == short else bench.seconds(again))
+    bench.note("continuous batching")
     weights = [weight for weight in stock.parameters() if weight.dim() == 2]
     with torch.inference_mode():
-        reading = [1000 * _seconds(lambda: [weight.sum() for weight in weights], device) for _ in range(9)]
-    batching = [_batching(model, min(contexts), short) for _ in range(repeats)]
+        reading = [1000 * bench.seconds(lambda: [weight.sum() for weight in weights]) for _ in range(9)]
+    batching = [_batching(bench, min(contexts), short) for _ in range(repeats)]
     return {
-        "model": model.name,
-        "device": torch.cuda.get_device_name() if device.type == "cuda" else f"cpu, {torch.get_num_threads()} threads",
-        "dtype": str(model.decoder.dtype).removeprefix("torch."),
-        "kernel": model.decoder.head.kernel,
-        "mode": run(Request(context_ids=_ids(model, 64), max_new_tokens=4, ignore_eos=True), model).timing["mode"],
-        "read_weights_ms": _spread(reading),
+        "read_weights_ms": spread(reading),
         "stored_weight_share": model.decoder.linear_bytes / sum(weight.nbytes for weight in weights),
         "measures": [
-            {"contender": name, "context": context, "measure": measure, **_spread(values)}
+            {"contender": name, "context": context, "measure": measure, **spread(values)}
             for (name, context, measure), values in samples.items()
         ],
-        "targets": _targets(model, samples, contexts, short, batching),
-    }
+    }, _targets(model, samples, contexts, short, batching)
 
 
-def _batching(model: Model, longest: int, steps: int) -> float:
+def _batching(bench: Bench, longest: int, steps: int) -> float:
     """How many times faster mixed-length requests run together than in turn."""
+    model = bench.model
     lengths = [max(2, longest * (index + 1) // BATCH_REQUESTS) for index in range(BATCH_REQUESTS)]
     requests = [
-        Request(context_ids=_ids(model, n, n), max_new_tokens=steps, ignore_eos=True, **LANES[ONE]) for n in lengths
+        Request(context_ids=bench.ids(n, n), max_new_tokens=steps, ignore_eos=True, **LANES[ONE]) for n in lengths
     ]
     room = BATCH_REQUESTS * model.cache_bytes(longest + steps)
     batcher = Batcher(model, BATCH_REQUESTS, room / 1e6 + 1)
     for request in requests:
         batcher.submit(request)
-    together = _seconds(lambda: list(batcher.results()), model.decoder.device)
-    return _seconds(lambda: [run(request, model) for request in requests], model.decoder.device) / together
+    together = bench.seconds(lambda: list(batcher.results()))
+    return bench.seconds(lambda: [run(request, model) for request in requests]) / together
 
 
-def _spread(values: list[float]) -> dict[str, float]:
-    return {"median": median(values), "low": min(values), "high": max(values)}
-
-
-def _targets(model: Model, samples: Samples, contexts: Sequence[int], steps: int, batching: list[float]) -> list[Any]:
+def _targets(model: Model, samples: Samples, contexts: Sequence[int], steps: int, batching: list[float]) -> list[Row]:
     def ratio(first: str, second: str, context: int, measure: str) -> list[float]:
         return [a / b for a, b in zip(samples[first, context, measure], samples[second, context, measure], strict=True)]
 
     short, middle, long = min(contexts), sorted(contexts)[len(contexts) // 2], max(contexts)
     full_mb = model.cache_bytes(long + steps) / 1e6
     step_goal = 0.5 if model.decoder.device.type == "cuda" else 0.8
-    rows = [
+    rows: list[Any] = [
         (f"Four-lane step / stock step, {short:,} tokens", ratio(FOUR, STOCK, short, "step_ms"), "≤", step_goal),
         (f"Four-lane run / stock run, {steps} new tokens", ratio(FOUR, STOCK, short, "whole_s"), "≤", 0.9),
         (f"One-lane step / stock step, {short:,} tokens", ratio(ONE, STOCK, short, "step_ms"), "≤", 0.55),
@@ -156,13 +129,4 @@ def _targets(model: Model, samples: Samples, contexts: Sequence[int], steps: int
         ),
         (f"Throughput of {BATCH_REQUESTS} requests batched / in turn", batching, "≥", 2),
     ]
-    return [
-        {
-            "name": name,
-            "goal": f"{sign} {goal}",
-            "met": median(values) <= goal if sign == "≤" else median(values) >= goal,
-        }
-        | _spread(values)
-        for name, values, sign, goal in rows
-        if values
-    ]
+    return [row for given in rows for row in target(*given)]

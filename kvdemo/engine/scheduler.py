@@ -25,6 +25,7 @@ from kvdemo.steps import Steps, finish
 Outcome = tuple[Run, Event | Exception]  # Finished or an exception is a run's last
 
 SLICE_SECONDS = 0.05  # `step` returns after preparing for this long, so that its caller can add runs
+SERVER_PATIENCE = 0.25  # seconds for which a visitor's prefill may hold up the others' next token
 
 
 @dataclass

@@ -16,7 +16,9 @@ from kvdemo.errors import RequestError, brief
 from kvdemo.eval.metrics import wilson
 from kvdemo.eval.shared_context import SharedContext
 from kvdemo.io.table import Row, parse_table
+from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.model import Model
+from kvdemo.models.prompt import refuse_huge
 from kvdemo.models.tokenizer import HubTokenizer, Tokenizer
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import Request
@@ -109,6 +111,9 @@ def design(model: Model, examples: list[Example], lane: Lane, seed: int = 0, dem
             f"The test needs 2 to {MAX_EXAMPLES:,} examples besides the demonstrations, not {len(examples):,}."
         )
     encode = model.tokenizer.encode
+    refuse_huge(model, "text of the demonstrations", demonstrations, min(model.max_positions, MAX_TOKENS))
+    for example in examples:
+        refuse_huge(model, "example", example.text + example.label, min(model.max_positions, MAX_TOKENS))
     queries = [encode(prompt.format(example.text), literal=True) for example in examples]
     label_ids = [encode(f" {label}", literal=True) for label in labels]
     request = Request(

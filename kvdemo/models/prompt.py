@@ -54,7 +54,7 @@ def encode(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Prom
     written = request.context if request.context_ids is None else request.context[-TAIL:]
     question = question if request.question_ids is None else question[-TAIL:]
     for name, part in (("context", written), ("question", question), ("answer prefix", request.answer_prefix)):
-        _refuse_huge(model, name, part, min(model.max_positions, max_tokens))
+        refuse_huge(model, name, part, min(model.max_positions, max_tokens))
 
     text = _Writer(tokenizer)
     context = [*template.opening_ids, *text.start(template.opening, written)]
@@ -91,7 +91,7 @@ def encode(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Prom
     return Prompt(context, following, opened, closing, picture)
 
 
-def _refuse_huge(model: Model, name: str, text: str, limit: int) -> None:
+def refuse_huge(model: Model, name: str, text: str, limit: int) -> None:
     """Tokenising takes hundreds of bytes a token, so count piece by piece, and give up at twice the limit."""
     if len(text) <= PIECE:
         return
