@@ -18,10 +18,10 @@ def drawn(visitor, lane, length):
     return z - np.where(z >= 2, 2 * (z // 2), 0)
 
 
-def hover(visitor, plot, position, of):
+def hover(visitor, plot, position, of, height=0.5):
     visitor[plot].scroll_into_view_if_needed()
     box = visitor[f"{plot} .nsewdrag"].bounding_box()
-    visitor.page.mouse.move(box["x"] + box["width"] * (position + 0.5) / of, box["y"] + box["height"] / 2)
+    visitor.page.mouse.move(box["x"] + box["width"] * (position + 0.5) / of, box["y"] + box["height"] * height)
 
 
 def assert_shows(visitor, report):

@@ -2,7 +2,7 @@
 
 import { Comparing } from "./actions/comparing.js";
 import { fill, h } from "./lib/dom.js";
-import { budgetsPanel } from "./panels/budgets.js";
+import { budgetColumns, budgetsPanel } from "./panels/budgets.js";
 import { Comparison } from "./runs/comparison.js";
 import { packedRuns, toMessages } from "./runs/reports.js";
 import { fromRequest } from "./state/draft.js";
@@ -33,6 +33,6 @@ document.body.append(
     comparison.current?.ratio !== null && h("div", { class: "kv-controls" }, sliderView(store, comparing, "ratio")),
     stripsView(store, comparing),
     board.element,
-    comparison.searches.some(Boolean) && budgetsPanel(store),
+    budgetColumns(store).length > 0 && budgetsPanel(store),
   ),
 );

@@ -39,6 +39,7 @@ interface Settings {
   examples: { title: string; note: string; request: RunRequest; own_model: boolean }[];
   numbers: Record<NumberField, NumberRule & { default: number }>;
   evidence: string;
+  /** Layers, KV heads, a head's width, sliding layers and their window. */
   shapes: Record<string, number[]>;
   scaleLimits: Record<"tokens" | "batch", NumberRule>;
   maxPercent: number;
@@ -102,10 +103,13 @@ interface ScaleDraft {
 
 // Messages: kvdemo/server/page/messages.py. Arrays are base64.
 
+/** Each layer's own sliding window, or null. It may be empty where no layer has one. */
+type Windows = (number | null)[];
 interface Prompt {
   request: RunRequest;
   layers: number;
   heads: number;
+  windows: Windows;
   context_ids: number[];
   question_ids: number[];
   pieces: string[];
@@ -126,6 +130,7 @@ interface LaneStart extends LaneFacts {
   spec: LaneSpec;
   kept: string;
   preview: PackedPreview | null;
+  /** Null too where the layers' windows reach unequally far: each reach then has a search of its own. */
   plot: BudgetSearch | null;
 }
 interface TokenMessage {
@@ -156,6 +161,7 @@ interface Results {
   lanes: LaneResult[];
   context_bytes?: number;
   full_cache_bytes?: number;
+  windows?: Windows;
 }
 type Outcome = "kept" | "lost" | "unsure" | "reference";
 type Place = { start: number; stop: number; text: string };

@@ -2,15 +2,13 @@
 // cells change they are sketched on a canvas above the plot. Plotly catches up at rest, or when a pointer arrives.
 
 import { h } from "../lib/dom.js";
-import { Plot, theme } from "./plot.js";
+import { Plot, channels, theme } from "./plot.js";
 
 const SHADES = 1020;
 const NEXT_FRAME = 60; // milliseconds
 /** @type {Map<string, Uint32Array>} */
 const palettes = new Map();
 
-/** @param {string} colour */
-const channels = (colour) => [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16));
 /** @param {number[]} rgb */
 const pixel = (rgb) => new Uint32Array(new Uint8ClampedArray([...rgb, 255]).buffer)[0];
 

@@ -1,6 +1,7 @@
 // Every lane's two maps in one figure, with a legend, for saving.
 
 import { sizeShare } from "../lib/format.js";
+import { outgrowsWindow } from "../runs/windows.js";
 import { amountOf } from "../runs/wording.js";
 import { MASK_KEYS, attentionFigure, maskFigure, weightOf } from "./maps.js";
 import { plain, theme } from "./plot.js";
@@ -58,7 +59,8 @@ export function mapSheet(columns, frame) {
       },
     );
   }
-  const keys = MASK_KEYS.map(([key, name]) => ({
+  const sliding = columns.some(({ lane }) => outgrowsWindow(lane.run));
+  const keys = MASK_KEYS.filter(([key]) => key !== "outside" || sliding).map(([key, name]) => ({
     x: [null],
     y: [null],
     name,

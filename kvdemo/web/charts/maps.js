@@ -4,20 +4,24 @@ import { percent, quoted, whole } from "../lib/format.js";
 import { range } from "../lib/numbers.js";
 import { attentionOf } from "../runs/attention_slice.js";
 import { rowsOf, tally } from "../runs/masks.js";
+import { OUTSIDE, firstVisible, outsideWords, windowOf } from "../runs/windows.js";
 import { VIRIDIS, axis, theme } from "./plot.js";
 
 /** What every lane's maps share. @typedef {{view: MapView, extent: {steps: number, positions: number}, place: Place | null, settings: Settings}} Frame */
 
 const HEIGHT = 158; // styles/board.css has the same
 const MARGIN = { l: 38, r: 4, t: 24, b: 32 };
-// A mask's cell is its band's start plus the share of its entries that are held.
-const [PLAIN, LATER, PACKED, TOP] = [0, 2, 4, 5];
+// A mask's cell is its band's start plus the share of its entries that are held. The top is for a cell that
+// lies wholly outside its layer's window.
+const [PLAIN, LATER, PACKED, TOP] = [0, 2, 4, 6];
+const UNSEEN = 0.5; // an attention cell outside the window: between the codes for removed and for the least attention
 /** The mask's colours in the theme, and their meanings. */
 export const MASK_KEYS = /** @type {const} */ ([
   ["kept", "kept"],
   ["pruned", "removed"],
   ["later", "removed later"],
   ["packed", "in fewer bits"],
+  ["outside", OUTSIDE],
 ]);
 
 /** Split the indices of a span into at most `most` equal bins. @param {Span} span @param {number} most */
@@ -98,13 +102,13 @@ export function maskFigure(column, frame, width) {
     const cells = new Float32Array(columns.count).fill(NaN);
     for (let cell = 0, first = columns.first; first < stop; cell++, first += columns.step) {
       const { all, now, later } = tally(mask, rows, first, Math.min(stop, first + columns.step));
-      cells[cell] = now / all + (2 * later > all - now ? LATER : first < packed ? PACKED : PLAIN);
+      const band = 2 * later > all - now ? LATER : first < packed ? PACKED : PLAIN;
+      cells[cell] = all ? band + now / all : TOP;
     }
     return cells;
   });
-  const colours = theme();
-  const stops = [colours.pruned, colours.kept, colours.later, colours.kept, colours.pruned, colours.packed];
-  const colorscale = stops.map((colour, at) => [at / TOP, colour]);
+  const stops = /** @type {const} */ (["pruned", "kept", "later", "kept", "pruned", "packed", "outside"]);
+  const colorscale = stops.map((key, at) => [at / TOP, theme()[key]]);
   const yaxis = axis("layer", {
     range: edges(0, prompt.layers).reverse(),
     fixedrange: true,
@@ -121,12 +125,13 @@ export function maskFigure(column, frame, width) {
 export function maskTip(column, frame, { x, y, data }) {
   const first = binStart(x, data.dx);
   const { mask, lane } = column;
-  const { all, now, later } = tally(mask, rowsOf(lane.run.prompt, y, frame.view.head), first, first + data.dx);
+  const { all, now, later, outside } = tally(mask, rowsOf(lane.run.prompt, y, frame.view.head), first, first + data.dx);
   const quantised =
     now && first < packedBefore(column, mask.seen, frame.settings) ? `, at ${lane.start.bits} bits` : "";
   const single = now ? "kept" : later ? "removed later" : "removed";
   const state = all === 1 ? single : `${now} of ${all} entries kept${later ? `, ${later} removed later` : ""}`;
-  return [positionsTip(lane, first, Math.min(first + data.dx, mask.seen)), `Layer ${y}: ${state}${quantised}`];
+  const words = all ? `${state}${quantised}${outside ? `; ${outside} more ${OUTSIDE}` : ""}` : OUTSIDE;
+  return [positionsTip(lane, first, Math.min(first + data.dx, mask.seen)), `Layer ${y}: ${words}`];
 }
 
 /** @param {Lane} lane @param {number} first @param {number} stop */
@@ -136,10 +141,14 @@ function positionsTip(lane, first, stop) {
   return `${where}: ${quoted(labels.join("") + (stop - first > 12 ? "…" : ""))}`;
 }
 
+/** The earliest position that new token `step`, from 0, could attend to.
+ * @param {Prompt} prompt @param {number | null} layer @param {number} step */
+const firstSeenBy = (prompt, layer, step) => firstVisible(windowOf(prompt, layer), prompt.pieces.length + step - 1);
+
 /** Each new token has a byte per position: 0 is removed, and 1 to 255 a log scale. Bins show their peak.
  * @param {Column} column @param {Frame} frame @param {number} width @returns {Figure | null} */
 export function attentionFigure({ lane }, frame, width) {
-  const { rows, scope } = attentionOf(lane);
+  const { rows, layer, scope } = attentionOf(lane);
   if (!rows[0]) return null;
   const columns = positionBins(frame, width);
   const lines = bins(frame.view.steps ?? [0, Math.max(4, frame.extent.steps)], 100);
@@ -153,11 +162,13 @@ export function attentionFigure({ lane }, frame, width) {
         if (!(codes[at] < peaks[cell])) peaks[cell] = codes[at];
       }
     }
-    return peaks;
+    const unseen = first < rows.length ? firstSeenBy(lane.run.prompt, layer, first) : 0;
+    const cells = unseen >= columns.stop ? columns.count : Math.floor((unseen - columns.first) / columns.step);
+    return peaks.fill(UNSEEN, 0, Math.max(0, cells));
   });
-  const { pruned } = theme();
+  const { pruned, outside } = theme();
   const scale = VIRIDIS.map((colour, at) => [(1 + (254 * at) / (VIRIDIS.length - 1)) / 255, colour]);
-  const colorscale = [[0, pruned], [0.5 / 255, pruned], ...scale];
+  const colorscale = [[0, pruned], [UNSEEN / 255, outside], ...scale];
   // New tokens are counted from 1, as on the card.
   const yaxis = axis("answer's token", {
     range: edges(lines.first + 1, lines.stop + 1).reverse(),
@@ -176,6 +187,10 @@ export function attentionTip({ lane }, { settings }, { x, y, z, data }) {
       : `New token ${step}, ${quoted(lane.tokens[step - 1]?.label ?? "")}`;
   const weight =
     z > 1 ? `${(100 * weightOf(z, settings)).toPrecision(2)}%` : `under ${percent(weightOf(1, settings), 4)}`;
-  const amount = z ? `${data.dx * data.dy > 1 ? "at most " : ""}${weight} of its attention` : "removed";
+  const { layer } = attentionOf(lane);
+  const partlyOutside =
+    first < firstSeenBy(lane.run.prompt, layer, Math.min(step + data.dy - 1, lane.tokens.length) - 1);
+  const none = z === UNSEEN ? outsideWords(layer) : partlyOutside ? `removed, or ${outsideWords(layer)}` : "removed";
+  const amount = z >= 1 ? `${data.dx * data.dy > 1 ? "at most " : ""}${weight} of its attention` : none;
   return [positionsTip(lane, first, Math.min(first + data.dx, lane.seen)), `${writer}: ${amount}`];
 }

@@ -7,8 +7,24 @@ export const SERIES = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#
 export const VIRIDIS = ["#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"];
 const BOTH_THEMES = { later: "#e69f00", packed: "#cc79a7", answer: "#d55e00" };
 const THEMES = {
-  light: { paper: "#ffffff", ink: "#1f2937", grid: "#e5e7eb", kept: "#0072b2", pruned: "#dfe2e7", ...BOTH_THEMES },
-  dark: { paper: "#16181d", ink: "#e5e7eb", grid: "#33373f", kept: "#56b4e9", pruned: "#484d57", ...BOTH_THEMES },
+  light: {
+    paper: "#ffffff",
+    ink: "#1f2937",
+    grid: "#e5e7eb",
+    kept: "#0072b2",
+    pruned: "#dfe2e7",
+    outside: "#faf0c0",
+    ...BOTH_THEMES,
+  },
+  dark: {
+    paper: "#16181d",
+    ink: "#e5e7eb",
+    grid: "#33373f",
+    kept: "#56b4e9",
+    pruned: "#484d57",
+    outside: "#35300f",
+    ...BOTH_THEMES,
+  },
 };
 const CONFIG = {
   displayModeBar: false,
@@ -19,6 +35,9 @@ const CONFIG = {
 };
 
 export const theme = () => THEMES[document.body.classList.contains("dark") ? "dark" : "light"];
+
+/** Red, green and blue. @param {string} colour */
+export const channels = (colour) => [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16));
 
 /** Plotly reads labels as a subset of HTML. @param {string} text */
 export const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");

@@ -39,7 +39,11 @@ export class AttentionSlice {
 
 /** The rows to draw for a lane, and what they are. @param {Lane} lane */
 export function attentionOf({ slice, tokens, run }) {
-  if (!slice?.heads) return { rows: tokens.map((token) => token.attention), scope: "all layers" };
+  if (!slice?.heads) return { rows: tokens.map((token) => token.attention), layer: null, scope: "all layers" };
   const oneHead = slice.head !== null && (slice.heads > 1 || run.prompt.heads === 1);
-  return { rows: slice.rows, scope: `layer ${slice.layer}${oneHead ? `, head ${slice.head}` : ""}` };
+  return {
+    rows: slice.rows,
+    layer: slice.layer,
+    scope: `layer ${slice.layer}${oneHead ? `, head ${slice.head}` : ""}`,
+  };
 }

@@ -65,7 +65,7 @@ export class Comparison {
   /** @param {Run} run */
   #begin(run) {
     this.current = run;
-    this.previews = run.lanes.map(({ start }) => start.preview && new Preview(start.preview, run.rows));
+    this.previews = run.lanes.map(({ start }) => start.preview && new Preview(start.preview, run.prompt));
     this.searches = run.lanes.map(({ start }) => start.plot);
     for (const lane of run.lanes) lane.start.preview = null; // one copy serves every run
   }

@@ -2,26 +2,34 @@
 
 import { unpack } from "../lib/bytes.js";
 import { range, total } from "../lib/numbers.js";
+import { firstVisible, reachOf } from "./windows.js";
 
 /**
  * @typedef {object} Mask
+ * @property {Prompt} prompt
  * @property {Uint8Array} kept [row, context]: 1 for what stayed when the context was compressed
  * @property {Uint8Array} held [row, stride]: 1 for what is there now
  * @property {number} context
  * @property {number} stride
  * @property {number} seen the positions read so far
- * @property {number} removed the share of the context that `kept` lacks
+ * @property {number} removed the share of the full cache's context entries that `kept` lacks
  */
+
+/** A mask's `removed`. @param {Prompt} prompt @param {number} kept how many entries stayed */
+export function shareRemoved(prompt, kept) {
+  const unpruned = prompt.heads * total(reachOf(prompt, prompt.context_ids.length));
+  return unpruned ? 1 - kept / unpruned : 0;
+}
 
 /** A lane's masks at every whole percent, from its strategy's ranking. */
 export class Preview {
   /** @type {{percent: number, mask: Mask} | undefined} */
   #last;
 
-  /** @param {PackedPreview} packed @param {number} rows */
-  constructor(packed, rows) {
+  /** @param {PackedPreview} packed @param {Prompt} prompt */
+  constructor(packed, prompt) {
     this.packed = packed;
-    this.rows = rows;
+    this.prompt = prompt;
     this.rank = new Uint16Array(unpack(packed.rank).buffer);
     this.counts = new Uint16Array(unpack(packed.counts).buffer);
   }
@@ -29,7 +37,8 @@ export class Preview {
   /** @param {number} percent @returns {Mask} */
   mask(percent) {
     if (this.#last?.percent === percent) return this.#last.mask;
-    const { rank, rows } = this;
+    const { rank, prompt } = this;
+    const rows = prompt.layers * prompt.heads;
     const counts = this.counts.subarray(percent * rows, (percent + 1) * rows);
     const [kept, context] = [new Uint8Array(rank.length), rank.length / rows];
     for (let row = 0; row < rows; row++) {
@@ -38,12 +47,13 @@ export class Preview {
       }
     }
     const mask = {
+      prompt,
       kept,
       held: kept,
       context,
       stride: context,
       seen: context,
-      removed: 1 - total(counts) / kept.length,
+      removed: shareRemoved(prompt, total(counts)),
     };
     this.#last = { percent, mask };
     return mask;
@@ -57,18 +67,28 @@ export function rowsOf({ layers, heads }, layer, head) {
   return (layer === null ? range(layers) : [layer]).flatMap((one) => ownHeads.map((other) => one * heads + other));
 }
 
-/** Among `rows` and positions [first, stop): the entries, those held, and those that left after the compression.
- * @param {Mask} mask @param {number[]} rows @param {number} first @param {number} stop */
-export function tally({ held, kept, context, stride, seen }, rows, first, stop) {
+/** The mask just after the compression. @param {Mask} mask @returns {Mask} */
+export const asCompressed = (mask) => ({ ...mask, held: mask.kept, stride: mask.context, seen: mask.context });
+
+/**
+ * Among `rows` and positions [first, stop): the entries within their layer's window, those of them that are held, those
+ * that were removed after the compression, and the entries outside the window.
+ * @param {Mask} mask @param {number[]} rows @param {number} first @param {number} stop
+ */
+export function tally({ held, kept, context, stride, seen, prompt }, rows, first, stop) {
+  let all = 0;
   let now = 0;
   let later = 0;
   stop = Math.min(stop, seen);
   for (let index = 0; index < rows.length; index++) {
-    for (let at = first, row = rows[index]; at < stop; at++) {
+    const row = rows[index];
+    const start = Math.max(first, firstVisible(prompt.windows[(row / prompt.heads) | 0], seen));
+    all += Math.max(0, stop - start);
+    for (let at = start; at < stop; at++) {
       const here = held[row * stride + at];
       now += here;
       later += (at < context ? kept[row * context + at] : 1) & (here ^ 1);
     }
   }
-  return { all: rows.length * Math.max(0, stop - first), now, later };
+  return { all, now, later, outside: rows.length * Math.max(0, stop - first) - all };
 }

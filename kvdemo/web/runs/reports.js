@@ -92,7 +92,7 @@ export function knownJudgements(comparison, run) {
 
 /** A report's own run, and then its ladder's. @param {Report} report @returns {PackedRun[]} */
 export function packedRuns(report) {
-  const { timing, context_bytes, full_cache_bytes, context_ids, question_ids, view } = report;
+  const { timing, context_bytes, full_cache_bytes, windows, context_ids, question_ids, view } = report;
   /** @param {number[][][]} table @param {number} length */
   const bits = (table, length) => {
     const rows = table.flat();
@@ -109,6 +109,7 @@ export function packedRuns(report) {
     timing,
     context_bytes,
     full_cache_bytes,
+    windows,
     lanes,
     specs: report.request.lanes,
     columns: null,
@@ -117,7 +118,7 @@ export function packedRuns(report) {
   return [own, ...(view?.ladder ?? [])];
 }
 
-/** The server's judgement of each packed run. @param {Api} api @param {Report} report @param {PackedRun[]} runs */
+/** The server's judgement of each of `runs`. @param {Api} api @param {Report} report @param {PackedRun[]} runs */
 export async function judgeRuns(api, report, runs) {
   const { format, context_ids, question_ids, prompt_pieces } = report;
   const [layers, heads] = shapeOf(report);
@@ -143,6 +144,7 @@ export function toMessages(report, runs, judgements) {
     request,
     layers,
     heads,
+    windows: report.windows ?? [],
     context_ids,
     question_ids,
     pieces: [...context_ids, ...question_ids].map((id, at) => report.prompt_pieces?.[at] ?? `[${id}]`),

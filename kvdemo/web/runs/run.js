@@ -2,6 +2,7 @@
 
 import { unpack, unpackBits } from "../lib/bytes.js";
 import { onSlider, total } from "../lib/numbers.js";
+import { shareRemoved } from "./masks.js";
 
 /** @typedef {Omit<TokenMessage, "lane" | "flips" | "attention"> & {attention: Uint8Array | null}} Token */
 
@@ -55,11 +56,11 @@ export class Lane {
 
   /** @returns {Mask} */
   #firstMask() {
-    const { rows, context, end } = this.run;
+    const { prompt, rows, context, end } = this.run;
     const kept = unpackBits(this.start.kept, rows * context);
     const held = new Uint8Array(rows * end).fill(1); // positions still to come count as held
     for (let row = 0; row < rows; row++) held.set(kept.subarray(row * context, (row + 1) * context), row * end);
-    return { kept, held, context, stride: end, seen: context, removed: context ? 1 - total(kept) / kept.length : 0 };
+    return { prompt, kept, held, context, stride: end, seen: context, removed: shareRemoved(prompt, total(kept)) };
   }
 
   /** @param {number} position */

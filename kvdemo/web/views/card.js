@@ -5,6 +5,7 @@ import { MASK_KEYS, attentionFigure, attentionTip, maskFigure, maskTip } from ".
 import { VIRIDIS } from "../charts/plot.js";
 import { button, fill, h, setText } from "../lib/dom.js";
 import { OUTCOMES } from "../runs/strips.js";
+import { OUTSIDE, outgrowsWindow } from "../runs/windows.js";
 import { amountOf, describeAmount } from "../runs/wording.js";
 import { optionOf } from "../state/draft.js";
 import { Answer } from "./answer.js";
@@ -21,6 +22,7 @@ export class Card {
   #figures = h("div", { class: "kv-figures" });
   #picture = h("div", { class: "kv-picture" });
   #maskLegend = h("div", { class: "kv-legend" });
+  #outsideKey = legendKey("var(--outside)", OUTSIDE);
   #about = h("p", { class: "kv-hint kv-about" });
   /** What the legend and the explanation were last written for. */
   #explained = "";
@@ -65,7 +67,7 @@ export class Card {
       h("h3", {}, "The text, paler where less of it is kept"),
       this.context,
       this.attention.element,
-      attentionLegend(board.store.settings),
+      attentionLegend(board.store.settings, this.#outsideKey),
     );
     const header = h("header", {}, this.#title, this.#amount);
     const outcome = h("div", { class: "kv-outcome kv-result" }, this.#badge, this.toggle);
@@ -88,7 +90,7 @@ export class Card {
     this.element.dataset.state = "empty";
     setText(this.#title, settings.strategies[spec.strategy]?.title ?? spec.strategy);
     setText(this.#amount, describeAmount(spec, ratio, settings));
-    this.#explain(spec, false);
+    this.#explain(spec, false, false);
   }
 
   /**
@@ -108,7 +110,7 @@ export class Card {
     setText(this.#badge, judged ? `${OUTCOMES[judged].mark} ${OUTCOMES[judged].words}`.trim() : unjudged);
     this.answer.show(lane);
     fill(this.#figures, laneFigures(column));
-    this.#explain(lane.start.spec, Boolean(this.board.frame.place));
+    this.#explain(lane.start.spec, Boolean(this.board.frame.place), outgrowsWindow(lane.run));
     return change;
   }
 
@@ -118,11 +120,11 @@ export class Card {
     this.column = column;
   }
 
-  /** @param {LaneSpec} spec @param {boolean} marksAnswer */
-  #explain(spec, marksAnswer) {
+  /** @param {LaneSpec} spec @param {boolean} marksAnswer @param {boolean} sliding */
+  #explain(spec, marksAnswer, sliding) {
     const strategy = this.board.store.settings.strategies[spec.strategy];
     const [rolling, packed] = ["while_decoding", "bits"].map((name) => Boolean(optionOf(spec, strategy, name)));
-    if (this.#explained === (this.#explained = `${[spec.strategy, rolling, packed, marksAnswer]}`)) return;
+    if (this.#explained === (this.#explained = `${[spec.strategy, rolling, packed, marksAnswer, sliding]}`)) return;
     const paper =
       strategy?.paper.startsWith("https://") &&
       h("a", { href: strategy.paper, target: "_blank", rel: "noreferrer" }, "Paper");
@@ -133,7 +135,9 @@ export class Card {
       " ",
       paper,
     );
-    const keys = MASK_KEYS.filter(([key]) => (key !== "later" || rolling) && (key !== "packed" || packed));
+    const occurs = { kept: true, pruned: true, later: rolling, packed, outside: sliding };
+    const keys = MASK_KEYS.filter(([key]) => occurs[key]);
+    this.#outsideKey.hidden = !sliding;
     fill(
       this.#maskLegend,
       keys.map(([key, name]) => legendKey(`var(--${key})`, name)),
@@ -170,14 +174,15 @@ function changeBetween(before, after) {
 /** @param {string} background @param {string} name */
 const legendKey = (background, name) => h("span", {}, h("i", { style: `background:${background}` }), name);
 
-/** @param {Settings} settings */
-function attentionLegend({ decades }) {
+/** @param {Settings} settings @param {HTMLElement} outsideKey */
+function attentionLegend({ decades }, outsideKey) {
   const scale = h("i", { style: `background:linear-gradient(90deg,${VIRIDIS});width:48px` });
   const least = `${(100 * 10 ** -decades).toFixed(decades - 2)}% `;
   return h(
     "div",
     { class: "kv-legend kv-attention-legend" },
     legendKey("var(--pruned)", "removed"),
+    outsideKey,
     h("span", {}, least, scale, "100% of attention"),
   );
 }

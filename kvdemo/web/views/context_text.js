@@ -3,13 +3,14 @@
 import { fill, h } from "../lib/dom.js";
 import { whole } from "../lib/format.js";
 import { rowsOf, tally } from "../runs/masks.js";
+import { outsideWords } from "../runs/windows.js";
 
 const MOST_TOKENS = 3000;
 const LEVELS = [
   "Removed",
-  "Kept in under a third of the heads",
-  "Kept in one to two thirds of the heads",
-  "Kept in over two thirds of the heads",
+  "Kept in under a third of the heads that can see it",
+  "Kept in one to two thirds of the heads that can see it",
+  "Kept in over two thirds of the heads that can see it",
   "Kept",
 ];
 
@@ -21,19 +22,21 @@ export function drawContext(element, { lane, mask }, { view, place }) {
   const stop = Math.min(wanted, context, first + MOST_TOKENS);
   const rows = rowsOf(prompt, view.layer, view.head);
   const patches = new Set(prompt.picture?.positions);
-  /** @type {{level: number, marked: boolean, text: string}[]} */
+  /** @type {{level: number | "outside", marked: boolean, text: string}[]} */
   const parts = [];
   for (let at = first; at < stop; at++) {
-    const share = tally(mask, rows, at, at + 1).now / rows.length;
-    const level = share === 1 ? 4 : Math.ceil(3 * share);
+    const { all, now } = tally(mask, rows, at, at + 1);
+    const level = !all ? "outside" : now === all ? 4 : Math.ceil((3 * now) / all);
     const marked = place !== null && place.start <= at && at < place.stop;
     if (parts.at(-1)?.level !== level || parts.at(-1)?.marked !== marked) parts.push({ level, marked, text: "" });
     parts[parts.length - 1].text += patches.has(at) ? "▪" : prompt.pieces[at];
   }
+  /** @param {number | "outside"} level */
+  const words = (level) => (level === "outside" ? `It lies ${outsideWords(view.layer)}` : LEVELS[level]);
   const spans = parts.map(({ level, marked, text }) =>
     h(
       marked ? "mark" : "span",
-      { class: `kv-level-${level}`, title: (marked ? "The answer. " : "") + LEVELS[level] },
+      { class: `kv-level-${level}`, title: (marked ? "The answer. " : "") + words(level) },
       text,
     ),
   );

@@ -3,13 +3,15 @@
 import { h } from "../lib/dom.js";
 import { bytes, exactPercent, percent, sizeShare } from "../lib/format.js";
 import { mean, onSlider } from "../lib/numbers.js";
+import { outgrowsWindow } from "../runs/windows.js";
 
 /** @param {Column} column */
 export function laneFigures(column) {
   const { lane, size, previewed } = column;
   const moved = previewed === null && lane.ratio !== null && lane.ratio !== onSlider(lane.start.spec.ratio ?? 0);
   const held = previewed === null && lane.result?.held_bytes;
-  const removed = `${percent(column.mask.removed, 1)} of the context's entries were removed`;
+  const counted = outgrowsWindow(lane.run) ? " within their layer's window" : "";
+  const removed = `${percent(column.mask.removed, 1)} of the context's entries${counted} were removed`;
   return [
     h(
       "div",

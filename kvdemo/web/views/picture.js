@@ -1,11 +1,13 @@
 // A lane's picture twice: with the removed patches veiled, and lit by one new token's attention.
 
 import { weightOf } from "../charts/maps.js";
+import { channels, theme } from "../charts/plot.js";
 import { fill, h } from "../lib/dom.js";
 import { percent, quoted } from "../lib/format.js";
-import { mean, range } from "../lib/numbers.js";
+import { range, total } from "../lib/numbers.js";
 import { attentionOf } from "../runs/attention_slice.js";
-import { rowsOf, tally } from "../runs/masks.js";
+import { asCompressed, rowsOf, tally } from "../runs/masks.js";
+import { outsideWords } from "../runs/windows.js";
 
 /** @param {HTMLElement} element @param {Column} column @param {import("../charts/maps.js").Frame} frame */
 export function drawPicture(element, column, { view, settings }) {
@@ -25,22 +27,16 @@ export function drawPicture(element, column, { view, settings }) {
 
   // A preview knows only what the compression keeps, so that comes first. Some strategies remove more as they write.
   const rows = rowsOf(lane.run.prompt, view.layer, view.head);
+  const { mask } = column;
+  const [first, now] = [asCompressed(mask), mask].map((one) => shareKept(one, rows, positions));
   /** @param {number} at */
-  const shares = (at) => {
-    const { now, later } = tally(column.mask, rows, at, at + 1);
-    return { first: (now + later) / rows.length, now: now / rows.length };
+  const veil = (at) => {
+    const { all, now } = tally(mask, rows, at, at + 1);
+    return all ? [40, 42, 48, 235 * (1 - now / all)] : [...channels(theme().outside), 200];
   };
-  const [first, now] = [mean(positions.map((at) => shares(at).first)), mean(positions.map((at) => shares(at).now))].map(
-    (share) => percent(share),
-  );
-  const figures = [
-    overlay(`Patches kept: ${first}${now === first ? "" : `, later ${now}`}`, (at) => [
-      40,
-      42,
-      48,
-      235 * (1 - shares(at).now),
-    ]),
-  ];
+  const outside = outsideWords(view.layer);
+  const later = now === first ? "" : `, later ${now ?? outside}`;
+  const figures = [overlay(first ? `Patches kept: ${first}${later}` : `The patches lie ${outside}`, veil)];
 
   const attention = attentionOf(lane).rows;
   const step = Math.min(view.token ?? (lane.run.streaming ? Infinity : 0), attention.length - 1);
@@ -59,4 +55,12 @@ export function drawPicture(element, column, { view, settings }) {
     );
   }
   fill(element, figures);
+}
+
+/** Of the patches' entries within their layer's window; null if there are none.
+ * @param {Mask} mask @param {number[]} rows @param {number[]} positions */
+function shareKept(mask, rows, positions) {
+  const counts = positions.map((at) => tally(mask, rows, at, at + 1));
+  const all = total(counts.map((count) => count.all));
+  return all ? percent(total(counts.map((count) => count.now)) / all) : null;
 }

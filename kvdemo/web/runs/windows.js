@@ -1,0 +1,23 @@
+// A model's own sliding windows. What lies outside one is in no cache, the full one included: no strategy removed it.
+
+export const OUTSIDE = "outside this layer's window";
+
+/** The earliest position that a layer can still attend to after `seen` tokens, as in kvdemo/schema/spec.py.
+ * @param {number | null | undefined} window @param {number} seen */
+export const firstVisible = (window, seen) => (window ? Math.max(0, seen - window + 1) : 0);
+
+/** The entries per head that each layer can see after `seen` tokens. @param {Prompt} prompt @param {number} seen */
+export const reachOf = ({ layers, windows }, seen) =>
+  Array.from({ length: layers }, (_, layer) => seen - firstVisible(windows[layer], seen));
+
+/** One layer's window, or for all layers the widest. Null for none. @param {Prompt} prompt @param {number | null} layer */
+export function windowOf({ windows }, layer) {
+  if (layer !== null) return windows[layer] ?? null;
+  return windows.length && windows.every(Boolean) ? Math.max(...windows.map(Number)) : null;
+}
+
+/** For what lies before `windowOf` that layer. @param {number | null} layer */
+export const outsideWords = (layer) => (layer === null ? "outside every layer's window" : OUTSIDE);
+
+/** Whether the run is long enough for a window to leave anything out. @param {Run} run */
+export const outgrowsWindow = ({ prompt, end }) => prompt.windows.some((window) => firstVisible(window, end - 1) > 0);
