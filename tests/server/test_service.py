@@ -17,14 +17,18 @@ from oracle import ids
 
 import kvdemo
 from kvdemo.engine.plan import resolve
+from kvdemo.engine.prefill import ContextReader
 from kvdemo.models import hub
 from kvdemo.models.registry import ModelRegistry
+from kvdemo.server.hosts.gpu_time import task_seconds
 from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.page.calls import Calls
 from kvdemo.server.page.snippet import snippet
 from kvdemo.server.service import Service
 from kvdemo.server.tasks import ladder
 from kvdemo.server.tasks.queue import TaskQueue
+from kvdemo.server.tasks.task import Task
+from kvdemo.strategies.rewrites import attention_matching
 
 REQUEST = {"context_ids": ids(1000), "max_new_tokens": 3, "ignore_eos": True}
 
@@ -123,6 +127,40 @@ def test_a_model_loads_only_for_a_run_which_shows_it_and_can_stop_waiting(folder
         assert waiting.result(30)[-1] == {"type": "done", "stopped": True}  # while the download still hangs
     may_end.set()
     assert wait_until(lambda: call(service, "count", request=REQUEST)["result"])["new"] == 3
+
+
+@pytest.mark.parametrize(
+    ("owner", "stage"), [(ContextReader, "prefill"), (attention_matching, "fit")], ids=["prefill", "refit"]
+)
+def test_a_long_stage_lets_a_short_run_through_and_ends_on_stop(owner, stage, folder, monkeypatch):
+    begun, given_up = threading.Event(), threading.Event()
+
+    def endless(*arguments):
+        monkeypatch.undo()  # the next visitor gets the real one
+        begun.set()
+        while not given_up.wait(0.001):
+            yield
+
+    monkeypatch.setattr(owner, stage, endless)
+    service = Service(LocalHost(), [folder()])
+    with ThreadPoolExecutor() as pool:
+        try:
+            long = pool.submit(work, service, "a", {**REQUEST, "lanes": [{"strategy": "attention_matching"}]})
+            assert begun.wait(60)
+            short = pool.submit(work, service, "b", {**REQUEST, "context_ids": ids(20)}).result(60)
+            assert "finished" in [message["type"] for message in short] and not long.done()
+            call(service, "stop", task={"secret": "a", "kind": "run", "number": 1})
+            assert long.result(60)[-1] == {"type": "done", "stopped": True}
+        finally:
+            given_up.set()
+
+
+def test_gpu_time_counts_the_refit(smol):
+    def seconds(strategy):
+        request = kvdemo.Request(context_ids=ids(4000), lanes=[kvdemo.Lane(strategy)])
+        return task_seconds(smol, Task("run", resolve(smol, request)))
+
+    assert seconds("attention_matching") > seconds("kvzip")  # both replay the context
 
 
 def test_a_refitting_lane_sits_out_the_slow_rungs_and_the_ladder_says_so(folder, monkeypatch):
