@@ -194,22 +194,3 @@ def test_the_benchmarks_targets_follow_from_its_measures(command):
     for row in targets.values():
         sign, goal = row["goal"].split()
         assert row["met"] == (row["median"] <= float(goal) if sign == "≤" else row["median"] >= float(goal))
-
-
-def test_the_documented_plugin(tmp_path, folder):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/strategies.md").read_text(), re.DOTALL)
-    (tmp_path / "mine.py").write_text(code)
-    flags = [
-        "--model",
-        folder(),
-        "--context",
-        "x" * 98,
-        "--question",
-        "y",
-        "--strategy",
-        "value_norm:sinks=7",
-        "--json",
-    ]
-    result = process("-m", "kvdemo", "run", "--plugin", tmp_path / "mine.py", *flags)
-    kept = json.loads(result.stdout)["lanes"][0]["kept"][0][0]
-    assert len(code.splitlines()) <= 22 and len(kept) == 50 and kept[:7] == list(range(7))

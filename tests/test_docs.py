@@ -1,0 +1,321 @@
+"""The docs: every page's opening example runs, the walkthroughs work, and every link and path leads somewhere.
+
+A page's opening example is its first code block, which must come before its first section. It is one of:
+
+- `python`, which is executed;
+- `json`, a request for `kvdemo run`;
+- `sh`, made of `kvdemo` commands and of files written with `cat > NAME <<'EOF'`.
+
+It runs in an empty folder, and every model that it loads by name is the tiny Llama.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+from conftest import ROOT
+
+import kvdemo
+from kvdemo import api
+from kvdemo.cli import main
+from kvdemo.engine import scheduler
+from kvdemo.schema import plugins, strategy
+
+PAGES = sorted((ROOT / "docs").glob("*.md"))
+MARKDOWN = [ROOT / "README.md", *PAGES, ROOT / "tests/data/README.md"]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+HEREDOC = re.compile(r"^cat > (\w[\w.-]*) <<'EOF'\n(.*?)^EOF\n", re.DOTALL | re.MULTILINE)
+
+
+class Block(NamedTuple):
+    language: str
+    code: str
+
+
+def read(page):
+    return (ROOT / "docs" / page).read_text(encoding="utf-8")
+
+
+def blocks(text):
+    return [Block(*found) for found in FENCE.findall(text)]
+
+
+def section(text, title):
+    return text.partition(f"\n## {title}\n")[2].partition("\n## ")[0]
+
+
+def opening_example(page):
+    found = blocks(read(page).partition("\n## ")[0])
+    assert found and found[0].language in ("python", "json", "sh"), f"{page.name} does not open with an example"
+    return found[0]
+
+
+@dataclass
+class Outcome:
+    printed: str = ""
+    reports: list = field(default_factory=list)  # of every run that the example made
+
+
+def run_example(example, outcome, model_folder):
+    if example.language == "python":
+        exec(example.code, {})
+    elif example.language == "json":
+        Path("request.json").write_text(example.code, encoding="utf-8")
+        assert main(["run", "request.json"]) == 0
+    else:
+        for name, text in HEREDOC.findall(example.code):
+            Path(name).write_text(text, encoding="utf-8")
+        for line in HEREDOC.sub("", example.code).replace("\\\n", "").splitlines():
+            if words := shlex.split(line, comments=True):
+                run_command(words, outcome, model_folder)
+
+
+def run_command(words, outcome, model_folder):
+    assert "kvdemo" in words, f"Only kvdemo's commands can be run, not {shlex.join(words)}"
+    start = words.index("kvdemo")
+    environment, arguments = dict(word.split("=", 1) for word in words[:start]), words[start + 1 :]
+    if arguments[0] == "serve":
+        outcome.reports.append(ask_a_server(arguments, environment, model_folder))
+        return
+    with mock.patch.dict(os.environ, environment):
+        assert main(arguments) == 0
+
+
+def ask_a_server(arguments, environment, model_folder):
+    """Start it on a free port of the loopback, and have it answer one request."""
+    import driver
+    from gradio_client import Client
+
+    assert arguments == ["serve"] and "GRADIO_SERVER_NAME" not in environment
+    environment = {**environment, "KVDEMO_MODELS": model_folder}
+    with (
+        driver.serve([model_folder], command=[sys.executable, "-m", "kvdemo", *arguments], **environment) as app,
+        contextlib.closing(Client(app.url, verbose=False, analytics_enabled=False)) as client,
+    ):
+        assert "kv-page" in json.dumps(client.config)
+        request = {"context": "The spare key is under the third flowerpot.", "question": "Where?", "max_new_tokens": 4}
+        return kvdemo.Report.from_dict(client.predict(request, api_name="/run"))
+
+
+@pytest.fixture
+def outcome(tiny, tmp_path, monkeypatch):
+    """Moves to an empty folder, puts the tiny model in place of any other, and collects the reports."""
+    outcome, model, build_report = Outcome(), tiny(), scheduler.build_report
+
+    def collect(run):
+        outcome.reports.append(build_report(run))
+        return outcome.reports[-1]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(api.models, "get", lambda *_: model)
+    monkeypatch.setattr("kvdemo.models.load.load_model", lambda *_, **__: model)
+    monkeypatch.setattr(scheduler, "build_report", collect)
+    return outcome
+
+
+def check_any(outcome):
+    """Every lane has answered, and has removed the share that it was asked to."""
+    assert outcome.reports, "The example ran no request"
+    for lane in (lane for report in outcome.reports for lane in report.lanes):
+        assert lane.token_ids
+        assert lane.ratio is None or lane.achieved_ratio == pytest.approx(lane.ratio, abs=0.05)
+
+
+def check_api(outcome):
+    assert re.search(r"^full: size 100%, drift 0\.00, answer .*^keydiff: size (49|50)%", outcome.printed, re.S | re.M)
+    check_verdict(outcome)
+
+
+def check_development(outcome):
+    recipe, *tokens, size = outcome.printed.splitlines()
+    [lane] = outcome.reports[0].lanes
+    assert recipe.startswith("Recipe(scorer=Scorer(sinks=4") and size == f"size {lane.size}"
+    assert tokens == [f"token {index} {piece!r}" for index, piece in enumerate(lane.pieces)]
+
+
+def check_evidence(outcome):
+    summary = json.loads(Path("results/results.json").read_text())["summary"]
+    rows = {(row["strategy"], row["ratio"]) for row in summary}
+    assert rows == {("full", 0), ("keydiff", 0.5), ("keydiff", 0.8), ("kvzip", 0.5), ("kvzip", 0.8)}
+    assert {row["cases"] for row in summary} == {2} and Path("results/results.html").is_file()
+
+
+def check_files(outcome):
+    lines = [line for line in outcome.reports[0].request.context.splitlines() if line]
+    assert lines == ["Lease", "The lease ends on 31 March.", "Rent | 900 a month"]
+
+
+def check_models(outcome):
+    assert all(f"{lane.strategy} {lane.text}\n" in outcome.printed for lane in outcome.reports[0].lanes)
+
+
+def check_performance(outcome):
+    assert "stock generate" in outcome.printed and re.search(r"\d \([\d.]+-[\d.]+\)", outcome.printed)
+
+
+def check_requests(outcome):
+    """The report replays to the same tokens."""
+    outcome.reports[0].save("report.json")
+    assert main(["run", "report.json"]) == 0
+    first, replay = ([lane.token_ids for lane in report.lanes] for report in outcome.reports)
+    assert first == replay
+
+
+def check_strategies(outcome):
+    assert re.findall(r"^(\w+) +[\d.]+%", outcome.printed, re.M) == ["full", "streaming_llm", "snapkv", "kivi"]
+    assert [lane.size < 1 for lane in outcome.reports[0].lanes] == [False, True, True, True]
+
+
+def check_verdict(outcome):
+    """test_verdict.py checks the words that the real model gives."""
+    assert outcome.printed.endswith(kvdemo.verdict(outcome.reports[0]).text + "\n")
+
+
+# What a page says of its example, beyond `check_any`.
+CHECKS = {
+    "api.md": check_api,
+    "development.md": check_development,
+    "evidence.md": check_evidence,
+    "files.md": check_files,
+    "models.md": check_models,
+    "performance.md": check_performance,
+    "requests.md": check_requests,
+    "strategies.md": check_strategies,
+    "verdict.md": check_verdict,
+}
+
+
+def case(page):
+    serves = any("kvdemo serve" in block.code for block in blocks(read(page))[:1])
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * serves)
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES])
+def test_the_opening_example(page, outcome, folder, capsys):
+    example = opening_example(page)
+    capsys.readouterr()
+    run_example(example, outcome, folder())
+    outcome.printed = capsys.readouterr().out
+    if page.name != "performance.md":  # the benchmark gives times, and need build no report
+        check_any(outcome)
+    if page.name in CHECKS:
+        CHECKS[page.name](outcome)
+
+
+def test_the_documented_plugin(outcome):
+    [code] = [block.code for block in blocks(read("strategies.md")) if block.language == "python"]
+    Path("mine.py").write_text(code)
+    flags = ["--context", "x" * 98, "--question", "y", "--strategy", "value_norm:sinks=7", "--max-new-tokens", "2"]
+    with mock.patch.dict(os.environ), mock.patch.dict(strategy._registry), mock.patch.dict(plugins._loaded):
+        assert main(["run", "--plugin", "mine.py", *flags]) == 0
+    kept = outcome.reports[0].lanes[0].kept[0][0]
+    assert len(code.splitlines()) <= 22 and len(kept) == 50 and kept[:7] == list(range(7))
+
+
+def follow(block, root):
+    """Write a `python` block to the file that its first line names, or apply a `diff` block to that file."""
+    first, _, rest = block.code.partition("\n")
+    path = root / first.split()[1]
+    if block.language == "python":
+        path.write_text(rest, encoding="utf-8")
+        return
+    text = path.read_text(encoding="utf-8")
+    for hunk in rest.split("@@\n"):
+        before, after = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
+        assert text.count(before) == 1, f"{path.name} does not hold these lines exactly once:\n{before}"
+        text = text.replace(before, after)
+    path.write_text(text, encoding="utf-8")
+
+
+AFTER_THE_WALKTHROUGHS = """
+import sys
+sys.path[:0] = [".", "tests", "tests/models"]
+import kvdemo, test_families, tiny
+
+tiny.save("gemma", "gemma")
+model = kvdemo.load_model("gemma", "cpu")
+test_families.test_lanes_equal_a_masked_stock_run("gemma", lambda name: model, lambda name: name)
+lanes = [{"strategy": name} for name in ("long_values", "rounded")]
+kvdemo.run({**test_families.REQUEST, "lanes": lanes}, model).save("report.json")
+"""
+
+
+@pytest.mark.slow
+def test_the_walkthroughs_add_a_strategy_a_format_and_a_family(tmp_path):
+    for name in ("kvdemo", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("web", "released"))
+    for title in ("Add a strategy", "Add a format", "Add a model family"):
+        for block in blocks(section(read("development.md"), title)):
+            follow(block, tmp_path)
+    environment = {**os.environ, "KVDEMO_KERNELS": "plain"}  # a copy would compile the kernels again
+    subprocess.run([sys.executable, "-c", AFTER_THE_WALKTHROUGHS], cwd=tmp_path, env=environment, check=True)
+    long_values, rounded = kvdemo.Report.load(tmp_path / "report.json").lanes
+    heads = [head for layer in long_values.kept for head in layer]
+    assert long_values.size == 0.5 and len(set(map(len, heads))) > 1
+    assert all(head[:4] == [0, 1, 2, 3] for head in heads)
+    assert (rounded.achieved_ratio, rounded.size) == (0, 0.5) and 0 < rounded.drift < 0.1
+
+
+def prose(path):
+    return FENCE.sub("", path.read_text(encoding="utf-8"))
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", prose(path), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", MARKDOWN, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_and_their_anchors_resolve(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\(docs/(\w+\.md)\)", section(prose(ROOT / "README.md"), "Docs"))
+    assert sorted(listed) == [page.name for page in PAGES]
+
+
+@pytest.mark.parametrize("page", MARKDOWN, ids=lambda page: str(page.relative_to(ROOT)))
+def test_source_paths_exist(page):
+    paths = re.findall(r"`((?:kvdemo|tests|docs)/[\w./-]*)`", prose(page))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_paths_in_the_diagram_and_the_tables_of_the_layout_exist():
+    text = read("development.md")
+    [diagram] = blocks(section(text, "Architecture"))
+    paths = [f"kvdemo/{path}" for path in re.findall(r"\w+/[\w./]*", diagram.code)]
+    for parent, rows in re.findall(r"^\| In `(.*?)` \|.*\n((?:\|.*\n)+)", text, re.M):
+        paths += [parent + name for row in rows.splitlines() for name in re.findall("`(.*?)`", row.split("|")[1])]
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    packages = {f"kvdemo/{file.parent.name}" for file in ROOT.glob("kvdemo/*/__init__.py")}
+    assert packages <= set(paths)
+
+
+def test_the_evidence_is_that_of_the_page():
+    rows = re.findall(r"^\| `(\w+)`[^|]*\| (\*\*.*)", read("evidence.md"), re.M)
+    written = {name: [cell.strip() for cell in cells.split("|")[:-1]] for name, cells in rows}
+    measured = {}
+    for row in json.loads((ROOT / "kvdemo/data/evidence.json").read_text(encoding="utf-8"))["summary"]:
+        interval = f"{100 * row['accuracy_low']:.0f}–{100 * row['accuracy_high']:.0f}"
+        cells = measured.setdefault(row["strategy"], [])
+        cells.append(f"**{row['accuracy']:.0%}** ({interval}) · {row['drift']:.2f}")
+        if not row["ratio"]:
+            cells.append(f"{row['size']:.0%}")
+    assert written == measured
