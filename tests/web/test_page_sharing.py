@@ -119,6 +119,34 @@ def test_a_report_with_odd_and_unequal_ratios_opens_as_it_ran(visitor, page_requ
     assert visitor.states() == ["preview", "real"]
 
 
+@pytest.mark.parametrize(
+    ("lane", "amount", "refusal"),
+    [
+        ({"strategy": "elsewhere", "options": {"depth": 2}}, "50% removed", "which this server lacks"),
+        ({"strategy": "prefixkv", "options": {"profile": "absent/budgets.json"}}, "budget file", "cannot name a file"),
+    ],
+)
+def test_a_report_opens_with_a_lane_that_cannot_run_here(lane, amount, refusal, visitor, page_request, tiny):
+    saved = kvdemo.run(page_request, tiny()).to_dict()
+    saved["request"]["lanes"][3] |= lane
+    visitor.load(saved)
+    assert visitor.answers() == [own["text"] for own in saved["lanes"]] and visitor.states() == ["real"] * 4
+    expect(visitor["#lane-3 header"]).to_contain_text(amount)
+    visitor.start()
+    state, text = visitor.finish()
+    assert state == "error" and refusal in text
+    visitor.tab("calculator")
+    expect(visitor["#scale-status"]).to_contain_text(refusal)
+
+
+def test_an_uploaded_report_is_not_sent_again_to_be_judged(visitor, page_request, tiny):
+    report, calls = kvdemo.run(page_request, tiny()), []
+    visitor.page.on("request", lambda request: calls.append(request.post_data or ""))
+    visitor.load(report.to_dict())
+    expect(visitor["#verdict"]).to_contain_text(kvdemo.verdict(report).text)
+    assert [sum(f'"name":"{name}"' in call for call in calls) for name in ("upload", "judge")] == [1, 0]
+
+
 def test_a_released_link_restores_its_request(page_app, visit, folder):
     visitor = visit(page_app.url + (DATA / "released/link.txt").read_text().strip())
     names = {}

@@ -9,7 +9,7 @@ from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.prompt import encode
 from kvdemo.server.page import validation
 from kvdemo.server.page.messages import pack
-from kvdemo.server.page.saved_reports import judge
+from kvdemo.server.page.saved_reports import judge_packed
 from kvdemo.server.page.snippet import snippet
 from kvdemo.server.page.uploads import read_upload
 from kvdemo.server.service import Service, worded
@@ -24,7 +24,7 @@ class Calls:
             "check": lambda request: validation.parse_request(request).to_dict(),
             "code": lambda request: snippet(validation.parse_request(request)),
             "count": self._count,
-            "judge": judge,
+            "judge": judge_packed,
             "open": lambda task: bool(self._stream(task)),
             "ratio": lambda task, ratio: self._stream(task).set_ratio(ratio),
             "scale": self._scale,

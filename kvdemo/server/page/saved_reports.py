@@ -1,4 +1,4 @@
-"""Judging a saved run for the page. Its masks arrive as bits, because a report's lists can outgrow any upload."""
+"""Judging a saved run for the page."""
 
 import base64
 from typing import Any
@@ -14,14 +14,26 @@ from kvdemo.validation import plain
 MOST_ENTRIES = 2**26  # in all the masks of one report, which take eight bytes each as lists
 
 
-def judge(report: dict[str, Any], layers: int, heads: int) -> Message:
-    """The checked request, the verdict, and each lane's facts and sizes."""
+def judge(report: Report) -> Message:
+    """The request, the verdict, and each lane's facts and sizes."""
+    kept, answers = report.lanes[0].kept, [lane.token_ids for lane in report.lanes]
+    _require_room(len(kept) * len(kept[0]), _mask_lengths(report.context_ids, report.question_ids, answers))
+    return {
+        "request": report.request.to_dict(),
+        "verdict": plain(verdict(report)),
+        "lanes": [
+            {**lane_facts(spec), "size": lane.size, "held_bytes": lane.held_bytes}
+            for spec, lane in zip(report.request.lanes, report.lanes, strict=True)
+        ],
+    }
+
+
+def judge_packed(report: dict[str, Any], layers: int, heads: int) -> Message:
+    """Check and judge a run whose masks are bits: a rung, or a report whose lists are too large to upload."""
     try:
-        context = len(report["context_ids"])
-        prompt = context + len(report["question_ids"])
-        lengths = [{"kept": context, "final_kept": prompt + len(lane["token_ids"]) - 1} for lane in report["lanes"]]
-        if layers * heads * sum(max(1, length) for own in lengths for length in own.values()) > MOST_ENTRIES:
-            raise RequestError("The report is too large for the page. Open it with kvdemo.Report.load.")
+        answers = [lane["token_ids"] for lane in report["lanes"]]
+        lengths = _mask_lengths(report["context_ids"], report["question_ids"], answers)
+        _require_room(layers * heads, lengths)
         lanes = [
             lane | {name: _unpack(lane[name], (layers, heads, length)) for name, length in own.items()}
             for lane, own in zip(report["lanes"], lengths, strict=True)
@@ -30,15 +42,18 @@ def judge(report: dict[str, Any], layers: int, heads: int) -> Message:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise RequestError(f"The report is damaged ({type(error).__name__}: {error}).") from None
-    checked = Report.from_dict(report | {"lanes": lanes})
-    return {
-        "request": checked.request.to_dict(),
-        "verdict": plain(verdict(checked)),
-        "lanes": [
-            {**lane_facts(spec), "size": lane.size, "held_bytes": lane.held_bytes}
-            for spec, lane in zip(checked.request.lanes, checked.lanes, strict=True)
-        ],
-    }
+    return judge(Report.from_dict(report | {"lanes": lanes}))
+
+
+def _mask_lengths(context: list[int], question: list[int], answers: list[list[int]]) -> list[dict[str, int]]:
+    """The positions in each lane's two masks."""
+    prompt = len(context) + len(question)
+    return [{"kept": len(context), "final_kept": prompt + len(answer) - 1} for answer in answers]
+
+
+def _require_room(rows: int, lengths: list[dict[str, int]]) -> None:
+    if rows * sum(max(1, length) for own in lengths for length in own.values()) > MOST_ENTRIES:
+        raise RequestError("The report is too large for the page. Open it with kvdemo.Report.load.")
 
 
 def _unpack(text: str, shape: tuple[int, int, int]) -> Positions:

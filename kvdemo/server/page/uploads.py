@@ -15,6 +15,7 @@ from kvdemo.io.json import parse_json
 from kvdemo.io.text import check_size, decode_with_warnings
 from kvdemo.schema.report import Report
 from kvdemo.schema.request import request_part
+from kvdemo.server.page.saved_reports import judge
 from kvdemo.server.page.validation import parse_request
 from kvdemo.validation import convert, plain
 
@@ -28,11 +29,12 @@ def _picture(data: bytes, name: str) -> str:
 
 
 def _saved(text: str, name: str) -> dict[str, Any]:
-    """A report, or a request on its own."""
+    """A report with its judgement, or a request on its own."""
     saved = parse_json(text, name)
     if request_part(saved) is saved:
         return {"request": parse_request(saved).to_dict() | {"model": saved.get("model")}}  # None: the page's choice
-    return Report.from_dict(saved).to_dict()
+    report = Report.from_dict(saved)
+    return {"judgement": judge(report), "report": report.to_dict()}
 
 
 DATA_READERS: dict[str, Callable[[str, str], Any]] = {

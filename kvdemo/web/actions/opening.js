@@ -55,13 +55,13 @@ export class Opening {
   async file(file) {
     // Only a report is ever too large to send. The server then checks it packed.
     const large = file.size > this.api.maxFileBytes && /"request"\s*:/.test(await file.slice(0, 120).text());
-    const { content: saved, warnings } = large
-      ? { content: JSON.parse(await file.text()), warnings: [] }
+    const { content, warnings } = large
+      ? { content: { report: JSON.parse(await file.text()) }, warnings: [] }
       : await this.api.upload("saved", file);
-    if (!saved.lanes)
-      return this.#loadRequest(saved.request, [`Loaded the request from ${file.name}.`, ...warnings].join(" "));
+    if (!content.report)
+      return this.#loadRequest(content.request, [`Loaded the request from ${file.name}.`, ...warnings].join(" "));
     // A report keeps its own model even if that cannot run here, so that no other model's answers pass for its.
-    const comparison = await this.#comparisonOf(saved, file.name);
+    const comparison = await this.#comparisonOf(content.report, file.name, content.judgement);
     this.#load(comparison.inputs, comparison);
     this.store.say("run", `Opened ${file.name}; no model ran.${this.#notOffered(comparison.inputs.model)}`, "done");
   }
@@ -76,11 +76,13 @@ export class Opening {
     this.store.say("run", `${news}${warning}${warning && " The model that was chosen here stays."}`, "done");
   }
 
-  /** @param {import("../runs/reports.js").Report} report @param {string} name */
-  async #comparisonOf(report, name) {
+  /** @param {import("../runs/reports.js").Report} report @param {string} name
+   * @param {Judgement} [judgement] of the report's own run, if its upload has brought one */
+  async #comparisonOf(report, name, judgement) {
     try {
       const runs = packedRuns(report);
-      const judgements = await judgeRuns(this.api, report, runs);
+      const known = judgement ? [judgement] : [];
+      const judgements = [...known, ...(await judgeRuns(this.api, report, runs.slice(known.length)))];
       const { request } = judgements[0];
       const comparison = new Comparison(this.#draftOf(request), name);
       // Lanes at another ratio than the first one's are pinned in the form, so the slider does not speak for them.

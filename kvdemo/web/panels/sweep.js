@@ -93,7 +93,9 @@ export function sweepPanel(store, studying, editing, comparing) {
     ({ draft }) => [draft.lanes, draft.question],
     ({ draft: { lanes, question } }) => {
       const titles = new Set(
-        lanes.filter((lane) => lane.strategy !== "full").map((lane) => settings.strategies[lane.strategy]?.title),
+        lanes
+          .filter((lane) => lane.strategy !== "full")
+          .map(({ strategy }) => settings.strategies[strategy]?.title ?? strategy),
       );
       const asked = question ? `, which asks ${quoted(question.slice(0, 200))}` : "";
       setText(

@@ -8,7 +8,12 @@ import { optionOf, takesAmount } from "../state/draft.js";
 export function describeAmount(spec, ratio, settings) {
   const bits = optionOf(spec, settings.strategies[spec.strategy], "bits");
   const amount = spec.budget ? `${spec.budget} tokens a head` : `${exactPercent(ratio ?? 0)} removed`;
-  return [spec.options.profile && "budget file", takesAmount(spec, settings) && amount, bits && `${bits} bits`]
+  const foreign = !(spec.strategy in settings.strategies); // a report's plug-in, which always takes an amount
+  return [
+    spec.options.profile && "budget file",
+    (foreign || takesAmount(spec, settings)) && amount,
+    bits && `${bits} bits`,
+  ]
     .filter(Boolean)
     .join(" · ");
 }

@@ -114,7 +114,9 @@ export function lanePicker(store, api, editing) {
         use((await api.upload("budgets", file)).content),
       );
       input = value
-        ? button(`Drop the ${value.length} budgets`, () => use(null), { id: `${id}-button` })
+        ? button(Array.isArray(value) ? `Drop the ${value.length} budgets` : "Drop the budget file", () => use(null), {
+            id: `${id}-button`,
+          })
         : fileButton("Load a file", id, null, load);
     } else if (choices) {
       const all = usual === null ? [null, ...choices] : choices;
