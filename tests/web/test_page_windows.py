@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from driver import expect, serve, wait_until
+from driver import at_ratio, expect, serve, wait_until
 from heatmaps import assert_shows, hover
 from oracle import ids
 
@@ -73,11 +73,6 @@ def test_windows_show_in_a_run_its_report_and_its_export(name, run_on, app, visi
         assert percent_removed(visitor, 1) == pytest.approx(100 * between.lanes[1].achieved_ratio, abs=0.051)
         assert visitor.heatmap(1, "mask")[0].count(OUTSIDE_CELL) == CONTEXT - WINDOWS[name][0] + 1
         expect(visitor["#layer-budgets-3"]).to_be_attached()
-
-
-def at_ratio(request, ratio):
-    lanes = [{"strategy": lane.strategy, "ratio": ratio} for lane in request.lanes[1:]]
-    return {**request.to_dict(), "lanes": [{"strategy": "full"}, *lanes]}
 
 
 def test_one_sliding_layer_tells_outside_from_removed(run_on):
