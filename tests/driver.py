@@ -1,7 +1,6 @@
 """Starts the real app and drives its page in Chromium, for the tests, the soak and the page's benchmark."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import shutil
@@ -66,12 +65,6 @@ def wait_until(condition, seconds=PATIENCE / 1000):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
     return result
-
-
-def at_ratio(request, ratio):
-    """The request with the slider at `ratio` from the start."""
-    lanes = [dataclasses.replace(lane, ratio=ratio) if lane.movable else lane for lane in request.lanes]
-    return request.replace(lanes=lanes, ratio_changes=[])
 
 
 def find_chromium(playwright):

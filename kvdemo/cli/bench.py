@@ -39,8 +39,9 @@ def bench_command(arguments: argparse.Namespace) -> None:
     from kvdemo.bench.suite import benchmark
     from kvdemo.bench.targets import Bench
 
-    settings = sorted(arguments.contexts), arguments.repeats, arguments.steps, output.note
-    results = benchmark(Bench(*load_pair(arguments.model), *settings), arguments.parts)
+    model, stock = load_pair(arguments.model)
+    bench = Bench(model, stock, sorted(arguments.contexts), arguments.repeats, arguments.steps, output.note)
+    results = benchmark(bench, arguments.parts)
     print(json.dumps(results) if arguments.json else _tables(results))
 
 

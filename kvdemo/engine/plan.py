@@ -1,6 +1,5 @@
 """A request resolved against its model: text as ids, and names as recipes. The engine reads this, never the request."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,9 +67,7 @@ class Plan:
         return _plan(self.prompt, self.request.replace(**fields))
 
     def at_ratio(self, ratio: float) -> "Plan":
-        """With the slider at `ratio` from the start."""
-        lanes = [dataclasses.replace(own.lane, ratio=ratio) if own.movable else own.lane for own in self.lanes]
-        return self.vary(lanes=lanes, ratio_changes=[])
+        return _plan(self.prompt, self.request.at_ratio(ratio))
 
 
 def resolve(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Plan:

@@ -110,6 +110,11 @@ class Request(Record):
     def replace(self, **changes: Any) -> "Request":
         return dataclasses.replace(self, **changes)
 
+    def at_ratio(self, ratio: float) -> "Request":
+        """With the slider at `ratio` from the start."""
+        lanes = [dataclasses.replace(lane, ratio=ratio) if lane.movable else lane for lane in self.lanes]
+        return self.replace(lanes=lanes, ratio_changes=[])
+
 
 def read_request(data: Any, saved: bool = False) -> Request:
     """A null stands for a field's default. A request that is `saved` in a report opens without its plug-ins."""

@@ -1,6 +1,5 @@
 """`size` and `held_bytes`: against 16 bits, with no reserved room."""
 
-
 import pytest
 from oracle import ids
 

@@ -131,3 +131,9 @@ def test_the_first_step_scores_labels_as_transformers_does_with_its_bos(adds_bos
 def test_both_halves_get_every_label_even_where_labels_alternate():
     truth = [0, 1] * 6
     assert [sorted(truth[row] for row in half) for half in deep_thinking.halves(truth)] == [[0, 0, 0, 1, 1, 1]] * 2
+
+
+def test_a_huge_example_is_refused_before_it_is_tokenised_whole(tiny):
+    examples = [deep_thinking.Example(text, label) for text in ("a", "b", "語" * 900_000) for label in "xy"]
+    with pytest.raises(kvdemo.RequestError, match="alone has over 8192"):
+        deep_thinking.design(tiny(), examples, Lane("deep_thinking"))

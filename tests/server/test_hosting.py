@@ -12,7 +12,7 @@ import psutil
 import pytest
 from caller import Caller
 from conftest import ROOT
-from driver import GATED, PROMPT, Gate, at_ratio, serve, wait_until
+from driver import GATED, PROMPT, Gate, serve, wait_until
 from gradio_client.exceptions import AppError
 from oracle import ids
 
@@ -117,7 +117,7 @@ def test_each_rung_equals_a_run_of_its_own_and_costs_no_second_call(app, call, t
     assert app.log.count("/schedule") - before == app.zero
     request = kvdemo.Request.from_dict(caller.report["request"])
     for ratio, rung in zip(caller.rungs, caller.of("rung"), strict=True):
-        alone, finished = kvdemo.run(at_ratio(request, ratio), tiny()), rung["messages"][-1]
+        alone, finished = kvdemo.run(request.at_ratio(ratio), tiny()), rung["messages"][-1]
         assert finished["results"]["timing"]["prefill_reused"]
         assert finished["verdict"]["text"] == kvdemo.verdict(alone).text
         for ours, theirs in zip(finished["results"]["lanes"], alone.lanes, strict=True):

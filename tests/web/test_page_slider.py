@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from driver import GATED, PROMPT, Gate, at_ratio, expect, serve
+from driver import GATED, PROMPT, Gate, expect, serve
 from heatmaps import assert_shows, drawn, shares
 from oracle import ids
 
@@ -16,7 +16,7 @@ def test_a_rung_shows_its_real_run_at_once_and_asks_the_server_nothing(ran, tiny
     asked = len(ran.requested)
     for percent in (95, 10, 80):
         ran.slide(percent)
-        report = kvdemo.run(at_ratio(request, percent / 100), tiny())
+        report = kvdemo.run(request.at_ratio(percent / 100), tiny())
         assert ran.states() == ["real"] * 4
         assert_shows(ran, report)
         assert [strip[str(percent)] for strip in strips] == [lane.outcome for lane in kvdemo.verdict(report).lanes[1:]]
@@ -25,7 +25,7 @@ def test_a_rung_shows_its_real_run_at_once_and_asks_the_server_nothing(ran, tiny
 
 def test_between_rungs_the_masks_are_a_preview_until_the_real_run_arrives(ran, tiny, page_request):
     ran.wait_for_ladder()
-    moved = kvdemo.run(at_ratio(kvdemo.Request.from_dict(page_request), 0.63), tiny())
+    moved = kvdemo.run(kvdemo.Request.from_dict(page_request).at_ratio(0.63), tiny())
     ran.slide(63, release=False)
     assert ran.states() == ["real", "preview", "preview", "preview"]
     expect(ran["#verdict"]).to_contain_text("Preview of 63%. The answers are still those from 60%")
@@ -81,7 +81,7 @@ def test_a_move_that_a_finished_lane_missed_ends_in_real_answers(visitor, gate, 
     gate.set("open")
     expect(visitor["#verdict"]).to_have_attribute("data-state", "real")
     assert visitor.finish() == ("done", "Done.") and visitor.states() == ["real"] * 3
-    clean = kvdemo.run(at_ratio(kvdemo.Request.from_dict(request), 0.2), tiny())
+    clean = kvdemo.run(kvdemo.Request.from_dict(request).at_ratio(0.2), tiny())
     assert visitor.answers()[:2] == [lane.text for lane in clean.lanes]
 
 

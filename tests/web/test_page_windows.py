@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from driver import at_ratio, expect, serve, wait_until
+from driver import expect, serve, wait_until
 from heatmaps import assert_shows, hover
 from oracle import ids
 
@@ -61,12 +61,12 @@ def test_windows_show_in_a_run_its_report_and_its_export(name, run_on, app, visi
 
     request = kvdemo.Report.from_dict(saved).request
     for percent in (50, 80):
-        report = kvdemo.run(at_ratio(request, percent / 100), tiny(name))
+        report = kvdemo.run(request.at_ratio(percent / 100), tiny(name))
         for visitor in (ran, opened, exported):
             visitor.slide(percent)
             assert_shows_windows(visitor, report)
 
-    between = kvdemo.run(at_ratio(request, 0.33), tiny(name))
+    between = kvdemo.run(request.at_ratio(0.33), tiny(name))
     for visitor in (ran, opened, exported):
         visitor.slide(33, release=False)
         assert visitor.states()[1] == "preview"

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from kvdemo.bench.peak_memory import return_free_memory
 from kvdemo.engine.controls import Stopped
 from kvdemo.engine.generation import Run
-from kvdemo.engine.scheduler import SLICE_SECONDS, Scheduler
+from kvdemo.engine.scheduler import SERVER_PATIENCE, SLICE_SECONDS, Scheduler
 from kvdemo.limits import megabytes
 from kvdemo.models.hub import Notify
 from kvdemo.models.model import Model
@@ -25,7 +25,6 @@ from kvdemo.server.tasks.task import Result, Results, Task
 
 SEATS = 8
 TIDY_SECONDS = 1.0  # by then a stopped run has let go of its caches
-PATIENCE = 0.25  # seconds for which a newcomer's prefill may hold up the others' next token
 IDLE_SECONDS = 0.5  # before a rung starts; a browser on the same machine needs them to draw the last run
 POLL_SECONDS = 0.05
 
@@ -126,7 +125,7 @@ class LocalHost:
 
     def _join(self, run: Run, inbox: SimpleQueue[Event | Exception]) -> None:
         if self._scheduler is None:
-            self._scheduler = Scheduler(run.model, SEATS, patience=PATIENCE)
+            self._scheduler = Scheduler(run.model, SEATS, patience=SERVER_PATIENCE)
             self._thread.submit(self._step, self._scheduler)
         self._inboxes[run] = inbox
         self._scheduler.add(run)
