@@ -31,7 +31,7 @@ soak: .venv/ready-to-test
 	$(BIN)/python tests/soak.py
 
 bench: .venv/ready
-	$(BIN)/python -m kvdemo bench --parts speed memory waiting
+	$(BIN)/python -m kvdemo bench --parts speed memory waiting reuse
 
 recording: .venv/ready-to-test
 	$(BIN)/python tests/recording.py

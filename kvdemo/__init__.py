@@ -8,6 +8,9 @@ __version__ = "0.1.0"
 # Imported on first use: torch takes seconds, and a bad request should not wait for it.
 _EXPORTS = {
     "api": ("run", "stream", "Batcher"),
+    "reuse.compressing": ("compress", "load_cache"),
+    "reuse.cache": ("Cache",),
+    "reuse.chat": ("Chat",),
     "engine.controls": ("Controls",),
     "models.load": ("load_model",),
     "schema.request": ("Request",),

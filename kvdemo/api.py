@@ -23,14 +23,14 @@ ModelLike = Model | str | os.PathLike[str]
 models = ModelRegistry()
 
 
-def _as_model(model: ModelLike) -> Model:
+def as_model(model: ModelLike) -> Model:
     if isinstance(model, Model):
         return model
     if isinstance(model, str | os.PathLike):
         return models.get(os.fspath(model))
     raise RequestError(
         f"model must be a Hub id, a folder or what kvdemo.load_model returns, not {type(model).__name__}. "
-        "To use a transformers model, save it and its tokenizer with save_pretrained, and give that folder."
+        "For a transformers model, give kvdemo.load_model(model, tokenizer=tokenizer)."
     )
 
 
@@ -46,7 +46,7 @@ def _plan(model: Model, request: Request) -> Plan:
 def stream(request: RequestLike, model: ModelLike | None = None, controls: Controls | None = None) -> Iterator[Event]:
     """Run a request, yielding Progress, a Step per new token, and Finished. `model` replaces the request's."""
     request = with_files_read(request)
-    model = _as_model(request.model if model is None else model)
+    model = as_model(request.model if model is None else model)
     return stream_run(Run(model, _plan(model, request), controls))
 
 
@@ -65,7 +65,7 @@ class Batcher:
     def __init__(self, model: ModelLike, slots: int = 16, memory_mb: float = 2000) -> None:
         if slots < 1 or memory_mb * 1e6 < 1:
             raise RequestError(f"slots and memory_mb must be above 0, not {slots} and {memory_mb}.")
-        self.model = _as_model(model)
+        self.model = as_model(model)
         self._scheduler = Scheduler(self.model, slots, int(memory_mb * 1e6))
         self._tickets: dict[Run, int] = {}
         self._unread: deque[tuple[int, Report | KVDemoError]] = deque()  # several can end on one step

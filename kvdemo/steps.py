@@ -1,7 +1,9 @@
 """Long work as a generator that pauses often, so that it can be stopped and can share the machine."""
 
-from collections.abc import Generator
-from typing import Any, TypeVar
+import threading
+from collections.abc import Callable, Generator
+from queue import SimpleQueue
+from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 
@@ -16,3 +18,47 @@ def finish(steps: Steps[T]) -> T:
             next(steps)
         except StopIteration as end:
             return end.value
+
+
+class _Abandoned(BaseException):
+    """Unwinds work whose steps will not be taken."""
+
+
+def from_callbacks(work: Callable[[Callable[[Steps[Any]], Any]], T]) -> Steps[T]:
+    """Steps for `work` that is no generator, such as a transformers model's forward pass.
+
+    It is given a function like `finish`, and pauses wherever the steps that it hands to that do. It has a thread
+    of its own for its stack, which runs only while the caller waits.
+    """
+    news: SimpleQueue[tuple[Literal["pause", "result", "error"], Any]] = SimpleQueue()
+    go_on: SimpleQueue[bool] = SimpleQueue()
+
+    def take(steps: Steps[Any]) -> Any:
+        while True:
+            try:
+                news.put(("pause", next(steps)))
+            except StopIteration as end:
+                return end.value
+            if not go_on.get():
+                raise _Abandoned
+
+    def main() -> None:
+        try:
+            news.put(("result", work(take)))
+        except _Abandoned:
+            pass
+        except BaseException as error:
+            news.put(("error", error))
+
+    thread = threading.Thread(target=main, daemon=True)
+    thread.start()
+    try:
+        while (latest := news.get())[0] == "pause":
+            yield latest[1]
+            go_on.put(True)
+    finally:
+        go_on.put(False)
+    thread.join()
+    if latest[0] == "error":
+        raise latest[1]
+    return latest[1]

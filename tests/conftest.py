@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import kvdemo
+from kvdemo.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -53,6 +54,20 @@ def tiny(folder):
 
 
 @pytest.fixture(scope="session")
+def stock(folder):
+    """The same tiny model in transformers' own class, with eager attention."""
+    import oracle
+    import transformers as hf
+
+    @functools.cache
+    def load(name="llama"):
+        sees = name in ("llava", "qwen2_5_vl")
+        return oracle.stock(folder(name), hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM)
+
+    return load
+
+
+@pytest.fixture(scope="session")
 def smol():
     return kvdemo.load_model(SMOL, "cpu")
 
@@ -75,6 +90,15 @@ def picture(tmp_path_factory):
     pixels = torch.randint(256, (40, 56, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
     Image.fromarray(pixels.numpy()).save(path)
     return str(path)
+
+
+@pytest.fixture
+def command(capsys, folder, tmp_path, monkeypatch):
+    """Runs in a scratch folder, on a tiny model. Gives the status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    model = folder()
+    capsys.readouterr()
+    return lambda name, *arguments: (main([name, "--model", model, *map(str, arguments)]), *capsys.readouterr())
 
 
 @pytest.fixture(scope="module")

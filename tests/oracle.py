@@ -1,10 +1,12 @@
 """The slow, obvious way: stock transformers over the whole sequence, with dropped entries masked."""
 
 import random
+import sys
 
 import pytest
 import torch
 import transformers as hf
+from transformers.masking_utils import eager_mask
 
 from kvdemo.engine.allocation import Allocation
 from kvdemo.engine.generation import Run
@@ -129,7 +131,7 @@ def refits(model, context_ids, ratios):
 def stepped_run(model, tokens, visible, n, rewrites):
     """As `masked_run` for the tokens after the first n, each of which reads its own values and biases of those."""
     cache, logprobs, bias = hf.DynamicCache(), [], {}
-    model(torch.tensor([tokens[:n]]), past_key_values=cache)
+    model(torch.tensor([tokens[:n]]), cache=cache)
 
     def hide(module, args, kwargs):
         own = bias[module.layer_idx].repeat_interleave(model.config.num_attention_heads // visible.shape[1], 0)
@@ -144,8 +146,31 @@ def stepped_run(model, tokens, visible, n, rewrites):
             cache.layers[index].values[0, :, own] = entries.values
             bias[index] = torch.where(visible[index, :, position, : position + 1], 0, -torch.inf)
             bias[index][:, own] += entries.bias
-        output = model(torch.tensor([[tokens[position]]]), past_key_values=cache, output_attentions=True)
+        output = model(torch.tensor([[tokens[position]]]), cache=cache, output_attentions=True)
         logprobs.append(output.logits[0, 0].log_softmax(-1))
     for hook in hooks:
         hook.remove()
     return torch.stack(logprobs), torch.cat(output.attentions)
+
+
+@torch.no_grad()
+def pruned_logprobs(model, report, lane, **inputs):
+    """Of the lane's tokens, for any family: its own eager attention, with the context's dropped entries masked."""
+    n = len(report.context_ids)
+
+    def attention(module, query, key, value, attention_mask, **options):
+        kept = as_mask([lane.kept[module.layer_idx]], n)[0]
+        mask = attention_mask.repeat(1, query.shape[1], 1, 1)
+        mask[0, :, n:, :n].masked_fill_(~kept.repeat_interleave(query.shape[1] // len(kept), 0)[:, None], -torch.inf)
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        return eager(module, query, key, value, mask, **options)
+
+    hf.AttentionInterface.register("oracle", attention)
+    hf.AttentionMaskInterface.register("oracle", eager_mask)
+    config = model.config.get_text_config()
+    config._attn_implementation = "oracle"
+    try:
+        logits = model(torch.tensor([fed(report, lane)]), use_cache=False, **inputs).logits[0]
+    finally:
+        config._attn_implementation = "eager"
+    return chosen(logits.float().log_softmax(-1), lane)

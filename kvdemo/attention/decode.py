@@ -1,22 +1,45 @@
 """Attention of new tokens over a cache, in torch. A GPU captures this; a CPU leaves most of it to fused.py."""
 
+from dataclasses import dataclass, replace
+
 import torch
 from torch import Tensor
 
 from kvdemo.attention.buffers import Buffers
-from kvdemo.attention.logits import attention_logits
+from kvdemo.attention.logits import attention_logits, sink_table, softmax_
 from kvdemo.attention.mask import Visibility
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.shared_prefix import PrefixGroup
+from kvdemo.schema.spec import LayerGroup
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, out: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class Weighting:
+    """How one layer gets from queries and keys to weights."""
+
+    scale: float
+    softcap: float | None = None
+    sink_logits: Tensor | None = None  # [kv_head, group, 1, 1]
+
+    @classmethod
+    def of_each(cls, layers: LayerGroup, device: torch.device) -> list["Weighting"]:
+        sinks = [sink_table(replace(layers.spec, sink_logits=own), device) for own in layers.sink_logits]
+        return [cls(scale, layers.spec.softcap, sinks[i] if sinks else None) for i, scale in enumerate(layers.scales)]
+
+    def logits(self, queries: Tensor, keys: Tensor) -> Tensor:
+        return attention_logits(queries, keys.mT, self.scale, self.softcap)
+
+    def for_heads(self, heads: slice) -> "Weighting":
+        return self if self.sink_logits is None else replace(self, sink_logits=self.sink_logits[heads])
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, weighting: Weighting, out: Tensor) -> Tensor:
     """Queries [head, group, T, d] over keys and values [head, C, d], under a mask [head, T, C].
 
     It writes `out` [head, group × T, d], and returns the weights [head, group, T, C].
     """
-    logits = attention_logits(queries.flatten(1, 2), keys.mT, scale).unflatten(1, queries.shape[1:3])
-    weights = logits.add_(mask[:, None]).softmax(-1)
+    logits = weighting.logits(queries.flatten(1, 2), keys).unflatten(1, queries.shape[1:3])
+    weights = softmax_(logits.add_(mask[:, None]), weighting.sink_logits)
     torch.bmm(weights.flatten(1, 2).to(values.dtype), values, out=out)
     return weights
 
@@ -26,7 +49,7 @@ def attend_shared(
     prefix: tuple[Tensor, Tensor],
     tails: tuple[Tensor, Tensor],
     mask: Tensor,
-    scale: float,
+    weighting: Weighting,
     out: Tensor,
 ) -> Tensor:
     """As `attend`, with a leading axis of rows on all but the mask and the `prefix` that the rows share.
@@ -34,10 +57,10 @@ def attend_shared(
     Both the prefix and the `tails` that follow it are keys and values.
     """
     (rows, heads), by_head = queries.shape[:2], queries.transpose(0, 1).flatten(1, 3)
-    shared = attention_logits(by_head, prefix[0].mT, scale).unflatten(1, (rows, -1)).transpose(0, 1)
-    own = attention_logits(queries.flatten(0, 1).flatten(1, 2), tails[0].flatten(0, 1).mT, scale)
+    shared = weighting.logits(by_head, prefix[0]).unflatten(1, (rows, -1)).transpose(0, 1)
+    own = weighting.logits(queries.flatten(0, 1).flatten(1, 2), tails[0].flatten(0, 1))
     logits = torch.cat([shared, own.unflatten(0, (rows, heads))], 3).unflatten(2, queries.shape[2:4])
-    weights = torch.softmax(logits.add_(mask[:, None]), -1, out=logits)
+    weights = softmax_(logits.add_(mask[:, None]), weighting.sink_logits)
     shared, own = weights.flatten(2, 3).to(out.dtype).split([shared.shape[3], own.shape[2]], 3)
     from_prefix = torch.bmm(shared.transpose(0, 1).flatten(1, 2), prefix[1]).unflatten(1, (rows, -1))
     torch.add(own @ tails[1], from_prefix.transpose(0, 1), out=out)
@@ -51,6 +74,7 @@ class CompressedAttention:
         self.cache, self.buffers = cache, buffers
         self.record = record or cache.total is not None
         self._visibility = Visibility(cache.layers.spec, buffers.out.device)
+        self._weightings = Weighting.of_each(cache.layers, buffers.out.device)
         self._queries, self._keys, self._values = (view[:, 0] for view in buffers.views())
         self.mask = torch.zeros_like(cache.latest)  # for passes of one token; a longer one's is made layer by layer
         cache.expect(buffers.length)
@@ -70,11 +94,11 @@ class CompressedAttention:
         cache, single = self.cache, self.buffers.length == 1
         cache.keys.write(layer, self._keys[layer])
         cache.values.write(layer, self._values[layer])
-        masks, scale = self.mask[layer, :, None] if single else self._masks(layer), cache.layers.scales[layer]
+        masks, weighting = self.mask[layer, :, None] if single else self._masks(layer), self._weightings[layer]
         entries = zip(cache.layout.spans[layer], cache.keys.read(layer), cache.values.read(layer), strict=True)
         for (heads, capacity, _), keys, values in entries:
             queries, out = self._queries[layer, heads], self.buffers.out[0, heads]
-            weights = attend(queries, keys, values, masks[heads, :, :capacity], scale, out)
+            weights = attend(queries, keys, values, masks[heads, :, :capacity], weighting.for_heads(heads), out)
             if self.record:
                 torch.sum(weights[:, :, -1], 1, out=cache.latest[layer, heads, :capacity])
                 if not single:
@@ -87,6 +111,7 @@ class SharedPrefixAttention:
     def __init__(self, cache: PrefixGroup, buffers: Buffers, record: bool) -> None:
         self.cache, self.buffers, self.record = cache, buffers, record
         self._visibility = Visibility(cache.layers.spec, buffers.out.device)
+        self._weightings = Weighting.of_each(cache.layers, buffers.out.device)
         self._queries, self._keys, self._values = buffers.views()
         self.slots = cache.positions.new_zeros(buffers.length)  # in the tails
         self.mask = self._visibility.mask(self.slots, cache.positions[None])  # [kv_head or 1, T, entry]
@@ -102,7 +127,7 @@ class SharedPrefixAttention:
             cache.values[layer, : len(out)].index_copy_(2, self.slots, self._values[layer]),
         )
         prefix = cache.prefix.keys[layer], cache.prefix.values[layer]
-        weights = attend_shared(self._queries[layer], prefix, tails, self.mask, cache.layers.scales[layer], out)
+        weights = attend_shared(self._queries[layer], prefix, tails, self.mask, self._weightings[layer], out)
         if self.record:
             torch.sum(weights[:, :, :, -1], 2, out=cache.latest[layer, : len(out)])
 

@@ -17,7 +17,7 @@ def serves(attention: Attention) -> bool:
     spec, out = attention.cache.layers.spec, attention.buffers.out
     return (
         (out.device.type, out.dtype, attention.buffers.length) == ("cpu", torch.float32, 1)
-        and spec.key_width == spec.value_width
+        and spec.is_standard
         and not spec.key_width % CHANNELS
         and not (isinstance(attention, CompressedAttention) and attention.cache.encoding.quantised)
         and bool(kernels.load())

@@ -1,4 +1,4 @@
-"""Attention logits, always in float32.
+"""Attention logits and their softmax, always in float32.
 
 Some models reach logits in the tens of thousands, where bfloat16 moves in steps of 128. Rounded so, they would lose the
 differences between keys, which are all that the softmax reads.
@@ -7,9 +7,28 @@ differences between keys, which are all that the softmax reads.
 import torch
 from torch import Tensor
 
+from kvdemo.schema.spec import LayerSpec
 
-def attention_logits(queries: Tensor, keys: Tensor, scale: float, out: Tensor | None = None) -> Tensor:
+
+def attention_logits(
+    queries: Tensor, keys: Tensor, scale: float, softcap: float | None = None, out: Tensor | None = None
+) -> Tensor:
     """Queries [batch, q, d] against keys [batch, d, n], of any one precision."""
     if queries.is_cuda and queries.dtype != torch.float32:  # a GPU sums in float32 without a wider copy of the keys
-        return torch.bmm(queries, keys, torch.float32, out=out).mul_(scale)
-    return torch.bmm(queries.float() * scale, keys.float(), out=out)
+        logits = torch.bmm(queries, keys, torch.float32, out=out).mul_(scale)
+    else:
+        logits = torch.bmm(queries.float() * scale, keys.float(), out=out)
+    return logits.div_(softcap).tanh_().mul_(softcap) if softcap else logits
+
+
+def softmax_(logits: Tensor, sink_logits: Tensor | None) -> Tensor:
+    """In place, over the last axis. `sink_logits` take their share too; they broadcast to a width of 1."""
+    if sink_logits is None:
+        return torch.softmax(logits, -1, out=logits)
+    left = (logits.logsumexp(-1, keepdim=True) - sink_logits).sigmoid_()
+    return torch.softmax(logits, -1, out=logits).mul_(left)
+
+
+def sink_table(spec: LayerSpec, device: torch.device) -> Tensor | None:
+    """[kv_head, group, 1, 1]."""
+    return torch.tensor(spec.sink_logits, device=device).view(spec.kv_heads, -1, 1, 1) if spec.sink_logits else None

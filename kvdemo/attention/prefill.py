@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvdemo.attention.logits import attention_logits
+from kvdemo.attention.logits import attention_logits, sink_table, softmax_
 from kvdemo.attention.mask import Visibility
 from kvdemo.schema.spec import LayerSpec
 from kvdemo.steps import Steps, finish
@@ -42,6 +42,22 @@ class Layer:
     check_stop: Callable[[], None] = lambda: None  # a scorer cannot pause, so this is called between its tiles
     _weighed: tuple[Tensor, Tensor] | None = field(default=None, init=False)
 
+    @classmethod
+    def from_projected(
+        cls, spec: LayerSpec, index: int, projected: Tensor, behind: tuple[Tensor, Tensor] | None = None
+    ) -> "Layer":
+        """From each token's queries, keys and values in a row, following the keys and values `behind`."""
+        queries, keys, values = projected.split(spec.projection_widths, 1)
+        keys, values = (part.unflatten(1, (spec.kv_heads, -1)).transpose(0, 1) for part in (keys, values))
+        if behind:
+            keys, values = torch.cat([behind[0], keys], 1), torch.cat([behind[1], values], 1)
+        queries = queries.unflatten(1, (spec.kv_heads, spec.group, -1)).permute(1, 2, 0, 3)
+        return cls(spec, index, queries, keys.contiguous(), values.contiguous())
+
+    def rows(self) -> Steps[Tensor]:
+        """`output` as [q, query heads × width]."""
+        return (yield from self.output()).permute(2, 0, 1, 3).flatten(1)
+
     @property
     def n(self) -> int:
         return self.keys.shape[1]
@@ -71,7 +87,8 @@ class Layer:
 
     def output(self) -> Steps[Tensor]:
         """[kv_head, group, q, width]: the attention's result. Torch's fused kernel runs unless weights were needed."""
-        if self._weighed or self.spec.slopes:  # that kernel would round ALiBi's biases to the model's precision
+        # That kernel would round ALiBi's biases to the model's precision.
+        if self._weighed or self.spec.slopes or not self.spec.is_standard:
             return (yield from self.weigh())[0]
         heads, group, length, width = self.queries.shape
         queries, past = self.queries.reshape(1, heads * group, length, width), self.n - length
@@ -138,6 +155,7 @@ class Layer:
         count = 1 if device == "cpu" and group * size * self.n >= LONE_HEAD else kv_heads
         queries = self.queries[:, :, first:].transpose(1, 2).contiguous()
         scratch = self.keys.new_empty(count * group * min(size, length - first) * self.n, dtype=torch.float32)
+        sinks = sink_table(self.spec, self.keys.device)
         for start, tile in zip(range(first, length, size), queries.split(size, 1), strict=True):
             self.check_stop()
             rows = slice(start, start + tile.shape[1])
@@ -148,9 +166,9 @@ class Layer:
             for head in range(0, kv_heads, count):
                 heads = slice(head, head + count)
                 keys = self.keys[heads, columns].mT.expand(len(flat), -1, -1)
-                attention_logits(_batched(tile[heads]), keys, self.scale, out=flat)
+                attention_logits(_batched(tile[heads]), keys, self.scale, self.spec.softcap, out=flat)
                 masked.add_(mask[heads])
-                yield heads, rows, columns, torch.softmax(logits, -1, out=logits)
+                yield heads, rows, columns, softmax_(logits, None if sinks is None else sinks[heads].transpose(1, 2))
 
 
 def _batched(tile: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ BATCH_REQUESTS = 16
 Samples = dict[tuple[str, int, str], list[float]]  # (contender, context, measure) → one value per repeat
 
 
-def _our_times(model: Model, name: str, ids: list[int], steps: int) -> list[float]:
+def our_times(model: Model, name: str, ids: list[int], steps: int) -> list[float]:
     """When the context had been read and scored, and then when each new token arrived."""
     request = Request(context_ids=ids, max_new_tokens=steps, ignore_eos=True, **LANES[name])
     times, events = [0.0], stream(request, model)
@@ -55,7 +55,7 @@ def measure(bench: Bench) -> tuple[dict[str, Any], list[Row]]:
     model, stock, contexts, repeats, steps = bench.model, bench.stock, bench.contexts, bench.repeats, bench.steps
     device, samples = model.decoder.device, defaultdict(list)
     contenders = {name: functools.partial(_stock_times, stock, name == STATIC) for name in (STATIC, STOCK)}
-    contenders |= {name: functools.partial(_our_times, model, name) for name in LANES}
+    contenders |= {name: functools.partial(our_times, model, name) for name in LANES}
     for contender in contenders.values():
         contender(bench.ids(64), 4)
     short = steps or SHORT_RUN

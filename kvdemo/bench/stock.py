@@ -1,6 +1,5 @@
 """Untouched transformers, as the benchmark's baseline, and real model shapes with random weights."""
 
-import copy
 import time
 from typing import Any
 
@@ -8,9 +7,10 @@ import torch
 import transformers
 
 from kvdemo.errors import unknown
-from kvdemo.models import hub
-from kvdemo.models.load import from_stock, load_model, placement
+from kvdemo.models import backends, hub
+from kvdemo.models.load import load_model, placement
 from kvdemo.models.model import Model
+from kvdemo.models.sharing import sharing_weights
 from kvdemo.models.tokenizer import Tokenizer
 
 # Qwen2.5's: hidden size, MLP width, layers, query heads, KV heads, vocabulary.
@@ -42,10 +42,10 @@ def load_pair(name: str) -> tuple[Model, Any]:
     torch.manual_seed(0)
     with device:
         stock = loader.from_config(transformers.Qwen2Config(**settings), dtype=dtype).eval()
-    return from_stock(name, copy.deepcopy(stock), Tokenizer(), device), stock
+    return backends.build(name, lambda: sharing_weights(stock), Tokenizer(), device), stock
 
 
-class _Clock:
+class Clock:
     """A streamer: `generate` hands it the prompt and then each token, already on the host."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ def token_times(stock: Any, ids: list[int], steps: int, static: bool) -> list[fl
     """When each new token of one greedy `generate` arrived."""
     # The publisher's settings would end it early, and add work that no lane does, such as a repetition penalty.
     stock.generation_config = transformers.GenerationConfig()
-    clock, prompt = _Clock(), torch.tensor([ids], device=stock.device)
+    clock, prompt = Clock(), torch.tensor([ids], device=stock.device)
     stock.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from kvdemo.api import run
-from kvdemo.bench import admission, speed, waiting
+from kvdemo.bench import admission, reuse, speed, waiting
 from kvdemo.bench.targets import Bench
 from kvdemo.schema.request import Request
 
-OTHER_PARTS = {"memory": admission.measure, "waiting": waiting.measure}
+OTHER_PARTS = {"memory": admission.measure, "waiting": waiting.measure, "reuse": reuse.measure}
 
 
 def benchmark(bench: Bench, parts: Sequence[str]) -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """A compressed cache. It holds all of its own state, and needs neither the run nor the context that made it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from kvdemo.cache.allocator import Memory
 from kvdemo.cache.encoding import Encoding
+from kvdemo.cache.formats.base import NUMBER_BYTES
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.layout import Layout
+from kvdemo.cache.state import State, state_bytes
 from kvdemo.cache.tables import join, part_of
 from kvdemo.schema.spec import LayerGroup, ModelSpec
 
@@ -21,6 +23,7 @@ Capacity = Callable[[LayerGroup, Tensor, int], Tensor]
 class CompressedCache:
     spec: ModelSpec
     groups: list[CacheGroup]  # one for each of the spec's
+    states: list[State] = field(default_factory=lambda: [{}])  # for its one row
     rows = 1  # of a pass's batch
 
     @classmethod
@@ -54,7 +57,7 @@ class CompressedCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(group.nbytes for group in self.groups)
+        return sum(group.nbytes for group in self.groups) + state_bytes(self.states[0])
 
     @property
     def index_bytes(self) -> int:
@@ -62,7 +65,7 @@ class CompressedCache:
 
     @property
     def held_bytes(self) -> int:
-        return sum(group.held_bytes for group in self.groups)
+        return sum(group.held_bytes for group in self.groups) + self.spec.state_numbers * NUMBER_BYTES
 
     def load(self, layer: int, held: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> None:
         group, index = self.spec.places[layer]
@@ -71,9 +74,8 @@ class CompressedCache:
     def fork(self, room: tuple[Capacity, int], memory: Memory) -> "CompressedCache":
         """An independent copy with the given room. A cache grows by being replaced with its fork."""
         capacity, horizon = room
-        return CompressedCache(
-            self.spec, [g.fork(capacity(g.layers, g.most_held, g.seen), horizon, memory) for g in self.groups]
-        )
+        groups = [g.fork(capacity(g.layers, g.most_held, g.seen), horizon, memory) for g in self.groups]
+        return CompressedCache(self.spec, groups, self.states)
 
     def commit(self) -> None:
         for group in self.groups:

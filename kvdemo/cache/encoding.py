@@ -42,11 +42,12 @@ class Encoding:
         """Of a cache that has just been built after `seen` tokens."""
         held = held_from(0)
         keys, values = (held_from(format.residual_start(seen)) for format in (self.keys, self.values))
-        total = int(held.sum()) * self.biased * NUMBER_BYTES
+        total = (int(held.sum()) * self.biased + spec.state_numbers) * NUMBER_BYTES
         for group in spec.groups:
             layers = list(group.layers)
             total += vectors_bytes(self.keys, group.spec.key_width, held[layers], keys[layers])
-            total += vectors_bytes(self.values, group.spec.value_width, held[layers], values[layers])
+            if not group.spec.latent:
+                total += vectors_bytes(self.values, group.spec.value_width, held[layers], values[layers])
         return total
 
     def size(self, spec: ModelSpec, held_from: HeldFrom, seen: int) -> float:

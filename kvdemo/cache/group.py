@@ -14,6 +14,7 @@ from kvdemo.cache.layout import ABSENT, FREE, Layout
 from kvdemo.cache.stores.base import Shape, Store
 from kvdemo.cache.stores.encoded import TokenStore
 from kvdemo.cache.stores.kivi_keys import KiviKeyStore
+from kvdemo.cache.stores.latent import LatentValues
 from kvdemo.cache.stores.plain import PlainStore
 from kvdemo.schema.spec import LayerGroup
 
@@ -43,7 +44,8 @@ class CacheGroup:
         """An empty cache."""
         self.layers, self.encoding, self.layout, self.dtype = layers, encoding, layout, dtype
         self.keys = _new_store(encoding.keys, Shape(layout, layers.spec.key_width, dtype), memory)
-        self.values = _new_store(encoding.values, Shape(layout, layers.spec.value_width, dtype), memory)
+        shape, latent = Shape(layout, layers.spec.value_width, dtype), layers.spec.latent
+        self.values = LatentValues(self.keys, shape, memory) if latent else _new_store(encoding.values, shape, memory)
         self.positions = layout.free_positions().to(memory.device)
         self.bias = torch.zeros(self.positions.shape, device=memory.device) if encoding.biased else None
         # Attention, summed over each group of query heads: from the newest query, and in all, if a policy reads that.

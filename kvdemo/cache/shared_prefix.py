@@ -10,12 +10,18 @@ import torch
 from torch import Tensor
 
 from kvdemo.cache.allocator import Memory
-from kvdemo.schema.spec import LayerGroup, ModelSpec
+from kvdemo.cache.state import State
+from kvdemo.schema.spec import LayerGroup, LayerSpec, ModelSpec
 
 
 def _zeros(shape: tuple[int, ...], width: int, dtype: torch.dtype, memory: Memory) -> Tensor:
     """[…, position, width], stored with the positions last, which is how a CPU reads them fastest."""
     return memory.zeros((*shape[:-1], width, shape[-1]), dtype).mT
+
+
+def _keys_and_values(shape: tuple[int, ...], spec: LayerSpec, dtype: torch.dtype, memory: Memory) -> list[Tensor]:
+    keys = _zeros(shape, spec.key_width, dtype, memory)
+    return [keys, keys[..., : spec.value_width] if spec.latent else _zeros(shape, spec.value_width, dtype, memory)]
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Prefix:
     def empty(cls, layers: LayerGroup, n: int, dtype: torch.dtype, memory: Memory) -> "Prefix":
         spec = layers.spec
         shape = (len(layers.layers), spec.kv_heads, spec.visible(n))
-        return cls(layers, n, *(_zeros(shape, width, dtype, memory) for width in (spec.key_width, spec.value_width)))
+        return cls(layers, n, *_keys_and_values(shape, spec, dtype, memory))
 
     @property
     def first(self) -> int:
@@ -40,7 +46,7 @@ class Prefix:
 
     @property
     def nbytes(self) -> int:
-        return self.keys.nbytes + self.values.nbytes
+        return self.keys.nbytes + (0 if self.layers.spec.latent else self.values.nbytes)
 
 
 class PrefixGroup:
@@ -49,19 +55,22 @@ class PrefixGroup:
     def __init__(self, prefix: Prefix, most_rows: int, room: int, memory: Memory) -> None:
         self.prefix, self.layers = prefix, prefix.layers
         layers, heads, entries, _ = prefix.keys.shape
-        self.keys, self.values = (  # [layer, row, kv_head, room, width]
-            _zeros((layers, most_rows, heads, room), shared.shape[3], shared.dtype, memory)
-            for shared in (prefix.keys, prefix.values)
-        )
+        # [layer, row, kv_head, room, width]
+        shape = layers, most_rows, heads, room
+        self.keys, self.values = _keys_and_values(shape, self.layers.spec, prefix.keys.dtype, memory)
+        self.stored = [self.keys] if self.layers.spec.latent else [self.keys, self.values]
         self.positions = torch.arange(prefix.first, prefix.n + room, device=memory.device)
         # [layer, row, kv_head, entry]: the newest query's attention, summed over each group of query heads.
         self.latest = torch.zeros((layers, most_rows, heads, entries + room), device=memory.device)
 
 
 class SharedPrefixCache:
-    def __init__(self, spec: ModelSpec, prefixes: list[Prefix], most_rows: int, horizon: int, memory: Memory) -> None:
+    def __init__(
+        self, spec: ModelSpec, prefixes: list[Prefix], state: State, most_rows: int, horizon: int, memory: Memory
+    ) -> None:
         """It starts with one row, and has room until `horizon` tokens are seen."""
         self.spec, self.horizon, self.rows = spec, horizon, 1
+        self.states = [state]  # for each row
         self._most_rows, self._memory = most_rows, memory
         self.groups = [PrefixGroup(prefix, most_rows, horizon - prefix.n, memory) for prefix in prefixes]
 
@@ -74,8 +83,8 @@ class SharedPrefixCache:
 
     def regroup(self, sources: list[int]) -> None:
         """Let row i carry on from the old row `sources[i]`."""
-        for tails in (tails for group in self.groups for tails in (group.keys, group.values)):
+        for tails in (tails for group in self.groups for tails in group.stored):
             moved = [(row, tails[:, source].clone()) for row, source in enumerate(sources) if row != source]
             for row, tail in moved:
                 tails[:, row] = tail
-        self.rows = len(sources)
+        self.rows, self.states = len(sources), [self.states[source] for source in sources]

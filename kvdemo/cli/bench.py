@@ -8,7 +8,7 @@ from kvdemo.cli import output
 from kvdemo.errors import RequestError
 from kvdemo.models.catalogue import CPU_MODELS
 
-PARTS = ("speed", "memory", "waiting")
+PARTS = ("speed", "memory", "waiting", "reuse")
 COLUMNS = {
     "prefill_s": "prefill, s",
     "first_token_s": "first token, s",

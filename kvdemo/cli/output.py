@@ -1,7 +1,8 @@
 """Tables on stdout and progress on stderr."""
 
+import contextlib
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from tqdm import tqdm
@@ -35,6 +36,22 @@ def follow(events: Iterable[T], steps: int) -> Iterator[T]:
                 bar.n = (event.index + 1) / steps if isinstance(event, Step) else event.fraction
                 bar.set_description_str("Writing" if writing else getattr(event, "stage", ""))
             yield event
+
+
+@contextlib.contextmanager
+def stages() -> Iterator[Callable[[str, float], None]]:
+    """Hears of stages and how far each is. A terminal gets a bar, and a log a line for each stage."""
+    latest = ""
+    with tqdm(total=1.0, bar_format="{desc} {bar} {elapsed}", leave=False, disable=None) as bar:
+
+        def notify(stage: str, fraction: float) -> None:
+            nonlocal latest
+            if bar.disable and stage != latest:
+                note(printable(stage))
+            latest, bar.n = stage, fraction
+            bar.set_description_str(printable(stage))
+
+        yield notify
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -18,7 +18,7 @@ from kvdemo.schema.request import DEFAULT_STRATEGIES, Request, request_part, wit
 from kvdemo.schema.strategy import describe
 from kvdemo.validation import parse_ratio, plain
 
-_TEXTS = ("model", "context", "question", "answer_prefix", "image")
+_TEXTS = ("model", "system", "context", "question", "answer_prefix", "image")
 _NUMBERS = {"max_new_tokens": int, "temperature": float, "top_p": float, "seed": int}
 _SWITCHES = ("question_visible", "ignore_eos", "drift")
 

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from kvdemo.attention.prefill import Layer
 from kvdemo.cache.allocator import Memory
+from kvdemo.cache.compressed import CompressedCache
 from kvdemo.cache.shared_prefix import Prefix
+from kvdemo.cache.state import State, state_bytes
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.plan import Plan
 from kvdemo.engine.prefill import ContextReader
 from kvdemo.errors import KVDemoError
+from kvdemo.models.decoder import Positioning
 from kvdemo.models.model import Model
-from kvdemo.models.native.rope import Rope
 from kvdemo.schema.events import Progress
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
@@ -30,6 +32,7 @@ class Analysis:
 
     scores: Tensor  # [layer, kv_head, n]
     rankings: list[Ranking]
+    protected: int = 0  # the first tokens, which stay whatever the budget
 
     @cached_property
     def rank(self) -> Tensor:
@@ -50,7 +53,10 @@ class Analysis:
         counts = torch.zeros(self.scores.shape[:2], dtype=torch.long)
         for ranking in self.rankings:
             if ranking.n:
-                counts[list(ranking.layers), : ranking.heads] = allocator.counts(ranking, budget).clamp(0, ranking.n)
+                least = max(0, self.protected - (self.scores.shape[2] - ranking.n))
+                counts[list(ranking.layers), : ranking.heads] = allocator.counts(ranking, budget).clamp(
+                    least, ranking.n
+                )
         return counts
 
     @property
@@ -62,21 +68,26 @@ class Analysis:
 
 @dataclass
 class Context:
-    """The full keys and values, so that lowering the ratio brings tokens back. Runs only read it."""
+    """The full keys and values, so that lowering the ratio brings tokens back. No run changes them."""
 
     identity: Hashable
     n: int
     prefixes: list[Prefix]  # one for each group of layers
     layers: list[KV]  # the same tensors, by layer
-    rope: Rope | None
+    positioning: Positioning
+    protected: int  # the first tokens, which no strategy may remove
+    state: State = field(default_factory=dict)
     analyses: dict[Scorer, Analysis] = field(default_factory=dict)
     rewriters: dict[Rewrite, Rewriter] = field(default_factory=dict)
+    # The refitted caches of the page's latest run, so that a follow-up question need not fit them again.
+    refitted: dict[tuple[Recipe, Budget], CompressedCache] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
         """Every tensor that it holds, statistics included."""
         kept = sum(part.nbytes for part in self.analyses.values()) + sum(r.nbytes for r in self.rewriters.values())
-        return kept + sum(prefix.nbytes for prefix in self.prefixes)
+        kept += sum(cache.nbytes + cache.index_bytes for cache in self.refitted.values())
+        return kept + sum(prefix.nbytes for prefix in self.prefixes) + state_bytes(self.state)
 
     def serves(self, model: Model, plan: Plan) -> bool:
         """Whether the plan needs no prefill of its own."""
@@ -92,7 +103,7 @@ def _identity(model: Model, plan: Plan) -> Hashable:
     prompt, rotary = plan.prompt, model.decoder.rotary
     length = prompt.length if rotary and rotary.follows_length else None
     picture = prompt.picture and hash(prompt.picture.pixels.tobytes())
-    return model.name, tuple(prompt.context), picture, plan.decoding.seed, length
+    return model.name, tuple(prompt.context), picture, plan.decoding.seed, length, prompt.protected
 
 
 def _analysing_parts(recipes: list[Recipe]) -> tuple[list[Scorer], list[Rewrite]]:
@@ -107,11 +118,10 @@ def analyse(
     spec, n = model.spec, len(plan.prompt.context)
     scorers, rewrites = _analysing_parts(recipes)
     prefixes = [Prefix.empty(group, n, model.decoder.dtype, memory) for group in spec.groups]
-    rope = model.decoder.rope(plan.prompt.length)
     if plan.prompt.picture:
         yield Progress("Reading the picture", 0.0)
-    reader = ContextReader(model, plan, prefixes, rope, controls)
-    context = Context(_identity(model, plan), n, prefixes, reader.layers, rope)
+    reader = ContextReader(model, plan, prefixes, controls)
+    context = Context(_identity(model, plan), n, prefixes, reader.layers, reader.positioning, plan.prompt.protected)
     tables = {scorer: torch.zeros(len(spec.layers), spec.kv_heads, n) for scorer in scorers}
 
     def score(layer: Layer) -> Steps[None]:
@@ -124,10 +134,11 @@ def analyse(
 
     if n:
         yield from reader.prefill(score)
+        context.state = reader.state
     for scorer, table in tables.items():
         if n:
             yield from scorer.rescore(table, reader)
-        context.analyses[scorer] = yield from _rank(spec, scorer, table)
+        context.analyses[scorer] = yield from _rank(spec, scorer, table, context.protected)
     for rewrite in rewrites if n else []:
         context.rewriters[rewrite] = yield from rewrite.analyse(reader)
     return context, reader
@@ -140,14 +151,19 @@ def _refuse_nan(scores: Tensor, scorer: Scorer, layer: int) -> None:
         raise KVDemoError(f"The score of {scorer.name} is not a number (NaN) in layer {layer}, at position {position}.")
 
 
-def _rank(spec: ModelSpec, scorer: Scorer, scores: Tensor) -> Steps[Analysis]:
+def _rank(spec: ModelSpec, scorer: Scorer, scores: Tensor, protected: int) -> Steps[Analysis]:
     n, rankings = scores.shape[2], []
     for layers in spec.alike(lambda layer: (layer.first_visible(n), layer.kv_heads)):
         first, heads = spec.layers[layers[0]].first_visible(n), spec.layers[layers[0]].kv_heads
         own = scores if (len(layers), first) == (len(scores), 0) else scores[list(layers), :heads, first:]
         sinks, order = max(0, scorer.sinks - first), torch.empty(own.shape, dtype=torch.int32)
         for index, layer in enumerate(own):
-            order[index] = scorer.order(layer, sinks)
+            order[index] = _protect(scorer.order(layer, sinks), protected - first)
             yield
-        rankings.append(Ranking(layers, own, order, sinks, scorer.newest))
-    return Analysis(scores, rankings)
+        rankings.append(Ranking(layers, own, order, max(sinks, protected - first), scorer.newest))
+    return Analysis(scores, rankings, protected)
+
+
+def _protect(order: Tensor, count: int) -> Tensor:
+    """Move the first `count` entries to the front of each head's order [kv_head, entry]."""
+    return order.gather(1, (order >= count).argsort(dim=1, stable=True)) if count > 0 else order

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvdemo.cache.allocator import Memory
 from kvdemo.cache.compressed import CompressedCache
+from kvdemo.cache.state import State
 from kvdemo.cache.tables import join, part_of
 from kvdemo.engine.allocation import Allocation
 from kvdemo.engine.analysis import Context
@@ -41,17 +42,17 @@ class Compressor:
         self._model, self._context, self._lane, self._recipe, self._memory = model, context, lane, lane.recipe, memory
         # For each group of layers, the keys and values of every pass since the context, if they are being noted.
         self._later: list[list[tuple[Tensor, Tensor]]] = [[] for _ in model.spec.groups]
-        self._seen = context.n
+        self._seen, self._state = context.n, context.state
 
     @property
     def spare_bytes(self) -> int:
         return sum(keys.nbytes + values.nbytes for passes in self._later for keys, values in passes)
 
-    def note(self, entries: list[tuple[Tensor, Tensor]]) -> None:
+    def note(self, entries: list[tuple[Tensor, Tensor]], state: State) -> None:
         """Keep a pass's keys and values [layer, kv_head, length, width] aside, so a lower ratio can bring them back."""
         for passes, (keys, values) in zip(self._later, entries, strict=True):
             passes.append((keys.clone(), values.clone()))
-        self._seen += entries[0][0].shape[2]
+        self._seen, self._state = self._seen + entries[0][0].shape[2], state
 
     def allocate(self, budget: Budget) -> Allocation:
         return Allocation(self._model.spec, self._context, self._recipe, budget)
@@ -83,6 +84,7 @@ class Compressor:
         space = room(eviction, prompt_end, horizon, LONGEST_PASS)
         encoding, dtype = self._recipe.encoding, self._model.decoder.dtype
         cache = CompressedCache.empty(spec, encoding, held.sum(2), seen, space, dtype, self._memory)
+        cache.states = [self._state]
         for index, layer in enumerate(spec.layers):
             first = layer.first_visible(self._context.n)
             entries = yield from self._entries(index, keep[index, : layer.kv_heads, first:])
@@ -94,6 +96,14 @@ class Compressor:
             group.latest.copy_(group.by_slot(latest))
         return Compressed(cache, eviction)
 
+    def build_once(self, allocation: Allocation, prompt_end: int, horizon: int) -> Steps[Compressed]:
+        """As `build` before any question, by way of a cache that the context keeps for later runs."""
+        key, n = (self._recipe, self._lane.budget), self._context.n
+        if key not in self._context.refitted:
+            self._context.refitted[key] = (yield from self.build(allocation, self.history(None), n, n)).cache
+        built = Compressed(self._context.refitted[key], self._eviction(allocation, allocation.keep()))
+        return built.fork(prompt_end, horizon, self._memory)
+
     def _eviction(self, allocation: Allocation, keep: Tensor) -> Eviction | None:
         if not (policy := self._recipe.policy):
             return None
@@ -101,7 +111,9 @@ class Compressor:
         anchors = {
             g.layers: torch.tensor(policy.anchors(part_of(keep, g)), device=device).view(-1, 1, 1) for g in groups
         }
-        return Eviction(policy, {group.layers: allocation.quota(group) for group in groups}, anchors)
+        return Eviction(
+            policy, {group.layers: allocation.quota(group) for group in groups}, anchors, self._context.protected
+        )
 
     def _thinned(self, keep: Tensor, eviction: Eviction | None, history: History | None) -> Tensor:
         """The context's mask and all later entries, less what windows and the policy would have dropped by now."""

@@ -19,10 +19,21 @@ class Eviction:
     policy: Policy
     quotas: dict[tuple[int, ...], Quota]
     anchors: dict[tuple[int, ...], Tensor]  # [layer, 1, 1]
+    protected: int = 0  # the first tokens, which stay whatever the policy says
 
     def limits(self, group: LayerGroup, seen: int) -> Tensor:
         """[layer, 1]: the most entries per head after `seen` tokens."""
-        return torch.tensor(self.policy.limits(self.quotas[group.layers], group.spec.visible(seen)))[:, None]
+        limits = torch.tensor(self.policy.limits(self.quotas[group.layers], group.spec.visible(seen)))[:, None]
+        protected = self.protected - group.spec.first_visible(seen)
+        return limits.clamp(min=protected + 1) if protected > 0 else limits
+
+    def _priority(self, slots: Slots) -> Tensor:
+        priority = self.policy.priority(slots)
+        if not self.protected:
+            return priority
+        # A policy's own favourites go before a protected entry does.
+        finite = priority.float().clamp(max=torch.finfo(torch.float32).max / 2)
+        return finite.masked_fill(slots.positions < self.protected, torch.inf)
 
     def apply(self, cache: CompressedCache) -> None:
         for group in cache.groups:
@@ -31,7 +42,7 @@ class Eviction:
                 total = group.latest if group.total is None else group.total
                 anchors = self.anchors[group.layers.layers]
                 slots = Slots(group.positions, total, group.latest, group.seen, int(limits.max()), anchors)
-                group.evict(self.policy.priority(slots), limits)
+                group.evict(self._priority(slots), limits)
 
     def thin(self, group: LayerGroup, held: Tensor, total: Tensor, latest: Tensor) -> Tensor:
         """Bring a mask within the budget, before a cache is built from it. All are [layer, kv_head, position]."""
@@ -41,7 +52,7 @@ class Eviction:
             return held
         positions = torch.where(held, torch.arange(seen), FREE).to(total.device)
         slots = Slots(positions, total, latest, seen, int(limits.max()), self.anchors[group.layers])
-        free_lowest(positions, self.policy.priority(slots), limits.to(total.device), most)
+        free_lowest(positions, self._priority(slots), limits.to(total.device), most)
         return (positions < ABSENT).cpu()
 
 

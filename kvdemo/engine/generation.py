@@ -22,6 +22,7 @@ from kvdemo.engine.step import LONGEST_PASS, Cache, Feed, Forward, Output
 from kvdemo.engine.timing import Timing
 from kvdemo.engine.trace import Tracer
 from kvdemo.errors import KVDemoError
+from kvdemo.models.decoder import Positioning
 from kvdemo.models.model import Model
 from kvdemo.models.text_stream import TextStream
 from kvdemo.schema.events import Started, Step, Token
@@ -52,7 +53,7 @@ class Run:
         self._ratio_may_change = controls is not None or bool(plan.ratio_changes)
         self._tracer = tracer
         # A captured step must keep its shapes: rows are then neither shared nor dropped.
-        self._fixed = step.capturer(model.decoder.device) is not None
+        self._fixed = step.captures(model.decoder) is not None
         self._sampler = Sampler(plan.decoding, model.decoder.device)
         self._new_ratio: float | None = None  # set from a change of ratio until the token that follows it
         self._before_change: dict[LaneState, Holding] = {}  # for that same time, in case the run is stopped in it
@@ -67,23 +68,33 @@ class Run:
 
     def start(self, memory: Memory) -> Steps[None]:
         """Read and compress the context, read the question, and choose the first token."""
-        model, plan = self.model, self.plan
+        plan = self.plan
         self.timing.start()
         self._memory = memory
         self.horizon = plan.end if memory.static else min(plan.end, plan.prompt.length + GROWTH)
-        if not self.context:
-            self.context = (yield from analyse(model, plan, plan.recipes, memory, self.controls))[0]
-        self.timing.mark("prefill_s")
-        if rows := reference_rows(plan):
-            self.meter.reference = SharedPrefixCache(model.spec, self.context.prefixes, rows, self.horizon, memory)
-        for lane in plan.lanes:
-            self.lanes.append((yield from self._open_lane(lane, self.context)))
-        if self._tracer:
-            yield Started((yield from self._tracer.start(self.lanes, self.context)))
+        self.positioning = yield from self._open_lanes()
         yield from self.preparation() or ()
         first = self.advance((yield from self._read_question()))
         self.timing.mark("first_token_s")
         yield first
+
+    def _open_lanes(self) -> Steps[Positioning]:
+        model, plan, memory = self.model, self.plan, self._memory
+        if not self.context:
+            self.context = (yield from analyse(model, plan, plan.recipes, memory, self.controls))[0]
+        self.timing.mark("prefill_s")
+        if rows := reference_rows(plan):
+            self.meter.reference = SharedPrefixCache(
+                model.spec, self.context.prefixes, self.context.state, rows, self.horizon, memory
+            )
+        if self._tracer:
+            wanted = {(lane.recipe, lane.budget) for lane in plan.lanes}
+            self.context.refitted = {key: cache for key, cache in self.context.refitted.items() if key in wanted}
+        for lane in plan.lanes:
+            self.lanes.append((yield from self._open_lane(lane, self.context)))
+        if self._tracer:
+            yield Started((yield from self._tracer.start(self.lanes, self.context)))
+        return self.context.positioning
 
     def _open_lane(self, plan: LanePlan, context: Context) -> Steps[LaneState]:
         memory = self._memory
@@ -93,10 +104,14 @@ class Run:
         allocation, text = compressor.allocate(plan.budget), TextStream(self.model.tokenizer, self.plan.prompt.question)
         lane = LaneState(plan, allocation.keep(), allocation.size(), text, plan.lane.ratio)
         lane.reference_row = 0 if plan.is_full or self.plan.drift else None
-        if not plan.is_full:
-            history = compressor.history(None)
-            lane.compressed = yield from compressor.build(allocation, history, self.plan.prompt.length, self.horizon)
-            lane.compressor = compressor if plan.movable and self._ratio_may_change else None
+        if plan.recipe.rewrite in context.rewriters:
+            lane.details = context.rewriters[plan.recipe.rewrite].details
+        room = self.plan.prompt.length, self.horizon
+        if self._tracer and plan.recipe.refits and not memory.static:
+            lane.compressed = yield from compressor.build_once(allocation, *room)
+        elif not plan.is_full:
+            lane.compressed = yield from compressor.build(allocation, compressor.history(None), *room)
+        lane.compressor = compressor if plan.movable and self._ratio_may_change else None
         return lane
 
     def _read_question(self) -> Steps[Output]:
@@ -145,10 +160,9 @@ class Run:
         return self._feed([[token] for token in self.meter.tokens(self._stepping) + own])
 
     def _feed(self, tokens: list[list[int]]) -> Feed:
-        assert self.context
         caches, traced = self._caches(), self._tracer is not None
         recording = [traced or (self.plan.drift and cache is self.meter.reference) for cache in caches]
-        return Feed(caches, tokens, self.seen, self.context.rope, recording)
+        return Feed(caches, tokens, self.seen, self.positioning, recording)
 
     def _caches(self) -> list[Cache]:
         own: list[Cache] = [lane.compressed.cache for lane in self._stepping if lane.compressed]
@@ -160,7 +174,7 @@ class Run:
         for lane in self._stepping:
             if compressed := lane.compressed:
                 if lane.compressor:
-                    lane.compressor.note(output.entries[compressed.cache])
+                    lane.compressor.note(output.entries[compressed.cache], compressed.cache.states[0])
                 compressed.cache.commit()
                 if evicting and compressed.eviction:
                     compressed.eviction.apply(compressed.cache)

@@ -1,6 +1,7 @@
 """One lane of a run: its cache or its row of the full cache, and what it has written."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -33,3 +34,4 @@ class LaneState:
     departed: bool = False  # it has written a token that the full cache would not have
     finish: str | None = None
     final: Holding | None = None
+    details: dict[str, Any] = field(default_factory=dict)  # its rewrite's, for the report

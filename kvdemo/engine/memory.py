@@ -82,4 +82,5 @@ def _question_bytes(model: Model, plan: Plan) -> int:
     rows, length = reference_rows(plan) + len(plan.lanes), min(LONGEST_PASS, len(plan.prompt.question))
     buffers = rows * length * sum(sum(layer.projection_widths) for layer in model.spec.layers)
     weights = 3 * max(layer.query_heads for layer in model.spec.layers) * length * plan.end
-    return 4 * (buffers + weights + LOGIT_COPIES * rows * model.vocabulary)
+    states = 3 * rows * model.spec.state_numbers  # the old, the batch of them and the new
+    return 4 * (buffers + weights + states + LOGIT_COPIES * rows * model.vocabulary)

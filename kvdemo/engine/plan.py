@@ -41,6 +41,11 @@ class Decoding:
     seed: int
     forced_ids: list[int] | None
 
+    @classmethod
+    def of(cls, request: Request) -> "Decoding":
+        sampling = request.temperature, request.top_p, request.seed
+        return cls(request.steps, request.ignore_eos, *sampling, request.forced_ids)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -82,7 +87,7 @@ def resolve(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Pla
 def check_lanes(model: Model, prompt: Prompt, lanes: list[LanePlan]) -> None:
     for index, lane in enumerate(lanes):
         with naming_lane(index, lane.title):
-            lane.recipe.check(model.spec, len(prompt.context), model.max_positions)
+            lane.recipe.check(model.spec_for(prompt.picture), len(prompt.context), model.max_positions)
 
 
 def resolve_lane(lane: Lane) -> LanePlan:
@@ -97,8 +102,6 @@ def _plan(prompt: Prompt, request: Request) -> Plan:
     for index, lane in enumerate(request.lanes):
         with naming_lane(index, lane.strategy):
             lanes.append(resolve_lane(lane))
-    decoding = Decoding(
-        request.steps, request.ignore_eos, request.temperature, request.top_p, request.seed, request.forced_ids
-    )
+    decoding = Decoding.of(request)
     changes = {change.step: change.ratio for change in request.ratio_changes}
     return Plan(prompt, lanes, decoding, request.drift, changes, request.replace(lanes=[own.lane for own in lanes]))

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from kvdemo.attention.prefill import Layer
 from kvdemo.cache.shared_prefix import Prefix
+from kvdemo.cache.state import State
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.plan import Plan
+from kvdemo.errors import RequestError
+from kvdemo.models.decoder import Batch, Positioning
 from kvdemo.models.model import Model
-from kvdemo.models.native.decoder import Attend
-from kvdemo.models.native.rope import Rope
 from kvdemo.schema.events import Progress
 from kvdemo.steps import Steps
-from kvdemo.strategies.parts import KV, Replay
+from kvdemo.strategies.parts import KV, UNKNOWN_ROTATION, Replay
 
 REPLAY_CHUNK = 2048
 FIRST_INSTRUCTION = "\n\nRepeat the previous context exactly."
@@ -25,16 +26,19 @@ Visit = Callable[[Layer], Steps[None]]
 
 
 class ContextReader:
-    def __init__(self, model: Model, plan: Plan, prefixes: list[Prefix], rope: Rope | None, controls: Controls) -> None:
-        self.spec, self.n = model.spec, len(plan.prompt.context)
+    def __init__(self, model: Model, plan: Plan, prefixes: list[Prefix], controls: Controls) -> None:
+        self.spec, self.n = model.spec_for(plan.prompt.picture), len(plan.prompt.context)
         places = (model.spec.places[layer] for layer in range(len(model.spec.layers)))
         self.layers = [KV(prefixes[group].keys[index], prefixes[group].values[index]) for group, index in places]
         self._model, self._prompt, self._seed = model, plan.prompt, plan.decoding.seed
-        self._rope, self._controls = rope, controls
+        self._controls = controls
+        self.state: State = {}  # after the context
         self._replays: list[Replay] | None = None
-        self._embeddings = self._embed(plan.prompt.context)
         if (picture := plan.prompt.picture) and model.vision:
-            self._embeddings[picture.positions] = model.vision.embed(picture, model.decoder)
+            self._embeddings, self._position_ids = model.vision.embed(plan.prompt.context, picture, model.decoder)
+        else:
+            self._embeddings, self._position_ids = self._embed(plan.prompt.context), None
+        self.positioning = Positioning.of(model.decoder, plan.prompt.length, self._position_ids)
 
     def prefill(self, visit: Visit) -> Steps[None]:
         """Fill `layers`, and show each layer to `visit` as it passes."""
@@ -45,7 +49,7 @@ class ContextReader:
             own.values.copy_(layer.values[:, first:])
             yield from visit(layer)
 
-        yield from self._feed(self._embeddings, None, store, "Reading the context")
+        self.state = yield from self._feed(self._embeddings, None, store, "Reading the context")
 
     def replays(self) -> Steps[list[Replay]]:
         if self._replays is None:
@@ -70,28 +74,30 @@ class ContextReader:
         def keep(layer: Layer) -> Steps[None]:
             first = layer.n - layer.spec.visible(self.n)
             keys = layer.keys[:, first:]
-            if self._rope:
+            if rope := self.positioning.rope:
                 back = torch.full((keys.shape[1],), -self.n, device=keys.device)
-                keys = self._rope.rotate(layer.index, keys, back, gain_power=0)
+                keys = rope.rotate(layer.index, keys, back, gain_power=0)
             fresh.append(KV(keys.clone(), layer.values[:, first:].clone()))
             yield
 
         yield from self._feed(self._embeddings, cache, keep, "Reading the context again")
         return fresh
 
-    def branches(self, sequences: list[list[int]], behind: list[KV]) -> Steps[tuple[Tensor, ...]]:
-        """The last layer's output for several sequences, each following `behind` on its own."""
+    def branches(self, sequences: list[list[int]], behind: list[KV], last: int) -> Steps[Tensor]:
+        """Logits [sequence, last, vocabulary] of the `last` tokens of sequences that each follow `behind` alone."""
         lengths = list(map(len, sequences))
 
         def attend(index: int, projected: Tensor) -> Steps[Tensor]:
             results = []
             for part in projected.split(lengths):
-                results.append((yield from _rows(self._layer(index, part, behind))))
+                results.append((yield from self._layer(index, part, behind).rows()))
             yield
             return torch.cat(results)
 
         x = self._embed([token for sequence in sequences for token in sequence])
-        return (yield from self._forward(x, lengths, self.n, attend, last=True)).split(lengths)
+        wanted = (torch.tensor(lengths).cumsum(0)[:, None] + torch.arange(-last, 0)).flatten().to(x.device)
+        logits = yield from self._model.decoder.forward(self._batch(x, lengths, self.n), attend, wanted)
+        return logits.unflatten(0, (-1, last))
 
     def _embed(self, ids: list[int]) -> Tensor:
         return self._model.decoder.tokens(torch.tensor(ids, dtype=torch.long, device=self._model.decoder.device))
@@ -111,44 +117,36 @@ class ContextReader:
         yield from self._feed(x, self.layers, keep, stage)
         return replay
 
-    def _feed(self, x: Tensor, behind: list[KV] | None, visit: Visit, stage: str) -> Steps[None]:
-        """Show each layer of embeddings [T, hidden] to `visit`, after the context's cache `behind` if one is given."""
+    def _feed(self, x: Tensor, behind: list[KV] | None, visit: Visit, stage: str) -> Steps[State]:
+        """Show each layer of the tokens `x` to `visit`, after the context's cache `behind` if one is given."""
         count = len(self.layers)
 
         def attend(index: int, projected: Tensor) -> Steps[Tensor]:
             layer = self._layer(index, projected, behind)
             yield from visit(layer)
-            result = projected if index + 1 == count else (yield from _rows(layer))  # nothing reads the last
+            unread = index + 1 == count and not self.spec.state_shapes
+            result = projected if unread else (yield from layer.rows())
             yield Progress(stage, (index + 1) / count)
             return result
 
-        yield from self._forward(x, [len(x)], self.n if behind else 0, attend, last=False)
+        batch = self._batch(x, [len(x)], self.n if behind else 0)
+        yield from self._model.decoder.forward(batch, attend, None)
+        return batch.states[0]
 
-    def _forward(self, x: Tensor, lengths: list[int], start: int, attend: Attend, last: bool) -> Steps[Tensor]:
-        rope = self._rope
+    def _batch(self, x: Tensor, lengths: list[int], start: int) -> Batch:
         positions = torch.cat([torch.arange(start, start + length, device=x.device) for length in lengths])
-        tables = rope.tables(positions, x.dtype) if rope else None
-        return self._model.decoder.forward(x, positions, tables, rope.kinds if rope else (), attend, last)
+        return Batch(x, positions, [self.positioning], [self.state], position_ids=None if start else self._position_ids)
 
     def _layer(self, index: int, projected: Tensor, behind: list[KV] | None) -> Layer:
-        spec, rope = self.spec.layers[index], self._rope
-        queries, keys, values = projected.split(spec.projection_widths, 1)
-        keys, values = (part.unflatten(1, (spec.kv_heads, -1)).transpose(0, 1) for part in (keys, values))
-        if behind:
-            keys, values = torch.cat([behind[index].keys, keys], 1), torch.cat([behind[index].values, values], 1)
-        return Layer(
-            spec,
-            index,
-            queries.unflatten(1, (spec.kv_heads, spec.group, -1)).permute(1, 2, 0, 3),
-            keys.contiguous(),
-            values.contiguous(),
-            rotate=lambda vectors, at: rope.rotate(index, vectors, at) if rope else vectors,
-            unrotate=lambda vectors, at: rope.rotate(index, vectors, -at, gain_power=-1) if rope else vectors,
-            seed=self._seed,
-            check_stop=self._controls.check,
-        )
+        earlier = (behind[index].keys, behind[index].values) if behind else None
+        layer = Layer.from_projected(self.spec.layers[index], index, projected, earlier)
+        layer.rotate = lambda vectors, at: self._rotate(index, vectors, at, gain_power=1)
+        layer.unrotate = lambda vectors, at: self._rotate(index, vectors, -at, gain_power=-1)
+        layer.seed, layer.check_stop = self._seed, self._controls.check
+        return layer
 
-
-def _rows(layer: Layer) -> Steps[Tensor]:
-    """The attention's result as [T, query heads × width]."""
-    return (yield from layer.output()).permute(2, 0, 1, 3).flatten(1)
+    def _rotate(self, layer: int, vectors: Tensor, positions: Tensor, gain_power: int) -> Tensor:
+        if not self.spec.rotation_known:  # only a plug-in gets this far
+            raise RequestError(f"A plug-in's strategy cannot run here. {UNKNOWN_ROTATION}")
+        rope = self.positioning.rope
+        return rope.rotate(layer, vectors, positions, gain_power) if rope else vectors

@@ -1,15 +1,19 @@
 """From a run that has ended to its report."""
 
+from torch import Tensor
+
 from kvdemo.engine.generation import Run
 from kvdemo.engine.lane import LaneState
 from kvdemo.models.text_stream import pieces
-from kvdemo.schema.report import LaneReport, Report, to_positions
+from kvdemo.schema.report import LaneReport, Positions, Report, to_positions
 from kvdemo.schema.request import RatioChange
+from kvdemo.schema.spec import ModelSpec
 
 
 def build_report(run: Run) -> Report:
-    assert run.context
-    prompt, windows = run.plan.prompt, [layer.window for layer in run.model.spec.layers]
+    prompt, spec = run.plan.prompt, run.model.spec
+    windows = spec.by_model_layer([layer.window for layer in spec.layers], lambda: None)
+    spare_bytes = sum(lane.compressor.spare_bytes for lane in run.lanes if lane.compressor)
     changes = [RatioChange(step, ratio) for step, ratio in sorted(run.schedule.changes.items())]
     return Report(
         request=run.plan.request.replace(ratio_changes=changes),
@@ -17,18 +21,17 @@ def build_report(run: Run) -> Report:
         question_ids=prompt.question,
         timing=run.timing.summary(),
         lanes=[_lane_report(run, lane) for lane in run.lanes],
-        prompt_pieces=pieces(run.model.tokenizer, prompt.context + prompt.question),
-        context_bytes=run.context.nbytes + sum(lane.compressor.spare_bytes for lane in run.lanes if lane.compressor),
+        prompt_pieces=pieces(run.model.tokenizer, prompt.context + prompt.question) if run.context else [],
+        context_bytes=run.context.nbytes + spare_bytes if run.context else 0,
         full_cache_bytes=run.full_cache_bytes,
         windows=windows if any(windows) else [],
     )
 
 
 def _lane_report(run: Run, lane: LaneState) -> LaneReport:
-    assert run.context and lane.finish and lane.final
+    assert lane.finish and lane.final
     tokens, recipe, drift = lane.tokens, lane.plan.recipe, run.plan.drift
-    unpruned = sum(layer.kv_heads * layer.visible(run.context.n) for layer in run.model.spec.layers)
-    rewriter = run.context.rewriters.get(recipe.rewrite) if recipe.rewrite else None
+    unpruned = sum(layer.kv_heads * layer.visible(lane.kept.shape[2]) for layer in run.model.spec.layers)
     return LaneReport(
         strategy=lane.plan.lane.strategy,
         ratio=lane.plan.lane.ratio if recipe.scorer else 0.0,
@@ -37,8 +40,8 @@ def _lane_report(run: Run, lane: LaneState) -> LaneReport:
         text="".join(token.text for token in tokens),
         logprobs=[token.logprob for token in tokens],
         kl=[token.kl or 0.0 for token in tokens] if drift else None,
-        kept=to_positions(lane.kept.numpy()),
-        final_kept=to_positions(lane.final.mask.numpy()),
+        kept=_positions(run.model.spec, lane.kept),
+        final_kept=_positions(run.model.spec, lane.final.mask),
         cache_bytes=tokens[-1].cache_bytes,
         index_bytes=lane.final.index_bytes,
         size=lane.size,
@@ -47,5 +50,11 @@ def _lane_report(run: Run, lane: LaneState) -> LaneReport:
         first_divergence=next((index for index, token in enumerate(tokens) if token.departs), None),
         attention_lost=[token.attention_lost or 0.0 for token in tokens] if drift else None,
         finish=lane.finish,
-        details=rewriter.details if rewriter else {},
+        details=lane.details,
     )
+
+
+def _positions(spec: ModelSpec, mask: Tensor) -> Positions:
+    """Each layer lists the heads that it has, so a layer without attention lists none."""
+    listed = zip(to_positions(mask.numpy()), spec.layers, strict=True)
+    return spec.by_model_layer([heads[: layer.kv_heads] for heads, layer in listed], list)

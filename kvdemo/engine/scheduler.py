@@ -40,7 +40,8 @@ class Scheduler:
 
         A preparation may hold up the others for `patience` seconds before it has to share the time.
         """
-        self.model, self.slots, self._patience = model, slots, patience
+        self.model, self._patience = model, patience
+        self.slots = slots if model.decoder.mixes_requests else 1
         self.arena = Arena(memory, model.decoder.device) if memory else None
         self._waiting: deque[Run] = deque()
         self._preparing: dict[Run, _Preparation] = {}

@@ -16,8 +16,7 @@ from kvdemo.attention.buffers import Buffers
 from kvdemo.attention.decode import Attention, bind
 from kvdemo.cache.compressed import CompressedCache
 from kvdemo.cache.shared_prefix import SharedPrefixCache
-from kvdemo.models.native.decoder import Decoder
-from kvdemo.models.native.rope import Rope
+from kvdemo.models.decoder import Batch, Decoder, Positioning
 from kvdemo.steps import Steps, finish
 
 LONGEST_PASS = 128  # tokens of a question
@@ -33,7 +32,7 @@ class Feed:
     caches: list[Cache]
     tokens: list[list[int]]  # [row][length]
     first: int
-    rope: Rope | None
+    positioning: Positioning
     recording: list[bool]  # for each cache, whether it should keep the pass's attention
 
 
@@ -65,6 +64,10 @@ def capturer(device: torch.device) -> Callable[[Callable[[], Tensor]], Replay] |
     return capture_cuda if device.type == "cuda" and os.environ.get("KVDEMO_GRAPHS") != "0" else None
 
 
+def captures(decoder: Decoder) -> Callable[[Callable[[], Tensor]], Replay] | None:
+    return capturer(decoder.device) if decoder.reads_tables else None
+
+
 def _shape_of(feeds: list[Feed]) -> list[tuple[object, ...]]:
     return [(cache, cache.rows, *cache.groups) for feed in feeds for cache in feed.caches]
 
@@ -76,10 +79,9 @@ class Forward:
         recording = [record for feed in feeds for record in feed.recording]
         rows, length, device = [cache.rows for cache in caches], len(feeds[0].tokens[0]), decoder.device
         self._inputs = torch.zeros((2, sum(rows), length), dtype=torch.long, device=device)  # tokens and positions
-        rope = feeds[0].rope
-        self._kinds = rope.kinds if rope else ()
+        rope = feeds[0].positioning.rope if decoder.reads_tables else None
         self._tables = rope.tables(self._inputs[1].flatten(), decoder.dtype) if rope else None
-        self._capture = capturer(device) if length == 1 else None
+        self._capture = captures(decoder) if length == 1 else None
         self._bound: dict[Cache, list[Attention]] = {cache: [] for cache in caches}
         self._layers: dict[int, _LayerWork] = {}
         for number, group in enumerate(decoder.spec.groups):
@@ -112,11 +114,11 @@ class Forward:
         self._calls += 1
         if self._capture and self._calls == 2:  # the first call warmed the kernels up
             try:
-                self._replay, self.mode = self._capture(lambda: finish(self._compute())), "cuda graph"
+                self._replay, self.mode = self._capture(lambda: finish(self._compute(feeds))), "cuda graph"
             except RuntimeError as error:
                 self.mode = f"eager, because graph capture failed: {str(error).splitlines()[0]}"
-        logits = self._replay() if self._replay else (yield from self._compute())
-        shares = logits.split([len(feed.tokens) for feed in feeds])
+        logits = self._replay() if self._replay else (yield from self._compute(feeds))
+        shares = logits.split([len(feed.tokens) for feed in feeds]) if self._wants_logits else [logits] * len(feeds)
         return [Output(self._inputs.shape[2], share, self._entries) for share in shares]
 
     def _begin(self, feeds: list[Feed]) -> None:
@@ -127,20 +129,23 @@ class Forward:
         row = 0
         for feed in feeds:
             own = self._inputs[1, row : row + len(feed.tokens)]
-            if feed.rope and self._tables is not None:
-                tables = feed.rope.tables(own.flatten(), self._tables.dtype)
+            if (rope := feed.positioning.rope) and self._tables is not None:
+                tables = rope.tables(own.flatten(), self._tables.dtype)
                 self._tables[:, :, row * length : (row + len(own)) * length] = tables
             for attention in (attention for cache in feed.caches for attention in self._bound[cache]):
                 attention.begin(own[0])
             row += len(own)
 
-    def _compute(self) -> Steps[Tensor]:
-        decoder = self._decoder
+    def _compute(self, feeds: list[Feed]) -> Steps[Tensor]:
         tokens, positions = self._inputs.flatten(1)
-        x = decoder.tokens(tokens)
-        x = yield from decoder.forward(x, positions, self._tables, self._kinds, self._attend, self._wants_logits)
-        last = x.view(*self._inputs.shape[1:], -1)[:, -1]
-        return decoder.logits(last) if self._wants_logits else last
+        positionings = [feed.positioning for feed in feeds for _ in feed.tokens]
+        states = [state for cache in self._bound for state in cache.states]
+        batch = Batch(self._decoder.tokens(tokens), positions, positionings, states, self._tables)
+        logits = yield from self._decoder.forward(batch, self._attend, slice(-1, None) if self._wants_logits else None)
+        new_states = iter(batch.states)
+        for cache in self._bound:
+            cache.states = [next(new_states) for _ in cache.states]
+        return logits
 
     def _attend(self, layer: int, projected: Tensor) -> Steps[Tensor]:
         work = self._layers[layer]

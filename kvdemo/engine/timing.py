@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvdemo.models.native.decoder import Decoder
+from kvdemo.models.decoder import Decoder
 
 
 class Timing:
@@ -38,5 +38,5 @@ class Timing:
             "step_ms": 1000 * statistics.median(self._steps) if self._steps else None,
             "device": self._decoder.device.type,
             "dtype": str(self._decoder.dtype).removeprefix("torch."),
-            "kernel": self._decoder.head.kernel,
+            "kernel": self._decoder.kernel,
         }

@@ -145,10 +145,11 @@ def _think(model: Model, study: Study) -> Steps[None]:
     shared = SharedContext(model, study.plan, [])
     yield from shared.read()
     choosing, reporting = halves(study.truth)
+    tokens_at_once = TOKENS_AT_ONCE if model.decoder.mixes_requests else 1
     refinement = Refinement(settings, shared.reader)
     for step in range(1, settings.steps + 1):
         norms = yield from refinement.step()
-        scores = yield from _label_scores(model, shared.reader, refinement.cache, study)
+        scores = yield from _label_scores(shared.reader, refinement.cache, study, tokens_at_once)
         right = [guess == truth for guess, truth in zip(scores.argmax(1).tolist(), study.truth, strict=True)]
         probabilities = dict(zip(study.labels, scores.exp().mean(0).tolist(), strict=True))
         accuracies = fmean(right), fmean(right[row] for row in choosing), fmean(right[row] for row in reporting)
@@ -161,17 +162,15 @@ def halves(truth: list[int]) -> tuple[list[int], list[int]]:
     return rows[::2], rows[1::2]
 
 
-def _label_scores(model: Model, reader: ContextReader, cache: list[KV], study: Study) -> Steps[Tensor]:
+def _label_scores(reader: ContextReader, cache: list[KV], study: Study, tokens_at_once: int) -> Steps[Tensor]:
     """[example, label]: summed log-probabilities. Labels that differ only in their last token share a pass."""
     stems = sorted({tuple(ids[:-1]) for ids in study.label_ids})
     scores = torch.zeros(len(study.queries), len(study.labels))
-    size = max(1, TOKENS_AT_ONCE * len(study.queries) // sum(map(len, study.queries)))
+    size = max(1, tokens_at_once * len(study.queries) // sum(map(len, study.queries)))
     for stem in stems:
         for first in range(0, len(study.queries), size):
             sequences = [[*query, *stem] for query in study.queries[first : first + size]]
-            hidden = yield from reader.branches(sequences, cache)
-            logits = model.decoder.logits(torch.cat([states[-len(stem) - 1 :] for states in hidden]))
-            logprobs = logits.log_softmax(-1).unflatten(0, (len(sequences), -1))
+            logprobs = (yield from reader.branches(sequences, cache, len(stem) + 1)).log_softmax(-1)
             for column, ids in enumerate(study.label_ids):
                 if tuple(ids[:-1]) == stem:
                     scores[first : first + size, column] = logprobs[:, range(len(ids)), ids].sum(1).cpu()

@@ -24,7 +24,7 @@ class SharedContext:
         self._model, self._plan, self._controls = model, plan, controls or Controls()
         self._recipes = [resolve_lane(lane).recipe for lane in lanes]
         for recipe in self._recipes:
-            recipe.check(model.spec, len(plan.prompt.context), model.max_positions)
+            recipe.check(model.spec_for(plan.prompt.picture), len(plan.prompt.context), model.max_positions)
         self._context: Context | None = None
 
     @torch.inference_mode()

@@ -1,5 +1,6 @@
-"""Loading a model from the Hub or a folder. Remote code never runs."""
+"""Loading a model from the Hub, from a folder or from memory. Remote code never runs."""
 
+import functools
 import os
 import pickle
 from pathlib import Path
@@ -8,19 +9,20 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from transformers.models.auto import modeling_auto
 
 from kvdemo.errors import KVDemoError, RequestError, brief
 from kvdemo.io.json import read_json
-from kvdemo.models import hub
+from kvdemo.models import backends, hub
 from kvdemo.models.legacy import baichuan, midm
 from kvdemo.models.model import Model
-from kvdemo.models.native import families
-from kvdemo.models.tokenizer import Tokenizer, load_tokenizer
-from kvdemo.models.vision import Vision
+from kvdemo.models.native.decoder import NativeDecoder
+from kvdemo.models.sharing import language_model, sharing_weights
+from kvdemo.models.tokenizer import HubTokenizer, Tokenizer, load_tokenizer
+from kvdemo.models.vision import load_processor
 
 # Families whose publishers' code is replaced by a mapping onto a stock class.
 MAPPED = {"baichuan": baichuan, "midm-bitext-S": midm}
-FAMILIES = (*families.TEXT_FAMILIES, *families.VISION_FAMILIES, *MAPPED)
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -38,26 +40,41 @@ def placement(
     return torch.device(name), DTYPES[dtype]
 
 
+def is_vision_family(family: object) -> bool:
+    return family in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
 def read_family(name: str) -> dict[str, Any]:
-    """The raw config of a supported model."""
+    """The raw config of a model that transformers can load as a causal language model."""
     raw = hub.read_config(name)
-    if raw.get("model_type") not in FAMILIES:
-        raise families.refuse_family(name, raw.get("model_type"), FAMILIES)
-    inner = (raw.get("text_config") or {}).get("model_type", "llama")
-    if inner not in ("llama", "mistral", "qwen2"):
-        raise RequestError(f"The language model inside {name} is of the family {inner!r}, which is not supported.")
-    if raw.get("quantization_config") or raw.get("use_bidirectional_attention"):
-        raise RequestError(f"{name} has quantised weights or is not causal. Choose the plain language model.")
+    family = raw.get("model_type")
+    causal = isinstance(family, str) and (
+        family in MAPPED or family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or is_vision_family(family)
+    )
+    if not causal or raw.get("is_encoder_decoder") or raw.get("use_bidirectional_attention") is True:
+        raise RequestError(
+            f"{name} is of the family {brief(family)}, and is not a causal language model that transformers "
+            f"{transformers.__version__} has code for. A model's own remote code is never run."
+        )
     return raw
 
 
 def load_model(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | torch.nn.Module,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     notify: hub.Notify | None = None,
+    *,
+    tokenizer: Any = None,
+    backend: str = "auto",
 ) -> Model:
-    """Load a Hub id or a folder. `notify(stage, fraction)` hears of progress."""
+    """Load a Hub id or a folder, or take a loaded transformers model, which stays usable and unchanged.
+
+    `tokenizer` is transformers' own, or a vision model's processor. `notify(stage, fraction)` hears of progress.
+    """
+    backends.check_backend(backend)
+    if not isinstance(name, str | os.PathLike):
+        return _adopt(language_model(name), device, dtype, tokenizer, backend)
     name = os.fspath(name)
     notify = notify or (lambda stage, fraction: None)
     place, precision = placement(device, dtype)
@@ -65,42 +82,80 @@ def load_model(
     folder = hub.fetch(name, notify)
     notify(f"Loading {name}", 0.0)
     try:
-        return _load(name, raw, folder, place, precision)
+        if raw["model_type"] in MAPPED:
+            model = _load_mapped(name, raw, folder, place, precision, backend)
+        else:
+            text, processor = _readers(tokenizer) if tokenizer is not None else _load_readers(raw, folder)
+            new_stock = functools.partial(_load_stock, name, raw, folder, place, precision)
+            model = backends.build(name, new_stock, text, place, backend, processor)
     except KVDemoError:
         raise
     except pickle.UnpicklingError:
         raise RequestError(f"The checkpoint of {name} holds more than weights, so it is not loaded.") from None
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, ImportError, SafetensorError) as error:
         raise RequestError(f"The files of {name} cannot be loaded: {type(error).__name__}: {error}") from error
-
-
-def _load(name: str, raw: dict[str, Any], folder: Path, device: torch.device, dtype: torch.dtype) -> Model:
-    family = raw["model_type"]
-    if mapped := MAPPED.get(family):
-        model = from_stock(name, mapped.load_stock(raw, folder, dtype), mapped.tokenizer(raw, folder), device)
-        mapped.adjust(raw, model.decoder)
-    else:
-        sees = family in families.VISION_FAMILIES
-        loader: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        stock, info = loader.from_pretrained(folder, dtype=dtype, trust_remote_code=False, output_loading_info=True)
-        if info["missing_keys"]:  # transformers would fill them with noise
-            raise RequestError(f"The checkpoint of {name} lacks the weight {min(info['missing_keys'])}.")
-        model = from_stock(name, stock, load_tokenizer(folder), device)
-        if sees:
-            model.vision = Vision(stock, folder, model.decoder)
-    if (settings := folder / "generation_config.json").is_file():
-        model.eos |= _ids(read_json(settings).get("eos_token_id"))
+    model.revision = None if Path(name).expanduser().is_dir() else folder.name
     return model
 
 
-def from_stock(name: str, stock: Any, tokenizer: Tokenizer, device: torch.device) -> Model:
-    """Wrap a stock model, which is used up."""
-    config = stock.config.get_text_config()
-    decoder = families.convert(stock.eval(), device)
-    weight_bytes = decoder.linear_bytes + sum(weight.nbytes for weight in stock.parameters())
-    eos = _ids(config.eos_token_id) | _ids(tokenizer.eos)
-    return Model(name, decoder, tokenizer, config.max_position_embeddings, config.vocab_size, eos, weight_bytes)
+def name_of(stock: Any) -> tuple[str, str | None]:
+    """A loaded model's name and revision."""
+    return stock.name_or_path or type(stock).__name__, getattr(stock.config, "_commit_hash", None)
 
 
-def _ids(value: int | list[int] | None) -> frozenset[int]:
-    return frozenset([] if value is None else value if isinstance(value, list) else [value])
+def _adopt(stock: Any, device: Any, dtype: Any, tokenizer: Any, backend: str) -> Model:
+    place, precision = placement(device or stock.device, dtype or stock.dtype)
+    if precision != stock.dtype or (device and place.type != stock.device.type):
+        raise RequestError(
+            f"A loaded model runs as it is, which is {stock.dtype} on {stock.device}. "
+            "Move it with its own `to`, or leave device and dtype out."
+        )
+    if backend == "auto" and place.type != "cpu":  # the native decoder would hold most weights a second time
+        backend = "transformers"
+    (name, revision), (text, processor) = name_of(stock), _readers(tokenizer)
+    model = backends.build(name, lambda: sharing_weights(stock), text, stock.device, backend, processor)
+    model.revision = revision
+    return model
+
+
+def _readers(given: Any) -> tuple[Tokenizer, Any]:
+    """A tokenizer, and the processor if there is one."""
+    if given is None:
+        return Tokenizer(), None
+    if isinstance(given, transformers.ProcessorMixin):
+        parts: Any = given
+        return HubTokenizer(parts.tokenizer), given if hasattr(given, "image_processor") else None
+    if not isinstance(given, transformers.PreTrainedTokenizerBase):
+        raise RequestError(f"tokenizer must be a transformers tokenizer or processor, not {type(given).__name__}.")
+    return HubTokenizer(given), None
+
+
+def _load_readers(raw: dict[str, Any], folder: Path) -> tuple[Tokenizer, Any]:
+    return load_tokenizer(folder), load_processor(folder) if is_vision_family(raw["model_type"]) else None
+
+
+def _load_stock(name: str, raw: dict[str, Any], folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+    sees = is_vision_family(raw["model_type"])
+    loader: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    placed = {"device_map": device} if raw.get("quantization_config") else {}  # such weights cannot be moved later
+    stock, info = loader.from_pretrained(
+        folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **placed
+    )
+    if info["missing_keys"]:  # transformers would fill them with noise
+        raise RequestError(f"The checkpoint of {name} lacks the weight {min(info['missing_keys'])}.")
+    return stock
+
+
+def _load_mapped(
+    name: str, raw: dict[str, Any], folder: Path, device: torch.device, dtype: torch.dtype, backend: str
+) -> Model:
+    if backend == "transformers" or raw.get("quantization_config"):
+        raise RequestError(f"{name} has no code in transformers. It runs only unquantised, on the native backend.")
+    mapped = MAPPED[raw["model_type"]]
+    new_stock = functools.partial(mapped.load_stock, raw, folder, dtype)
+    model = backends.build(name, new_stock, mapped.tokenizer(raw, folder), device, "native", mapped=True)
+    assert isinstance(model.decoder, NativeDecoder)
+    mapped.adjust(raw, model.decoder)
+    if (settings := folder / "generation_config.json").is_file():
+        model.eos |= backends.token_ids(read_json(settings).get("eos_token_id"))
+    return model

@@ -1,10 +1,11 @@
 """A loaded model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kvdemo.models.native.decoder import Decoder
+from kvdemo.models.decoder import Decoder
+from kvdemo.models.identity import Identity
 from kvdemo.models.tokenizer import Tokenizer
-from kvdemo.models.vision import Vision
+from kvdemo.models.vision import Picture, Vision
 from kvdemo.schema.spec import ModelSpec
 
 
@@ -17,7 +18,23 @@ class Model:
     vocabulary: int
     eos: frozenset[int]
     weight_bytes: int
+    weights_digest: str
+    revision: str | None = None
     vision: Vision | None = None
+    no_pictures_reason: str | None = None  # why it reads no pictures here, if it is a vision model
+
+    @property
+    def backend(self) -> str:
+        return "native" if self.decoder.reads_tables else "transformers"
+
+    @property
+    def identity(self) -> Identity:
+        return Identity.of(self.name, self.revision, self.spec, self.weights_digest)
+
+    def spec_for(self, picture: Picture | None) -> ModelSpec:
+        """Tokens whose positions have several axes cannot be turned along one."""
+        several_axes = picture and self.vision and self.vision.has_position_axes
+        return replace(self.spec, rotation_known=False) if several_axes else self.spec
 
     @property
     def spec(self) -> ModelSpec:

@@ -1,19 +1,20 @@
 """A request's text as ids, checked against the model before any work is done."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvdemo.errors import RequestError
 from kvdemo.io.image import read_picture
 from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.catalogue import VISION_MODEL
+from kvdemo.models.chat_template import Template
 from kvdemo.models.model import Model
-from kvdemo.models.tokenizer import Template, Tokenizer
 from kvdemo.models.vision import Picture
+from kvdemo.models.writer import TAIL, Writer
 from kvdemo.schema.request import Request
 
 PIECE = 4096  # characters that are tokenised at a time to size up a long text
 CUT_TOKENS = 64  # allowed for each cut between pieces, which can break one long token into many
-TAIL = 64  # characters that can change how the text after them is encoded
+SYSTEM_MARKER = "KVDEMOSYSTEMTEXT"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Prompt:
     opening: int  # how many of the context's tokens are the template's
     closing: list[int]  # the template's close
     picture: Picture | None = None
+    protected: int = 0  # how many of the context's first tokens hold the user's system prompt
+    tail: str = ""  # the end of the context's text, which can change how a question is encoded
 
     @property
     def length(self) -> int:
@@ -46,8 +49,9 @@ def check_fits(model: Model, prompt: Prompt, steps: int, forced_ids: list[int] |
 def encode(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Prompt:
     """The prompt may be over the limit, so that it can be counted. Only a text far past it is refused."""
     tokenizer = model.tokenizer
+    refuse_huge(model, "system prompt", request.system or "", min(model.max_positions, max_tokens))
     template, picture = _template(model, request)
-    question = "\n" + request.question.lstrip("\n") if request.question.strip("\n") else ""
+    question = after_context(request.question)
     if request.context_ids is None and not (request.context or picture):
         question = question.removeprefix("\n")  # nothing to join it to
     # Of a text that ids replace, only the end matters.
@@ -56,13 +60,9 @@ def encode(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Prom
     for name, part in (("context", written), ("question", question), ("answer prefix", request.answer_prefix)):
         refuse_huge(model, name, part, min(model.max_positions, max_tokens))
 
-    text = _Writer(tokenizer)
+    text = Writer(tokenizer)
     context = [*template.opening_ids, *text.start(template.opening, written)]
-    asked = text.add(question, literal=True)
-    rest = [*text.add(template.closing), *template.closing_ids]
-    if template.closing_ids:
-        text = _Writer(tokenizer)
-    prefix = text.add(request.answer_prefix, literal=True)
+    asked, rest, prefix = encode_question(model, template, text.before, question, request.answer_prefix)
 
     if request.context_ids is not None:
         context = request.context_ids
@@ -72,7 +72,7 @@ def encode(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Prom
             found = model.vision.find(context)
             if len(found) != len(picture.positions):
                 raise RequestError(f"context_ids has {len(found)} image tokens; the picture {len(picture.positions)}.")
-            picture = Picture(picture.pixels, found, picture.seen)
+            picture = replace(picture, positions=found)
     if request.question_ids is not None:
         asked, rest = request.question_ids, []
     following = [*rest, *prefix]
@@ -85,10 +85,29 @@ def encode(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Prom
         raise RequestError("A picture needs a question or some text after it.")
 
     opening = [*template.opening_ids, *tokenizer.encode(template.opening)]
-    opened = _shared_length(opening, context)
-    opened = min(opened, picture.positions[0]) if picture else opened if opened >= len(opening) - 1 else 0
+    shared = shared_length(opening, context)
+    opened = min(shared, picture.positions[0]) if picture else shared if shared >= len(opening) - 1 else 0
+    # The opening's last token can merge with the context's first.
+    protected = 0 if request.system is None else opened if picture else min(shared + 1, len(opening), len(context))
     closing = [*tokenizer.encode(template.closing), *template.closing_ids]
-    return Prompt(context, following, opened, closing, picture)
+    return Prompt(context, following, opened, closing, picture, protected, text.before)
+
+
+def after_context(question: str) -> str:
+    """One newline joins a question to the context."""
+    return "\n" + question.lstrip("\n") if question.strip("\n") else ""
+
+
+def encode_question(
+    model: Model, template: Template, tail: str, question: str, answer_prefix: str
+) -> tuple[list[int], list[int], list[int]]:
+    """The ids of a question, of the template's close and of the answer's prefix, behind a text that ends in `tail`."""
+    text = Writer(model.tokenizer, tail)
+    asked = text.add(question, literal=True)
+    closing = [*text.add(template.closing), *template.closing_ids]
+    if template.closing_ids:
+        text = Writer(model.tokenizer)
+    return asked, closing, text.add(answer_prefix, literal=True)
 
 
 def refuse_huge(model: Model, name: str, text: str, limit: int) -> None:
@@ -109,40 +128,41 @@ def _state_limit(model: Model, limit: int) -> str:
 
 
 def _template(model: Model, request: Request) -> tuple[Template, Picture | None]:
+    if request.image and model.no_pictures_reason:
+        raise RequestError(f"{model.name} reads text here, but no pictures: {model.no_pictures_reason}.")
     if request.image and not model.vision:
         raise RequestError(
             f"{model.name} is a text model and cannot read a picture. "
             f"Remove the picture, or choose a vision model such as {VISION_MODEL}."
         )
-    if model.vision:
-        return model.vision.template(read_picture(request.image) if request.image else None)
-    return model.tokenizer.template, None
+    template = frame(model, request.system, bool(request.image))
+    if model.vision and request.image:
+        return model.vision.with_picture(template, read_picture(request.image))
+    return template, None
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
+def frame(model: Model, system: str | None, picture: bool) -> Template:
+    """What stands around the context and the question. A picture is still only a mark in it."""
+    tokenizer, vision = model.tokenizer, model.vision
+    shown = shown_system(model, system)
+    if chat := (vision or tokenizer).chat:
+        template = tokenizer.template if system is None and not vision else chat.frame(shown, picture)
+    else:
+        template = vision.plain_template(picture) if vision else tokenizer.template
+        template = replace(template, opening=f"{shown}\n\n" * bool(shown) + template.opening)
+    if system and shown != system:
+        before, _, after = template.opening.partition(SYSTEM_MARKER)
+        ids = (*template.opening_ids, *tokenizer.encode(before), *tokenizer.encode(system, literal=True))
+        template = replace(template, opening=after, opening_ids=ids)
+    return vision.with_special_ids(template) if vision else template
+
+
+def shown_system(model: Model, system: str | None) -> str | None:
+    """What the chat template is given. A system prompt that spells a special token is kept from it, to stay text."""
+    return SYSTEM_MARKER if system and model.tokenizer.spells_special(system) else system
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
     return next(
         (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
     )
-
-
-class _Writer:
-    """Encodes a prompt piece by piece, as it would encode whole wherever the cut allows."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._before = ""
-
-    def start(self, opening: str, context: str) -> list[int]:
-        if self._tokenizer.spells_special(context):
-            return self.add(opening) + self.add(context, literal=True)
-        return self.add(opening + context)
-
-    def add(self, text: str, literal: bool = False) -> list[int]:
-        if not text:
-            return []
-        before, self._before = self._before, (self._before + text)[-TAIL:]
-        if literal and self._tokenizer.spells_special(text):
-            return self._tokenizer.encode(text, literal=True)
-        # On its own, a piece would get SentencePiece's leading space.
-        head, whole = self._tokenizer.encode(before), self._tokenizer.encode(before + text)
-        return whole[len(head) :] if whole[: len(head)] == head else self._tokenizer.encode(text)

@@ -3,8 +3,6 @@
 import copy
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,32 +10,14 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from kvdemo.errors import RequestError
-
-MARKER = "KVDEMOUSERTEXT"
-TEMPLATE_DATE = datetime(2024, 7, 26)  # the one that Llama 3's templates fall back on
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
-
-
-def with_fixed_date(chat_template: str | dict[str, str]) -> str:
-    """A chat template with one date wherever it asks for today's, so that a replay is the same on any day."""
-    source = chat_template if isinstance(chat_template, str) else chat_template["default"]
-    return _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call["format"])), source)
-
-
-@dataclass(frozen=True)
-class Template:
-    """What stands around the user's text. Ids come before the text of the opening, and after that of the close."""
-
-    opening: str = ""
-    closing: str = ""
-    opening_ids: tuple[int, ...] = ()
-    closing_ids: tuple[int, ...] = ()
+from kvdemo.models.chat_template import ChatTemplate, Template
 
 
 class Tokenizer:
     """The base works on ids alone, for models that come with no tokenizer."""
 
-    template = Template()
+    template = Template()  # with no system prompt of the user's
+    chat: ChatTemplate | None = None
     eos: int | None = None
     reads_text = False
 
@@ -67,15 +47,8 @@ class HubTokenizer(Tokenizer):
         self._special = [token.content for token in stock.added_tokens_decoder.values() if token.special]
         self._special += stock.all_special_tokens
         if stock.chat_template:
-            message = [{"role": "user", "content": MARKER}]
-            text = stock.apply_chat_template(
-                message,
-                chat_template=with_fixed_date(stock.chat_template),
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=False,
-            )
-            self.template = Template(*text.split(MARKER))
+            self.chat = ChatTemplate(stock, stock.chat_template)
+            self.template = self.chat.frame(None)
         else:
             first = stock.encode("a")[:1]
             self.template = Template(opening_ids=tuple(first) if first == [stock.bos_token_id] else ())

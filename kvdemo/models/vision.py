@@ -1,82 +1,99 @@
-"""Pictures into a vision model's context, as one square grid of tokens."""
+"""Pictures into a vision model's context. Each backend has its own way to embed them."""
 
+import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+import transformers
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
-from transformers import AutoProcessor
 
-from kvdemo.models.native.decoder import Decoder
-from kvdemo.models.tokenizer import MARKER, Template, with_fixed_date
+from kvdemo.models.chat_template import ChatTemplate, Template
+from kvdemo.models.decoder import Decoder
 
-_TOWERS = ("vision_model", "connector", "vision_tower", "multi_modal_projector", "vqmodel")
+SHOWN_SIZE = (512, 512)  # of a picture that cannot be read back from the model's input
+_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
 @dataclass(frozen=True)
 class Picture:
-    pixels: NDArray[np.float32]
+    inputs: dict[str, NDArray[Any]]  # what the processor made of it, by the names of the model's arguments
+    type_inputs: tuple[str, ...]  # the arguments that mark the picture's tokens with a 1
     positions: list[int]  # of its tokens in the context, row by row
+    grid: tuple[int, int] | None  # their rows and columns, if they form one grid
     seen: Image.Image  # the part that the model gets, in its own proportions
 
     @property
-    def side(self) -> int:
-        return math.isqrt(len(self.positions))
+    def pixels(self) -> NDArray[np.float32]:
+        return self.inputs["pixel_values"]
+
+
+def load_processor(folder: Path) -> Any:
+    """Without its part for videos, which needs torchvision. None if the folder has none."""
+    if not any((folder / name).is_file() for name in ("preprocessor_config.json", "processor_config.json")):
+        return None
+    whole = transformers.PROCESSOR_MAPPING[
+        type(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    ]
+    return for_pictures(whole).from_pretrained(folder, trust_remote_code=False)
+
+
+def for_pictures(processor_class: Any) -> Any:
+    parts = [part for part in processor_class.get_attributes() if part != "video_processor"]
+    return type(processor_class.__name__, (processor_class,), {"get_attributes": classmethod(lambda _: parts)})
 
 
 class Vision:
-    def __init__(self, stock: Any, folder: Path, decoder: Decoder) -> None:
-        """`stock` has had its text layers taken by `decoder`."""
-        self._model = stock.model
-        self._family = stock.config.model_type
-        self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-        for name in _TOWERS:
-            if hasattr(self._model, name):
-                getattr(self._model, name).to(decoder.device)
-        if self._family == "chameleon":  # its pictures become ids, which it must not write as text
-            mapping = self._model.vocabulary_mapping
-            self._token = mapping.image_token_id
-            decoder.banned = torch.tensor(mapping.image_tokens, dtype=torch.long).to(decoder.device)
-        else:
-            self._token = stock.config.image_token_id
-        if hasattr(self.processor.image_processor, "do_image_splitting"):  # tiles cost 13 times the tokens
+    has_position_axes = False  # whether a picture's tokens have positions of their own, by row and column
+    closing_ids: tuple[int, ...] = ()
+
+    def __init__(self, processor: Any, token: int) -> None:
+        self._token = token
+        self.processor = copy.copy(processor)  # it may be the user's
+        if hasattr(processor.image_processor, "do_image_splitting"):  # tiles cost 13 times the tokens
+            self.processor.image_processor = copy.copy(processor.image_processor)
             self.processor.image_processor.do_image_splitting = False
+        has_own = bool(processor.chat_template)
+        source = processor.chat_template if has_own else processor.tokenizer.chat_template
+        self.chat = ChatTemplate(processor if has_own else processor.tokenizer, source, parts=True) if source else None
 
-    def _wrap(self, picture: bool) -> tuple[str, str]:
-        if not self.processor.chat_template:
-            return self.processor.image_token if picture else "", ""
-        content = [{"type": "image"}] * picture + [{"type": "text", "text": MARKER}]
-        text = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}],
-            chat_template=with_fixed_date(self.processor.chat_template),
-            add_generation_prompt=True,
-        )
-        opening, closing = text.split(MARKER)
-        return opening, closing
+    def plain_template(self, picture: bool) -> Template:
+        """For a model without a chat template."""
+        return Template(self.processor.image_token if picture else "")
 
-    def template(self, image: Image.Image | None) -> tuple[Template, Picture | None]:
-        """The prompt's frame, with the picture's tokens in its opening."""
-        opening, closing = self._wrap(image is not None)
+    def with_special_ids(self, template: Template) -> Template:
+        """Add those that the processor would."""
         tokenizer = self.processor.tokenizer
-        bos = [tokenizer.bos_token_id] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
-        if tokenizer.bos_token and opening.startswith(tokenizer.bos_token):
-            bos = []
-        closing_ids = (tokenizer.sep_token_id,) if self._family == "chameleon" and tokenizer.sep_token else ()
-        if image is None:
-            return Template(opening, closing, tuple(bos), closing_ids), None
-        inputs = self.processor(text=[opening], images=[[image]], add_special_tokens=False, return_tensors="pt")
-        ids = bos + inputs["input_ids"][0].tolist()
-        if closing_ids and ids[-1] == closing_ids[0]:
-            ids.pop()
-        pixels = inputs["pixel_values"].float().numpy()
-        return Template("", closing, tuple(ids), closing_ids), Picture(
-            pixels, self.find(ids), self._restore(pixels, image)
+        starts = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        if (
+            not starts
+            or template.opening.startswith(tokenizer.bos_token)
+            or template.opening_ids[:1] == (tokenizer.bos_token_id,)
+        ):
+            return replace(template, closing_ids=self.closing_ids)
+        return replace(
+            template, opening_ids=(tokenizer.bos_token_id, *template.opening_ids), closing_ids=self.closing_ids
         )
+
+    def with_picture(self, template: Template, image: Image.Image) -> tuple[Template, Picture]:
+        """Put the picture's tokens in place of its mark in the opening."""
+        given = self.processor(text=[template.opening], images=[[image]], add_special_tokens=False, return_tensors="pt")
+        ids = [*template.opening_ids, *given["input_ids"][0].tolist()]
+        if self.closing_ids and ids[-1] == self.closing_ids[0]:
+            ids.pop()
+        tensors = {name: value for name, value in given.items() if name not in _PER_TOKEN and isinstance(value, Tensor)}
+        inputs = {
+            name: (value.float() if value.is_floating_point() else value).numpy() for name, value in tensors.items()
+        }
+        marks, positions = tuple(name for name in _PER_TOKEN[2:] if name in given), self.find(ids)
+        picture = Picture(
+            inputs, marks, positions, _grid(inputs, len(positions)), self._restore(inputs["pixel_values"], image)
+        )
+        return replace(template, opening="", opening_ids=tuple(ids)), picture
 
     def find(self, ids: list[int]) -> list[int]:
         """The positions that stand for a picture's patches."""
@@ -84,6 +101,8 @@ class Vision:
 
     def _restore(self, pixels: NDArray[np.float32], original: Image.Image) -> Image.Image:
         settings = self.processor.image_processor
+        if pixels.ndim < 4 or pixels.shape[-3] != 3 or math.prod(pixels.shape[:-3]) != 1:  # patches, or tiles
+            return ImageOps.contain(original, SHOWN_SIZE)
         array = pixels.reshape(pixels.shape[-3:]).transpose(1, 2, 0)
         if settings.do_normalize:
             array = array * np.array(settings.image_std) + np.array(settings.image_mean)
@@ -95,10 +114,16 @@ class Vision:
         # The whole picture was stretched to a square. Stretched back, the grid of patches still lies right.
         return seen.resize(ImageOps.contain(original, seen.size).size)
 
-    def embed(self, picture: Picture, decoder: Decoder) -> Tensor:
-        """[patch, hidden]."""
-        pixels = torch.from_numpy(picture.pixels).to(decoder.device, decoder.dtype)
-        if self._family == "chameleon":
-            return decoder.tokens(self._model.get_image_tokens(pixels)[0].long())
-        features = self._model.get_image_features(pixels, return_dict=True).pooler_output
-        return torch.cat([part.reshape(-1, part.shape[-1]) for part in features]).to(decoder.dtype)
+    def embed(self, ids: list[int], picture: Picture, decoder: Decoder) -> tuple[Tensor, Tensor | None]:
+        """A context's embeddings [token, hidden], and its position ids [axis, 1, token] if they have several axes."""
+        raise NotImplementedError
+
+
+def _grid(inputs: dict[str, NDArray[Any]], tokens: int) -> tuple[int, int] | None:
+    if "image_grid_thw" in inputs:  # of patches, which are merged in squares
+        _, height, width = inputs["image_grid_thw"][0].tolist()
+        merged = math.isqrt(height * width // tokens)
+        return height // merged, width // merged
+    pixels, side = inputs["pixel_values"], math.isqrt(tokens)
+    one_square = pixels.ndim >= 4 and math.prod(pixels.shape[:-3]) == 1 and pixels.shape[-1] == pixels.shape[-2]
+    return (side, side) if one_square and side * side == tokens else None

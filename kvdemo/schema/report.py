@@ -17,7 +17,7 @@ from kvdemo.schema.request import FORMAT, Request, check_format, read_request
 from kvdemo.schema.spec import Mask
 from kvdemo.validation import convert, plain
 
-Positions = list[list[list[int]]]  # [layer][kv_head], sorted
+Positions = list[list[list[int]]]  # [layer][kv_head], sorted; a layer without attention has no heads
 
 # A report is checked when it is opened. One that the engine builds is not, as its masks hold millions of numbers.
 _checked_on_opening = with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
@@ -130,7 +130,7 @@ class Report:
         end = len(self.context_ids) + len(self.question_ids) + count
         for name, limit in (("kept", len(self.context_ids)), ("final_kept", end)):
             table = getattr(lane, name)
-            if len(set(shape)) != 1 or not shape[0] or [len(heads) for heads in table] != shape:
+            if not any(shape) or [len(heads) for heads in table] != shape:
                 raise RequestError(f"The {name} of lane {lane.strategy} does not list every layer and head.")
             if any(head and not 0 <= min(head) <= max(head) < limit for heads in table for head in heads):
                 raise RequestError(f"The {name} of lane {lane.strategy} has a position outside 0 to {limit - 1}.")

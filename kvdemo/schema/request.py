@@ -38,6 +38,7 @@ class Request(Record):
 
     format: int = FORMAT
     model: str = DEFAULT_MODEL
+    system: str | None = None
     context: str = ""
     question: str = ""
     answer_prefix: str = ""
@@ -56,7 +57,7 @@ class Request(Record):
     forced_ids: Ids | None = None
     ratio_changes: list[RatioChange] = field(default_factory=list)
 
-    @field_validator("context", "question", "answer_prefix", mode="before")
+    @field_validator("system", "context", "question", "answer_prefix", mode="before")
     @classmethod
     def _check_text(cls, text: Any, info: ValidationInfo) -> Any:
         check_text(text, str(info.field_name))
@@ -87,6 +88,8 @@ class Request(Record):
                 raise RequestError("An expected answer cannot be blank. Give its words, or leave `expected` out.")
         if not (self.context or self.question or self.context_ids or self.question_ids or self.image):
             raise RequestError("The request has no context and no question. Give at least one.")
+        if self.system is not None and self.context_ids is not None:
+            raise RequestError("system cannot go with context_ids, which replace the chat template. Give a text.")
         if self.forced_ids is not None and not 1 <= len(self.forced_ids) <= MAX_NEW_TOKENS:
             raise RequestError(f"forced_ids must hold 1 to {MAX_NEW_TOKENS:,} tokens, not {len(self.forced_ids):,}.")
 

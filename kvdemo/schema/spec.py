@@ -1,14 +1,16 @@
 """What a model's attention layers are like. Masks, sizes and scores all read this one description."""
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]  # [layer, kv_head, position]: the entries that a cache holds
+T = TypeVar("T")
 
 
 def first_visible(window: int | None, seen: int) -> int:
@@ -25,10 +27,18 @@ class LayerSpec:
     scale: float = 1.0  # the factor on attention logits
     window: int | None = None  # the model's own sliding window
     slopes: tuple[float, ...] | None = None  # ALiBi, per head; such models have no grouped heads
+    softcap: float | None = None  # logits are squeezed into this range by tanh
+    sink_logits: tuple[float, ...] | None = None  # per query head: a learned logit that takes a share of the softmax
+    latent: bool = False  # one vector per token serves all heads: its key, whose first channels are also its value
 
     @property
-    def kind(self) -> Literal["full", "sliding"]:
-        return "sliding" if self.window else "full"
+    def kind(self) -> Literal["full", "sliding", "latent"]:
+        return "latent" if self.latent else "sliding" if self.window else "full"
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether the weights are a plain softmax and the values as wide as the keys, as fused kernels assume."""
+        return not (self.softcap or self.sink_logits or self.latent) and self.key_width == self.value_width
 
     @property
     def query_heads(self) -> int:
@@ -52,22 +62,39 @@ class LayerSpec:
 
     def numbers(self, entries: int) -> int:
         """The numbers in the keys and values of `entries` per head."""
-        return self.kv_heads * entries * (self.key_width + self.value_width)
+        return self.kv_heads * entries * (self.key_width + (0 if self.latent else self.value_width))
 
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """Layers that differ at most in their scale. A cache stores them together, and works on all at once."""
+    """Layers that differ at most in their scale and sink logits. A cache works on all of them at once."""
 
     spec: LayerSpec
     layers: tuple[int, ...]
     scales: tuple[float, ...]
+    sink_logits: tuple[tuple[float, ...], ...] = ()  # per layer, if they have any
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """`layers` are those with attention. Everything in the engine numbers them so; a report numbers all layers."""
+
     layers: tuple[LayerSpec, ...]
     learned_positions: bool = False  # its table of positions ends, where rotary ones and ALiBi go on
+    rotation_known: bool = True  # whether keys and queries can be turned to other positions
+    without_attention: tuple[int, ...] = ()  # the model's own numbers of its other layers
+    # What recurrent and convolution layers carry from token to token. Its size is fixed, and no strategy changes it.
+    state_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+
+    @cached_property
+    def state_numbers(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.state_shapes)
+
+    def by_model_layer(self, items: list[T], missing: Callable[[], T]) -> list[T]:
+        """Spread one item per attention layer over all the model's layers."""
+        rest = iter(items)
+        depth = len(self.layers) + len(self.without_attention)
+        return [missing() if layer in self.without_attention else next(rest) for layer in range(depth)]
 
     @cached_property
     def kv_heads(self) -> int:
@@ -76,10 +103,12 @@ class ModelSpec:
 
     @cached_property
     def groups(self) -> tuple[LayerGroup, ...]:
-        return tuple(
-            LayerGroup(self.layers[indices[0]], indices, tuple(self.layers[index].scale for index in indices))
-            for indices in self.alike(lambda layer: replace(layer, scale=1.0))
-        )
+        groups = []
+        for indices in self.alike(lambda layer: replace(layer, scale=1.0, sink_logits=layer.sink_logits and (0.0,))):
+            own = [self.layers[index] for index in indices]
+            sink_logits = tuple(layer.sink_logits for layer in own if layer.sink_logits)
+            groups.append(LayerGroup(own[0], indices, tuple(layer.scale for layer in own), sink_logits))
+        return tuple(groups)
 
     @cached_property
     def places(self) -> dict[int, tuple[int, int]]:
@@ -101,8 +130,9 @@ class ModelSpec:
         return mask
 
     def cache_bytes(self, tokens: int, number_bytes: int) -> int:
-        """Of the unpruned keys and values after `tokens`. A sliding layer counts only its window."""
-        return sum(layer.numbers(layer.visible(tokens)) for layer in self.layers) * number_bytes
+        """Of the unpruned cache after `tokens`, with any recurrent state. A sliding layer counts only its window."""
+        entries = sum(layer.numbers(layer.visible(tokens)) for layer in self.layers)
+        return (entries + self.state_numbers) * number_bytes
 
     def token_bytes(self, number_bytes: int) -> int:
         """Of one token's keys and values in all layers."""

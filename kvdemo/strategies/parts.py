@@ -11,6 +11,11 @@ from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
 from kvdemo.strategies.ranking import Budget, Ranking, order_by_score
 
+UNKNOWN_ROTATION = (
+    "It turns keys or queries to other positions, and this model encodes the positions of this context "
+    "in a way that kvdemo cannot undo. Choose another strategy."
+)
+
 
 @dataclass(frozen=True)
 class KV:
@@ -51,6 +56,7 @@ class Reader(Protocol):
 @dataclass(frozen=True)
 class Part:
     replays: ClassVar[bool] = False  # whether it asks the Reader for replays
+    rotates: ClassVar[bool] = False  # whether it turns keys or queries to other positions
 
     def check(self, spec: ModelSpec, n: int, limit: int) -> None:
         """Refuse, before any work, a context of n tokens on a model with `limit` positions."""

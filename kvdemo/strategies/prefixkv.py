@@ -47,7 +47,8 @@ class Profile(Allocator):
 
     def check(self, spec: ModelSpec, n: int, limit: int) -> None:
         if len(self.ratios) != len(spec.layers):
-            raise RequestError(f"The budget file is for {len(self.ratios)} layers; this model has {len(spec.layers)}.")
+            has = f"{len(spec.layers)}" + " with attention" * bool(spec.without_attention)
+            raise RequestError(f"The budget file is for {len(self.ratios)} layers; this model has {has}.")
 
     def counts(self, ranking: Ranking, budget: Budget) -> Tensor:
         most = ranking.n - ranking.protected

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kvdemo.cache.encoding import Encoding
 from kvdemo.errors import RequestError
 from kvdemo.schema.spec import ModelSpec
-from kvdemo.strategies.parts import Allocator, Part, Policy, Rewrite, Scorer
+from kvdemo.strategies.parts import UNKNOWN_ROTATION, Allocator, Part, Policy, Rewrite, Scorer
 
 REPLAY_ROOM = 96  # positions that an instruction and a useful chunk need
 
@@ -41,6 +41,8 @@ class Recipe:
             )
         for part in self.parts:
             part.check(spec, n, limit)
+            if part.rotates and not spec.rotation_known:
+                raise RequestError(UNKNOWN_ROTATION)
 
 
 def extra_passes(recipes: list[Recipe]) -> int:

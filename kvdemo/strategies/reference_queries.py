@@ -33,9 +33,10 @@ class ReferenceQueries:
 
     def logits(self, rows: slice, entries: Tensor | slice) -> Tensor:
         """float32 [query, entry]."""
-        logits = attention_logits(self.vectors[None, rows], self.keys[None, entries].mT, self.spec.scale)[0]
-        if self.spec.window or self.spec.slopes:
-            spec, seen = self.spec, torch.arange(len(self.keys), device=logits.device)[entries]
+        spec = self.spec
+        logits = attention_logits(self.vectors[None, rows], self.keys[None, entries].mT, spec.scale, spec.softcap)[0]
+        if spec.window or spec.slopes:
+            seen = torch.arange(len(self.keys), device=logits.device)[entries]
             own = LayerSpec(1, 1, 0, 0, window=spec.window, slopes=spec.slopes and (spec.slopes[self.head],))
             logits += Visibility(own, logits.device).mask(self.positions[rows], seen[None])[0]
         return logits

@@ -46,13 +46,13 @@ def test_a_cache_outlives_its_run_and_its_forks_leave_it_as_it_was(lane, tiny):
     run = Run(model, resolve(model, kvdemo.Request(context_ids=ids(60), lanes=[lane], max_new_tokens=2)))
     events = stream_run(run)
     next(event for event in events if isinstance(event, kvdemo.Step))
-    original, rope = run.lanes[0].compressed, run.context.rope
+    original, positioning = run.lanes[0].compressed, run.positioning
     del run, events
 
     def continuation(tokens):
         fork, logits = original.fork(0, 60 + len(tokens), Memory(torch.device("cpu"))), []
         for token in tokens:
-            feeds = [Feed([fork.cache], [[token]], fork.cache.seen, rope, [False])]
+            feeds = [Feed([fork.cache], [[token]], fork.cache.seen, positioning, [False])]
             logits.append(finish(Forward(model.decoder, feeds).run(feeds))[0].logits)
             fork.cache.commit()
             if fork.eviction:

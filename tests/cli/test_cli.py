@@ -12,18 +12,8 @@ from conftest import ROOT
 from oracle import ids
 
 import kvdemo
-from kvdemo.cli import main
 from kvdemo.eval.journal import Journal
 from kvdemo.io.document import Document
-
-
-@pytest.fixture
-def command(capsys, folder, tmp_path, monkeypatch):
-    """Runs in a scratch folder, on a tiny model. Gives the status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    model = folder()
-    capsys.readouterr()
-    return lambda name, *arguments: (main([name, "--model", model, *map(str, arguments)]), *capsys.readouterr())
 
 
 def process(*arguments, **settings):

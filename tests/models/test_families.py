@@ -20,7 +20,7 @@ RAGGED = {"strategy": "kvzip", "ratio": 0.5}
 REQUEST = {"context_ids": ids(40), "question_ids": ids(5, 1), "max_new_tokens": 6, "ignore_eos": True}
 
 
-@pytest.mark.parametrize("name", tiny_models.CONFIGS)
+@pytest.mark.parametrize("name", tiny_models.NATIVE)
 def test_lanes_equal_a_masked_stock_run(name, tiny, folder):
     uneven = {"strategy": "prefixkv", "ratio": 0.5, "options": {"while_decoding": False}}
     report = kvdemo.run({**REQUEST, "lanes": [{"strategy": "full"}, RAGGED, uneven]}, tiny(name))
@@ -62,10 +62,10 @@ def test_a_picture_is_refused_by_a_text_model(tiny, picture):
         kvdemo.run({"context": "a", "image": picture}, tiny())
 
 
-@pytest.mark.parametrize("family", ["bloom", "gemma3", "mpt"])
-def test_other_families_are_refused_by_name(family, tmp_path):
+@pytest.mark.parametrize("family", ["t5", "vit", "internlm2", None])
+def test_what_transformers_cannot_run_as_a_language_model_is_refused_from_its_config(family, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
-    with pytest.raises(kvdemo.RequestError, match=f"family '{family}'"):
+    with pytest.raises(kvdemo.RequestError, match=f"family {family!r}, and is not a causal"):
         kvdemo.load_model(tmp_path)
 
 

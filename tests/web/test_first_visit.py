@@ -64,7 +64,7 @@ def test_strategies_visibly_differ_in_each_example(title, smol):
 
 
 def test_a_wide_picture_is_shown_in_its_own_proportions(smolvlm):
-    _, picture = smolvlm.vision.template(Image.new("RGB", (900, 300)))
+    _, picture = smolvlm.vision.with_picture(smolvlm.vision.chat.frame(None, True), Image.new("RGB", (900, 300)))
     assert picture.seen.width / picture.seen.height == pytest.approx(3, abs=0.02)
 
 

@@ -18,9 +18,17 @@ class EncodedStore(Store):
         super().__init__(format, shape, memory)
         self._ring_size = ring
         self._spare_row = self.layout.rows  # takes the writes for entries that are not held
-        self._codes = self.tensors["codes"] = memory.zeros((self.layout.rows + 1, row_bytes), torch.uint8)
+        self.tensors["codes"] = memory.zeros((self.layout.rows + 1, row_bytes), torch.uint8)
         # [layer, kv_head, position % ring, width]
-        self._ring = self.tensors["ring"] = memory.zeros((*self.layout.capacity.shape, ring, self.width), self.dtype)
+        self.tensors["ring"] = memory.zeros((*self.layout.capacity.shape, ring, self.width), self.dtype)
+
+    @property
+    def _codes(self) -> Tensor:
+        return self.tensors["codes"]
+
+    @property
+    def _ring(self) -> Tensor:
+        return self.tensors["ring"]
 
     def _decode(self, rows: slice) -> Tensor:
         raise NotImplementedError

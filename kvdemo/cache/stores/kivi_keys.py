@@ -26,9 +26,21 @@ class KiviKeyStore(EncodedStore):
         # The scales of the groups that are loaded come first. Then every head gains one group at each boundary.
         self._loaded_groups = -(-layout.loaded.clamp(max=format.residual_start(layout.loaded_after)) // GROUP)
         groups = self._groups_after(layout.horizon)
-        self._scales = self.tensors["scales"] = memory.zeros((groups + 1, 2, self.width), torch.float16)
-        self._group_of = self.tables["group_of"] = torch.zeros(layout.rows + 1, dtype=torch.int32, device=self.device)
-        self._unused_groups = self.tables["unused_groups"] = torch.zeros((), dtype=torch.int32)  # of the loaded ones
+        self.tensors["scales"] = memory.zeros((groups + 1, 2, self.width), torch.float16)
+        self.tables["group_of"] = torch.zeros(layout.rows + 1, dtype=torch.int32, device=self.device)
+        self.tables["unused_groups"] = torch.zeros((), dtype=torch.int32)  # of the loaded ones
+
+    @property
+    def _scales(self) -> Tensor:
+        return self.tensors["scales"]
+
+    @property
+    def _group_of(self) -> Tensor:
+        return self.tables["group_of"]
+
+    @property
+    def _unused_groups(self) -> Tensor:
+        return self.tables["unused_groups"]
 
     def _groups_after(self, seen: int) -> int:
         boundaries = seen // GROUP - self.layout.loaded_after // GROUP
@@ -44,7 +56,7 @@ class KiviKeyStore(EncodedStore):
         rows = rows.to(self.device).view(old.shape)
         keys = F.pad(vectors, (0, 0, 0, padding)).unflatten(1, (-1, GROUP))
         self._encode(keys[used], rows[used], old[used], int(self._loaded_groups[:layer].sum()))
-        self._unused_groups += int(self._loaded_groups[layer].sum()) - int(used.sum())
+        self._unused_groups.add_(int(self._loaded_groups[layer].sum()) - int(used.sum()))
 
     def copy_from(self, other: Self) -> None:
         super().copy_from(other)

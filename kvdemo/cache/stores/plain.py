@@ -16,7 +16,11 @@ from kvdemo.cache.stores.base import Shape, Store
 class PlainStore(Store):
     def __init__(self, format: Format, shape: Shape, memory: Memory) -> None:
         super().__init__(format, shape, memory)
-        self._data = self.tensors["data"] = memory.zeros((self.layout.rows * self.width,), self.dtype)
+        self.tensors["data"] = memory.zeros((self.layout.rows * self.width,), self.dtype)
+
+    @property
+    def _data(self) -> Tensor:
+        return self.tensors["data"]
 
     @cached_property
     def _views(self) -> list[list[Tensor]]:

@@ -9,9 +9,10 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from kvdemo.io.json import read_json
+from kvdemo.models.chat_template import Template
 from kvdemo.models.legacy import checkpoint
-from kvdemo.models.native.decoder import Decoder
-from kvdemo.models.tokenizer import Template, Tokenizer, load_tokenizer
+from kvdemo.models.native.decoder import NativeDecoder
+from kvdemo.models.tokenizer import Tokenizer, load_tokenizer
 from kvdemo.schema.spec import ModelSpec
 
 BAICHUAN_2_VOCABULARY = 125_696
@@ -42,7 +43,7 @@ def load_stock(raw: dict[str, Any], folder: Path, dtype: torch.dtype) -> Any:
     return checkpoint.load_renamed(LlamaForCausalLM, stock_config(raw), folder, rename, dtype)
 
 
-def adjust(raw: dict[str, Any], decoder: Decoder) -> None:
+def adjust(raw: dict[str, Any], decoder: NativeDecoder) -> None:
     """The 13B models use ALiBi. Their configs state `model_max_length` alone."""
     if raw["hidden_size"] == 5120 or "max_position_embeddings" not in raw:
         decoder.rotary = None

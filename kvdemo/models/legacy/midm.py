@@ -9,9 +9,10 @@ from torch import Tensor
 from transformers import StableLmConfig, StableLmForCausalLM
 
 from kvdemo.errors import RequestError
+from kvdemo.models.chat_template import Template
 from kvdemo.models.legacy import checkpoint
-from kvdemo.models.native.decoder import Decoder
-from kvdemo.models.tokenizer import Template, Tokenizer, load_tokenizer
+from kvdemo.models.native.decoder import NativeDecoder
+from kvdemo.models.tokenizer import Tokenizer, load_tokenizer
 
 _RENAMED = {
     "transformer.wte.": "model.embed_tokens.",
@@ -64,7 +65,7 @@ def load_stock(raw: dict[str, Any], folder: Path, dtype: torch.dtype) -> Any:
     return checkpoint.load_renamed(StableLmForCausalLM, stock_config(raw), folder, rename, dtype)
 
 
-def adjust(raw: dict[str, Any], decoder: Decoder) -> None:
+def adjust(raw: dict[str, Any], decoder: NativeDecoder) -> None:
     """`scale_qk_by_inverse_layer_idx` cancels itself in the publisher's code; the other two flags do not."""
     scale = decoder.spec.layers[0].key_width ** -0.5 if raw.get("scale_attn_weights", True) else 1.0
     falls = raw.get("scale_attn_by_inverse_layer_idx", False)

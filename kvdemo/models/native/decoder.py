@@ -1,4 +1,4 @@
-"""A lean decoder that every supported family fits. The caller owns attention, so no request's state lives here."""
+"""A lean decoder for the families that it knows, with fused and packed products."""
 
 import functools
 from collections.abc import Callable
@@ -7,14 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvdemo.models.decoder import Attend, Batch, Wanted
 from kvdemo.models.native.linear import Linear
 from kvdemo.models.native.pointwise import Function
-from kvdemo.models.native.rope import Rope, Rotary, turn
+from kvdemo.models.rope import Rope, Rotary, turn
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
-
-# (layer, each token's queries, keys and values in a row) → the attention's result [T, query heads × width]
-Attend = Callable[[int, Tensor], Steps[Tensor]]
 
 ROWS_AT_ONCE = 512  # bounds the MLP's activations on long contexts
 FEWEST_ROWS = 128
@@ -51,7 +49,7 @@ class Block:
 
 
 @dataclass
-class Decoder:
+class NativeDecoder:
     spec: ModelSpec
     tokens: Function  # ids → embeddings
     blocks: list[Block]
@@ -62,6 +60,12 @@ class Decoder:
     learned_positions: Tensor | None = None  # [position, hidden]
     logit_cap: float | None = None
     banned: Tensor | None = None  # ids that the model never writes
+    reads_tables: bool = True
+    mixes_requests: bool = True
+
+    @property
+    def kernel(self) -> str:
+        return self.head.kernel
 
     @property
     def device(self) -> torch.device:
@@ -73,14 +77,12 @@ class Decoder:
 
     @property
     def linear_bytes(self) -> int:
-        """The weights that one step must read."""
         return self.head.nbytes + sum(b.qkv.nbytes + b.out.nbytes + b.up.nbytes + b.down.nbytes for b in self.blocks)
 
     def rope(self, prompt_length: int) -> Rope | None:
         return self.rotary.for_prompt(prompt_length, self.device) if self.rotary else None
 
     def working_bytes(self, tokens: int) -> int:
-        """The most that `forward` holds at once, apart from what `attend` does."""
         block, rows = self.blocks[0], min(tokens, self._rows_at_once)
         per_token = 4 * block.out.outputs + block.qkv.outputs
         return (tokens * per_token + rows * 2 * block.up.outputs) * self.dtype.itemsize
@@ -93,25 +95,24 @@ class Decoder:
         weights = block.out.outputs * (block.qkv.outputs + 2 * block.up.outputs)  # roughly
         return max(FEWEST_ROWS, min(ROWS_AT_ONCE, STEP_WORK // weights))
 
-    def forward(
-        self, x: Tensor, positions: Tensor, tables: Tensor | None, kinds: tuple[int, ...], attend: Attend, last: bool
-    ) -> Steps[Tensor]:
-        """Run embeddings [T, hidden] through the layers.
-
-        `tables` and `kinds` are a Rope's. Without `last`, the last layer stops once attention has seen it.
-        """
+    def forward(self, batch: Batch, attend: Attend, wanted: Wanted) -> Steps[Tensor]:
+        x, tables, rope = batch.x, batch.tables, batch.positionings[0].rope
         if self.learned_positions is not None:
-            x = x + self.learned_positions.index_select(0, positions)
+            x = x + self.learned_positions.index_select(0, batch.positions)
+        if rope and tables is None:
+            tables = rope.tables(batch.positions, x.dtype)
         turns = [] if tables is None else [table.unbind() for table in tables]
         rows = self._rows_at_once
         for index, block in enumerate(self.blocks):
             project = functools.partial(self._project, index)
-            projected = yield from _by_rows(project, 4 * rows, x, *(turns[kinds[index]] if turns else ()))
+            projected = yield from _by_rows(project, 4 * rows, x, *(turns[rope.kinds[index]] if rope else ()))
             attended = yield from attend(index, projected)
             del projected
-            if last or index + 1 < len(self.blocks):
+            if wanted is not None or index + 1 < len(self.blocks):
                 x = yield from _by_rows(block.finish, rows, x, attended)
-        return x
+        if wanted is None:
+            return x
+        return self._logits(x.view(len(batch.states), -1, x.shape[1])[:, wanted].flatten(0, 1))
 
     def _project(self, index: int, x: Tensor, *cos_and_sin: Tensor) -> Tensor:
         block, spec = self.blocks[index], self.spec.layers[index]
@@ -125,7 +126,7 @@ class Decoder:
             turn(by_head[:, :with_keys], *cos_and_sin)
         return projected
 
-    def logits(self, x: Tensor) -> Tensor:
+    def _logits(self, x: Tensor) -> Tensor:
         for function in self.final:
             x = function(x)
         logits = self.head(x).float()

@@ -1,4 +1,4 @@
-"""Takes a stock transformers model apart into a Decoder. Each layer is freed as it is converted."""
+"""Takes a stock transformers model apart into a NativeDecoder. Each layer is freed as it is converted."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,27 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvdemo.errors import RequestError
-from kvdemo.models.native.decoder import Block, Decoder, Norms
+from kvdemo.models.native.decoder import Block, NativeDecoder, Norms
 from kvdemo.models.native.linear import Linear
 from kvdemo.models.native.pointwise import Function, Gate, activation, norm
-from kvdemo.models.native.rope import Rotary
+from kvdemo.models.rope import Rotary
 from kvdemo.schema.spec import LayerSpec, ModelSpec
 
-# Each is tested against stock transformers. Others may look alike and be silently wrong.
 TEXT_FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma3_text", "phi3", "gpt2", "opt")
 VISION_FAMILIES = ("idefics3", "smolvlm", "llava", "chameleon")
 NEITHER: tuple[Function | None, Function | None] = None, None  # of attention and the MLP has a norm in some place
 
 
-def refuse_family(name: str, family: object, known: tuple[str, ...]) -> RequestError:
-    return RequestError(f"{name} is of the family {family!r}, which is not supported. Supported: {', '.join(known)}.")
+def knows(stock: Any) -> bool:
+    """Whether it is worth converting. The result is checked against stock all the same."""
+    config = stock.config
+    if getattr(config, "quantization_config", None):
+        return False
+    if config.model_type in VISION_FAMILIES:
+        return config.get_text_config().model_type in ("llama", "mistral", "qwen2", "chameleon")
+    return config.model_type in TEXT_FAMILIES
 
 
-def convert(stock: Any, device: torch.device) -> Decoder:
+def convert(stock: Any, device: torch.device) -> NativeDecoder:
     """Consumes `stock`'s text layers."""
     stock.requires_grad_(False)
-    converters: dict[str, Callable[[Any, torch.device], Decoder]] = {"gpt2": _gpt2, "opt": _opt}
+    converters: dict[str, Callable[[Any, torch.device], NativeDecoder]] = {"gpt2": _gpt2, "opt": _opt}
     return converters.get(stock.config.model_type, _rotary)(stock, device)
 
 
@@ -40,7 +44,7 @@ def _linear(owner: Any, device: torch.device, first: Function | None, *alternati
     return Linear([getattr(owner, name) for name in names], device, first)
 
 
-def _rotary(stock: Any, device: torch.device) -> Decoder:
+def _rotary(stock: Any, device: torch.device) -> NativeDecoder:
     body = getattr(stock.model, "text_model", None) or getattr(stock.model, "language_model", None) or stock.model
     config, attentions = body.config, [layer.self_attn for layer in body.layers]
     kv_heads = config.num_key_value_heads
@@ -54,7 +58,7 @@ def _rotary(stock: Any, device: torch.device) -> Decoder:
     head = Linear([stock.lm_head], device)
     del stock.lm_head
     body.embed_tokens.to(device)
-    return Decoder(
+    return NativeDecoder(
         ModelSpec(layers),
         tokens=body.embed_tokens.forward,
         blocks=[_rotary_block(layer, device, getattr(config, "swin_norm", False)) for layer in _drain(body.layers)],
@@ -90,7 +94,7 @@ def _ungrouped(attentions: list[Any]) -> ModelSpec:
     return ModelSpec(tuple(layers), learned_positions=True)
 
 
-def _gpt2(stock: Any, device: torch.device) -> Decoder:
+def _gpt2(stock: Any, device: torch.device) -> NativeDecoder:
     body = stock.transformer
     spec = _ungrouped([layer.attn for layer in body.h])
     head = Linear([stock.lm_head], device)
@@ -106,10 +110,10 @@ def _gpt2(stock: Any, device: torch.device) -> Decoder:
     body.wte.to(device)
     positions = body.wpe.weight.detach().to(device)
     final = [norm(body.ln_f, device)]
-    return Decoder(spec, body.wte.forward, blocks, final, head, body.wte.weight, learned_positions=positions)
+    return NativeDecoder(spec, body.wte.forward, blocks, final, head, body.wte.weight, learned_positions=positions)
 
 
-def _opt(stock: Any, device: torch.device) -> Decoder:
+def _opt(stock: Any, device: torch.device) -> NativeDecoder:
     body = stock.model.decoder
     spec = _ungrouped([layer.self_attn for layer in body.layers])
     head = Linear([stock.lm_head], device)
@@ -119,7 +123,9 @@ def _opt(stock: Any, device: torch.device) -> Decoder:
         final.append(Linear([body.project_out], device))
     tokens = nn.Sequential(*filter(None, [body.embed_tokens, body.project_in])).to(device)
     positions: Tensor = body.embed_positions.weight.detach()[body.embed_positions.offset :].to(device)
-    return Decoder(spec, tokens.forward, blocks, final, head, body.embed_tokens.weight, learned_positions=positions)
+    return NativeDecoder(
+        spec, tokens.forward, blocks, final, head, body.embed_tokens.weight, learned_positions=positions
+    )
 
 
 def _opt_block(layer: Any, device: torch.device, norm_before: bool) -> Block:

@@ -8,8 +8,8 @@ from kvdemo.errors import KVDemoError, RequestError, unknown
 from kvdemo.io.image import is_inline
 from kvdemo.io.json import parse_json
 from kvdemo.models.hub import read_config
+from kvdemo.models.load import is_vision_family
 from kvdemo.models.model import Model
-from kvdemo.models.native.families import VISION_FAMILIES
 from kvdemo.schema.lane import Lane, read_lane
 from kvdemo.schema.request import Request, request_part
 
@@ -53,12 +53,12 @@ def require_context(request: Request) -> None:
 
 def require_vision(model: Model, request: Request, models: Sequence[str]) -> None:
     """Refuse a picture that the model cannot read, naming the listed models that can."""
-    if not request.image or model.vision:
+    if not request.image or model.vision or model.no_pictures_reason:
         return
     seeing = []
     for name in models:
         with contextlib.suppress(KVDemoError):
-            if read_config(name).get("model_type") in VISION_FAMILIES:
+            if is_vision_family(read_config(name).get("model_type")):
                 seeing.append(short_name(name))
     advice = f"Choose {' or '.join(seeing)}, or remove it." if seeing else "No model here can, so remove it."
     raise RequestError(f"{short_name(model.name)} is a text model and cannot read a picture. {advice}")

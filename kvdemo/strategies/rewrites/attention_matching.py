@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvdemo.errors import RequestError
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
 from kvdemo.strategies.parts import KV, Reader, Replay, Rewrite, Rewriter
@@ -23,6 +24,13 @@ SWEEPS = 2
 class AttentionMatching(Rewrite):
     replays = True
     fits = True
+
+    def check(self, spec: ModelSpec, n: int, limit: int) -> None:
+        if any(layer.latent for layer in spec.layers):
+            raise RequestError(
+                "It refits values apart from their keys, and this model's latent attention stores one vector "
+                "for both. Choose another strategy."
+            )
 
     def analyse(self, reader: Reader) -> Steps[Rewriter]:
         return _Fitter(reader, (yield from reader.replays()))

@@ -16,6 +16,8 @@ Norms = dict[str, list[float]]  # per layer: the norms of keys and values, and o
 
 @dataclass(frozen=True)
 class DeepThinking(Rewrite):
+    rotates = True
+
     steps: int
     step_size: float
     momentum: float
@@ -25,6 +27,11 @@ class DeepThinking(Rewrite):
         return self.steps - 1
 
     def check(self, spec: ModelSpec, n: int, limit: int) -> None:
+        if spec.state_shapes:
+            raise RequestError(
+                "It refines keys and values by reading the context again, and this model's recurrent or "
+                "convolution layers hold a state that it cannot refine. Choose another strategy."
+            )
         if self.steps > 1 and 2 * n > limit:
             raise RequestError(
                 f"deep_thinking feeds the context twice, so with this model's {limit:,} positions "

@@ -13,6 +13,8 @@ HORIZON = 512  # future positions whose rotations are averaged
 
 @dataclass(frozen=True)
 class ExpectedAttention(Scorer):
+    rotates = True
+
     def score(self, layer: Layer) -> Tensor:
         if layer.n <= self.sinks:
             return layer.positions

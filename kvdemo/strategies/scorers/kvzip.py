@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvdemo.attention.logits import attention_logits
+from kvdemo.attention.logits import attention_logits, sink_table, softmax_
 from kvdemo.attention.mask import Visibility
 from kvdemo.steps import Steps
 from kvdemo.strategies.parts import Reader, Replay, Scorer
@@ -38,9 +38,11 @@ class KVzip(Scorer):
         peaks = torch.zeros((spec.kv_heads, len(seen)), device=device)
         for row in range(0, len(asking), QUERIES_AT_ONCE):
             rows, end = slice(row, row + QUERIES_AT_ONCE), len(seen) + row + QUERIES_AT_ONCE
-            logits = attention_logits(replay.queries[index][:, :, rows].flatten(1, 2), keys[:, :end].mT, spec.scale)
-            logits = logits.unflatten(1, (spec.group, -1))
+            queries = replay.queries[index][:, :, rows].flatten(1, 2)
+            logits = attention_logits(queries, keys[:, :end].mT, spec.scale, spec.softcap).unflatten(
+                1, (spec.group, -1)
+            )
             logits += visibility.mask(asking[rows], positions[:, :end])[:, None]
-            peaks = peaks.maximum(torch.softmax(logits, -1, out=logits)[..., : len(seen)].amax((1, 2)))
+            peaks = peaks.maximum(softmax_(logits, sink_table(spec, device))[..., : len(seen)].amax((1, 2)))
             yield
         return peaks[:, len(sinks) :]

@@ -41,19 +41,25 @@ class Rotary:
     """Makes a model's Rope. Dynamic and LongRoPE frequencies follow the prompt's length, and then hold."""
 
     def __init__(self, module: Any, layers: int) -> None:
-        self._module = copy.deepcopy(module)
+        self._module = copy.deepcopy(module).cpu()
         by_kind = isinstance(module.rope_type, dict)
         self._names = sorted(module.rope_type) if by_kind else [""]
         self._kinds = tuple(map(self._names.index, module.config.layer_types)) if by_kind else (0,) * layers
         schemes = module.rope_type.values() if by_kind else [module.rope_type]
         self.follows_length = any("dynamic" in scheme or scheme == "longrope" for scheme in schemes)
 
+    def held(self, length: int) -> Any:
+        """The stock module with the frequencies of a prompt of `length` tokens, which later positions do not move."""
+        if not self.follows_length:
+            return self._module
+        module = copy.deepcopy(self._module)
+        for name in self._names:
+            module(torch.zeros(1), torch.tensor([[length - 1]]), *filter(None, [name]))
+        module.rope_type = dict.fromkeys(self._names, "default") if any(self._names) else "default"
+        return module
+
     def for_prompt(self, length: int, device: torch.device) -> Rope:
-        module = self._module
-        if self.follows_length:
-            module = copy.deepcopy(module)
-            for name in self._names:
-                module(torch.zeros(1), torch.tensor([[length - 1]]), *filter(None, [name]))
+        module = self.held(length)
         prefixes = [f"{name}_" if name else "" for name in self._names]
         frequencies = torch.stack([getattr(module, f"{prefix}inv_freq").float() for prefix in prefixes])
         gains = torch.tensor([float(getattr(module, f"{prefix}attention_scaling")) for prefix in prefixes])

@@ -1,0 +1,106 @@
+"""What keeping a cache saves, and what the general backend costs."""
+
+import gc
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from kvdemo.api import run
+from kvdemo.bench.speed import FOUR, SHORT_RUN, our_times
+from kvdemo.bench.stock import Clock, token_times
+from kvdemo.bench.targets import Bench, Row, target
+from kvdemo.models.load import load_model
+from kvdemo.reuse.compressing import compress, load_cache
+from kvdemo.schema.lane import Lane
+from kvdemo.schema.request import Request
+
+QUESTIONS, QUESTION_TOKENS, ANSWER_TOKENS = 10, 16, 16
+RATIO = 0.75
+
+
+def measure(bench: Bench) -> list[Row]:
+    return [*_asking(bench), *_loading(bench), *_generating(bench), *_general_backend(bench), *_holding(bench)]
+
+
+def _asking(bench: Bench) -> list[Row]:
+    """Once, as the ten runs take minutes. Compressing counts, and the questions are asked one by one."""
+    bench.note("ten questions")
+    context, questions = bench.ids(bench.middle), [bench.ids(QUESTION_TOKENS, seed) for seed in range(QUESTIONS)]
+    decoding: dict[str, Any] = {"max_new_tokens": bench.steps or ANSWER_TOKENS, "ignore_eos": True}
+
+    def ask() -> None:
+        cache = compress(bench.model, context, "kvzip", RATIO)
+        for question in questions:
+            cache.ask(question, **decoding)
+
+    def run_each() -> None:
+        lanes = [Lane("kvzip", RATIO)]
+        for question in questions:
+            run(Request(context_ids=context, question_ids=question, lanes=lanes, drift=False, **decoding), bench.model)
+
+    before, runs, after = map(bench.seconds, (ask, run_each, ask))
+    name = f"Ten runs / compress and ten questions, KVzip, {bench.middle:,} tokens"
+    return target(name, [runs / before, runs / after], "≥", 6)
+
+
+def _loading(bench: Bench) -> list[Row]:
+    bench.note("loading")
+    context = bench.ids(bench.middle)
+    prefill = Request(context_ids=context, lanes=[Lane("full")], drift=False, max_new_tokens=1)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "cache.safetensors"
+        compress(bench.model, context, "adakv", RATIO).save(path)
+        ratios = [
+            run(prefill, bench.model).timing["prefill_s"] / bench.seconds(lambda: load_cache(path, bench.model))
+            for _ in range(bench.repeats)
+        ]
+    return target(f"Prefill / loading a saved cache with 75% removed, {bench.middle:,} tokens", ratios, "≥", 20)
+
+
+def _step(times: list[float]) -> float:
+    return (times[-1] - times[0]) / (len(times) - 1)
+
+
+def _generating(bench: Bench) -> list[Row]:
+    bench.note("generate")
+    context, steps, ratios = bench.ids(bench.contexts[-1]), bench.steps or SHORT_RUN, []
+    cache = compress(bench.model, context, "adakv", 0.9)
+    for _ in range(bench.repeats):
+        stock, clock = token_times(bench.stock, context, steps, static=False), Clock()
+        with cache.for_generate(bench.stock, context[:1]) as inputs:
+            settings = transformers.GenerationConfig(max_new_tokens=steps, pad_token_id=0)
+            bench.stock.generate(**inputs, generation_config=settings, streamer=clock)
+        ratios.append(_step(stock) / _step(clock.times[1:]))
+    return target(f"Stock step / step through for_generate with 90% removed, {len(context):,} tokens", ratios, "≥", 1.3)
+
+
+def _general_backend(bench: Bench) -> list[Row]:
+    bench.note("the general backend")
+    general = load_model(bench.stock, backend="transformers")
+    context, steps = bench.ids(bench.contexts[0]), bench.steps or SHORT_RUN
+    ratios = [
+        _step(our_times(general, FOUR, context, steps)[1:]) / _step(token_times(bench.stock, context, steps, False))
+        for _ in range(bench.repeats)
+    ]
+    return target(f"Four-lane step on the general backend / stock step, {len(context):,} tokens", ratios, "≤", 2)
+
+
+def _holding(bench: Bench) -> list[Row]:
+    bench.note("memory held")
+    ratios, lanes = [], [("full", {}), ("h2o", {}), ("adakv", {"bits": 4}), ("kvzip", {})]
+    for name, options in lanes:
+        before = live_tensor_bytes()
+        cache = compress(bench.model, bench.ids(bench.middle), name, 0.9, **options)  # type: ignore[arg-type]
+        ratios.append((live_tensor_bytes() - before) / cache.nbytes)
+        del cache
+    return target("Tensor memory held after compress / nbytes", ratios, "≤", 1.1, each=True)
+
+
+def live_tensor_bytes() -> int:
+    """Of the storage behind every tensor that Python can still reach."""
+    gc.collect()
+    storages = [item.untyped_storage() for item in gc.get_objects() if type(item) is torch.Tensor and not item.is_meta]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

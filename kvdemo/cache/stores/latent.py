@@ -1,0 +1,35 @@
+"""The values of latent attention, which are the first channels of its keys and so take no storage."""
+
+from typing import Self
+
+from torch import Tensor
+
+from kvdemo.cache.allocator import Memory
+from kvdemo.cache.stores.base import Shape, Store
+
+
+class LatentValues(Store):
+    def __init__(self, keys: Store, shape: Shape, memory: Memory) -> None:
+        super().__init__(keys.format, shape, memory)
+        self._keys = keys
+
+    def read(self, layer: int) -> list[Tensor]:
+        return [keys[..., : self.width] for keys in self._keys.read(layer)]
+
+    def held_bytes(self, positions: Tensor, seen: int) -> int:
+        return 0
+
+    def load(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
+        pass
+
+    def copy_from(self, other: Self) -> None:
+        pass
+
+    def expect(self, length: int) -> None:
+        pass
+
+    def claim(self, slots: Tensor, positions: Tensor, seen: int) -> None:
+        pass
+
+    def write(self, layer: int, vectors: Tensor) -> None:
+        pass

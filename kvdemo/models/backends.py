@@ -1,0 +1,133 @@
+"""From a stock transformers model to a Model, on the fastest backend that gives stock's logits."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from kvdemo.errors import RequestError, brief, unknown
+from kvdemo.models import check
+from kvdemo.models.check import Unsupported
+from kvdemo.models.decoder import Decoder
+from kvdemo.models.general.decoder import GeneralDecoder
+from kvdemo.models.general.vision import GeneralVision, check_pictures
+from kvdemo.models.identity import weights_digest
+from kvdemo.models.model import Model
+from kvdemo.models.native import families
+from kvdemo.models.native.decoder import NativeDecoder
+from kvdemo.models.native.vision import NativeVision
+from kvdemo.models.sharing import sharing_weights
+from kvdemo.models.tokenizer import Tokenizer
+
+BACKENDS = ("auto", "native", "transformers")
+UNLIMITED = 1 << 20  # positions, for a config that states none
+# How a family's own code fails on a cache or an attention function that it was not written for.
+_FAILURES = (Unsupported, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise unknown("backend", backend, BACKENDS)
+
+
+def build(
+    name: str,
+    new_stock: Callable[[], Any],
+    tokenizer: Tokenizer,
+    device: torch.device,
+    backend: str = "auto",
+    processor: Any = None,
+    mapped: bool = False,
+) -> Model:
+    """`new_stock` gives a model that may be used up. A `mapped` one is known to suit the native decoder.
+
+    The checks run where the stock model is, before it moves: a ZeroGPU Space has no GPU while it starts.
+    """
+    stock = new_stock().eval().requires_grad_(False)
+    config, digest = stock.config.get_text_config(decoder=True), weights_digest(stock)
+    eos = token_ids(getattr(config, "eos_token_id", None)) | token_ids(stock.generation_config.eos_token_id)
+    eos |= token_ids(tokenizer.eos)
+    positions = getattr(config, "max_position_embeddings", None) or UNLIMITED
+    known = mapped or families.knows(stock)
+    if backend == "native" and not known:
+        raise RequestError(f"The native backend does not know {name}, of the family {stock.config.model_type!r}.")
+
+    def wrap(decoder: Decoder, weight_bytes: int) -> Model:
+        return Model(name, decoder, tokenizer, positions, config.vocab_size, eos, weight_bytes, digest)
+
+    with _refusing(name, stock.config.model_type):
+        reference = check.stock_logits(stock, check.some_ids(config.vocab_size))
+        if known and backend != "transformers":
+            try:
+                native = _native(stock, device, reference)
+            except _FAILURES as error:
+                if backend == "native" or _is_out_of_memory(error):
+                    raise
+                logging.getLogger(__name__).warning("%s runs on the general backend: %s.", name, _reason(error))
+                stock = new_stock().eval().requires_grad_(False)
+            else:
+                model = wrap(native, native.linear_bytes + sum(weight.nbytes for weight in stock.parameters()))
+                model.vision = NativeVision(stock, processor, native) if processor else None
+                return model
+        general = GeneralDecoder(sharing_weights(stock))
+        check.compare(general, reference)
+    model = wrap(general, general.linear_bytes)
+    if processor:
+        _add_vision(model, general, stock, processor)
+    general.move_to(device)
+    return model
+
+
+def general_decoder(name: str, stock: Any, dtype: torch.dtype) -> GeneralDecoder:
+    """Unchecked, for weights that have passed the check at load. Its caches are of `dtype`."""
+    with _refusing(name, stock.config.model_type):
+        return GeneralDecoder(sharing_weights(stock), dtype)
+
+
+@contextlib.contextmanager
+def _refusing(name: str, family: str) -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        if _is_out_of_memory(error) or isinstance(error, RequestError):
+            raise
+        raise RequestError(f"{name}, of the family {family!r}, cannot be run: {_reason(error)}.") from error
+
+
+def _native(stock: Any, device: torch.device, reference: check.Reference) -> NativeDecoder:
+    here = stock.device
+    moves = device.type != here.type or device.index not in (None, here.index)
+    if moves:
+        check.compare(families.convert(sharing_weights(stock), here), reference)
+        return families.convert(stock, device)
+    decoder = families.convert(stock, here)
+    check.compare(decoder, reference)
+    return decoder
+
+
+def _add_vision(model: Model, decoder: GeneralDecoder, stock: Any, processor: Any) -> None:
+    """A model whose pictures fail the check still reads text."""
+    try:
+        decoder.embeds, vision = True, GeneralVision(decoder.model, processor)
+        check_pictures(vision, decoder, stock)
+        model.vision = vision
+    except _FAILURES as error:
+        decoder.embeds, model.no_pictures_reason = False, _reason(error)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Unsupported):
+        return str(error)
+    return (
+        f"its code does not work with kvdemo's cache and attention ({type(error).__name__}: {brief(str(error), 160)})"
+    )
+
+
+def token_ids(value: int | list[int] | None) -> frozenset[int]:
+    return frozenset([] if value is None else value if isinstance(value, list) else [value])

@@ -1,0 +1,93 @@
+"""No family is trusted by its name: at load, a decoder must give the logits that stock transformers gives."""
+
+import random
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdemo.attention.prefill import Layer
+from kvdemo.models.decoder import Batch, Decoder, Positioning
+from kvdemo.models.sharing import sharing_weights
+from kvdemo.steps import Steps, finish
+
+PASSES = (18, 5, 1)  # a prefill, a question and a decoding step
+# Passing a real window would take thousands of tokens, so both sides are checked with every window cut to this.
+WINDOW = 8
+_WINDOW_SETTING = re.compile(r"sliding_window|window_size|attention_chunk_size|index_topk")
+# The error of the logits, relative to their spread. In 16 bits, rounding alone makes a few hundredths.
+TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+QUANTISED_TOLERANCE = 0.05  # kernels for quantised weights round differently for one token and for many
+BANNED = -1e29  # logits below this are of ids that the model never writes
+
+
+class Unsupported(Exception):
+    """Why a backend cannot run a model, as a clause about "it"."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    ids: Tensor  # [token]
+    logits: Tensor  # [token, vocabulary]
+    tolerance: float
+
+
+def some_ids(vocabulary: int) -> list[int]:
+    return random.Random(0).choices(range(vocabulary // 8, vocabulary // 2), k=sum(PASSES))
+
+
+@torch.inference_mode()
+def stock_logits(stock: Any, ids: list[int], **picture: Tensor) -> Reference:
+    short = sharing_weights(stock)
+    config = short.config.get_text_config(decoder=True)
+    for owner in (config, *short.get_decoder().modules()):
+        for name, value in list(vars(owner).items()):
+            if _WINDOW_SETTING.fullmatch(name) and type(value) is int and value > WINDOW:
+                setattr(owner, name, WINDOW)
+    if stock.dtype == torch.float32 or config._attn_implementation != "sdpa":  # SDPA leaves out a soft cap
+        config._attn_implementation = "eager"
+    tokens = torch.tensor(ids, device=stock.device)
+    logits = short.forward(input_ids=tokens[None], use_cache=False, return_dict=True, **picture).logits[0].float()
+    quantised = getattr(stock.config, "quantization_config", None) is not None
+    return Reference(tokens, logits, max(TOLERANCE[stock.dtype], QUANTISED_TOLERANCE * quantised))
+
+
+@torch.inference_mode()
+def compare(decoder: Decoder, reference: Reference, prefill: tuple[Tensor, Tensor | None] | None = None) -> None:
+    """Raise Unsupported if they differ. `prefill` is what Vision.embed made of all but the last passes' tokens."""
+    specs = [replace(layer, window=layer.window and min(layer.window, WINDOW)) for layer in decoder.spec.layers]
+    entries: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def attend(index: int, projected: Tensor) -> Steps[Tensor]:
+        layer = Layer.from_projected(specs[index], index, projected, entries.get(index))
+        entries[index] = layer.keys, layer.values
+        return layer.rows()
+
+    count, logits = len(reference.ids), []
+    lengths = [count - sum(PASSES[1:]), *PASSES[1:]]
+    first, position_ids = prefill or (decoder.tokens(reference.ids[: lengths[0]]), None)
+    positioning = Positioning.of(decoder, count, position_ids)
+    batch = Batch(first, reference.ids, [positioning], [{}], position_ids=position_ids)
+    for number, positions in enumerate(torch.arange(count, device=first.device).split(lengths)):
+        if number:
+            batch = Batch(decoder.tokens(reference.ids[positions]), positions, [positioning], batch.states)
+        batch.positions = positions
+        logits.append(finish(decoder.forward(batch, attend, slice(-PASSES[0], None))))
+    ours = torch.cat(logits)
+    errors = _errors(ours, reference.logits[-len(ours) :])
+    # Medians, because a mixture of experts can send one token another way on a rounding.
+    stages = {"the first tokens": errors[:WINDOW], "later tokens": errors[WINDOW : PASSES[0]]}
+    for stage, own in (stages | {"tokens that follow a cache": errors[PASSES[0] :]}).items():
+        if not (error := float(own.median())) <= reference.tolerance:
+            raise Unsupported(
+                f"with kvdemo's attention its logits differ from stock transformers' on {stage}, by {error:.1%} of "
+                f"their spread, where {reference.tolerance:.1%} is allowed"
+            )
+
+
+def _errors(ours: Tensor, stock: Tensor) -> Tensor:
+    """[token]."""
+    written = (stock > BANNED).all(0)
+    return (ours - stock)[:, written].std(1) / stock[:, written].std(1).clamp(min=1e-12)

@@ -1,0 +1,1 @@
+"""The general backend: an unmodified transformers model, with kvdemo's attention."""

@@ -1,0 +1,153 @@
+"""Runs a transformers model as it is, with the lanes as the rows of a batch."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kvdemo.models.decoder import Attend, Batch, Wanted
+from kvdemo.models.general import probe
+from kvdemo.models.general.passes import ATTENTION, Call, Pass, current_pass
+from kvdemo.models.rope import Rope, Rotary
+from kvdemo.steps import Steps, finish, from_callbacks
+
+
+class _LastLayerSeen(Exception):
+    """Ends a pass of which nothing more is wanted."""
+
+
+class _HeldRotary(nn.Module):
+    """Stands in for a rotary module that would change its frequencies, and so mix them up within one cache."""
+
+    def __init__(self, rotary: Rotary) -> None:
+        super().__init__()
+        self._held = functools.lru_cache(8)(rotary.held)
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._held(current_pass().prompt_length).to(x.device)(x, *args, **kwargs)
+
+
+class GeneralDecoder:
+    reads_tables = False
+    kernel = "transformers"
+
+    def __init__(self, model: Any, dtype: torch.dtype | None = None) -> None:
+        """`model` becomes the decoder's own: see `sharing_weights`. `dtype` is its caches', if not the model's."""
+        self.model, self.dtype = model, dtype or model.dtype
+        self.embeds = False  # whether `tokens` gives embeddings, as pictures need; otherwise the model gets the ids
+        self._anchor = next(model.parameters())
+        self._config = model.config.get_text_config(decoder=True)
+        self._config._attn_implementation = ATTENTION
+        self.rotary, has_rotary = self._take_rotary()
+        seen = probe.observe(model)
+        self.spec = probe.describe(seen)
+        self.mixes_requests = not (seen.asked_length or (self.rotary and self.rotary.follows_length))
+        self._state_dtypes = {name: tensor.dtype for name, tensor in seen.state.items()}
+        self._latent_maps = probe.latent_maps(model, seen, self.spec)
+        self._kinds: tuple[int, ...] | None = ()
+        rope = self.rope(probe.LATER + 1)
+        self._kinds = probe.rotation_kinds(model, seen, rope) if rope and not self._latent_maps else None
+        known = self._kinds is not None or not has_rotary
+        self.spec = replace(self.spec, learned_positions=not has_rotary, rotation_known=known)
+
+    def _take_rotary(self) -> tuple[Rotary | None, bool]:
+        """The model's rotary frequencies if they can be read, and whether it has any."""
+        names = [name for name, _ in self.model.get_decoder().named_modules() if "rotary" in name.rpartition(".")[2]]
+        if len(names) != 1:
+            return None, bool(names)
+        try:
+            rotary = Rotary(self.model.get_decoder().get_submodule(names[0]), 1)
+            rotary.for_prompt(1, self.device)
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            return None, True
+        if rotary.follows_length:
+            self.model.get_decoder().set_submodule(names[0], _HeldRotary(rotary))
+        return rotary, True
+
+    def move_to(self, device: torch.device) -> None:
+        if self.device.type != device.type or device.index not in (None, self.device.index):
+            self._anchor = next(self.model.to(device).parameters())
+            self._latent_maps = {i: (k.to(device), v.to(device)) for i, (k, v) in self._latent_maps.items()}
+
+    @property
+    def device(self) -> torch.device:
+        return self._anchor.device
+
+    @property
+    def linear_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.model.parameters())
+
+    def tokens(self, ids: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(ids) if self.embeds else ids
+
+    def rope(self, prompt_length: int) -> Rope | None:
+        """With one more kind, which does not turn: some families leave the positions out of some layers."""
+        if not self.rotary or self._kinds is None:
+            return None
+        rope = self.rotary.for_prompt(prompt_length, self.device)
+        return Rope(F.pad(rope.frequencies, (0, 0, 0, 1)), F.pad(rope.gains, (0, 1), value=1), self._kinds)
+
+    def working_bytes(self, tokens: int) -> int:
+        """The model takes all tokens through a layer at once. A recurrent one keeps its state for each chunk of 64."""
+        hidden = self._config.hidden_size
+        inner = getattr(self._config, "intermediate_size", None)
+        experts = getattr(self._config, "num_experts_per_tok", None) or 1
+        routed = getattr(self._config, "moe_intermediate_size", None) or inner
+        mlp = max(width if isinstance(width, int) else 4 * hidden for width in (inner, routed and experts * routed))
+        attention = max(sum(layer.projection_widths) for layer in self.spec.layers)
+        recurrent = 24 * hidden if self.spec.state_shapes else 0
+        return tokens * ((4 * hidden + 3 * attention + 3 * mlp) * self.dtype.itemsize + 4 * recurrent)
+
+    def forward(self, batch: Batch, attend: Attend, wanted: Wanted) -> Steps[Tensor]:
+        if len(batch.x) == len(batch.states):  # a decoding step does not pause
+            return self._run(batch, attend, wanted, finish)
+        return (yield from from_callbacks(functools.partial(self._run, batch, attend, wanted)))
+
+    @torch.inference_mode()
+    def _run(self, batch: Batch, attend: Attend, wanted: Wanted, take: Callable[[Steps[Tensor]], Tensor]) -> Tensor:
+        rows, layers = len(batch.states), iter(range(len(self.spec.layers)))
+        positions = batch.positions.view(rows, -1)
+
+        def attend_layer(call: Call) -> Tensor:
+            index = next(layers)
+            result = take(attend(index, self._projected(index, call)))
+            if wanted is None and index + 1 == len(self.spec.layers) and not self.spec.state_shapes:
+                raise _LastLayerSeen
+            result = result.to(call.queries.dtype).view(*positions.shape, call.queries.shape[1], -1)
+            if maps := self._latent_maps.get(index):
+                return torch.einsum("rthl,hlv->rthv", result, maps[1])
+            return result
+
+        current = Pass(
+            self.model.config, attend_layer, batch.positionings[0].prompt_length, lambda: int(positions[0, 0])
+        )
+        current.load_states(batch.states, self._state_dtypes)
+        shifts = positions.new_tensor([[positioning.shift] for positioning in batch.positionings])
+        inputs = {
+            "inputs_embeds" if self.embeds else "input_ids": batch.x.unflatten(0, (rows, -1)),
+            "position_ids": positions + shifts if batch.position_ids is None else batch.position_ids,
+        }
+        offsets = torch.arange(positions.shape[1], device=self.device)[slice(-1, None) if wanted is None else wanted]
+        with contextlib.suppress(_LastLayerSeen):
+            logits = current.run(self.model, **inputs, logits_to_keep=offsets)
+            batch.states = current.states(rows)
+            if logits.shape[1] != len(offsets):  # a family that gives all logits whatever is asked
+                logits = logits[:, offsets]
+            return logits.flatten(0, 1).float().clamp(min=-1e30)  # finite, so that drift and sampling stay numbers
+        return batch.x
+
+    def _projected(self, index: int, call: Call) -> Tensor:
+        """Each token's queries, keys and values in a row."""
+        queries, keys, values = call.queries, call.keys, call.values
+        if maps := self._latent_maps.get(index):  # the queries move to the latent space, so the keys need not leave it
+            assert call.cached
+            queries, keys, values = queries @ maps[0].mT, torch.cat(call.cached, 3), call.cached[0]
+        elif repeats := keys.shape[1] // self.spec.layers[index].kv_heads - 1:
+            keys, values = keys[:, :: repeats + 1], values[:, :: repeats + 1]
+        parts = [part.transpose(1, 2).flatten(2) for part in (queries, keys, values)]
+        return torch.cat(parts, 2).flatten(0, 1).to(self.dtype)

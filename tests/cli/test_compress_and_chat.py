@@ -1,0 +1,61 @@
+"""`kvdemo compress` and `kvdemo chat`."""
+
+import io
+import json
+
+import pytest
+
+import kvdemo
+from kvdemo.cli import main
+
+CONTEXT = "The bins go out on Friday. The spare key is under the third flowerpot."
+HOW = ["--context-file", "doc.txt", "--strategy", "snapkv:window=4", "--ratio", "60%", "--system", "Be brief."]
+
+
+@pytest.fixture
+def cache(command, tiny, tmp_path):
+    (tmp_path / "doc.txt").write_text(CONTEXT)
+    return kvdemo.compress(tiny(), CONTEXT, "snapkv", 0.6, window=4, system="Be brief.")
+
+
+def test_compress_saves_what_python_does_and_shows_progress(command, cache, tiny):
+    status, out, err = command("compress", *HOW, "--out", "doc.safetensors", "--json")
+    expected = {"path": "doc.safetensors", "tokens": len(cache.context_ids), "size": cache.size, "nbytes": cache.nbytes}
+    assert (status, json.loads(out)) == (0, expected) and err.count("Reading the context") == 1
+    assert kvdemo.load_cache("doc.safetensors", tiny()).ask("Where?") == cache.ask("Where?")
+
+
+def test_chat_finds_the_saved_caches_model_and_goes_on_after_a_refusal(cache, capsys, monkeypatch):
+    cache.save("doc.safetensors")
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"\ufeffWhere?\r\n\n{'word ' * 900}\nWhen?"))
+    assert main(["chat", "doc.safetensors", "--max-new-tokens", "6", "--json"]) == 2
+    first, refused, second = map(json.loads, capsys.readouterr().out.splitlines())
+    chat = cache.chat()
+    expected = [chat.ask(question, max_new_tokens=6).token_ids for question in ("Where?", "When?")]
+    assert [first["token_ids"], second["token_ids"]] == expected and "Too many tokens" in refused["error"]
+
+
+def test_chat_compresses_a_text_first_and_can_forget(command, cache):
+    flags = [*HOW, "--question", "Where?", "--question", "When?", "--forget"]
+    answers = [json.loads(line)["text"] for line in command("chat", *flags, "--json")[1].splitlines()]
+    assert answers == [answer.text for answer in cache.ask(["Where?", "When?"])]
+    shown = command("chat", *flags)[1]
+    assert not all(text.isprintable() for text in answers) and shown.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compress", "-o", "x"], "nothing to compress"),
+        (["compress", *HOW, "-o", "absent/x"], "a folder that exists"),
+        (["compress", *HOW, "-o", "doc.txt"], "would overwrite the input"),
+        (["compress", "--context", "a", "--strategy", "h2o,tova", "-o", "x"], "one strategy"),
+        (["chat"], "Give a saved cache"),
+        (["chat", "doc.txt"], "not a saved cache"),
+        (["chat", "x", "--ratio", "0.5"], "--ratio cannot go with a saved cache"),
+        (["chat", *HOW, "--max-new-tokens", "0"], "max_new_tokens"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(arguments, message, command, cache):
+    status, out, err = command(*arguments)
+    assert (status, out) == (2, "") and message in err and "Reading" not in err
