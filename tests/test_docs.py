@@ -23,7 +23,8 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
-from conftest import ROOT
+import transformers
+from conftest import ROOT, SMOL
 
 import kvdemo
 from kvdemo import api
@@ -136,6 +137,12 @@ def check_api(outcome):
     check_verdict(outcome)
 
 
+def check_caches(outcome):
+    """The last turn of the chat has read the turn before it."""
+    _, first_turn, *_, second_turn = outcome.reports
+    assert len(second_turn.context_ids) > len(first_turn.context_ids) and Path("doc.safetensors").is_file()
+
+
 def check_development(outcome):
     recipe, *tokens, size = outcome.printed.splitlines()
     [lane] = outcome.reports[0].lanes
@@ -184,6 +191,7 @@ def check_verdict(outcome):
 # What a page says of its example, beyond `check_any`.
 CHECKS = {
     "api.md": check_api,
+    "caches.md": check_caches,
     "development.md": check_development,
     "evidence.md": check_evidence,
     "files.md": check_files,
@@ -222,6 +230,18 @@ def test_the_documented_plugin(outcome):
     assert len(code.splitlines()) <= 22 and len(kept) == 50 and kept[:7] == list(range(7))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "title"), [("../README.md", "Take it into your own code"), ("caches.md", "Your own `generate`")])
+def test_the_lines_from_a_hub_model_to_a_compressed_generate(page, title):
+    [block] = blocks(section(read(page), title))
+    document = "The gate squeaks. The spare key is under the third flowerpot. The bins go out on Friday. " * 3
+    names = {"kvdemo": kvdemo, "name": SMOL, "document": document}
+    names |= {name: getattr(transformers, name) for name in ("AutoModelForCausalLM", "AutoTokenizer")}
+    exec(block.code, names)
+    answer = names["tokenizer"].decode(names["output"][0, names["inputs"]["input_ids"].shape[1] :])
+    assert "flowerpot" in answer and names["cache"].size <= 0.5
+
+
 def follow(block, root):
     """Write a `python` block to the file that its first line names, or apply a `diff` block to that file."""
     first, _, rest = block.code.partition("\n")
@@ -243,7 +263,7 @@ sys.path[:0] = [".", "tests", "tests/models"]
 import kvdemo, test_families, tiny
 
 tiny.save("gemma", "gemma")
-model = kvdemo.load_model("gemma", "cpu")
+model = kvdemo.load_model("gemma", "cpu", backend="native")
 test_families.test_lanes_equal_a_masked_stock_run("gemma", lambda name: model, lambda name: name)
 lanes = [{"strategy": name} for name in ("long_values", "rounded")]
 kvdemo.run({**test_families.REQUEST, "lanes": lanes}, model).save("report.json")

@@ -25,6 +25,7 @@ def test_lanes_equal_a_masked_stock_run(name, tiny, folder):
     uneven = {"strategy": "prefixkv", "ratio": 0.5, "options": {"while_decoding": False}}
     report = kvdemo.run({**REQUEST, "lanes": [{"strategy": "full"}, RAGGED, uneven]}, tiny(name))
     stock = oracle.stock(folder(name))
+    assert tiny(name).backend == "native"
     assert len({len(head) for layer in report.lanes[1].kept for head in layer}) > 1
     for lane in report.lanes:
         own, _ = oracle.masked_run(stock, oracle.fed(report, lane), oracle.pruned_once(report, lane))

@@ -71,7 +71,7 @@ def test_a_report_with_a_plugins_lane_opens_and_is_judged_without_it(tiny, monke
     report = Report.from_dict(saved)
     assert report.to_dict() == saved and kvdemo.verdict(report).lanes[1].name == "oldest"
     for replay in (lambda: kvdemo.run(report.request, tiny()), lambda: Request.from_dict(saved)):
-        with pytest.raises(RequestError, match="Lane 2.*Unknown strategy 'oldest'"):
+        with pytest.raises(RequestError, match=r"Lane 2.*Unknown strategy 'oldest'"):
             replay()
 
 
