@@ -31,10 +31,11 @@ class ReferenceQueries:
         vectors = torch.cat([part.flatten(0, 1) for part in reaching])
         return cls(spec, head, vectors, len(keys) + torch.cat(positions), keys)
 
-    def logits(self, rows: slice, entries: Tensor | slice) -> Tensor:
-        """float32 [query, entry]."""
-        spec = self.spec
-        logits = attention_logits(self.vectors[None, rows], self.keys[None, entries].mT, spec.scale, spec.softcap)[0]
+    def logits(self, rows: slice, entries: Tensor | slice, scratch: Tensor) -> Tensor:
+        """float32 [query, entry], written to the start of the flat `scratch`. Fresh memory would cost page faults."""
+        spec, queries, keys = self.spec, self.vectors[None, rows], self.keys[None, entries].mT
+        out = scratch[: queries.shape[1] * keys.shape[2]].view(1, queries.shape[1], -1)
+        logits = attention_logits(queries, keys, spec.scale, spec.softcap, out)[0]
         if spec.window or spec.slopes:
             seen = torch.arange(len(self.keys), device=logits.device)[entries]
             own = LayerSpec(1, 1, 0, 0, window=spec.window, slopes=spec.slopes and (spec.slopes[self.head],))
@@ -42,8 +43,9 @@ class ReferenceQueries:
         return logits
 
     def tiles(self) -> Iterator[tuple[slice, Tensor]]:
-        """Some queries at a time, with their logits on all entries."""
+        """Some queries at a time, with their logits on all entries. Each tile overwrites the one before."""
         size = max(1, TILE[self.keys.device.type] // len(self.keys))
+        scratch = self.keys.new_empty(min(size, len(self.vectors)) * len(self.keys), dtype=torch.float32)
         for start in range(0, len(self.vectors), size):
             rows = slice(start, start + size)
-            yield rows, self.logits(rows, slice(None))
+            yield rows, self.logits(rows, slice(None), scratch)

@@ -73,4 +73,4 @@ def test_the_refit_is_exact_in_one_block_and_nearly_as_good_in_many(block, monke
 
     assert error(*ours) < 1.25 * error(*exact) < 0.5 * error(0, values[kept])
     if block == 256:
-        torch.testing.assert_close(ours, exact, atol=1e-3, rtol=0)
+        torch.testing.assert_close(ours, exact, atol=1e-3, rtol=0, check_dtype=False)

@@ -18,6 +18,9 @@ MASS_RANGE = (0.05, 20.0)
 # A head's survivors are solved for this many at a time, so the cost is queries × survivors, like the attention's.
 BLOCK = 256
 SWEEPS = 2
+ROWS = 1024  # queries in one product, so that it stays in the processor's cache however long the context is
+LOWEST_LOGIT = -40.0  # the squares of smaller shares would be denormal numbers, which are slow
+ROUNDING = 1e-5  # on the diagonal, so that float32's rounding cannot make the system indefinite
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,8 @@ class AttentionMatching(Rewrite):
         return _Fitter(reader, (yield from reader.replays()))
 
     def working_bytes(self, spec: ModelSpec, n: int) -> int:
-        """A block's shares in float32 and float64, the queries' targets and residuals, and a tile of logits."""
-        per_query = 16 * min(BLOCK, n) + 40 * max(layer.value_width for layer in spec.layers)
+        """A block's shares, the queries' targets and residuals, and a tile of logits."""
+        per_query = 4 * min(BLOCK, n) + 24 * max(layer.value_width for layer in spec.layers)
         queries = max(layer.group * layer.visible(n) for layer in spec.layers)
         return queries * per_query + 8 * min(TILE["cpu"], queries * n)
 
@@ -75,48 +78,60 @@ def fit(queries: ReferenceQueries, values: Tensor, kept: Tensor) -> Steps[tuple[
         kept_share[rows] = weights.index_select(1, kept).sum(1, keepdim=True) / total
         yield
 
-    def shares(block: slice) -> Tensor:
+    tiles = [slice(start, start + ROWS) for start in range(0, count, ROWS)]
+    blocks = [slice(start, start + BLOCK) for start in range(0, len(kept), BLOCK)]
+    scratch = values.new_empty((count, min(BLOCK, len(kept))))  # holds one block
+
+    def shares(rows: slice, block: slice) -> Tensor:
         """[query, survivor]: their weights in the unpruned attention."""
-        return queries.logits(slice(None), kept[block]).sub_(normalisers).exp_().double()
+        logits = queries.logits(rows, kept[block], scratch[rows].flatten())
+        return logits.sub_(normalisers[rows]).clamp_(min=LOWEST_LOGIT).exp_()
 
     # Each survivor's mass makes up for the attention that the dropped entries had.
-    blocks = [slice(start, start + BLOCK) for start in range(0, len(kept), BLOCK)]
-    mass = (1 + (yield from _ridge(shares, blocks, 1 - kept_share.double()))).clamp(*MASS_RANGE)
+    mass = (1 + (yield from _ridge(shares, tiles, blocks, 1 - kept_share))).clamp(*MASS_RANGE)
 
     # With those masses, the values are moved so that the attention gives its old result.
-    start = values[kept].double()
+    start = values[kept]
     weighted = torch.cat([start * mass, mass], 1)
     sums = weighted.new_zeros((count, weighted.shape[1]))
     for block in blocks:
-        sums.addmm_(shares(block), weighted[block])
+        for rows in tiles:
+            sums[rows].addmm_(shares(rows, block), weighted[block])
         yield
-    totals = sums[:, -1:].clamp(min=1e-300)
+    totals = sums[:, -1:]
 
-    def mixture(block: slice) -> Tensor:
-        return shares(block).mul_(mass[block].T).div_(totals)
+    def mixture(rows: slice, block: slice) -> Tensor:
+        return shares(rows, block).mul_(mass[block].T).div_(totals[rows])
 
-    return mass[:, 0].log().float(), start + (yield from _ridge(mixture, blocks, target - sums[:, :-1] / totals))
+    return mass[:, 0].log(), start + (yield from _ridge(mixture, tiles, blocks, target - sums[:, :-1] / totals))
 
 
-def _ridge(columns: Callable[[slice], Tensor], blocks: list[slice], residual: Tensor) -> Steps[Tensor]:
-    """Ridge regression of `residual` [query, d] on a matrix that `columns` gives block by block.
+def _ridge(
+    matrix: Callable[[slice, slice], Tensor], tiles: list[slice], blocks: list[slice], residual: Tensor
+) -> Steps[Tensor]:
+    """Ridge regression of `residual` [query, d] on a `matrix` that is given by tiles of rows and blocks of columns.
 
     One block is solved exactly. Several are solved in turn, each on what the others leave: block Gauss–Seidel.
+    A tile's products are float32; their sums and the solution are float64.
     """
     factors: dict[int, Tensor] = {}
     solution: dict[int, Tensor] = {}
     for _ in range(SWEEPS if len(blocks) > 1 else 1):
         for number, block in enumerate(blocks):
-            inputs = columns(block)
+            inputs = []
+            gram = gradient = residual.new_zeros((1, 1), dtype=torch.float64)
+            for rows in tiles:
+                inputs.append(tile := matrix(rows, block))
+                gradient = gradient + tile.T @ residual[rows]
+                if number not in factors:
+                    gram = gram + tile.T @ tile
             if number not in factors:
-                gram = inputs.T @ inputs
-                gram.diagonal().add_(RIDGE)
+                gram.diagonal().mul_(1 + ROUNDING).add_(RIDGE)
                 factors[number] = torch.linalg.cholesky(gram)
-                solution[number] = residual.new_zeros((len(gram), residual.shape[1]))
-                yield
-            change = torch.cholesky_solve(inputs.T @ residual - RIDGE * solution[number], factors[number])
+                solution[number] = gram.new_zeros((len(gram), residual.shape[1]))
+            change = torch.cholesky_solve(gradient - RIDGE * solution[number], factors[number])
             solution[number] += change
-            residual.addmm_(inputs, change, alpha=-1)
-            del inputs  # before the next is made
+            for rows, tile in zip(tiles, inputs, strict=True):
+                residual[rows].addmm_(tile, change.float(), alpha=-1)
             yield
-    return torch.cat(list(solution.values()))
+    return torch.cat(list(solution.values())).float()
