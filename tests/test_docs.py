@@ -231,7 +231,9 @@ def test_the_documented_plugin(outcome):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("page", "title"), [("../README.md", "Take it into your own code"), ("caches.md", "Your own `generate`")])
+@pytest.mark.parametrize(
+    ("page", "title"), [("../README.md", "Take it into your own code"), ("caches.md", "Your own `generate`")]
+)
 def test_the_lines_from_a_hub_model_to_a_compressed_generate(page, title):
     [block] = blocks(section(read(page), title))
     document = "The gate squeaks. The spare key is under the third flowerpot. The bins go out on Friday. " * 3

@@ -74,6 +74,16 @@ GENERAL = {
         layer_types=["linear_attention", "full_attention", "full_attention", "linear_attention"],
     ),
     "lfm2": lambda: hf.Lfm2Config(**FOUR_LAYERS, layer_types=["conv", "full_attention", "conv", "full_attention"]),
+    "gemma4": lambda: hf.Gemma4TextConfig(  # its global layers have fewer and wider KV heads
+        **FOUR_LAYERS,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        sliding_window=31,
+        head_dim=16,
+        global_head_dim=32,
+        num_global_key_value_heads=1,
+        attention_k_eq_v=True,
+        hidden_size_per_layer_input=0,
+    ),
     "cohere": lambda: hf.CohereConfig(**SHAPE, logit_scale=1.0),
 }
 CONFIGS = NATIVE | GENERAL | {"bloom": lambda: hf.BloomConfig(**COMMON, hidden_size=32, n_layer=2, n_head=4)}

@@ -11,7 +11,7 @@ from kvdemo.schema.spec import LayerSpec
 
 
 def attention_logits(
-    queries: Tensor, keys: Tensor, scale: float, softcap: float | None = None, out: Tensor | None = None
+    queries: Tensor, keys: Tensor, scale: float, softcap: float | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """Queries [batch, q, d] against keys [batch, d, n], of any one precision."""
     if queries.is_cuda and queries.dtype != torch.float32:  # a GPU sums in float32 without a wider copy of the keys

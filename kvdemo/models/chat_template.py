@@ -40,6 +40,7 @@ class ChatTemplate:
         """`owner` is a tokenizer or a processor. A vision model's messages are lists of `parts`."""
         self._owner, self._source, self._parts = owner, with_fixed_date(source), parts
         self._settings = {"enable_thinking": False} if "enable_thinking" in self._source else {}
+        self._parts = parts or MARKER not in self.render(None, [Turn("user", MARKER)])
 
     def render(self, system: str | None, turns: list[Turn], picture: bool = False) -> str:
         """A conversation, up to where the model's next answer begins. The picture opens the first turn."""
@@ -60,4 +61,7 @@ class ChatTemplate:
         text = self.render(system, [Turn("user", MARKER)], picture)
         if system is not None and (text.count(MARKER) != 1 or system.strip() not in text):
             raise RequestError("The model's chat template has no place for a system prompt. Put it in the context.")
-        return Template(*text.split(MARKER))
+        if text.count(MARKER) != 1:
+            raise RequestError("The model's chat template must write the user's text exactly once, and does not.")
+        opening, closing = text.split(MARKER)
+        return Template(opening, closing)

@@ -58,23 +58,27 @@ def stock_logits(stock: Any, ids: list[int], **picture: Tensor) -> Reference:
 def compare(decoder: Decoder, reference: Reference, prefill: tuple[Tensor, Tensor | None] | None = None) -> None:
     """Raise Unsupported if they differ. `prefill` is what Vision.embed made of all but the last passes' tokens."""
     specs = [replace(layer, window=layer.window and min(layer.window, WINDOW)) for layer in decoder.spec.layers]
-    entries: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def attend(index: int, projected: Tensor) -> Steps[Tensor]:
-        layer = Layer.from_projected(specs[index], index, projected, entries.get(index))
-        entries[index] = layer.keys, layer.values
-        return layer.rows()
-
-    count, logits = len(reference.ids), []
+    count = len(reference.ids)
     lengths = [count - sum(PASSES[1:]), *PASSES[1:]]
     first, position_ids = prefill or (decoder.tokens(reference.ids[: lengths[0]]), None)
-    positioning = Positioning.of(decoder, count, position_ids)
-    batch = Batch(first, reference.ids, [positioning], [{}], position_ids=position_ids)
-    for number, positions in enumerate(torch.arange(count, device=first.device).split(lengths)):
-        if number:
-            batch = Batch(decoder.tokens(reference.ids[positions]), positions, [positioning], batch.states)
-        batch.positions = positions
-        logits.append(finish(decoder.forward(batch, attend, slice(-PASSES[0], None))))
+    positionings = [Positioning.of(decoder, count, position_ids)]
+    prompt, *later = torch.arange(count, device=first.device).split(lengths)
+
+    def read(batch: Batch, entries: dict[int, tuple[Tensor, Tensor]]) -> Tensor:
+        def attend(index: int, projected: Tensor) -> Steps[Tensor]:
+            layer = Layer.from_projected(specs[index], index, projected, entries.get(index))
+            entries[index] = layer.keys, layer.values
+            return layer.rows()
+
+        return finish(decoder.forward(batch, attend, slice(-PASSES[0], None)))
+
+    entries: dict[int, tuple[Tensor, Tensor]] = {}
+    batch = Batch(first, prompt, positionings, [{}], position_ids=position_ids)
+    logits = [read(batch, entries)]
+    read(Batch(first[:2], prompt[:2], positionings, [{}]), {})  # another request, in case a module keeps state
+    for positions in later:
+        batch = Batch(decoder.tokens(reference.ids[positions]), positions, positionings, batch.states)
+        logits.append(read(batch, entries))
     ours = torch.cat(logits)
     errors = _errors(ours, reference.logits[-len(ours) :])
     # Medians, because a mixture of experts can send one token another way on a rounding.

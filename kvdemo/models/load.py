@@ -85,9 +85,11 @@ def load_model(
         if raw["model_type"] in MAPPED:
             model = _load_mapped(name, raw, folder, place, precision, backend)
         else:
-            text, processor = _readers(tokenizer) if tokenizer is not None else _load_readers(raw, folder)
+            text, processor = (load_tokenizer(folder), None) if tokenizer is None else _readers(tokenizer)
+            processor, fault = (processor, None) if processor else _load_processor(raw, folder)
             new_stock = functools.partial(_load_stock, name, raw, folder, place, precision)
             model = backends.build(name, new_stock, text, place, backend, processor)
+            model.no_pictures_reason = model.no_pictures_reason or fault
     except KVDemoError:
         raise
     except pickle.UnpicklingError:
@@ -115,6 +117,8 @@ def _adopt(stock: Any, device: Any, dtype: Any, tokenizer: Any, backend: str) ->
     (name, revision), (text, processor) = name_of(stock), _readers(tokenizer)
     model = backends.build(name, lambda: sharing_weights(stock), text, stock.device, backend, processor)
     model.revision = revision
+    if not processor and is_vision_family(stock.config.model_type):
+        model.no_pictures_reason = "load_model needs its processor as `tokenizer`"
     return model
 
 
@@ -130,8 +134,12 @@ def _readers(given: Any) -> tuple[Tokenizer, Any]:
     return HubTokenizer(given), None
 
 
-def _load_readers(raw: dict[str, Any], folder: Path) -> tuple[Tokenizer, Any]:
-    return load_tokenizer(folder), load_processor(folder) if is_vision_family(raw["model_type"]) else None
+def _load_processor(raw: dict[str, Any], folder: Path) -> tuple[Any, str | None]:
+    """A vision model's processor, or why there is none. The model then still reads text."""
+    try:
+        return load_processor(folder) if is_vision_family(raw["model_type"]) else None, None
+    except (ImportError, KeyError, OSError, ValueError) as error:
+        return None, f"its processor cannot be loaded ({type(error).__name__}: {brief(str(error).strip(), 160)})"
 
 
 def _load_stock(name: str, raw: dict[str, Any], folder: Path, device: torch.device, dtype: torch.dtype) -> Any:

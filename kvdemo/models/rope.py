@@ -22,6 +22,7 @@ class Rope:
     frequencies: Tensor  # [kind, width / 2]: Gemma 3 has two kinds of layer
     gains: Tensor  # [kind]: some long-context schemes scale the vectors too
     kinds: tuple[int, ...]  # per layer
+    interleaved: bool = False  # neighbouring channels turn together, and not the two halves; `rotate` alone heeds it
 
     def tables(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """[kind, 2, T, 1, width]: cosines and signed sines for `positions` [T]."""
@@ -34,7 +35,12 @@ class Rope:
         """Turn a copy of `x` [..., T, d] by `positions` [T], scaled by the layer's gain to that power."""
         kind = self.kinds[layer]
         cos, sin = self.tables(positions, torch.float32)[kind, :, :, 0] * self.gains[kind] ** (gain_power - 1)
-        return turn(x.to(torch.float32, copy=True, memory_format=torch.contiguous_format), cos, sin).to(x.dtype)
+        turned = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        if not self.interleaved:
+            return turn(turned, cos, sin).to(x.dtype)
+        halves = torch.arange(cos.shape[-1], device=x.device).view(-1, 2).T.flatten()
+        turned[..., halves] = turn(turned[..., halves], cos, sin)
+        return turned.to(x.dtype)
 
 
 class Rotary:

@@ -33,9 +33,7 @@ class Picture:
 
 
 def load_processor(folder: Path) -> Any:
-    """Without its part for videos, which needs torchvision. None if the folder has none."""
-    if not any((folder / name).is_file() for name in ("preprocessor_config.json", "processor_config.json")):
-        return None
+    """Without its part for videos, which needs torchvision."""
     whole = transformers.PROCESSOR_MAPPING[
         type(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
     ]

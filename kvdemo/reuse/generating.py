@@ -81,7 +81,7 @@ class GenerateCache(StockCache):
         assert input_ids is not None
         with torch.inference_mode():
             logits = self._read(input_ids)
-        return CausalLMOutputWithPast(logits=logits[:, None].clone(), cache=self)  # type: ignore[arg-type]
+        return CausalLMOutputWithPast(logits=logits[:, None].clone(), cache=self)
 
     def _check(self, input_ids: Tensor | None, arguments: dict[str, Any]) -> None:
         for name in ("output_attentions", "output_hidden_states", "inputs_embeds", "pixel_values", "labels"):

@@ -35,7 +35,7 @@ class ReferenceQueries:
         """float32 [query, entry], written to the start of the flat `scratch`. Fresh memory would cost page faults."""
         spec, queries, keys = self.spec, self.vectors[None, rows], self.keys[None, entries].mT
         out = scratch[: queries.shape[1] * keys.shape[2]].view(1, queries.shape[1], -1)
-        logits = attention_logits(queries, keys, spec.scale, spec.softcap, out)[0]
+        logits = attention_logits(queries, keys, spec.scale, spec.softcap, out=out)[0]
         if spec.window or spec.slopes:
             seen = torch.arange(len(self.keys), device=logits.device)[entries]
             own = LayerSpec(1, 1, 0, 0, window=spec.window, slopes=spec.slopes and (spec.slopes[self.head],))

@@ -70,5 +70,5 @@ def test_the_gpus_product_is_asked_for_in_float32():
     with torch._subclasses.FakeTensorMode():
         queries, keys = (torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in ((2, 3, 8), (2, 8, 5)))
         for out in (None, torch.empty((2, 3, 5), device="cuda")):
-            logits = attention_logits(queries, keys, 0.5, out)
+            logits = attention_logits(queries, keys, 0.5, out=out)
             assert (logits.dtype, logits.shape) == (torch.float32, (2, 3, 5))

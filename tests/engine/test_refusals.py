@@ -28,7 +28,7 @@ def hint(name):
 
 
 def test_no_hint_offers_a_name_that_means_something_else():
-    others = "messages top_k min_new_tokens stop input_ids max_length system ids Qwen/Qwen2.5-7B-Instruct"
+    others = "messages top_k min_new_tokens stop input_ids max_length ids Qwen/Qwen2.5-7B-Instruct"
     assert {name: hint(name) for name in [*others.split(), ""] if hint(name)} == {}
 
 

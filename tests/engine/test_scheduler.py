@@ -87,9 +87,9 @@ def test_the_size_of_the_steps_changes_no_result(family, tiny, monkeypatch):
 
 
 def test_a_window_that_is_not_reached_keeps_the_causal_kernel(tiny, monkeypatch):
-    masks, fused = [], prefill.Layer._fused
+    model, masks, fused = tiny("phi3"), [], prefill.Layer._fused
     monkeypatch.setattr(prefill.Layer, "_fused", lambda *given: masks.append(given[3]) or fused(*given))
-    kvdemo.run({"context_ids": ids(14), "lanes": [{"strategy": "full"}], "max_new_tokens": 1}, tiny("phi3"))
+    kvdemo.run({"context_ids": ids(14), "lanes": [{"strategy": "full"}], "max_new_tokens": 1}, model)
     assert masks == [None, None]
 
 

@@ -1,6 +1,7 @@
 """The general backend against stock transformers, on tiny random weights and two real models."""
 
 import copy
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -58,7 +59,9 @@ def test_sizes_count_what_stock_caches(family, tiny, stock):
         assert full.cache_bytes == whole.cache_bytes == 4 * (entries + fixed)
 
 
-@pytest.mark.parametrize(("family", "heads"), [("lfm2", [0, 2, 0, 2]), ("deepseek_v3", [1, 1, 1])])
+@pytest.mark.parametrize(
+    ("family", "heads"), [("lfm2", [0, 2, 0, 2]), ("deepseek_v3", [1, 1, 1]), ("gemma4", [2, 1, 2, 1])]
+)
 def test_a_report_lists_the_heads_that_each_layer_has(family, heads, tiny):
     report = kvdemo.run({**PROMPT, "lanes": [Lane("full"), Lane("h2o")]}, tiny(family))
     assert all(list(map(len, table)) == heads for lane in report.lanes for table in (lane.kept, lane.final_kept))
@@ -76,15 +79,25 @@ def test_both_backends_give_one_result(family, tiny, folder):
         assert ours.logprobs + ours.kl == pytest.approx(native.logprobs + native.kl, abs=2e-3)
 
 
+@pytest.mark.parametrize("family", ["gpt_neox", "smollm3", "cohere", "gpt_oss"])
+@torch.no_grad()
+def test_keys_are_turned_as_the_model_turns_them(family, tiny, stock):
+    """In part, not at all in one layer, in neighbouring pairs, and with a gain."""
+    tokens, rope = torch.tensor([ids(6)]), tiny(family).decoder.rope(6)
+    early, late = (stock(family)(tokens, position_ids=torch.arange(6)[None] + first).cache.layers for first in (0, 40))
+    for index, (before, after) in enumerate(zip(early, late, strict=True)):
+        turned = rope.rotate(index, before.keys, torch.full((6,), 40), gain_power=0)
+        torch.testing.assert_close(turned, after.keys, atol=1e-3, rtol=0)
+
+
 LACKING = {
     "deepseek_v3": {"attention_matching": "latent", "expected_attention": "positions", "deep_thinking": "positions"},
-    "cohere": {"expected_attention": "positions", "deep_thinking": "positions"},
     "qwen3_5": {"deep_thinking": "recurrent"},
     "lfm2": {"deep_thinking": "recurrent"},
 }
 
 
-@pytest.mark.parametrize("family", ["smollm3", "gpt_oss", "gemma2", *LACKING])
+@pytest.mark.parametrize("family", ["smollm3", "gpt_oss", "gemma2", "cohere", *LACKING])
 def test_every_strategy_runs_or_is_refused_with_the_reason(family, tiny):
     refused = LACKING.get(family, {})
     for name, reason in refused.items():
@@ -134,6 +147,16 @@ def test_a_picture_gives_one_result_on_both_backends(tiny, folder, picture):
         kvdemo.run(request, kvdemo.load_model(folder("llava"), backend="transformers")),
         kvdemo.run(request, tiny("llava")),
     )
+
+
+def test_a_vision_model_without_its_processor_reads_text(folder, stock, picture, tmp_path):
+    shutil.copytree(folder("qwen2_5_vl"), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*processor*"))
+    given = kvdemo.load_model(stock("qwen2_5_vl"), tokenizer=hf.AutoTokenizer.from_pretrained(tmp_path))
+    for model in (kvdemo.load_model(tmp_path), given):
+        report = kvdemo.run({"context": "Words.", "max_new_tokens": 1}, model)
+        assert "".join(report.prompt_pieces) == "<|user|>Words.<|bot|>"
+        with pytest.raises(kvdemo.RequestError, match=r"no pictures: .*its processor"):
+            kvdemo.run({"context": "Words.", "image": picture}, model)
 
 
 def test_quantised_weights(folder, tmp_path):
@@ -187,6 +210,36 @@ def test_a_mask_that_differs_only_past_a_long_window_is_refused():
     )
     with pytest.raises(kvdemo.RequestError, match="differ from stock transformers' on later tokens"):
         kvdemo.load_model(tiny_models.scramble(hf.AutoModelForCausalLM.from_config(config)))
+
+
+def test_a_model_that_keeps_state_on_a_module_is_refused(folder):
+    """Lanes and requests would share it."""
+    model, carried = oracle.stock(folder("granite")), [0]
+
+    def add_all_earlier_tokens(module, args, kwargs):
+        sums = args[0].cumsum(1) + (carried[0] if kwargs["position_ids"][0, 0] else 0)
+        carried[0] = sums[:, -1:]
+        return (sums, *args[1:]), kwargs
+
+    model.model.layers[0].register_forward_pre_hook(add_all_earlier_tokens, with_kwargs=True)
+    with pytest.raises(kvdemo.RequestError, match="on tokens that follow a cache"):
+        kvdemo.load_model(model)
+
+
+def test_gemma_3_reads_text_and_refuses_pictures_whose_tokens_see_later_ones(picture):
+    tower = hf.SiglipVisionConfig(**tiny_models.TOWER, image_size=32, patch_size=4)
+    marks = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<image>"}
+    tokenizer = tiny_models.byte_tokenizer(["<boi>", "<eoi>"], extra_special_tokens=marks)
+    text = tiny_models.CONFIGS["gemma3"]().to_dict() | {"vocab_size": len(tokenizer), "final_logit_softcapping": None}
+    config = hf.Gemma3Config(text_config=text, vision_config=tower, mm_tokens_per_image=16, image_token_index=2)
+    pictures = hf.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    template = tiny_models.VISION_CHAT.replace("<image>", "<boi>")
+    processor = hf.Gemma3Processor(pictures, tokenizer, chat_template=template, image_seq_length=16)
+    torch.manual_seed(0)
+    model = kvdemo.load_model(tiny_models.scramble(hf.Gemma3ForConditionalGeneration(config)), tokenizer=processor)
+    assert kvdemo.run({"context": "Words.", "max_new_tokens": 1}, model).windows == [9, None, 9]
+    with pytest.raises(kvdemo.RequestError, match=r"no pictures: .* logits differ"):
+        kvdemo.run({"context": "Words.", "image": picture}, model)
 
 
 def test_a_model_that_the_native_decoder_gets_wrong_falls_back(folder, tiny, monkeypatch, caplog):

@@ -49,10 +49,10 @@ class GeneralDecoder:
         self.mixes_requests = not (seen.asked_length or (self.rotary and self.rotary.follows_length))
         self._state_dtypes = {name: tensor.dtype for name, tensor in seen.state.items()}
         self._latent_maps = probe.latent_maps(model, seen, self.spec)
-        self._kinds: tuple[int, ...] | None = ()
-        rope = self.rope(probe.LATER + 1)
-        self._kinds = probe.rotation_kinds(model, seen, rope) if rope and not self._latent_maps else None
-        known = self._kinds is not None or not has_rotary
+        self._rotation: Rope | None = None
+        if self.rotary and not self._latent_maps:
+            self._rotation = probe.find_rotation(model, seen, self._frequencies(self.rotary, probe.LATER + 1))
+        known = self._rotation is not None or not has_rotary
         self.spec = replace(self.spec, learned_positions=not has_rotary, rotation_known=known)
 
     def _take_rotary(self) -> tuple[Rotary | None, bool]:
@@ -86,11 +86,15 @@ class GeneralDecoder:
         return self.model.get_input_embeddings()(ids) if self.embeds else ids
 
     def rope(self, prompt_length: int) -> Rope | None:
-        """With one more kind, which does not turn: some families leave the positions out of some layers."""
-        if not self.rotary or self._kinds is None:
+        if not (self.rotary and self._rotation):
             return None
-        rope = self.rotary.for_prompt(prompt_length, self.device)
-        return Rope(F.pad(rope.frequencies, (0, 0, 0, 1)), F.pad(rope.gains, (0, 1), value=1), self._kinds)
+        rope = self._frequencies(self.rotary, prompt_length)
+        return replace(rope, kinds=self._rotation.kinds, interleaved=self._rotation.interleaved)
+
+    def _frequencies(self, rotary: Rotary, prompt_length: int) -> Rope:
+        """With one more kind, which does not turn: some families leave the positions out of some layers."""
+        rope = rotary.for_prompt(prompt_length, self.device)
+        return Rope(F.pad(rope.frequencies, (0, 0, 0, 1)), F.pad(rope.gains, (0, 1), value=1), ())
 
     def working_bytes(self, tokens: int) -> int:
         """The model takes all tokens through a layer at once. A recurrent one keeps its state for each chunk of 64."""

@@ -97,17 +97,20 @@ def latent_maps(model: Any, seen: Observation, spec: ModelSpec) -> dict[int, Pai
     }
 
 
-def rotation_kinds(model: Any, first: Observation, rope: Rope) -> tuple[int, ...] | None:
-    """For each layer, which of `rope`'s kinds turns its keys as the model does. None if some layer has none."""
-    kinds, count = [], len(rope.gains)
-    every_kind = replace(rope, kinds=tuple(range(count)))
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
-    for early, late in zip(first.calls, observe(model, LATER).calls, strict=True):
-        if early.keys.shape[3] < 2 * rope.frequencies.shape[1]:
-            return None
-        at, actual = torch.tensor([LATER], device=early.keys.device), late.keys.float()
-        errors = [(every_kind.rotate(kind, early.keys, at, 0) - actual).norm() / actual.norm() for kind in range(count)]
-        if not min(errors) < tolerance:
-            return None
-        kinds.append(errors.index(min(errors)))
-    return tuple(kinds)
+def find_rotation(model: Any, first: Observation, rope: Rope) -> Rope | None:
+    """`rope` with the pairing of channels, and each layer's kind, that turn the keys as the model does."""
+    pairs = [
+        (early.keys, late.keys.float()) for early, late in zip(first.calls, observe(model, LATER).calls, strict=True)
+    ]
+    if any(keys.shape[3] < 2 * rope.frequencies.shape[1] for keys, _ in pairs):
+        return None
+    at, kinds = torch.tensor([LATER], device=model.device), tuple(range(len(rope.gains)))
+    for interleaved in (False, True):
+        trial = replace(rope, kinds=kinds, interleaved=interleaved)
+        errors = [
+            [(trial.rotate(kind, early, at, 0) - late).norm() / late.norm() for kind in kinds] for early, late in pairs
+        ]
+        least, best = torch.tensor(errors).min(1)
+        if least.max() < (1e-3 if model.dtype == torch.float32 else 0.1):
+            return replace(trial, kinds=tuple(best.tolist()))
+    return None
