@@ -70,7 +70,7 @@ def compare(decoder: Decoder, reference: Reference, prefill: tuple[Tensor, Tenso
             entries[index] = layer.keys, layer.values
             return layer.rows()
 
-        return finish(decoder.forward(batch, attend, slice(-PASSES[0], None)))
+        return finish(decoder.forward(batch, attend, slice(None)))
 
     entries: dict[int, tuple[Tensor, Tensor]] = {}
     batch = Batch(first, prompt, positionings, [{}], position_ids=position_ids)
@@ -79,12 +79,16 @@ def compare(decoder: Decoder, reference: Reference, prefill: tuple[Tensor, Tenso
     for positions in later:
         batch = Batch(decoder.tokens(reference.ids[positions]), positions, positionings, batch.states)
         logits.append(read(batch, entries))
-    ours = torch.cat(logits)
-    errors = _errors(ours, reference.logits[-len(ours) :])
-    # Medians, because a mixture of experts can send one token another way on a rounding.
-    stages = {"the first tokens": errors[:WINDOW], "later tokens": errors[WINDOW : PASSES[0]]}
-    for stage, own in (stages | {"tokens that follow a cache": errors[PASSES[0] :]}).items():
-        if not (error := float(own.median())) <= reference.tolerance:
+    errors = _errors(torch.cat(logits), reference.logits)
+    picture, text = errors[: -sum(PASSES)], errors[-sum(PASSES) :]
+    stages = {
+        "a picture's tokens": picture,
+        "the first tokens": text[:WINDOW],
+        "later tokens": text[WINDOW : PASSES[0]],
+        "tokens that follow a cache": text[PASSES[0] :],
+    }
+    for stage, own in stages.items():  # by medians, because a rounding can send one token to another expert
+        if len(own) and not (error := float(own.median())) <= reference.tolerance:
             raise Unsupported(
                 f"with kvdemo's attention its logits differ from stock transformers' on {stage}, by {error:.1%} of "
                 f"their spread, where {reference.tolerance:.1%} is allowed"

@@ -100,9 +100,9 @@ def load_model(
     return model
 
 
-def name_of(stock: Any) -> tuple[str, str | None]:
-    """A loaded model's name and revision."""
-    return stock.name_or_path or type(stock).__name__, getattr(stock.config, "_commit_hash", None)
+def name_of(stock: Any) -> str:
+    """A loaded model knows its name, but not its revision."""
+    return stock.name_or_path or type(stock).__name__
 
 
 def _adopt(stock: Any, device: Any, dtype: Any, tokenizer: Any, backend: str) -> Model:
@@ -114,9 +114,8 @@ def _adopt(stock: Any, device: Any, dtype: Any, tokenizer: Any, backend: str) ->
         )
     if backend == "auto" and place.type != "cpu":  # the native decoder would hold most weights a second time
         backend = "transformers"
-    (name, revision), (text, processor) = name_of(stock), _readers(tokenizer)
-    model = backends.build(name, lambda: sharing_weights(stock), text, stock.device, backend, processor)
-    model.revision = revision
+    text, processor = _readers(tokenizer)
+    model = backends.build(name_of(stock), lambda: sharing_weights(stock), text, stock.device, backend, processor)
     if not processor and is_vision_family(stock.config.model_type):
         model.no_pictures_reason = "load_model needs its processor as `tokenizer`"
     return model

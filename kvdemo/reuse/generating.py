@@ -163,9 +163,9 @@ def generate_inputs(
 ) -> Iterator[dict[str, Any]]:
     """`checkpoint` gives a cache that `model` made, and `following` are the ids of the question."""
     stock = language_model(hf_model)
-    name, revision = name_of(stock)
+    name = name_of(stock)
     decoder = general_decoder(name, stock, model.decoder.dtype)
-    model.identity.require(Identity.of(name, revision, decoder.spec, weights_digest(stock)), "The cache")
+    model.identity.require(Identity.of(name, None, decoder.spec, weights_digest(stock)), "The cache")
     if decoder.device != model.decoder.device:
         raise RequestError(
             f"The cache is on {model.decoder.device}, and the model on {decoder.device}. Move the model."

@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 from cases import NAMES, REQUEST
-from oracle import ids
+from oracle import ids, stock
 
 import kvdemo
 from kvdemo.schema.plugins import available
@@ -60,3 +60,18 @@ def test_every_strategy_runs_on_the_device(strategy, tmp_path):
     request = {**FORCED, "lanes": [{"strategy": strategy}]}
     reports = [kvdemo.run(request, kvdemo.load_model(str(tmp_path), where, "float32")) for where in ("cuda", "cpu")]
     assert_close(*reports, TOLERANCES["float32"])
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v3", "qwen3_5"])
+def test_a_cache_from_the_cpu_answers_on_the_device_and_through_generate(family, tmp_path):
+    tiny.save(family, tmp_path)
+    cache = kvdemo.compress(kvdemo.load_model(tmp_path, "cpu"), ids(80), "kvzip")
+    cache.save(tmp_path / "cache")
+    moved = kvdemo.load_cache(tmp_path / "cache", kvdemo.load_model(tmp_path, "cuda", "float32"))
+    expected, answer = (own.ask(ids(4, 1), max_new_tokens=8, ignore_eos=True) for own in (cache, moved))
+    assert answer.logprobs == pytest.approx(expected.logprobs, abs=TOLERANCES["float32"])
+    hf_model = stock(tmp_path).cuda()
+    with moved.for_generate(hf_model, ids(4, 1)) as inputs:
+        assert hf_model.generate(**inputs, max_new_tokens=8, eos_token_id=None)[0, -8:].tolist() == answer.token_ids

@@ -212,6 +212,16 @@ def test_a_mask_that_differs_only_past_a_long_window_is_refused():
         kvdemo.load_model(tiny_models.scramble(hf.AutoModelForCausalLM.from_config(config)))
 
 
+def test_a_hook_or_an_adapter_is_never_dropped_however_small(folder):
+    class Adapted(torch.nn.Linear):
+        pass
+
+    hooked, adapted = (oracle.stock(folder()) for _ in range(2))
+    hooked.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output * 1.0001)
+    adapted.model.layers[1].mlp.up_proj.__class__ = Adapted
+    assert [kvdemo.load_model(model).backend for model in (hooked, adapted)] == ["transformers"] * 2
+
+
 def test_a_model_that_keeps_state_on_a_module_is_refused(folder):
     """Lanes and requests would share it."""
     model, carried = oracle.stock(folder("granite")), [0]
@@ -238,7 +248,7 @@ def test_gemma_3_reads_text_and_refuses_pictures_whose_tokens_see_later_ones(pic
     torch.manual_seed(0)
     model = kvdemo.load_model(tiny_models.scramble(hf.Gemma3ForConditionalGeneration(config)), tokenizer=processor)
     assert kvdemo.run({"context": "Words.", "max_new_tokens": 1}, model).windows == [9, None, 9]
-    with pytest.raises(kvdemo.RequestError, match=r"no pictures: .* logits differ"):
+    with pytest.raises(kvdemo.RequestError, match=r"no pictures: .* on a picture's tokens"):
         kvdemo.run({"context": "Words.", "image": picture}, model)
 
 

@@ -1,5 +1,6 @@
 """Saved caches."""
 
+import dataclasses
 import json
 import shutil
 
@@ -91,9 +92,9 @@ def test_another_model_revision_or_shape_is_refused_by_name(saved, tiny, folder,
         kvdemo.load_cache(tmp_path / "old", model)
 
 
-def test_a_hub_model_knows_its_revision_by_name_and_from_memory(gpt2):
+def test_a_hub_model_has_a_revision_and_is_the_same_model_from_memory(gpt2):
     given = kvdemo.load_model(hf.AutoModelForCausalLM.from_pretrained(gpt2.name), backend="transformers")
-    assert len(gpt2.revision) == 40 and given.identity == gpt2.identity
+    assert len(gpt2.revision) == 40 and given.identity == dataclasses.replace(gpt2.identity, revision=None)
 
 
 @given(share=st.floats(0, 1, exclude_max=True), in_header=st.booleans(), cut=st.booleans())

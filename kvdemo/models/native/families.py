@@ -20,11 +20,17 @@ NEITHER: tuple[Function | None, Function | None] = None, None  # of attention an
 def knows(stock: Any) -> bool:
     """Whether it is worth converting. The result is checked against stock all the same."""
     config = stock.config
-    if getattr(config, "quantization_config", None):
+    if getattr(config, "quantization_config", None) or any(map(_is_altered, stock.modules())):
         return False
     if config.model_type in VISION_FAMILIES:
         return config.get_text_config().model_type in ("llama", "mistral", "qwen2", "chameleon")
     return config.model_type in TEXT_FAMILIES
+
+
+def _is_altered(module: nn.Module) -> bool:
+    """By an adapter or a hook, which converting would drop. In 16 bits the check could miss a small one."""
+    code = [type(module), *module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return any(not getattr(part, "__module__", "").startswith(("torch.nn.modules", "transformers.")) for part in code)
 
 
 def convert(stock: Any, device: torch.device) -> NativeDecoder:
