@@ -11,12 +11,14 @@ import transformers
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
+from transformers.models.auto.processing_auto import processor_class_from_name
 
 from kvdemo.models.chat_template import ChatTemplate, Template
 from kvdemo.models.decoder import Decoder
 
 SHOWN_SIZE = (512, 512)  # of a picture that cannot be read back from the model's input
-_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_MARKS = ("token_type_ids", "mm_token_type_ids")
+_PER_TOKEN = ("input_ids", "attention_mask", *_MARKS)
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,9 @@ class Picture:
 
 def load_processor(folder: Path) -> Any:
     """Without its part for videos, which needs torchvision."""
-    whole = transformers.PROCESSOR_MAPPING[
-        type(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    ]
+    named = transformers.ImageProcessingMixin.get_image_processor_dict(folder)[0].get("processor_class")
+    family = type(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    whole = processor_class_from_name(named or "") or transformers.PROCESSOR_MAPPING[family]
     return for_pictures(whole).from_pretrained(folder, trust_remote_code=False)
 
 
@@ -55,9 +57,11 @@ class Vision:
         if hasattr(processor.image_processor, "do_image_splitting"):  # tiles cost 13 times the tokens
             self.processor.image_processor = copy.copy(processor.image_processor)
             self.processor.image_processor.do_image_splitting = False
-        has_own = bool(processor.chat_template)
-        source = processor.chat_template if has_own else processor.tokenizer.chat_template
-        self.chat = ChatTemplate(processor if has_own else processor.tokenizer, source, parts=True) if source else None
+        # Some publishers give the template to the tokenizer, but a text model's own would leave the picture out.
+        owners = [processor] + [processor.tokenizer] * ("image" in str(processor.tokenizer.chat_template))
+        self.chat = next(
+            (ChatTemplate(own, own.chat_template, parts=True) for own in owners if own.chat_template), None
+        )
 
     def plain_template(self, picture: bool) -> Template:
         """For a model without a chat template."""
@@ -66,16 +70,11 @@ class Vision:
     def with_special_ids(self, template: Template) -> Template:
         """Add those that the processor would."""
         tokenizer = self.processor.tokenizer
-        starts = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-        if (
-            not starts
-            or template.opening.startswith(tokenizer.bos_token)
-            or template.opening_ids[:1] == (tokenizer.bos_token_id,)
-        ):
-            return replace(template, closing_ids=self.closing_ids)
-        return replace(
-            template, opening_ids=(tokenizer.bos_token_id, *template.opening_ids), closing_ids=self.closing_ids
-        )
+        bos, opening_ids = tokenizer.bos_token_id, template.opening_ids
+        first = opening_ids[:1] or tokenizer.encode(template.opening, add_special_tokens=False)[:1]
+        if tokenizer.encode("a")[:1] == [bos] and bos not in first:
+            opening_ids = bos, *opening_ids
+        return replace(template, opening_ids=opening_ids, closing_ids=self.closing_ids)
 
     def with_picture(self, template: Template, image: Image.Image) -> tuple[Template, Picture]:
         """Put the picture's tokens in place of its mark in the opening."""
@@ -84,13 +83,10 @@ class Vision:
         if self.closing_ids and ids[-1] == self.closing_ids[0]:
             ids.pop()
         tensors = {name: value for name, value in given.items() if name not in _PER_TOKEN and isinstance(value, Tensor)}
-        inputs = {
-            name: (value.float() if value.is_floating_point() else value).numpy() for name, value in tensors.items()
-        }
-        marks, positions = tuple(name for name in _PER_TOKEN[2:] if name in given), self.find(ids)
-        picture = Picture(
-            inputs, marks, positions, _grid(inputs, len(positions)), self._restore(inputs["pixel_values"], image)
-        )
+        inputs = {name: (one.float() if one.is_floating_point() else one).numpy() for name, one in tensors.items()}
+        marks, positions = tuple(name for name in _MARKS if name in given), self.find(ids)
+        seen = self._restore(inputs["pixel_values"], image)
+        picture = Picture(inputs, marks, positions, _grid(inputs, len(positions)), seen)
         return replace(template, opening="", opening_ids=tuple(ids)), picture
 
     def find(self, ids: list[int]) -> list[int]:
