@@ -148,6 +148,14 @@ class Visitor:
         state, text = self.finish()
         assert state == "done", text
 
+    def ask(self, question, expected=""):
+        """Send a follow-up question, and return its last state and status."""
+        self["#follow-up-expected textarea"].fill(expected)
+        self["#follow-up-question textarea"].fill(question)
+        self["#ask-status"].evaluate("element => element.dataset.state = 'pressed'")
+        self["#follow-up-question textarea"].press("Enter")
+        return self.finish("#ask-status")
+
     def study(self, kind):
         """Run the sweep, the timing or Deep-Thinking's study, and return its last state and status."""
         self[f"#{kind}-status"].evaluate("element => element.dataset.state = 'pressed'")
@@ -171,6 +179,10 @@ class Visitor:
         self[f"#{button}"].click()
         expect(self["#share-text"]).not_to_have_value("")
         return self["#share-text"].input_value()
+
+    def code_for_all_lanes(self):
+        self["#code-lane"].select_option("all")
+        return self.shared_text("make-code")
 
     def slide(self, percent, release=True):
         events = ["input", "change"] if release else ["input"]
@@ -220,6 +232,11 @@ class Gate:
         """A number holds a run once it has read that many tokens."""
         (self._folder / "next").write_text(str(order))
         (self._folder / "next").replace(self._folder / "order")
+
+    @property
+    def scored(self):
+        """How many layers the strategy `logged` has scored."""
+        return len((self._folder / "scored").read_text())
 
     @property
     def seen(self):

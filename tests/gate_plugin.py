@@ -32,3 +32,15 @@ class Gate(kvdemo.Evicting):
 
     def recipe(self):
         return Recipe(Scorer(), policy=Waiting())
+
+
+@kvdemo.register
+class Logged(kvdemo.Evicting):
+    """Notes each layer that it scores, in whichever process."""
+
+    name = "logged"
+
+    def score(self, layer):
+        with (FOLDER / "scored").open("a") as log:
+            log.write("x")
+        return layer.keys.norm(dim=-1)

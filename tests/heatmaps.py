@@ -6,10 +6,12 @@ from driver import expect
 
 import kvdemo
 
+NO_ATTENTION = 8  # a mask's cell in a layer without attention
+
 
 def shares(table, length):
-    """[layer, position]: the share of a layer's heads that hold each position."""
-    return np.array([[np.isin(range(length), head) for head in layer] for layer in table]).mean(1)
+    """[layer, position]: the share of a layer's heads that hold each position. Without heads it is 0."""
+    return np.array([np.mean([np.isin(range(length), head) for head in layer or [[]]], 0) for layer in table])
 
 
 def drawn(visitor, lane, length):
@@ -24,10 +26,10 @@ def hover(visitor, plot, position, of, height=0.5):
     visitor.page.mouse.move(box["x"] + box["width"] * (position + 0.5) / of, box["y"] + box["height"] * height)
 
 
-def assert_shows(visitor, report):
+def assert_shows(visitor, report, verdict="#verdict .kv-sentence"):
     """Answers, masks, sizes and the verdict."""
     assert visitor.answers() == [lane.text for lane in report.lanes]
-    expect(visitor["#verdict .kv-sentence"]).to_contain_text(kvdemo.verdict(report).text)
+    expect(visitor[verdict]).to_contain_text(kvdemo.verdict(report).text)
     for index, lane in enumerate(report.lanes):
         seen = len(report.context_ids) + len(report.question_ids) + len(lane.token_ids) - 1
         assert drawn(visitor, index, seen) == pytest.approx(shares(lane.final_kept, seen))

@@ -11,7 +11,6 @@ from kvdemo.engine.controls import Stopped
 from kvdemo.engine.plan import resolve
 from kvdemo.errors import KVDemoError, RequestError, explain
 from kvdemo.eval import deep_thinking, sweep
-from kvdemo.limits import megabytes
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished, Progress
 from kvdemo.schema.lane import Lane
@@ -19,11 +18,11 @@ from kvdemo.schema.request import Request
 from kvdemo.server.hosts.base import Host
 from kvdemo.server.page import validation
 from kvdemo.server.page.messages import Encoder
-from kvdemo.server.sessions.sessions import Session, Sessions
+from kvdemo.server.sessions.sessions import Session, Sessions, memory_budget
 from kvdemo.server.sessions.stream import Stream
 from kvdemo.server.tasks.examples import ExampleResults, read_examples
 from kvdemo.server.tasks.ladder import MOST_CELLS, Ladder, attention_cells
-from kvdemo.server.tasks.task import Results, Task
+from kvdemo.server.tasks.task import FOLLOW_UP, Results, Task
 from kvdemo.validation import convert
 
 Order = dict[str, Any]  # `task` (the page's secret, a kind and a number), `request`, and what that kind adds
@@ -32,8 +31,8 @@ Order = dict[str, Any]  # `task` (the page's secret, a kind and a number), `requ
 class Service:
     def __init__(self, host: Host, models: Sequence[str]) -> None:
         self.host, self.models = host, models
-        self.sessions = Sessions(megabytes("KVDEMO_VISITOR_MB", 1500))
-        self.examples = ExampleResults(read_examples(models), self._work_on_example)
+        self.sessions = Sessions(memory_budget())
+        self.examples = ExampleResults(read_examples(models), self._work_on_example, self.sessions)
 
     def work(self, order: Order, gradio_id: str | None) -> None:
         """Do a page's task to its end. Its results and any failure go to its stream."""
@@ -82,6 +81,8 @@ class Service:
         try:
             stream.status("Starting")
             model, task = plan()
+            if task.follow_up and not (session.context and session.context.serves(model, task.plan)):
+                session.context = self.examples.context(model, task.plan)
             encode = Encoder(model, task, session)
             with closing(self._perform(model, task, session, stream)) as results:
                 for result in results:
@@ -118,13 +119,15 @@ class Service:
             study = deep_thinking.design(model, given or deep_thinking.built_in_examples(), lane, request.seed)
             return model, Task("think", study.plan, study=study)
         plan = resolve(model, request)
-        if kind != "run":
+        if kind not in ("run", FOLLOW_UP):
             return model, Task(kind, plan)
         if (cells := attention_cells(plan)) > MOST_CELLS:
             raise RequestError(
                 f"The heatmaps would have {cells:,} cells, and the page draws at most {MOST_CELLS:,}. "
                 "Ask for fewer new tokens, or run it with the kvdemo command."
             )
+        if kind == FOLLOW_UP:
+            return model, Task("run", plan, drawn=True, follow_up=True)
         answered = convert(order.get("answered"), list[float] | None, "answered")
         return model, Task(
             "run", plan, drawn=True, ladder=None if answered is None else Ladder(plan, frozenset(answered))

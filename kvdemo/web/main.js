@@ -1,6 +1,8 @@
 // Puts the page together, inside the element that kvdemo/server/http/blocks.py gives it.
 
+import { Asking } from "./actions/asking.js";
 import { Comparing } from "./actions/comparing.js";
+import { keepCounting } from "./actions/counting.js";
 import { Editing, exampleDraft } from "./actions/editing.js";
 import { Opening } from "./actions/opening.js";
 import { Studying } from "./actions/studying.js";
@@ -32,6 +34,8 @@ export async function mount(element, settings, gradio) {
   const api = new Api(gradio, settings.maxFileBytes);
   const [editing, comparing, studying] = [new Editing(store), new Comparing(store, api), new Studying(store, api)];
   const opening = new Opening(store, api, editing, comparing);
+  const asking = new Asking(store, api, comparing);
+  keepCounting(store, api);
   persist(store);
 
   const evidence = h("div");
@@ -42,7 +46,11 @@ export async function mount(element, settings, gradio) {
     budgetsPanel(store),
   ];
   const tabs = tabsView(store, [
-    { id: "compare", title: "Compare", content: comparePanel(store, api, { editing, comparing, studying, opening }) },
+    {
+      id: "compare",
+      title: "Compare",
+      content: comparePanel(store, api, { editing, comparing, asking, studying, opening }),
+    },
     { id: "sweep", title: "Sweep", content: sweepPanel(store, studying, editing, comparing) },
     { id: "calculator", title: "Calculator", content: calculatorPanel(store, api, comparing) },
     { id: "budgets", title: "PrefixKV", content: budgets },

@@ -62,6 +62,8 @@ interface LaneSpec {
 type RatioChange = { step: number; ratio: number };
 interface SharedFields {
   model: string;
+  /** Null for the chat template's own. */
+  system: string | null;
   context: string;
   question: string;
   answer_prefix: string;
@@ -89,7 +91,10 @@ interface Draft extends SharedFields, Record<NumberField, string> {
   wrongPercent: string | null;
   /** Fields that still hold an example's values, and go when its text does. */
   borrowed: (keyof Draft)[];
+  /** Further questions about the same context. They are no part of the request. */
+  followUps: FollowUp[];
 }
+type FollowUp = { question: string; expected: string };
 interface StudyDraft {
   options: Record<string, string>;
   file: { name: string; examples: object[] } | null;
@@ -105,18 +110,20 @@ interface ScaleDraft {
 
 /** Each layer's own sliding window, or null. It may be empty where no layer has one. */
 type Windows = (number | null)[];
-interface Prompt {
+interface PromptMessage {
   request: RunRequest;
-  layers: number;
-  heads: number;
+  /** The KV heads of each of the model's layers: 0 for one without attention. */
+  layer_heads: number[];
   windows: Windows;
   context_ids: number[];
   question_ids: number[];
   pieces: string[];
   /** Where a token on its own reads differently from its piece. */
   labels: Record<number, string>;
-  picture: { uri: string; positions: number[] } | null;
+  /** `grid` has its tokens' rows and columns, or null if they form none. In older reports, which lack it, it is square. */
+  picture: { uri: string; positions: number[]; grid?: [number, number] | null } | null;
 }
+type Prompt = PromptMessage & { layers: import("./runs/layers.js").Layers };
 /** An entry stays at a percent when its rank is below its head's count there. */
 type PackedPreview = { rank: string; counts: string; sizes?: number[] };
 type BudgetSearch = { tokens: number[]; cumulative: number[][]; thresholds: number[] | null };
@@ -172,6 +179,15 @@ interface Verdict {
   best: number | null;
   place: Place | null;
 }
+/** The count over several questions: kvdemo/eval/verdict/tally.py */
+interface Tally {
+  text: string;
+  lanes: { name: string; kept: number[]; lost: number[]; unsure: number[]; text: string }[];
+  best: number | null;
+  not_counted: (string | null)[];
+}
+/** A follow-up question could not use the first one's caches. */
+type RecompressedMessage = { type: "recompressed"; text: string };
 type StartMessage = { type: "start"; id: string | null; end: number; lanes: LaneStart[] };
 type RunMessage =
   | StartMessage
@@ -179,7 +195,7 @@ type RunMessage =
   | { type: "finished"; results: Results; ratio_changes: RatioChange[]; verdict: Verdict };
 type ComparisonMessage =
   | RunMessage
-  | ({ type: "prompt" } & Prompt)
+  | ({ type: "prompt" } & PromptMessage)
   | { type: "ladder"; ratios: number[]; note: string }
   | { type: "rung"; columns: number[]; messages: RunMessage[] };
 /** The server's word on a saved run: kvdemo/server/page/saved_reports.py */
@@ -224,7 +240,7 @@ type AloneMessage = { name: string; first_token_s: number; step_ms: number | nul
 type StudyKind = "sweep" | "think" | "alone";
 /** A study's messages so far, with the inputs that it was given. */
 type StudyResult<Message> = { draft: Draft; study: StudyDraft; messages: Message[]; complete: boolean };
-type StatusName = StudyKind | "run" | "input" | "count" | "share" | "scale";
+type StatusName = StudyKind | "run" | "ask" | "input" | "count" | "share" | "scale";
 type Status = { text: string; state: "idle" | "busy" | "done" | "error" };
 /** What the maps show. Null means all. */
 type MapView = {
@@ -243,6 +259,7 @@ type Store = import("./state/store.js").Store;
 type Api = import("./api/client.js").Api;
 type Editing = import("./actions/editing.js").Editing;
 type Comparing = import("./actions/comparing.js").Comparing;
+type Asking = import("./actions/asking.js").Asking;
 type Studying = import("./actions/studying.js").Studying;
 interface State {
   draft: Draft;
@@ -253,7 +270,15 @@ interface State {
   /** The last link that was opened, so that a reload does not open it over later edits. */
   link: string;
   tab: string;
+  /** Of the form's own question. It holds those of the follow-ups. */
   comparison: Comparison | null;
+  /** What the follow-up box holds. */
+  typedFollowUp: FollowUp;
+  /** Whose answers the board shows, if it has any. Otherwise it shows the first question's. */
+  shownFollowUp: FollowUp | null;
+  beingAsked: FollowUp | null;
+  /** Follow-ups that are to be asked next. */
+  waiting: FollowUp[];
   /** Counts changes to the comparison, which grows in place as its messages arrive. */
   revision: number;
   /** Whether more of the comparison is on its way. */

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import kvdemo
 from kvdemo import Lane, Report, Request, validation
+from kvdemo.eval.verdict.tally import tally
 from kvdemo.eval.verdict.words import split_words
 from kvdemo.schema.report import LaneReport
 
@@ -349,3 +350,56 @@ def test_the_documented_example(smol, monkeypatch, capsys):
     monkeypatch.setattr(kvdemo, "run", lambda request: run(request, smol), raising=False)
     exec(code, {})
     assert capsys.readouterr().out == printed
+
+
+CODE = "What is the code for the shed?"
+BINS = "When do the bins go out?"
+STRATEGIES = ["full", "kvzip", "snapkv", "h2o"]
+
+
+def asked(question, *texts, **request):
+    """A verdict on the replies of the full cache and of three lanes, of which H2O is the smallest."""
+    lanes = map(lane, texts[1:], STRATEGIES[1:], (0.5, 0.75, 0.9))
+    return kvdemo.verdict(report(full(texts[0]), *lanes, question=question, **request))
+
+
+def test_the_count_shows_a_lane_that_was_lucky_once():
+    verdicts = [
+        asked(WHERE, RIGHT, RIGHT, RIGHT, RIGHT),
+        asked(CODE, "It is 5831.", "5831", "5831", "It is 1234."),
+        asked(BINS, "On Friday.", "Friday.", "On Monday.", "On Sunday.", expected="Friday"),
+    ]
+    count = tally(verdicts, STRATEGIES)
+    assert count.text == (
+        "KVzip keeps 3 of 3 answers in half the memory. SnapKV keeps 2 of 3, losing question 3. "
+        "H2O keeps 1 of 3, losing questions 2 and 3."
+    )
+    assert [lane.text for lane in count.lanes] == ["kept 3 of 3", "kept 3 of 3", "kept 2 of 3", "kept 1 of 3"]
+    assert (verdicts[0].best, count.best, count.lanes[3].lost) == (3, 1, [2, 3])
+    assert tally(verdicts[::-1], STRATEGIES).best == 1  # the last answer does not decide
+
+
+def test_the_count_leaves_out_what_says_nothing_about_compression_and_says_so():
+    good = asked(WHERE, RIGHT, WRONG, WRONG, "The spare key is not under the third flowerpot.")
+    stopped = kvdemo.verdict(report(full(), *(lane("The", name, finish="stopped") for name in STRATEGIES[1:])))
+    wrong = asked(CODE, "1234", "5831", "1234", "1234", expected="5831")
+    count = tally([good, wrong, None, stopped, asked("Write a poem.", "Roses", "Red", "Are", "Blue")], STRATEGIES)
+    assert count.text == (
+        "No compressed lane keeps every answer. KVzip and SnapKV keep 0 of 1, losing question 1. "
+        "H2O keeps 0 of 1; the verdict is unsure about question 1. "
+        "Question 2 is not counted: even the full cache does not give the expected answer. "
+        "Question 3 is not answered at this setting. Question 4 is not counted: the run was stopped. "
+        "Question 5 is not counted: there is no clear answer to check."
+    )
+    assert count.best is None and [reason is None for reason in count.not_counted] == [True] + [False] * 4
+    nothing = tally([wrong, wrong], STRATEGIES)
+    assert nothing.text.startswith("No question can be counted") and nothing.best is None
+    assert tally([good, good], STRATEGIES, question_visible=True).text.endswith("each had caches of its own.")
+    with pytest.raises(kvdemo.RequestError, match="the same lanes"):
+        tally([good, kvdemo.verdict(report(full()))], STRATEGIES)
+
+
+def test_an_answer_from_the_system_prompt_is_supported():
+    lanes, question = [full("The password is swordfish."), lane("It is swordfish.")], "What is the password?"
+    assert kvdemo.verdict(report(*lanes, question=question)).caveat == "unsupported"
+    assert kvdemo.verdict(report(*lanes, question=question, system="The password is swordfish.")).caveat is None

@@ -17,6 +17,7 @@ from gradio_client.exceptions import AppError
 from oracle import ids
 
 import kvdemo
+from kvdemo.server.tasks.ladder import RATIOS
 
 pytestmark = pytest.mark.slow
 
@@ -102,11 +103,43 @@ def test_closing_the_tab_stops_the_run(app, call):
     assert app.gate.seen == PROMPT + 5
 
 
-def test_only_a_local_server_answers_again_without_a_prefill(app, call):
+def test_a_visitors_next_run_needs_no_prefill(call):
     caller = call()
     assert not caller.start(PLAIN).finish()["timing"]["prefill_reused"]
     again = {**PLAIN, "lanes": [{**lane, "ratio": 0.8} for lane in PLAIN["lanes"]]}
-    assert caller.start(again).finish()["timing"]["prefill_reused"] != app.zero
+    assert caller.start(again).finish()["timing"]["prefill_reused"]
+
+
+def stages(caller):
+    """The long work that its last task reported."""
+    return set(re.findall(r"Reading the context again|Reading the context|refitting", str(caller.of("status"))))
+
+
+def test_a_follow_up_repeats_no_work_and_equals_ask(app, call, tiny):
+    context, strategies = "The bins go out on Friday. " * 3, ["full", "kvzip", "attention_matching", "h2o", "logged"]
+    request = {"context": context, "system": "Be brief.", "question": "When?", "max_new_tokens": 5}
+    request["lanes"], caller = [{"strategy": name} for name in strategies], call()
+    caller.start(request, answered=[ratio for ratio in RATIOS if ratio != 0.9]).finish()
+    assert len(stages(caller)) == 3 and caller.rungs == [0.9]
+    scored = app.gate.scored
+
+    def ask(question, ratio):
+        lanes = [{"strategy": name, "ratio": ratio} for name in strategies]
+        report = caller.start({**request, "question": question, "lanes": lanes}, "ask").finish()
+        assert report["timing"]["prefill_reused"] and not caller.of("recompressed") and app.gate.scored == scored
+        for name, lane in zip(strategies[:-1], report["lanes"], strict=False):
+            answer = kvdemo.compress(tiny(), context, name, ratio, system="Be brief.").ask(question, max_new_tokens=5)
+            assert lane["token_ids"] == answer.token_ids
+            assert lane["logprobs"] == pytest.approx(answer.logprobs, abs=1e-4)
+        return stages(caller)
+
+    assert [ask("What goes out?", 0.5), ask("Why?", 0.8), ask("Who?", 0.8)] == [set(), {"refitting"}, set()]
+
+
+def test_a_follow_up_on_an_example_reads_it_no_second_time(app, call):
+    [prompt] = (message for message in app.example if message["type"] == "prompt")
+    caller = call().start({**prompt["request"], "question": "When?", "max_new_tokens": 2}, "ask")
+    assert caller.finish()["timing"]["prefill_reused"] and stages(caller) == set()
 
 
 def test_each_rung_equals_a_run_of_its_own_and_costs_no_second_call(app, call, tiny):

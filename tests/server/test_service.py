@@ -16,8 +16,10 @@ from hypothesis import strategies as st
 from oracle import ids
 
 import kvdemo
+from kvdemo.api import final_report
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.prefill import ContextReader
+from kvdemo.engine.scheduler import stream_run
 from kvdemo.models import hub
 from kvdemo.models.registry import ModelRegistry
 from kvdemo.server.hosts.gpu_time import task_seconds
@@ -25,6 +27,7 @@ from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.page.calls import Calls
 from kvdemo.server.page.snippet import snippet
 from kvdemo.server.service import Service
+from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.tasks import ladder
 from kvdemo.server.tasks.queue import TaskQueue
 from kvdemo.server.tasks.task import Task
@@ -37,8 +40,8 @@ def call(service, name, **arguments):
     return json.loads(Calls(service).answer(name, arguments))
 
 
-def work(service, secret, request=REQUEST, number=1, **order):
-    task = {"secret": secret, "kind": "run", "number": number}
+def work(service, secret, request=REQUEST, number=1, kind="run", **order):
+    task = {"secret": secret, "kind": kind, "number": number}
     service.work({"task": task, "request": request, **order}, f"session {secret}")
     return call(service, "pull", task=task, received=0)["result"]
 
@@ -55,6 +58,49 @@ def test_kept_contexts_stay_in_their_budget_and_leave_with_the_visitor(folder, m
         service.leave(f"session {secret}")
     assert len(service.sessions) == 0
     wait_until(lambda: not any(context() for context in contexts), 10)  # with no help from the cycle collector
+
+
+def test_a_follow_up_whose_context_was_dropped_compresses_again_and_says_so(folder, monkeypatch):
+    monkeypatch.setenv("KVDEMO_VISITOR_MB", "4")
+    service, follow_up = Service(LocalHost(), [folder()]), {**REQUEST, "question_ids": ids(3, 1)}
+    work(service, "a")
+    kept = {message["type"]: message for message in work(service, "a", follow_up, 2, "ask")}
+    for secret in "bcdef":
+        work(service, secret)
+    dropped = {message["type"]: message for message in work(service, "a", follow_up, 3, "ask")}
+    assert "recompressed" not in kept and "no longer had the caches" in dropped["recompressed"]["text"]
+    assert dropped["finished"]["results"]["lanes"] == kept["finished"]["results"]["lanes"]
+
+
+def packed_after(model, request):
+    run = Task("run", resolve(model, request), drawn=True).open_run(model, kvdemo.Controls())
+    final_report(stream_run(run))
+    return PackedContext.of(run.context, run.plan), run.context
+
+
+@pytest.mark.parametrize(
+    ("family", "strategy"), [("lfm2", "attention_matching"), ("deepseek_v3", "kivi"), ("gpt_oss", "deep_thinking")]
+)
+def test_a_packed_context_answers_as_its_original_and_serves_the_same_plans(family, strategy, tiny):
+    lanes = [kvdemo.Lane(strategy), kvdemo.Lane("adakv")]
+    model, request = tiny(family), kvdemo.Request(context_ids=ids(60), question_ids=[7], lanes=lanes, max_new_tokens=4)
+    packed, original = packed_after(model, request)
+    follow_up = request.replace(question_ids=ids(3, 1))
+    run = Task("run", resolve(model, follow_up), drawn=True).open_run(model, kvdemo.Controls(), packed.unpack())
+    report = final_report(stream_run(run))
+    assert report.timing["prefill_reused"]
+    assert [lane.logprobs for lane in report.lanes] == [lane.logprobs for lane in kvdemo.run(follow_up, model).lanes]
+    others = [follow_up, request.replace(context_ids=ids(61)), request.replace(lanes=[kvdemo.Lane("knorm")])]
+    plans = [resolve(model, other) for other in others]
+    assert [packed.serves(model, plan) for plan in plans] == [original.serves(model, plan) for plan in plans]
+    assert [packed.serves(model, plan) for plan in plans] == [True, False, False]
+
+
+def test_gpu_time_for_a_follow_up_leaves_out_the_prefill_and_a_refit_that_is_kept(smol):
+    request = kvdemo.Request(context_ids=ids(4000), lanes=[kvdemo.Lane("attention_matching")])
+    same, moved = (Task("run", resolve(smol, request.at_ratio(ratio)), drawn=True) for ratio in (0.5, 0.8))
+    context = PackedContext(None, same.plan.lanes, b"")
+    assert task_seconds(smol, same, context) < task_seconds(smol, moved, context) < task_seconds(smol, moved) - 4
 
 
 def test_a_run_that_cannot_fit_is_refused_with_both_sizes(folder, monkeypatch):

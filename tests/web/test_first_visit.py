@@ -48,6 +48,11 @@ def test_the_page_opens_on_a_comparison_that_a_drag_breaks_for_one_lane_and_not_
             expect(element).to_be_in_viewport(ratio=0.99)
         assert len(visitor.heatmap(1, "mask")[0]) < 60
 
+        visitor.slide(75)
+        assert visitor.ask("When does the supply boat call?", "Mondays") == ("done", "Done.")
+        expect(visitor[".kv-count"]).to_have_text(["kept 2 of 2", "kept 0 of 2", "kept 2 of 2", "kept 2 of 2"])
+        visitor["#remove-question-2"].click()
+
         visitor["#context textarea"].fill("The spare key is under the third flowerpot. " + "The gate squeaks. " * 12)
         visitor["#question textarea"].fill("Where is the spare key?")
         visitor.slide(75)

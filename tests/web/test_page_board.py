@@ -56,7 +56,7 @@ def test_a_live_move_is_marked_zoom_survives_and_stop_works(visitor, gate, folde
     visitor.heatmap(1, "attention")
     assert visitor["#lane-1 .kv-attention"].evaluate("plot => plot.layout.xaxis.range") == [9.5, 20.5]
     assert len(visitor.report()["lanes"][0]["token_ids"]) == 13
-    assert "'max_new_tokens': 13," in visitor.shared_text("make-code")
+    assert "'max_new_tokens': 13," in visitor.code_for_all_lanes()
 
 
 def test_a_sketch_has_the_pixels_that_plotly_then_draws(ran):

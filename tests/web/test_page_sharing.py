@@ -150,9 +150,7 @@ def test_an_uploaded_report_is_not_sent_again_to_be_judged(visitor, page_request
 def test_a_released_link_restores_its_request(page_app, visit, folder):
     visitor = visit(page_app.url + (DATA / "released/link.txt").read_text().strip())
     names = {}
-    exec(
-        visitor.shared_text("make-code").replace("kvdemo.run(", "kvdemo.Request.from_dict(").split("for lane")[0], names
-    )
+    exec(visitor.code_for_all_lanes().replace("kvdemo.run(", "kvdemo.Request.from_dict(").split("for lane")[0], names)
     assert names["report"] == kvdemo.Request.load(DATA / "released/request.json").replace(model=folder())
     expect(visitor["#status"]).to_contain_text("SmolLM2-135M-Instruct, which this page does not offer")
 
@@ -161,7 +159,7 @@ def test_code_and_figures(ran, capsys):
     ran.wait_for_ladder()
     ran.slide(80)
     report, names = ran.report(), {}
-    exec(ran.shared_text("make-code"), names)
+    exec(ran.code_for_all_lanes(), names)
     assert [lane.token_ids for lane in names["report"].lanes] == [lane["token_ids"] for lane in report["lanes"]]
     assert capsys.readouterr().out.splitlines()[-1] in ran["#verdict"].text_content()
     strips = ran.download("save-svg")

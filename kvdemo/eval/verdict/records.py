@@ -46,3 +46,21 @@ class Verdict:
     lanes: list[LaneVerdict]
     best: int | None  # the smallest lane, other than the full cache, that kept the answer
     place: Place | None
+
+
+@dataclass
+class LaneTally:
+    name: str
+    size: float | None
+    kept: list[int]  # the numbers of questions, from 1
+    lost: list[int]
+    unsure: list[int]
+    text: str  # such as "kept 2 of 3"
+
+
+@dataclass
+class Tally:
+    text: str
+    lanes: list[LaneTally]
+    best: int | None  # the smallest lane, other than the full cache, that kept every answer
+    not_counted: list[str | None]  # for each question, why it is left out

@@ -69,7 +69,9 @@ class Judge:
         if not answer:
             return Reference("full cache", "no answer" if full.finish == "eos" else "cut off", lane=full)
         checkable = self._context.words and not self._request.image and self._question.kind != "yes or no"
+        in_system = set(answer.keys) <= {word.key for word in split_words(self._request.system or "")}
         unsupported = checkable and not self._context.find(answer, self._question.echo)
+        unsupported = unsupported and not (answer.words and in_system)
         return Reference("full cache", "unsupported" if unsupported else None, [answer], full, self._locate([answer]))
 
     def _stated_answer(self, lane: LaneReport) -> Answer | None:

@@ -42,7 +42,7 @@ def verdict_text(
         sentences = ["The full cache gives the expected answer."] if basis == "expected" and not caveat else []
         sentences.append("No compressed lane ran, so there is nothing to compare.")
     elif caveat in ONLY_WORDING_TO_JUDGE:
-        sentences = _same_text(lanes) or _closest(lanes, drifts) or [f"{_subject(lanes, 'write')} something else."]
+        sentences = _same_text(lanes) or _closest(lanes, drifts) or [f"{subject(lanes, 'write')} something else."]
     else:
         # Where the full cache fails too, what a lane dropped explains nothing.
         sentences = _result(lanes, None if caveat == "full cache wrong" else place)
@@ -60,9 +60,9 @@ def share_of_memory(size: float) -> str:
 
 def _result(lanes: list[LaneVerdict], place: Place | None) -> list[str]:
     kept, lost, unsure = ([lane for lane in lanes if lane.outcome == each] for each in ("kept", "lost", "unsure"))
-    sentences = [_keepers(kept, "keep", "the answer")] if kept else []
+    sentences = [keepers(kept, "keep", "the answer")] if kept else []
     if lost:
-        sentences.append(f"{_subject(lost, 'lose')} {'it' if kept else 'the answer'}{_cause(lost, place)}")
+        sentences.append(f"{subject(lost, 'lose')} {'it' if kept else 'the answer'}{_cause(lost, place)}")
     if unsure and len(sentences) == 2:
         sentences[-1] += f"; the verdict is unsure about {_listed(unsure)}"
     elif unsure:
@@ -72,7 +72,7 @@ def _result(lanes: list[LaneVerdict], place: Place | None) -> list[str]:
 
 def _same_text(lanes: list[LaneVerdict]) -> list[str]:
     same = [lane for lane in lanes if lane.outcome == "kept"]
-    return [_keepers(same, "match", "the full cache word for word") + "."] if same else []
+    return [keepers(same, "match", "the full cache word for word") + "."] if same else []
 
 
 def _closest(lanes: list[LaneVerdict], drifts: list[float | None]) -> list[str]:
@@ -82,12 +82,12 @@ def _closest(lanes: list[LaneVerdict], drifts: list[float | None]) -> list[str]:
         return []
     least, most = min(drift for drift, _ in measured), max(drift for drift, _ in measured)
     closest, furthest = ([lane for drift, lane in measured if drift == end] for end in (least, most))
-    return [f"{_subject(closest, 'stay')} closest to the full cache; {_subject(furthest, 'stray')} furthest."]
+    return [f"{subject(closest, 'stay')} closest to the full cache; {subject(furthest, 'stray')} furthest."]
 
 
-def _keepers(lanes: list[LaneVerdict], verb: str, what: str) -> str:
+def keepers(lanes: list[LaneVerdict], verb: str, what: str) -> str:
     """Who kept the answer, and which of them is smallest. Sizes that read the same are a tie."""
-    sentence = f"{_subject(lanes, verb)} {what}"
+    sentence = f"{subject(lanes, verb)} {what}"
     sizes = [lane.size for lane in lanes if lane.size is not None]
     if len(sizes) < len(lanes):
         return sentence
@@ -115,7 +115,7 @@ def _cause(lost: list[LaneVerdict], place: Place | None) -> str:
     return f", though {they} held {'' if min(shares) == 1 else 'at least half of '}“{place.text}”"
 
 
-def _subject(lanes: list[LaneVerdict], verb: str) -> str:
+def subject(lanes: list[LaneVerdict], verb: str) -> str:
     ending = "" if len(lanes) > 1 else "es" if verb.endswith("ch") else "s"
     return f"{_listed(lanes)} {verb}{ending}"
 
@@ -124,4 +124,8 @@ def _listed(lanes: list[LaneVerdict]) -> str:
     names = [lane.name for lane in lanes]
     if len(names) > MOST_NAMED:
         names = [*names[: MOST_NAMED - 1], f"{len(names) - MOST_NAMED + 1} more"]
-    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+    return joined(names)
+
+
+def joined(items: list[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"

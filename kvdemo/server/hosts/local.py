@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 
 from kvdemo.bench.peak_memory import return_free_memory
+from kvdemo.engine.analysis import Context
 from kvdemo.engine.controls import Stopped
 from kvdemo.engine.generation import Run
 from kvdemo.engine.scheduler import SERVER_PATIENCE, SLICE_SECONDS, Scheduler
@@ -89,7 +90,7 @@ class LocalHost:
             while (found := self._thread.submit(_work_briefly, results).result()) is not None:
                 yield from found
             return
-        run = task.open_run(model, stream.controls, session.context)
+        run = task.open_run(model, stream.controls, _serving(session, model, task))
         session.context = run.context  # one that does not serve goes before the next is made
         inbox: SimpleQueue[Event | Exception] = SimpleQueue()
         self._thread.submit(self._join, run, inbox)
@@ -116,12 +117,14 @@ class LocalHost:
         while missing:
             while self.queue.idle_seconds < IDLE_SECONDS and not stream.controls.stopped:
                 time.sleep(POLL_SECONDS)
-            if stream.controls.stopped or not session.context:  # or its memory has gone to other visitors
+            context = _serving(session, model, task)
+            if stream.controls.stopped or not context:  # or its memory has gone to other visitors
                 return
             ratio = nearest(missing, start if stream.controls.ratio is None else stream.controls.ratio)
             with contextlib.suppress(Stopped):
-                yield self._thread.submit(task.ladder.answer, model, session.context, ratio, controls).result()
+                yield self._thread.submit(task.ladder.answer, model, context, ratio, controls).result()
                 missing.remove(ratio)
+            del context  # while this waits, the session's budget decides whether it stays
 
     def _join(self, run: Run, inbox: SimpleQueue[Event | Exception]) -> None:
         if self._scheduler is None:
@@ -142,6 +145,11 @@ class LocalHost:
             self._thread.submit(self._step, scheduler)
         else:
             self._scheduler = None
+
+
+def _serving(session: Session, model: Model, task: Task) -> Context | None:
+    context = session.context
+    return context if isinstance(context, Context) and context.serves(model, task.plan) else None
 
 
 def _work_briefly(study: Iterator[Result | None]) -> list[Result] | None:

@@ -1,8 +1,10 @@
 """Tasks on ZeroGPU, where each call runs in a forked worker and is charged to the visitor's quota."""
 
+import contextlib
 import html
 import logging
 import multiprocessing
+import pickle
 import re
 import time
 from collections.abc import Hashable, Iterator, MutableSequence, Sequence
@@ -12,6 +14,7 @@ import gradio as gr
 import spaces
 
 from kvdemo.engine.controls import Controls, Stopped
+from kvdemo.engine.generation import Run
 from kvdemo.engine.scheduler import stream_run
 from kvdemo.errors import KVDemoError, RequestError, explain
 from kvdemo.limits import megabytes
@@ -21,7 +24,8 @@ from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished
 from kvdemo.schema.report import Report
 from kvdemo.server.hosts.gpu_time import MOST_SECONDS, ladder_allowances, task_seconds
-from kvdemo.server.sessions.sessions import Session
+from kvdemo.server.sessions.packed_context import PackedContext
+from kvdemo.server.sessions.sessions import Session, memory_budget
 from kvdemo.server.sessions.stream import Stream
 from kvdemo.server.tasks.ladder import BackgroundControls, Rung
 from kvdemo.server.tasks.queue import TaskQueue
@@ -46,12 +50,14 @@ class ZeroGPUHost:
                 logging.getLogger(__name__).error("%s", error)
                 self._models[name] = str(error)
 
-        def seconds(name: str, task: Task, seat: int, ladder_seconds: int) -> int:
-            return task_seconds(self.model(name), task) + ladder_seconds
+        def seconds(name: str, task: Task, context: PackedContext | None, seat: int, ladder_seconds: int) -> int:
+            return task_seconds(self.model(name), task, context) + ladder_seconds
 
-        def on_gpu(name: str, task: Task, seat: int, ladder_seconds: int) -> Iterator[Result]:
+        def on_gpu(
+            name: str, task: Task, context: PackedContext | None, seat: int, ladder_seconds: int
+        ) -> Iterator[Result | PackedContext]:
             try:
-                yield from _in_worker(self.model(name), task, Controls(self._cells, 2 * seat), ladder_seconds)
+                yield from _in_worker(self.model(name), task, context, Controls(self._cells, 2 * seat), ladder_seconds)
             except Stopped:
                 return  # an exception would cost the worker
             except Exception as error:
@@ -71,21 +77,28 @@ class ZeroGPUHost:
         return None  # each call has a GPU slice of its own
 
     def tidy(self) -> None:
-        """Caches live and die with the workers."""
+        """Caches live and die with the workers, and a packed context is plain bytes."""
 
     def perform(self, model: Model, task: Task, stream: Stream, seat: int, session: Session) -> Results:
-        if (seconds := task_seconds(model, task)) > MOST_SECONDS:
+        held = session.context if task.drawn else None
+        context = held if isinstance(held, PackedContext) and held.serves(model, task.plan) else None
+        if (seconds := task_seconds(model, task, context)) > MOST_SECONDS:
             raise RequestError(
                 f"The request may take {seconds} s of GPU time, and one call gets at most {MOST_SECONDS}. "
                 "Ask for fewer new tokens or lanes, or shorten the context."
             )
-        allowances = ladder_allowances(model, task)
+        allowances = ladder_allowances(model, task, context)
         stream.move_controls(Controls(self._cells, 2 * seat))
         try:
             for ladder_seconds in allowances:
                 stream.status(f"Asking for {seconds + ladder_seconds} s of GPU time")
                 try:
-                    yield from self._on_gpu(model.name, task, seat, ladder_seconds)
+                    with contextlib.closing(self._on_gpu(model.name, task, context, seat, ladder_seconds)) as results:
+                        for result in results:
+                            if isinstance(result, PackedContext):
+                                session.context = result
+                            else:
+                                yield result
                     return
                 except gr.Error as error:  # the quota is checked before any work, so nothing is done twice
                     if not _is_about_quota(error) or ladder_seconds == allowances[-1]:
@@ -94,17 +107,22 @@ class ZeroGPUHost:
             stream.move_controls(Controls())  # the seat's cells go to the next visitor
 
     def idle_rungs(self, model: Model, task: Task, shown: Report, stream: Stream, session: Session) -> Iterator[Rung]:
-        """None: the prefill lives only as long as its call."""
+        """None: each would cost a call of its own."""
         return iter(())
 
 
-def _in_worker(model: Model, task: Task, controls: Controls, ladder_seconds: int) -> Iterator[Result]:
+def _in_worker(
+    model: Model, task: Task, context: PackedContext | None, controls: Controls, ladder_seconds: int
+) -> Iterator[Result | PackedContext]:
     """The task, and then as many rungs of its ladder as fit into `ladder_seconds`."""
     if task.kind != "run":
         yield from filter(None, task.run_study(model, controls))
         return
-    run = task.open_run(model, controls)
+    run = task.open_run(model, controls, context.unpack() if context else None)
+    holds_news = not context or any(map(context.lacks_refit, task.plan.lanes))
     for event in stream_run(run):
+        if isinstance(event, Finished) and task.drawn and holds_news:
+            yield from _packed(run)  # first, because the page may ask its next question as soon as this one ends
         yield event
     assert isinstance(event, Finished) and run.context
     deadline = time.monotonic() + ladder_seconds
@@ -112,6 +130,13 @@ def _in_worker(model: Model, task: Task, controls: Controls, ladder_seconds: int
     if task.ladder:
         for ratio in task.ladder.missing(event.report, controls.ratio):
             yield task.ladder.answer(model, run.context, ratio, until_deadline)
+
+
+def _packed(run: Run) -> Iterator[PackedContext]:
+    """The run's context, unless no session could hold it, or it has a plug-in's rewriter that cannot be pickled."""
+    if run.context and run.context.nbytes <= memory_budget():
+        with contextlib.suppress(pickle.PicklingError):
+            yield PackedContext.of(run.context, run.plan)
 
 
 def _is_about_quota(error: gr.Error) -> bool:

@@ -4,16 +4,21 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from kvdemo.errors import RequestError
 from kvdemo.eval.cache_size import scale_lane
+from kvdemo.eval.verdict.records import Verdict
+from kvdemo.eval.verdict.tally import tally
 from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.prompt import encode
 from kvdemo.server.page import validation
+from kvdemo.server.page.lane_snippet import Setup, differences, lane_snippet
 from kvdemo.server.page.messages import pack
 from kvdemo.server.page.saved_reports import judge_packed
 from kvdemo.server.page.snippet import snippet
 from kvdemo.server.page.uploads import read_upload
 from kvdemo.server.service import Service, worded
 from kvdemo.server.sessions.stream import Stream
+from kvdemo.validation import convert, plain
 
 
 class Calls:
@@ -22,13 +27,14 @@ class Calls:
         self._calls: dict[str, Callable[..., Any]] = {
             "attention": self._attention,
             "check": lambda request: validation.parse_request(request).to_dict(),
-            "code": lambda request: snippet(validation.parse_request(request)),
+            "code": self._code,
             "count": self._count,
             "judge": judge_packed,
             "open": lambda task: bool(self._stream(task)),
             "ratio": lambda task, ratio: self._stream(task).set_ratio(ratio),
             "scale": self._scale,
             "stop": lambda task: self._stream(task).stop(),
+            "tally": _tally,
             "upload": read_upload,
         }
 
@@ -57,6 +63,16 @@ class Calls:
             return None
         return {"heads": log.heads, "rows": pack(log.rows(lane, layer, head, have))}
 
+    def _code(self, request: Any, lane: int | None = None, timing: dict[str, Any] | None = None) -> dict[str, Any]:
+        """For one lane, or for the whole request. `timing` is that of the run on show."""
+        request = validation.parse_request(request)
+        if lane is None:
+            return {"code": snippet(request), "differences": []}
+        if lane not in range(len(request.lanes)):
+            raise RequestError("There is no such lane.")
+        given = request, request.lanes[lane], Setup.of(request, self._service.models, timing)
+        return {"code": lane_snippet(*given), "differences": differences(*given)}
+
     def _count(self, request: Any) -> dict[str, int] | None:
         """None until the model is loaded: choosing one from the list must not start its download."""
         request = validation.admit(request, self._service.models)
@@ -65,8 +81,14 @@ class Calls:
             return None
         validation.require_vision(model, request, self._service.models)
         prompt, limit = encode(model, request), min(model.max_positions, MAX_TOKENS)
-        return {"context": len(prompt.context), "question": len(prompt.question), "new": request.steps, "limit": limit}
+        counts = {"context": len(prompt.context), "protected": prompt.protected, "question": len(prompt.question)}
+        return counts | {"new": request.steps, "limit": limit}
 
     def _scale(self, lanes: list[Any], shape: list[int], tokens: Any, batch: Any) -> list[dict[str, int]]:
         scaled = [scale_lane(lane, shape, tokens, batch) for lane in validation.parse_lanes(lanes)]
         return [{"lane_bytes": one.lane_bytes, "full_bytes": one.full_bytes} for one in scaled]
+
+
+def _tally(verdicts: Any, strategies: list[str], question_visible: bool) -> Any:
+    checked = convert(verdicts, list[Verdict | None], "verdicts", strict=False)
+    return plain(tally(checked, strategies, question_visible))

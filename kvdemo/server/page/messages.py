@@ -55,6 +55,9 @@ class Encoder:
                 if ladder:
                     yield {"type": "ladder", "ratios": ladder.ratios, "note": ladder.note}
                 yield self._event(result, plan)
+            case Finished() if self._task.follow_up and not result.report.timing["prefill_reused"]:
+                yield {"type": "recompressed", "text": _why_recompressed(self._model, plan)}
+                yield self._event(result, plan)
             case Step() | Finished():
                 yield self._event(result, plan)
             case Rung():
@@ -73,20 +76,20 @@ class Encoder:
                 yield {"type": "thought", **plain(result), "logprobs": None, "verdict": summary}
 
     def _prompt(self) -> Message:
-        plan, tokenizer = self._task.plan, self._model.tokenizer
+        plan, tokenizer, spec = self._task.plan, self._model.tokenizer, self._model.spec
         ids, picture = plan.prompt.context + plan.prompt.question, plan.prompt.picture
         labels, shares = {token: label(tokenizer, token) for token in set(ids)}, pieces(tokenizer, ids)
         return {
             "type": "prompt",
             "request": plan.request.to_dict(),
-            "layers": len(self._model.spec.layers),
-            "heads": self._model.spec.kv_heads,
-            "windows": [layer.window for layer in self._model.spec.layers],
+            "layer_heads": spec.by_model_layer([layer.kv_heads for layer in spec.layers], lambda: 0),
+            "windows": spec.by_model_layer([layer.window for layer in spec.layers], lambda: None),
             "context_ids": plan.prompt.context,
             "question_ids": plan.prompt.question,
             "pieces": shares,
             "labels": {at: labels[token] for at, token in enumerate(ids) if labels[token] != shares[at]},
-            "picture": picture and {"uri": data_uri(picture.seen), "positions": picture.positions},
+            "picture": picture
+            and {"uri": data_uri(picture.seen), "positions": picture.positions, "grid": picture.grid},
         }
 
     def _event(self, event: Started | Step | Finished, plan: Plan) -> Message:
@@ -115,6 +118,14 @@ class Encoder:
             "flips": pack(token.frame.flips),
             "attention": pack(token.frame.mean),
         }
+
+
+def _why_recompressed(model: Model, plan: Plan) -> str:
+    if plan.request.question_visible:
+        return "The question is compressed with the context, so the context was compressed again."
+    if model.decoder.rotary and model.decoder.rotary.follows_length:
+        return "This model's positions depend on the prompt's length, so the context was compressed again."
+    return "The server no longer had the caches in memory, so it compressed the context again in the same way."
 
 
 def _lane(spec: Lane, lane: LaneStart) -> Message:

@@ -17,7 +17,7 @@ MOST_ENTRIES = 2**26  # in all the masks of one report, which take eight bytes e
 def judge(report: Report) -> Message:
     """The request, the verdict, and each lane's facts and sizes."""
     kept, answers = report.lanes[0].kept, [lane.token_ids for lane in report.lanes]
-    _require_room(len(kept) * len(kept[0]), _mask_lengths(report.context_ids, report.question_ids, answers))
+    _require_room(sum(map(len, kept)), _mask_lengths(report.context_ids, report.question_ids, answers))
     return {
         "request": report.request.to_dict(),
         "verdict": plain(verdict(report)),
@@ -28,14 +28,17 @@ def judge(report: Report) -> Message:
     }
 
 
-def judge_packed(report: dict[str, Any], layers: int, heads: int) -> Message:
-    """Check and judge a run whose masks are bits: a rung, or a report whose lists are too large to upload."""
+def judge_packed(report: dict[str, Any], layer_heads: list[int]) -> Message:
+    """Check and judge a run whose masks are bits: a rung, or a report whose lists are too large to upload.
+
+    `layer_heads` has the number of KV heads in each of the model's layers.
+    """
     try:
         answers = [lane["token_ids"] for lane in report["lanes"]]
         lengths = _mask_lengths(report["context_ids"], report["question_ids"], answers)
-        _require_room(layers * heads, lengths)
+        _require_room(sum(map(bool, layer_heads)) * max(layer_heads), lengths)
         lanes = [
-            lane | {name: _unpack(lane[name], (layers, heads, length)) for name, length in own.items()}
+            lane | {name: _unpack(lane[name], layer_heads, length) for name, length in own.items()}
             for lane, own in zip(report["lanes"], lengths, strict=True)
         ]
     except RequestError:
@@ -56,6 +59,9 @@ def _require_room(rows: int, lengths: list[dict[str, int]]) -> None:
         raise RequestError("The report is too large for the page. Open it with kvdemo.Report.load.")
 
 
-def _unpack(text: str, shape: tuple[int, int, int]) -> Positions:
+def _unpack(text: str, layer_heads: list[int], length: int) -> Positions:
+    """The bits are of the layers with attention, each padded to the most heads."""
+    shape = sum(map(bool, layer_heads)), max(layer_heads), length
     bits = np.unpackbits(np.frombuffer(base64.b64decode(text), np.uint8))
-    return to_positions(bits[: np.prod(shape)].reshape(shape).astype(bool))
+    layers = iter(to_positions(bits[: np.prod(shape)].reshape(shape).astype(bool)))
+    return [next(layers)[:heads] if heads else [] for heads in layer_heads]

@@ -14,7 +14,7 @@ def snippet(request: Request) -> str:
     settings = _changed(request) | {"model": request.model, "lanes": list(map(_changed, request.lanes))}
     if "image" in settings:
         settings["image"] = settings.pop("image")  # a long data URI reads best last
-    lines = "".join(f"    {name!r}: {_literal(value)},\n" for name, value in settings.items())
+    lines = "".join(f"    {name!r}: {literal(value)},\n" for name, value in settings.items())
     return (
         f"import kvdemo\n\nreport = kvdemo.run({{\n{lines}}})\n"
         "for lane in report.lanes:\n"
@@ -33,10 +33,11 @@ def _changed(record: Any) -> dict[str, Any]:
     }
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any, indent: str = "    ") -> str:
+    """For a line that starts with `indent`."""
     if isinstance(value, str) and len(value) > WIDTH and not value.startswith("data:"):
         parts = re.findall(rf"[^\n]{{0,{WIDTH}}}(?:\n|\Z)|[^\n]{{1,{WIDTH}}} |[^\n]{{{WIDTH}}}", value)
-        return "(\n" + "".join(f"        {part!r}\n" for part in parts if part) + "    )"
+        return "(\n" + "".join(f"{indent}    {part!r}\n" for part in parts if part) + f"{indent})"
     if isinstance(value, list) and value and isinstance(value[0], dict):
-        return "[\n" + "".join(f"        {item!r},\n" for item in value) + "    ]"
+        return "[\n" + "".join(f"{indent}    {item!r},\n" for item in value) + f"{indent}]"
     return repr(value)

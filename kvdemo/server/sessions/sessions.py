@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from kvdemo.engine.analysis import Context
 from kvdemo.errors import unknown
+from kvdemo.limits import megabytes
 from kvdemo.server.sessions.attention_log import AttentionLog
+from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.stream import Stream
 from kvdemo.server.tasks.task import KINDS
 
@@ -15,11 +17,16 @@ STREAMS_PER_KIND = 2  # the newest task's, and the one before, whose last messag
 MOST_LOGS = 32  # a run, its rungs, and some runs between them
 
 
+def memory_budget() -> int:
+    """In bytes, for all sessions together."""
+    return megabytes("KVDEMO_VISITOR_MB", 1500)
+
+
 @dataclass(eq=False)
 class Session:
     gradio_id: str | None = None  # by which its leaving is announced
     streams: dict[str, dict[int, Stream]] = field(default_factory=lambda: defaultdict(dict))  # by kind and number
-    context: Context | None = None  # of the last run, so that the next needs no prefill
+    context: Context | PackedContext | None = None  # of the last run, so that the next needs no prefill
     attention: dict[str, AttentionLog] = field(default_factory=dict)  # by the run's id, oldest first
     working: int = 0
 

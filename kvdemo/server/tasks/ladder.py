@@ -1,7 +1,7 @@
 """The ladder: a run answered again at other ratios, its rungs, so that the slider can show real answers."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvdemo.api import final_report
 from kvdemo.engine.analysis import Context
@@ -88,7 +88,8 @@ class Ladder:
         moved, indices = self.plan.at_ratio(ratio), self.lanes_at(ratio)
         plan = moved.vary(lanes=[moved.lanes[index].lane for index in indices])
         tracer = Tracer(model.spec, plan, previews=False, detail_bytes=DETAIL_BYTES // len(RATIOS))
-        events = list(stream_run(Run(model, plan, controls, tracer, context)))
+        own = replace(context, refitted={})  # the visible run's refitted caches stay, for follow-up questions
+        events = list(stream_run(Run(model, plan, controls, tracer, own)))
         if _was_stopped(final_report(events)):
             raise Stopped("The rung gave way.")
         return Rung(plan, indices, events)

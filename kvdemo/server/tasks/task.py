@@ -16,7 +16,8 @@ from kvdemo.schema.events import Event
 from kvdemo.server.tasks.ladder import Ladder, Rung
 
 Kind = Literal["run", "sweep", "alone", "think"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+FOLLOW_UP = "ask"  # a run, ordered under a name of its own so that it does not stop the first question's ladder
+KINDS: tuple[str, ...] = (*get_args(Kind), FOLLOW_UP)
 Result = Event | Rung | sweep.Sweep | lane_timing.Alone | deep_thinking.Thought
 Results = Generator[Result, None, None]
 
@@ -31,9 +32,11 @@ class Task:
     ladder: Ladder | None = None
     study: deep_thinking.Study | None = None
     example: bool = False  # the server's own, and no visitor's
+    follow_up: bool = False  # another question about a context whose previews the page has
 
     def open_run(self, model: Model, controls: Controls, context: Context | None = None) -> Run:
-        return Run(model, self.plan, controls, Tracer(model.spec, self.plan) if self.drawn else None, context)
+        tracer = Tracer(model.spec, self.plan, previews=not self.follow_up) if self.drawn else None
+        return Run(model, self.plan, controls, tracer, context)
 
     def run_study(self, model: Model, controls: Controls) -> Iterator[Result | None]:
         """Any kind but a run. It yields None wherever it can pause."""

@@ -2,7 +2,7 @@
 
 import { debounce } from "../lib/timers.js";
 import { Comparison } from "../runs/comparison.js";
-import { exampleIn, isUntouched, onShow, sliderRatio, staleInputs } from "../state/derived.js";
+import { exampleIn, isUntouched, sliderRatio, staleInputs } from "../state/derived.js";
 import { fromRequest, toRequest } from "../state/draft.js";
 import { WHOLE_VIEW } from "../state/store.js";
 
@@ -17,12 +17,23 @@ export class Comparing {
   #moved = false;
   /** And has not been let go. */
   #held = false;
+  /** Hears when answers at the slider's ratio are wanted, so that the follow-up questions can be asked there too. */
+  onFetch = () => {};
 
   /** @param {Store} store @param {Api | null} api none in an exported page */
   constructor(store, api) {
     this.store = store;
     this.api = api;
-    this.generate = store.guard("run", () => this.#run(true));
+    this.generate = store.guard("run", () => {
+      const run = this.#run(true);
+      this.onFetch();
+      return run;
+    });
+  }
+
+  /** Whether the form's own question is being answered. */
+  get running() {
+    return this.#running;
   }
 
   /** Runs the draft. Ratios that the same inputs have answers for are not answered again.
@@ -71,7 +82,7 @@ export class Comparing {
     if (this.#feed?.address.task) return this.#feed.stop();
     if (this.#running) this.store.say("run", "Stopped.", "done");
     this.#abandon();
-    this.#changed({ receiving: false });
+    this.store.revise({ receiving: false });
   }
 
   /** @param {number} percent */
@@ -82,7 +93,7 @@ export class Comparing {
     this.#fetchSoon.cancel();
     if (percent === draft.percent && draft.wrongPercent === null) return;
     this.#moved = true;
-    comparison?.leaveCurrent();
+    for (const one of comparison ? [comparison, ...comparison.followUps.values()] : []) one.leaveCurrent();
     store.update({ draft: { ...draft, percent, wrongPercent: null, ratio_changes: [] } });
     if (!this.#running && status.run?.text) store.say("run");
     if (this.#busy || !this.#running) this.#feed?.setRatio(sliderRatio(store));
@@ -98,7 +109,9 @@ export class Comparing {
   // Arrow keys release the slider at every press.
   #fetchSoon = debounce(() => {
     const { store } = this;
-    if (fetchesOnRelease(store) && !this.#busy && !onShow(store)?.exact) store.guard("run", () => this.#run(false))();
+    if (!fetchesOnRelease(store) || this.#busy) return;
+    if (!store.state.comparison?.at(sliderRatio(store))?.exact) store.guard("run", () => this.#run(false))();
+    this.onFetch();
   }, 250);
 
   /** @param {import("../api/feed.js").Feed} feed @param {Comparison} comparison @param {Run["origin"]} origin */
@@ -106,7 +119,7 @@ export class Comparing {
     const { store } = this;
     this.#abandon();
     [this.#feed, this.#comparison, this.#running, this.#moved] = [feed, comparison, true, false];
-    this.#changed({ receiving: true });
+    this.store.revise({ receiving: true });
     store.progress("run", "Starting");
     try {
       const ending = await feed.follow(
@@ -117,7 +130,7 @@ export class Comparing {
     } finally {
       if (this.#feed === feed) {
         this.#forgetFeed();
-        this.#changed({ receiving: false });
+        this.store.revise({ receiving: false });
       }
     }
   }
@@ -126,8 +139,8 @@ export class Comparing {
   #receive(messages, comparison, origin) {
     const { store } = this;
     for (const message of messages) comparison.receive(message, origin);
-    if (store.state.comparison === comparison) this.#changed();
-    else if (comparison.current) this.#changed({ comparison, view: viewFor(comparison, store.state) });
+    if (store.state.comparison === comparison) this.store.revise();
+    else if (comparison.current) this.store.revise({ comparison, view: viewFor(comparison, store.state) });
     const run = comparison.current;
     if (run?.streaming) store.progress("run", `Writing token ${Math.min(run.steps + 1, run.limit)} of ${run.limit}`);
     if (!run || !messages.some((message) => message.type === "finished")) return;
@@ -149,11 +162,6 @@ export class Comparing {
     if (run?.streaming) run.interrupted = true;
     [this.#feed, this.#comparison, this.#running] = [null, null, false];
   }
-
-  /** @param {Partial<State>} more */
-  #changed(more = {}) {
-    this.store.update({ revision: this.store.state.revision + 1, ...more });
-  }
 }
 
 /** @param {Store} store */
@@ -171,7 +179,7 @@ export function fetchesOnRelease(store) {
 /** The layer, head and zoom stay for as long as they still fit. @param {Comparison} next @param {State} state @returns {MapView} */
 function viewFor({ prompt }, { comparison, view }) {
   const before = comparison?.prompt;
-  const sameModel = before?.layers === prompt.layers && before.heads === prompt.heads;
+  const sameModel = `${before?.layer_heads}` === `${prompt.layer_heads}`;
   return {
     ...WHOLE_VIEW,
     ...(sameModel && { layer: view.layer, head: view.head }),

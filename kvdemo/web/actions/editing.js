@@ -52,7 +52,8 @@ export class Editing {
   /** The present draft and its results, unless it is only an example. */
   #worthKeeping() {
     const { state, settings } = this.store;
-    return isUntouched(state.draft, settings, true) ? [] : [{ draft: state.draft, comparison: state.comparison }];
+    const onlyExample = isUntouched(state.draft, settings, true) && !state.draft.followUps.length;
+    return onlyExample ? [] : [{ draft: state.draft, comparison: state.comparison }];
   }
 
   /** The draft with `changes`, and without what they make wrong. @param {Partial<Draft>} changes */

@@ -2,6 +2,7 @@
 
 import { listed } from "../lib/format.js";
 import { Comparison } from "../runs/comparison.js";
+import { restoreFollowUps, withPromptOf } from "../runs/questions.js";
 import { judgeRuns, packedRuns, toMessages } from "../runs/reports.js";
 import { markBorrowed } from "../state/borrowed.js";
 import { fromRequest } from "../state/draft.js";
@@ -61,8 +62,8 @@ export class Opening {
     if (!content.report)
       return this.#loadRequest(content.request, [`Loaded the request from ${file.name}.`, ...warnings].join(" "));
     // A report keeps its own model even if that cannot run here, so that no other model's answers pass for its.
-    const comparison = await this.#comparisonOf(content.report, file.name, content.judgement);
-    this.#load(comparison.inputs, comparison);
+    const { comparison, followUps } = await this.#comparisonOf(content.report, file.name, content.judgement);
+    this.#load({ ...comparison.inputs, followUps }, comparison);
     this.store.say("run", `Opened ${file.name}; no model ran.${this.#notOffered(comparison.inputs.model)}`, "done");
   }
 
@@ -88,7 +89,11 @@ export class Opening {
       // Lanes at another ratio than the first one's are pinned in the form, so the slider does not speak for them.
       judgements[0].lanes.forEach((lane, at) => (lane.movable &&= !comparison.inputs.lanes[at].pinned));
       for (const message of toMessages({ ...report, request }, runs, judgements)) comparison.receive(message, "saved");
-      return comparison;
+      const later = [];
+      for (const saved of report.view?.follow_ups ?? []) {
+        later.push(await judgeRuns(this.api, withPromptOf(report, saved), saved.runs));
+      }
+      return { comparison, followUps: restoreFollowUps(comparison, report, later) };
     } catch (error) {
       throw new Error(`${name} cannot be opened: ${/** @type {Error} */ (error).message}`);
     }

@@ -4,7 +4,7 @@
 import { h } from "../lib/dom.js";
 import { Plot, channels, theme } from "./plot.js";
 
-const SHADES = 1020;
+const SHADES = 2040; // every stop of both maps' scales falls on a whole shade
 const NEXT_FRAME = 60; // milliseconds
 /** @type {Map<string, Uint32Array>} */
 const palettes = new Map();

@@ -60,7 +60,9 @@ export function mapSheet(columns, frame) {
     );
   }
   const sliding = columns.some(({ lane }) => outgrowsWindow(lane.run));
-  const keys = MASK_KEYS.filter(([key]) => key !== "outside" || sliding).map(([key, name]) => ({
+  const hybrid = columns.some(({ lane }) => !lane.run.prompt.layers.allAttend);
+  const occurs = { kept: true, pruned: true, later: true, packed: true, outside: sliding, unattended: hybrid };
+  const keys = MASK_KEYS.filter(([key]) => occurs[key]).map(([key, name]) => ({
     x: [null],
     y: [null],
     name,

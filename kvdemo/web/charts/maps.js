@@ -3,7 +3,8 @@
 import { percent, quoted, whole } from "../lib/format.js";
 import { range } from "../lib/numbers.js";
 import { attentionOf } from "../runs/attention_slice.js";
-import { rowsOf, tally } from "../runs/masks.js";
+import { NO_ATTENTION } from "../runs/layers.js";
+import { tally } from "../runs/masks.js";
 import { OUTSIDE, firstVisible, outsideWords, windowOf } from "../runs/windows.js";
 import { VIRIDIS, axis, theme } from "./plot.js";
 
@@ -11,9 +12,9 @@ import { VIRIDIS, axis, theme } from "./plot.js";
 
 const HEIGHT = 158; // styles/board.css has the same
 const MARGIN = { l: 38, r: 4, t: 24, b: 32 };
-// A mask's cell is its band's start plus the share of its entries that are held. The top is for a cell that
-// lies wholly outside its layer's window.
-const [PLAIN, LATER, PACKED, TOP] = [0, 2, 4, 6];
+// A mask's cell is its band's start plus the share of its entries that are held. Above the bands are
+// the cells that lie wholly outside their layer's window, and those of a layer that has no entries at all.
+const [PLAIN, LATER, PACKED, OUT_OF_WINDOW, NO_ENTRIES] = [0, 2, 4, 6, 8];
 const UNSEEN = 0.5; // an attention cell outside the window: between the codes for removed and for the least attention
 /** The mask's colours in the theme, and their meanings. */
 export const MASK_KEYS = /** @type {const} */ ([
@@ -22,6 +23,7 @@ export const MASK_KEYS = /** @type {const} */ ([
   ["later", "removed later"],
   ["packed", "in fewer bits"],
   ["outside", OUTSIDE],
+  ["unattended", NO_ATTENTION],
 ]);
 
 /** Split the indices of a span into at most `most` equal bins. @param {Span} span @param {number} most */
@@ -93,30 +95,31 @@ function layout(title, columns, yaxis, { place }) {
 /** @param {Column} column @param {Frame} frame @param {number} width @returns {Figure} */
 export function maskFigure(column, frame, width) {
   const { mask } = column;
-  const { prompt } = column.lane.run;
+  const { layers } = column.lane.run.prompt;
   const columns = positionBins(frame, width);
   const packed = packedBefore(column, mask.seen, frame.settings);
   const stop = Math.min(columns.stop, mask.seen);
-  const z = range(prompt.layers).map((layer) => {
-    const rows = rowsOf(prompt, layer, frame.view.head);
+  const z = range(layers.count).map((layer) => {
+    const rows = layers.rowsOf(layer, frame.view.head);
     const cells = new Float32Array(columns.count).fill(NaN);
     for (let cell = 0, first = columns.first; first < stop; cell++, first += columns.step) {
       const { all, now, later } = tally(mask, rows, first, Math.min(stop, first + columns.step));
       const band = 2 * later > all - now ? LATER : first < packed ? PACKED : PLAIN;
-      cells[cell] = all ? band + now / all : TOP;
+      cells[cell] = all ? band + now / all : rows.length ? OUT_OF_WINDOW : NO_ENTRIES;
     }
     return cells;
   });
   const stops = /** @type {const} */ (["pruned", "kept", "later", "kept", "pruned", "packed", "outside"]);
-  const colorscale = stops.map((key, at) => [at / TOP, theme()[key]]);
+  const colorscale = stops.map((key, at) => [at / NO_ENTRIES, theme()[key]]);
+  colorscale.push([1, theme().unattended]);
   const yaxis = axis("layer", {
-    range: edges(0, prompt.layers).reverse(),
+    range: edges(0, layers.count).reverse(),
     fixedrange: true,
-    ...everyWhole(prompt.layers),
+    ...everyWhole(layers.count),
   });
   const title = frame.view.head === null ? "What the cache keeps" : `What head ${frame.view.head} keeps`;
   return {
-    data: [heatmap(z, columns, { colorscale, zmin: 0, zmax: TOP })],
+    data: [heatmap(z, columns, { colorscale, zmin: 0, zmax: NO_ENTRIES })],
     layout: layout(title, columns, yaxis, frame),
   };
 }
@@ -125,13 +128,20 @@ export function maskFigure(column, frame, width) {
 export function maskTip(column, frame, { x, y, data }) {
   const first = binStart(x, data.dx);
   const { mask, lane } = column;
-  const { all, now, later, outside } = tally(mask, rowsOf(lane.run.prompt, y, frame.view.head), first, first + data.dx);
+  const { layers, layer_heads } = lane.run.prompt;
+  const [rows, where] = [
+    layers.rowsOf(y, frame.view.head),
+    positionsTip(lane, first, Math.min(first + data.dx, mask.seen)),
+  ];
+  if (!layer_heads[y]) return [where, `Layer ${y} has no attention, and so no entries to keep or remove`];
+  if (!rows.length) return [where, `Layer ${y} has no head ${frame.view.head}`];
+  const { all, now, later, outside } = tally(mask, rows, first, first + data.dx);
   const quantised =
     now && first < packedBefore(column, mask.seen, frame.settings) ? `, at ${lane.start.bits} bits` : "";
   const single = now ? "kept" : later ? "removed later" : "removed";
   const state = all === 1 ? single : `${now} of ${all} entries kept${later ? `, ${later} removed later` : ""}`;
   const words = all ? `${state}${quantised}${outside ? `; ${outside} more ${OUTSIDE}` : ""}` : OUTSIDE;
-  return [positionsTip(lane, first, Math.min(first + data.dx, mask.seen)), `Layer ${y}: ${words}`];
+  return [where, `Layer ${y}: ${words}`];
 }
 
 /** @param {Lane} lane @param {number} first @param {number} stop */

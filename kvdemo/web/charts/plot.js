@@ -14,6 +14,7 @@ const THEMES = {
     kept: "#0072b2",
     pruned: "#dfe2e7",
     outside: "#faf0c0",
+    unattended: "#b5e0cb",
     ...BOTH_THEMES,
   },
   dark: {
@@ -23,6 +24,7 @@ const THEMES = {
     kept: "#56b4e9",
     pruned: "#484d57",
     outside: "#35300f",
+    unattended: "#1d4a39",
     ...BOTH_THEMES,
   },
 };

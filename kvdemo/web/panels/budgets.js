@@ -4,24 +4,28 @@ import { Plot, SERIES, axis, chart, theme } from "../charts/plot.js";
 import { fill, h, hint, setText } from "../lib/dom.js";
 import { outOfDate } from "../lib/format.js";
 import { range, toPercent, total } from "../lib/numbers.js";
+import { NO_ATTENTION } from "../runs/layers.js";
 import { reachOf } from "../runs/windows.js";
 import { amountOf } from "../runs/wording.js";
-import { onShow, resultsAndInputs, staleInputs } from "../state/derived.js";
+import { comparisonOnShow, onShow, resultsAndInputs, staleInputs } from "../state/derived.js";
 
 const ABOUT =
   "PrefixKV gives each layer of the model a budget of its own. Each line is a layer, stronger for later ones. A layer keeps the " +
   "tokens that it needs to reach the common threshold, so one that spreads its attention gets a larger budget.";
 const NONE_YET = "Generate with a PrefixKV lane on the Compare tab, and its search for budgets appears here.";
 const UNEQUAL_REACH =
-  "There is no common threshold to plot: this model's sliding-window layers see less of the context than its others, " +
+  "There is no common threshold to plot: this model's layers differ in their sliding windows or in their heads, " +
   "so PrefixKV searches among each kind on its own.";
 
 /** @param {Run} run */
-const reachesDiffer = ({ prompt, context }) => new Set(reachOf(prompt, context)).size > 1;
+function reachesDiffer({ prompt, context }) {
+  const reach = reachOf(prompt, context);
+  return new Set(prompt.layers.attending.map((layer) => `${reach[layer]} ${prompt.layer_heads[layer]}`)).size > 1;
+}
 
 /** The PrefixKV lanes on show that have something to plot. @param {Store} store */
 export function budgetColumns(store) {
-  const searches = store.state.comparison?.searches ?? [];
+  const searches = comparisonOnShow(store)?.searches ?? [];
   return (onShow(store)?.columns ?? []).filter(
     ({ lane, index }) => lane.start.spec.strategy === "prefixkv" && (searches[index] || reachesDiffer(lane.run)),
   );
@@ -74,7 +78,7 @@ function lanePlots(store, { index, name, lane }) {
   /** @param {(column: Column, search?: BudgetSearch | null) => Figure | null} figure @param {string} title @param {string} id */
   const plot = (figure, title, id) => {
     const draw = () => {
-      const [column, search] = [onShow(store)?.columns[index], store.state.comparison?.searches[index]];
+      const [column, search] = [onShow(store)?.columns[index], comparisonOnShow(store)?.searches[index]];
       return column ? figure(column, search) : null;
     };
     return new Plot(draw, { name: `${name}: ${title}`, attributes: { id: `${id}-${index}` } });
@@ -91,11 +95,17 @@ function importance({ lane, previewed }, search) {
   const threshold = budget || ratio === null ? undefined : thresholds?.[previewed ?? toPercent(ratio)];
   const data = cumulative.map((y, layer) => {
     const color = `rgba(30,136,200,${0.25 + (0.75 * layer) / cumulative.length})`;
-    return { x: tokens, y, mode: "lines", name: `layer ${layer}`, line: { width: 1, color } };
+    return {
+      x: tokens,
+      y,
+      mode: "lines",
+      name: `layer ${lane.run.prompt.layers.attending[layer]}`,
+      line: { width: 1, color },
+    };
   });
   if (threshold !== undefined) {
     data.push({
-      x: [0, reachOf(lane.run.prompt, lane.run.context)[0]],
+      x: [0, Math.max(...reachOf(lane.run.prompt, lane.run.context))],
       y: [threshold, threshold],
       mode: "lines",
       name: "threshold",
@@ -116,17 +126,30 @@ function importance({ lane, previewed }, search) {
 
 /** @param {Column} column @returns {Figure} */
 function budgets({ lane, mask: { kept, context } }) {
-  const { layers, heads } = lane.run.prompt;
-  const y = range(layers).map((layer) => total(kept.subarray(layer * heads * context, (layer * heads + 1) * context)));
+  const { layers, layer_heads } = lane.run.prompt;
+  const y = range(layers.count).map((layer) => {
+    const [row] = layers.rowsOf(layer, 0);
+    return row === undefined ? 0 : total(kept.subarray(row * context, (row + 1) * context));
+  });
   const reach = reachOf(lane.run.prompt, context);
   /** @type {object[]} */
   const data = [{ type: "bar", y, name: "kept", marker: { color: theme().kept } }];
-  const sliding = reach.some((entries) => entries < context);
+  const sliding = layers.attending.some((layer) => reach[layer] < context);
   if (sliding) {
     const removed = reach.map((entries, layer) => entries - y[layer]);
     data.push({ type: "bar", y: removed, name: "removed", marker: { color: theme().pruned } });
   }
+  if (!layers.allAttend) {
+    const heights = layer_heads.map((heads) => (heads ? 0 : Math.max(...reach)));
+    data.push({
+      type: "bar",
+      y: heights,
+      name: NO_ATTENTION,
+      hoverinfo: "skip",
+      marker: { color: theme().unattended },
+    });
+  }
   const yaxis = axis(sliding ? "tokens" : "tokens kept", { range: [0, Math.max(...reach)] });
-  const xaxis = axis("layer", layers < 8 ? { dtick: 1 } : {});
+  const xaxis = axis("layer", layers.count < 8 ? { dtick: 1 } : {});
   return { data, layout: chart("Budgets for the context", xaxis, yaxis, { barmode: "stack" }) };
 }

@@ -2,6 +2,7 @@
 
 import { button, fold, h, narrow, row } from "../lib/dom.js";
 import { Board } from "../views/board.js";
+import { followUpView } from "../views/follow_up.js";
 import { lanePicker } from "../views/lane_picker.js";
 import { promptView } from "../views/prompt.js";
 import { samplingView } from "../views/sampling.js";
@@ -14,10 +15,10 @@ import { timingPanel } from "./timing.js";
 
 /**
  * @param {Store} store @param {Api} api
- * @param {{editing: Editing, comparing: Comparing, studying: Studying, opening: import("../actions/opening.js").Opening}} actions
+ * @param {{editing: Editing, comparing: Comparing, asking: Asking, studying: Studying, opening: import("../actions/opening.js").Opening}} actions
  */
-export function comparePanel(store, api, { editing, comparing, studying, opening }) {
-  const board = new Board(store, api);
+export function comparePanel(store, api, { editing, comparing, asking, studying, opening }) {
+  const board = new Board(store, api, followUpView(store, asking));
   const verdict = verdictView(store, (place, column) => board.showPlace(place, column));
   const lanes = lanePicker(store, api, editing);
   const options = fold("lane-options", "Options", samplingView(store, editing), lanes.options);
@@ -33,10 +34,14 @@ export function comparePanel(store, api, { editing, comparing, studying, opening
     if (top < 0 || bottom > innerHeight / 2) verdict.scrollIntoView({ block: narrow.matches ? "start" : "nearest" });
     comparing.generate();
   }
+  function stop() {
+    asking.stop();
+    comparing.stop();
+  }
   form.addEventListener("keydown", (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && generate());
   const buttons = [
     button("Generate", generate, { id: "generate", class: "kv-primary" }),
-    button("Stop", () => comparing.stop(), { id: "stop" }),
+    button("Stop", stop, { id: "stop" }),
   ];
   const controls = h(
     "div",

@@ -1,14 +1,17 @@
 // Saving and passing on: reports, links, a self-contained page, figures and code.
 
+import { recount } from "../actions/counting.js";
 import { mapSheet } from "../charts/map_sheet.js";
 import { namedPlots, saveFigure } from "../charts/plot.js";
 import { stripsFigure } from "../charts/strips_figure.js";
 import { button, download, field, fileButton, h, row, setChoices } from "../lib/dom.js";
 import { exactPercent, listed } from "../lib/format.js";
+import { followUpJudgements, saveFollowUps } from "../runs/questions.js";
 import { knownJudgements, toReport } from "../runs/reports.js";
-import { onShow, sliderRatio, staleInputs } from "../state/derived.js";
+import { comparisonOnShow, onShow, sliderRatio, staleInputs } from "../state/derived.js";
 import { toRequest } from "../state/draft.js";
 import { makeLink } from "../state/link.js";
+import { laneChoice } from "../views/lane_choice.js";
 import { statusLine } from "../views/status.js";
 
 const [STRIPS, MAPS] = ["Where each strategy holds", "Masks and attention"];
@@ -23,6 +26,7 @@ export function sharePanel(store, api, opening, board) {
     "aria-label": "Text to copy",
     spellcheck: "false",
   });
+  const choice = laneChoice(store, () => output.hidden || store.guard("share", code)());
   const figures = h("select", { id: "figure", onfocus: listFigures });
 
   /** The finished run with all lanes that is nearest to the slider. */
@@ -35,14 +39,24 @@ export function sharePanel(store, api, opening, board) {
     return { comparison, run };
   }
 
+  /** That run's report, with the follow-up questions and their counts. */
+  async function wholeReport() {
+    await recount(store, api);
+    const { comparison, run } = finished();
+    const { followUps } = store.state.draft;
+    const report = toReport(comparison, run);
+    report.view = { ...report.view, ...saveFollowUps(comparison, followUps) };
+    return { comparison, run, followUps, report };
+  }
+
   /** The run on show, slider moves included, if it is what the form says. Otherwise the form. */
   function currentRequest() {
     const shown = onShow(store);
     const dropped = shown?.run.scripted && shown.run.changes.size > 0 && !store.state.draft.ratio_changes.length;
     const current = shown?.exact && shown.run.whole && shown.run.results && !dropped && !staleInputs(store).length;
     return current
-      ? { request: shown.run.replay, what: "the run on show" }
-      : { request: toRequest(store.state.draft, store.settings), what: "the form's request" };
+      ? { request: shown.run.replay, timing: shown.run.results?.timing, what: "the run on show" }
+      : { request: toRequest(store.state.draft, store.settings), timing: null, what: "the form's request" };
   }
 
   /** @param {string} text @param {number} rows @param {string} message */
@@ -56,22 +70,26 @@ export function sharePanel(store, api, opening, board) {
   }
   // A link, code or a note about other inputs must not stay up.
   store.watch(
-    ({ draft }) => [draft],
+    ({ draft, shownFollowUp }) => [draft, shownFollowUp],
     () => {
       if (store.state.status.share?.text) store.say("share");
       output.hidden = true;
     },
   );
 
-  function saveReport() {
-    const { comparison, run } = finished();
-    download("kvdemo-report.json", JSON.stringify(toReport(comparison, run)), "application/json");
+  async function saveReport() {
+    download("kvdemo-report.json", JSON.stringify((await wholeReport()).report), "application/json");
   }
 
   async function exportPage() {
-    const { comparison, run } = finished();
+    const { comparison, run, followUps, report } = await wholeReport();
     const settings = { ...store.settings, models: [], examples: [], evidence: "" };
-    const saved = { report: toReport(comparison, run), judgements: knownJudgements(comparison, run), settings };
+    const saved = {
+      report,
+      judgements: knownJudgements(comparison, run),
+      followUpJudgements: followUpJudgements(comparison, followUps),
+      settings,
+    };
     const template = await (await fetch(new URL("../export.html", import.meta.url))).text();
     const text = JSON.stringify(saved).replaceAll("<", "\\u003c");
     download(
@@ -90,13 +108,19 @@ export function sharePanel(store, api, opening, board) {
       2,
       omitted.length
         ? `A link has no room for ${listed(omitted)}, so this one holds the rest. Send the report for all of it.`
-        : `The link restores ${what}.`,
+        : `The link restores ${what}.${store.state.draft.followUps.length ? " It holds one question; a report holds them all." : ""}`,
     );
   }
 
   async function code() {
-    const { request, what } = currentRequest();
-    await offer(await api.call("code", { request }), 14, `This reproduces ${what}.`);
+    const [{ request, timing, what }, { lane }] = [currentRequest(), choice];
+    const { code, differences } = await api.call("code", { request, lane, timing });
+    const subject = lane === null ? what : `lane ${lane + 1} of ${what}`;
+    await offer(
+      code,
+      18,
+      differences.length ? `This follows ${subject}. ${differences.join(" ")}` : `This reproduces ${subject}.`,
+    );
   }
 
   /** @param {"png" | "svg"} format */
@@ -110,7 +134,7 @@ export function sharePanel(store, api, opening, board) {
     const figure =
       figures.value === MAPS
         ? mapSheet(onShow(store)?.columns ?? [], board.frame)
-        : stripsFigure(comparison, store.settings);
+        : stripsFigure(comparisonOnShow(store) ?? comparison, store.settings);
     return saveFigure(figure, figures.value, format);
   };
 
@@ -135,6 +159,7 @@ export function sharePanel(store, api, opening, board) {
     { id: "share", class: "kv-box", "aria-label": "Save, open and share" },
     row(
       action("Use this in code", "make-code", code),
+      field("for", choice.element),
       action("Copy a link", "make-link", link),
       action("Download the report", "save-report", saveReport),
       action("Export as HTML", "save-html", exportPage),

@@ -21,7 +21,8 @@ export class AttentionSlice {
   /** Fetch rows up to the newest token, and call `arrived` after each answer.
    * @param {Api | null} api @param {() => void} arrived */
   async catchUp(api, arrived) {
-    const { lane, layer, head, rows } = this;
+    const { lane, head, rows } = this;
+    const layer = lane.run.prompt.layers.attending.indexOf(this.layer); // as the server numbers them
     if (this.#busy || this.gone || rows.length >= lane.tokens.length) return;
     this.#busy = true;
     const run = lane.run.id;
@@ -40,7 +41,7 @@ export class AttentionSlice {
 /** The rows to draw for a lane, and what they are. @param {Lane} lane */
 export function attentionOf({ slice, tokens, run }) {
   if (!slice?.heads) return { rows: tokens.map((token) => token.attention), layer: null, scope: "all layers" };
-  const oneHead = slice.head !== null && (slice.heads > 1 || run.prompt.heads === 1);
+  const oneHead = slice.head !== null && (slice.heads > 1 || run.prompt.layer_heads[slice.layer] === 1);
   return {
     rows: slice.rows,
     layer: slice.layer,

@@ -1,6 +1,7 @@
 // All the runs of one prompt and one set of lanes, at different ratios, and which of them the slider shows.
 
 import { least, range, toPercent } from "../lib/numbers.js";
+import { Layers } from "./layers.js";
 import { Preview } from "./masks.js";
 import { Run } from "./run.js";
 
@@ -23,11 +24,18 @@ export class Comparison {
   /** The run that was last asked for, unless the slider has left it for good. @type {Run | null} */
   current = null;
   /** Whether the slider moves that run while it writes. One that only fills a gap between rungs keeps its ratio. */
-  steered = true;
+  steered;
   /** Runs that kept one ratio to their end. @type {Map<number | null, Run>} */
   runs = new Map();
   /** The ratios at which the server means to answer. @type {{ratios: number[], note: string}} */
   ladder = { ratios: [], note: "" };
+  /** The comparisons of further questions to the same caches. @type {Map<FollowUp, Comparison>} */
+  followUps = new Map();
+  /** By ratio, the count over all those questions, and the verdicts that it counts.
+   * @type {Map<number | null, {verdicts: (Verdict | null)[], tally: Tally}>} */
+  tallies = new Map();
+  /** Goes up with each run that enters `runs`. */
+  finishedRuns = 0;
   /** By column. @type {(Preview | null)[]} */
   previews = [];
   /** By column. @type {(BudgetSearch | null)[]} */
@@ -35,15 +43,21 @@ export class Comparison {
   /** @type {Prompt | null} */
   #prompt = null;
 
-  /** @param {Draft} inputs the form from which its request was made @param {string | null} file if it was opened */
-  constructor(inputs, file = null) {
+  /**
+   * @param {Draft} inputs the form from which its request was made @param {string | null} file if it was opened
+   * @param {Comparison | null} first for a follow-up, the comparison of the form's own question
+   */
+  constructor(inputs, file = null, first = null) {
     this.inputs = inputs;
     this.file = file;
+    this.first = first;
+    this.steered = !first;
   }
 
   /** @param {ComparisonMessage} message @param {Run["origin"]} origin */
   receive(message, origin) {
-    if (message.type === "prompt") this.#prompt = message;
+    if (message.type === "prompt")
+      this.#prompt = { ...message, layers: new Layers(message.layer_heads, message.windows) };
     else if (message.type === "ladder") this.ladder = message;
     else if (message.type === "start") this.#begin(new Run(this.prompt, message, origin));
     else if (message.type === "rung") {
@@ -68,11 +82,24 @@ export class Comparison {
     this.previews = run.lanes.map(({ start }) => start.preview && new Preview(start.preview, run.prompt));
     this.searches = run.lanes.map(({ start }) => start.plot);
     for (const lane of run.lanes) lane.start.preview = null; // one copy serves every run
+    const { first } = this;
+    if (first && `${first.prompt.context_ids}` === `${run.prompt.context_ids}`) {
+      [this.previews, this.searches] = [first.previews, first.searches]; // and every question
+    }
   }
 
   /** @param {Run} run */
   #keep(run) {
-    if (run.results && !run.stopped && !run.request.ratio_changes.length) this.runs.set(run.ratio, run);
+    if (!run.results || run.stopped || run.request.ratio_changes.length) return;
+    if (!run.whole && this.runs.get(run.ratio)?.whole) return;
+    this.runs.set(run.ratio, run);
+    this.finishedRuns++;
+  }
+
+  /** The run in which every lane answered at one ratio, from its first token to its last. @param {number | null} ratio */
+  answerAt(ratio) {
+    const run = this.runs.get(ratio) ?? this.runs.get(null);
+    return run?.whole ? run : null;
   }
 
   /** A run that was stopped or moved is no answer for any one ratio. Once the slider leaves it, proper ones take over. */

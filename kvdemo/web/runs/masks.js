@@ -1,7 +1,7 @@
-// Which entries a cache holds. A row is one KV head of one layer.
+// Which entries a cache holds. A row is one KV head of one layer, as layers.js lays them out.
 
 import { unpack } from "../lib/bytes.js";
-import { range, total } from "../lib/numbers.js";
+import { total } from "../lib/numbers.js";
 import { firstVisible, reachOf } from "./windows.js";
 
 /**
@@ -17,7 +17,8 @@ import { firstVisible, reachOf } from "./windows.js";
 
 /** A mask's `removed`. @param {Prompt} prompt @param {number} kept how many entries stayed */
 export function shareRemoved(prompt, kept) {
-  const unpruned = prompt.heads * total(reachOf(prompt, prompt.context_ids.length));
+  const reach = reachOf(prompt, prompt.context_ids.length);
+  const unpruned = total(prompt.layer_heads.map((heads, layer) => heads * reach[layer]));
   return unpruned ? 1 - kept / unpruned : 0;
 }
 
@@ -38,7 +39,7 @@ export class Preview {
   mask(percent) {
     if (this.#last?.percent === percent) return this.#last.mask;
     const { rank, prompt } = this;
-    const rows = prompt.layers * prompt.heads;
+    const { rows } = prompt.layers;
     const counts = this.counts.subarray(percent * rows, (percent + 1) * rows);
     const [kept, context] = [new Uint8Array(rank.length), rank.length / rows];
     for (let row = 0; row < rows; row++) {
@@ -60,13 +61,6 @@ export class Preview {
   }
 }
 
-/** The rows of a layer and a head, either of which may be null for all.
- * @param {Prompt} prompt @param {number | null} layer @param {number | null} head */
-export function rowsOf({ layers, heads }, layer, head) {
-  const ownHeads = head === null ? range(heads) : [head];
-  return (layer === null ? range(layers) : [layer]).flatMap((one) => ownHeads.map((other) => one * heads + other));
-}
-
 /** The mask just after the compression. @param {Mask} mask @returns {Mask} */
 export const asCompressed = (mask) => ({ ...mask, held: mask.kept, stride: mask.context, seen: mask.context });
 
@@ -82,7 +76,7 @@ export function tally({ held, kept, context, stride, seen, prompt }, rows, first
   stop = Math.min(stop, seen);
   for (let index = 0; index < rows.length; index++) {
     const row = rows[index];
-    const start = Math.max(first, firstVisible(prompt.windows[(row / prompt.heads) | 0], seen));
+    const start = Math.max(first, firstVisible(prompt.layers.rowWindows[row], seen));
     all += Math.max(0, stop - start);
     for (let at = start; at < stop; at++) {
       const here = held[row * stride + at];

@@ -5,6 +5,7 @@
 
 import { pack, packBits, unpackBits } from "../lib/bytes.js";
 import { range } from "../lib/numbers.js";
+import { Layers } from "./layers.js";
 
 /** @typedef {{labels?: string[], attention?: (string | null)[], preview?: PackedPreview | null, plot?: BudgetSearch | null}} LaneView */
 /** @typedef {LaneResult & {kept: string, final_kept: string}} PackedLane */
@@ -13,19 +14,22 @@ import { range } from "../lib/numbers.js";
 /**
  * @typedef {Omit<Results, "lanes"> & {
  *   format: number, request: RunRequest, context_ids: number[], question_ids: number[], prompt_pieces?: string[], lanes: ReportLane[],
- *   view?: {picture?: Prompt["picture"], labels?: Prompt["labels"], lanes?: LaneView[], ladder?: PackedRun[]} | null
+ *   view?: {
+ *     picture?: Prompt["picture"], labels?: Prompt["labels"], lanes?: LaneView[], ladder?: PackedRun[],
+ *     follow_ups?: import("./questions.js").SavedFollowUp[], tallies?: {ratio: number | null, tally: Tally | null}[]
+ *   } | null
  * }} Report
  */
 
 /** The report of one finished run of a comparison. @param {Comparison} comparison @param {Run} run @returns {Report} */
 export function toReport(comparison, run) {
-  const { layers, heads, context_ids, question_ids, pieces, picture, labels } = run.prompt;
+  const { layers, context_ids, question_ids, pieces, picture, labels } = run.prompt;
   /** @param {string} bits @param {number} length */
   const positions = (bits, length) => {
     const mask = unpackBits(bits, run.rows * length);
     /** @param {number} row */
     const held = (row) => range(length).filter((at) => mask[row * length + at]);
-    return range(layers).map((layer) => range(heads).map((head) => held(layer * heads + head)));
+    return range(layers.count).map((layer) => layers.rowsOf(layer, null).map(held));
   };
   const { specs, columns, views, lanes, ...results } = packRun(run);
   return {
@@ -58,7 +62,7 @@ function ladderBeside(comparison, run) {
 }
 
 /** @param {Run} run @returns {PackedRun} */
-function packRun(run) {
+export function packRun(run) {
   const results = /** @type {Results} */ (run.results);
   const lanes = run.lanes.map((lane) => {
     const { held, stride, seen } = lane.mask;
@@ -93,11 +97,12 @@ export function knownJudgements(comparison, run) {
 /** A report's own run, and then its ladder's. @param {Report} report @returns {PackedRun[]} */
 export function packedRuns(report) {
   const { timing, context_bytes, full_cache_bytes, windows, context_ids, question_ids, view } = report;
+  const layers = layersOf(report);
+  const rows = layers.rowsOf(null, null);
   /** @param {number[][][]} table @param {number} length */
   const bits = (table, length) => {
-    const rows = table.flat();
-    const mask = new Uint8Array(rows.length * length);
-    rows.forEach((positions, row) => positions.forEach((at) => at < length && (mask[row * length + at] = 1)));
+    const [mask, heads] = [new Uint8Array(layers.rows * length), table.flat()];
+    rows.forEach((row, head) => heads[head].forEach((at) => at < length && (mask[row * length + at] = 1)));
     return packBits(mask);
   };
   const lanes = report.lanes.map((lane) => ({
@@ -121,29 +126,33 @@ export function packedRuns(report) {
 /** The server's judgement of each of `runs`. @param {Api} api @param {Report} report @param {PackedRun[]} runs */
 export async function judgeRuns(api, report, runs) {
   const { format, context_ids, question_ids, prompt_pieces } = report;
-  const [layers, heads] = shapeOf(report);
+  const layer_heads = layersOf(report).layerHeads;
   /** @type {Judgement[]} */
   const judgements = [];
   for (const { specs, columns, views, ...results } of runs) {
     const request = { ...report.request, lanes: specs, ...(columns && { ratio_changes: [] }) };
     const whole = { format, request, context_ids, question_ids, prompt_pieces, ...results };
-    judgements.push(await api.call("judge", { report: whole, layers, heads }));
+    judgements.push(await api.call("judge", { report: whole, layer_heads }));
   }
   return judgements;
 }
 
 /** @param {Report} report */
-const shapeOf = ({ lanes: [{ kept }] }) => [kept.length, kept[0].length];
+const layersOf = ({ lanes: [{ kept }], windows }) =>
+  new Layers(
+    kept.map((heads) => heads.length),
+    windows ?? [],
+  );
 
 /** @param {Report} report @param {PackedRun[]} runs @param {Judgement[]} judgements @returns {ComparisonMessage[]} */
 export function toMessages(report, runs, judgements) {
   const { request, context_ids, question_ids, view } = report;
-  const [layers, heads] = shapeOf(report);
+  const layers = layersOf(report);
   /** @type {Prompt} */
   const prompt = {
     request,
     layers,
-    heads,
+    layer_heads: layers.layerHeads,
     windows: report.windows ?? [],
     context_ids,
     question_ids,
@@ -212,7 +221,7 @@ function savedToken(lane, view, step) {
 
 /** The entries in which a lane's last mask differs from its first. @param {Prompt} prompt @param {PackedLane} lane @param {number} end */
 function flips(prompt, lane, end) {
-  const [rows, context] = [prompt.layers * prompt.heads, prompt.context_ids.length];
+  const [rows, context] = [prompt.layers.rows, prompt.context_ids.length];
   const seen = prompt.pieces.length + lane.token_ids.length - 1;
   const [kept, final] = [unpackBits(lane.kept, rows * context), unpackBits(lane.final_kept, rows * seen)];
   const changed = [];

@@ -90,7 +90,7 @@ export class Run {
     this.origin = origin;
     this.id = start.id;
     this.end = start.end;
-    this.rows = prompt.layers * prompt.heads;
+    this.rows = prompt.layers.rows;
     this.context = prompt.context_ids.length;
     this.lanes = start.lanes.map((lane, index) => new Lane(this, index, lane));
     this.columns = columns ?? this.lanes.map((lane) => lane.index);

@@ -18,7 +18,10 @@ export const OUTCOMES = {
 
 /** @param {Comparison} comparison @param {number} maxPercent @returns {Strip[]} */
 export function stripsOf(comparison, maxPercent) {
-  const ratios = [...new Set([...comparison.ladder.ratios, ...comparison.answered])].sort((one, other) => one - other);
+  const { ladder, answered } = comparison.first ?? comparison; // a follow-up has no ladder, and shows the first one's places
+  const ratios = [...new Set([...ladder.ratios, ...answered, ...comparison.answered])].sort(
+    (one, other) => one - other,
+  );
   const percents = ratios.map(toPercent);
   const lanes = comparison.nearest(0, (run) => run.whole)?.lanes ?? [];
   return lanes

@@ -6,14 +6,15 @@ export const OUTSIDE = "outside this layer's window";
  * @param {number | null | undefined} window @param {number} seen */
 export const firstVisible = (window, seen) => (window ? Math.max(0, seen - window + 1) : 0);
 
-/** The entries per head that each layer can see after `seen` tokens. @param {Prompt} prompt @param {number} seen */
-export const reachOf = ({ layers, windows }, seen) =>
-  Array.from({ length: layers }, (_, layer) => seen - firstVisible(windows[layer], seen));
+/** The entries per head that each layer can see after `seen` tokens: none without attention.
+ * @param {Prompt} prompt @param {number} seen */
+export const reachOf = ({ layer_heads, windows }, seen) =>
+  layer_heads.map((heads, layer) => (heads ? seen - firstVisible(windows[layer], seen) : 0));
 
 /** One layer's window, or for all layers the widest. Null for none. @param {Prompt} prompt @param {number | null} layer */
-export function windowOf({ windows }, layer) {
+export function windowOf({ windows, layers: { rowWindows } }, layer) {
   if (layer !== null) return windows[layer] ?? null;
-  return windows.length && windows.every(Boolean) ? Math.max(...windows.map(Number)) : null;
+  return rowWindows.every(Boolean) ? Math.max(...rowWindows.map(Number)) : null;
 }
 
 /** For what lies before `windowOf` that layer. @param {number | null} layer */

@@ -23,6 +23,12 @@ export function markBorrowed(draft, settings) {
   return { ...draft, borrowed: NAMES.filter((name) => draft[name] === example?.[name] && draft[name] !== plain[name]) };
 }
 
+/** @param {Draft} draft @param {Settings} settings @returns {Draft} */
+export function withoutBorrowed(draft, settings) {
+  const plain = Object.entries(plainFields(settings)).filter(([name]) => draft.borrowed.some((own) => own === name));
+  return { ...draft, ...Object.fromEntries(plain), borrowed: [] };
+}
+
 /** The draft after an edit of its texts or its picture. @param {Draft} draft @param {Settings} settings @returns {Draft} */
 export function afterTextEdit(draft, settings) {
   const [example, plain] = [exampleOf(draft, settings), plainFields(settings)];

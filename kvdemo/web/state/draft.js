@@ -6,6 +6,7 @@ import { toPercent, toRatio } from "../lib/numbers.js";
 /** Each field of a request, as a message speaks of it. */
 export const FIELD_NAMES = /** @type {const} */ ({
   model: "the model",
+  system: "the system prompt",
   context: "the context",
   question: "the question",
   answer_prefix: "the start of the answer",
@@ -63,15 +64,16 @@ export function fromRequest({ format, ...request }, settings, percent = 50) {
     percent: ratio == null ? percent : toPercent(ratio),
     wrongPercent: null,
     borrowed: [],
+    followUps: [],
   };
 }
 
 /** Throws, in the words of the form, if a box holds something that cannot run.
  * @param {Draft} draft @param {Settings} settings @returns {RunRequest} */
 export function toRequest(draft, settings) {
-  const { percent, wrongPercent, borrowed, ...fields } = draft;
-  for (const name of /** @type {const} */ (["context", "question", "answer_prefix", "expected"])) {
-    checkLength(FIELD_NAMES[name], draft[name], settings.maxCharacters);
+  const { percent, wrongPercent, borrowed, followUps, ...fields } = draft;
+  for (const name of /** @type {const} */ (["system", "context", "question", "answer_prefix", "expected"])) {
+    checkLength(FIELD_NAMES[name], draft[name] ?? "", settings.maxCharacters);
   }
   /** @param {NumberField} name @param {string} type */
   const number = (name, type) =>
@@ -153,6 +155,7 @@ export function differences(one, other, settings, essence) {
   const valueOf = (draft, name) => {
     if (name === "lanes") return JSON.stringify(essence(draft.lanes));
     if (name === "expected") return lines(draft.expected).join("\n");
+    if (name === "system") return draft.system; // an empty one is not the template's own
     const value = draft[name];
     if (name in NUMBER_LABELS) return value === "" ? "" : `${Number(value)}`;
     return Array.isArray(value) ? value.join() : (value ?? "");

@@ -7,8 +7,10 @@ const LONGEST = 8000; // characters that chat programs and mail pass on whole
 const PARTS = /** @type {const} */ ([
   ["the picture", ["image"]],
   ["the context", ["context", "context_ids"]],
+  ["the system prompt", ["system"]],
   ["the question", ["question", "question_ids", "answer_prefix", "expected", "forced_ids"]],
 ]);
+const NO_SYSTEM = "system_omitted"; // marks a link that left it out, since older links have no `system` either
 
 /** @param {BlobPart} bytes @param {GenericTransformStream} stream */
 async function through(bytes, stream) {
@@ -31,6 +33,7 @@ export async function makeLink(request, home) {
     if ((await address()).length <= LONGEST) break;
     if (names.some((name) => held[name]?.length)) omitted.push(part);
     for (const name of names) if (held[name]?.length) delete held[name];
+    if (request.system && !held.system) Object.assign(held, { [NO_SYSTEM]: true });
   }
   return { url: await address(), omitted };
 }
@@ -40,8 +43,10 @@ export async function makeLink(request, home) {
 export async function readLink(fragment) {
   try {
     const bytes = unpack(fragment.slice("#r=".length).replaceAll("-", "+").replaceAll("_", "/"));
-    const request = JSON.parse(new TextDecoder().decode(await through(bytes, new DecompressionStream("deflate"))));
-    return { request, omitted: PARTS.filter(([, [name]]) => !(name in request)).map(([part]) => part) };
+    const text = new TextDecoder().decode(await through(bytes, new DecompressionStream("deflate")));
+    const { [NO_SYSTEM]: noSystem, ...request } = JSON.parse(text);
+    const lacking = PARTS.filter(([, [name]]) => (name === "system" ? noSystem : !(name in request)));
+    return { request, omitted: lacking.map(([part]) => part) };
   } catch {
     throw new Error("The link is damaged, perhaps cut short. Ask for it again.");
   }

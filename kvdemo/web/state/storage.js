@@ -7,7 +7,12 @@ const KEY = "kvdemo-draft-1";
 /** @returns {Partial<State>} */
 export function restore() {
   try {
-    return JSON.parse(sessionStorage.getItem(KEY) ?? "{}");
+    /** @type {Partial<State>} */
+    const stored = JSON.parse(sessionStorage.getItem(KEY) ?? "{}");
+    for (const { draft } of [stored, ...(stored.replaced ?? [])]) {
+      if (draft) Object.assign(draft, { system: draft.system ?? null, followUps: draft.followUps ?? [] }); // an older page's
+    }
+    return stored;
   } catch {
     return {}; // the browser forbids storage
   }
@@ -17,13 +22,13 @@ export function restore() {
 export function persist(store) {
   /** Whether it could be stored. If the browser has no room for all, the oldest replaced drafts go first. */
   function save() {
-    const { draft, study, scale, link, tab } = store.state;
+    const { draft, typedFollowUp, study, scale, link, tab } = store.state;
     const replaced = store.state.replaced.map((entry) => ({ draft: entry.draft }));
     for (let dropped = 0; dropped <= replaced.length; dropped++) {
       try {
         sessionStorage.setItem(
           KEY,
-          JSON.stringify({ draft, study, scale, link, tab, replaced: replaced.slice(dropped) }),
+          JSON.stringify({ draft, typedFollowUp, study, scale, link, tab, replaced: replaced.slice(dropped) }),
         );
         return true;
       } catch {
@@ -34,8 +39,12 @@ export function persist(store) {
   }
 
   const first = store.state.draft;
-  store.watch(({ draft, study, scale, link, tab }) => [draft, study, scale, link, tab], debounce(save, 400));
+  store.watch(
+    ({ draft, typedFollowUp, study, scale, link, tab }) => [draft, typedFollowUp, study, scale, link, tab],
+    debounce(save, 400),
+  );
   addEventListener("pagehide", save);
   // Where nothing can be stored, the browser asks before it leaves.
-  addEventListener("beforeunload", (event) => save() || store.state.draft === first || event.preventDefault());
+  const untouched = () => store.state.draft === first && !store.state.typedFollowUp.question;
+  addEventListener("beforeunload", (event) => save() || untouched() || event.preventDefault());
 }

@@ -20,6 +20,10 @@ export class Store {
       link: "",
       tab: "compare",
       comparison: null,
+      typedFollowUp: { question: "", expected: "" },
+      shownFollowUp: null,
+      beingAsked: null,
+      waiting: [],
       revision: 0,
       receiving: false,
       sweep: null,
@@ -51,6 +55,11 @@ export class Store {
     };
     this.#watchers.push(watcher);
     watcher();
+  }
+
+  /** After a comparison has changed in place. @param {Partial<State>} more */
+  revise(more = {}) {
+    this.update({ revision: this.state.revision + 1, ...more });
   }
 
   /** @param {Partial<MapView>} changes */

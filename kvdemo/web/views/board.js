@@ -1,9 +1,9 @@
 // The lanes side by side. It decides when the maps are drawn, since drawing takes time from the model.
 
-import { h, hint } from "../lib/dom.js";
+import { h, hint, narrow } from "../lib/dom.js";
 import { debounce } from "../lib/timers.js";
 import { AttentionSlice } from "../runs/attention_slice.js";
-import { onShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/derived.js";
+import { comparisonOnShow, countOnShow, onShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/derived.js";
 import { followsSlider } from "../state/draft.js";
 import { Card } from "./card.js";
 import { mapTools } from "./map_tools.js";
@@ -26,8 +26,9 @@ export class Board {
   #zooming = false;
   tip = tooltip();
 
-  /** @param {Store} store @param {Api | null} api */
-  constructor(store, api) {
+  /** @param {Store} store @param {Api | null} api @param {HTMLElement} questions it stands under the answers */
+  constructor(store, api, questions) {
+    this.#grid.append(questions);
     this.store = store;
     this.api = api;
     /** @type {import("../charts/maps.js").Frame} */
@@ -46,9 +47,9 @@ export class Board {
   }
 
   /** @param {State} state */
-  #update({ comparison, draft, view }) {
+  #update({ draft, view }) {
     const { store } = this;
-    const shown = onShow(store);
+    const [comparison, shown] = [comparisonOnShow(store), onShow(store)];
     this.#resize(shown?.columns.length ?? draft.lanes.length);
     if (!comparison || !shown) {
       draft.lanes.forEach((lane, at) =>
@@ -59,7 +60,8 @@ export class Board {
     const place = shown.run.verdict?.place ?? comparison.place;
     const reframed = this.#reframe({ ...this.frame, view, extent: comparison.extent(shown.run), place });
     const stale = staleInputs(store).length > 0;
-    const changes = shown.columns.map((column) => this.cards[column.index].write(column, stale));
+    const counts = countOnShow(store)?.tally?.lanes;
+    const changes = shown.columns.map((column, at) => this.cards[at].write(column, stale, counts?.[at].text ?? ""));
     const patience = this.#patience(shown.run);
 
     // The visitor waits for what they have asked to see, but not for the maps to follow every token.
@@ -85,7 +87,7 @@ export class Board {
     while (this.cards.length > count) this.cards.pop()?.dispose();
     while (this.cards.length < count) {
       this.cards.push(new Card(this, this.cards.length));
-      this.#grid.append(this.cards[this.cards.length - 1].element);
+      this.#grid.lastElementChild?.before(this.cards[this.cards.length - 1].element);
     }
     this.#grid.style.setProperty("--lanes", `${Math.min(4, count)}`);
   }
@@ -152,6 +154,6 @@ export class Board {
     });
     this.cards.forEach((one) => one.drawText());
     card.context.focus({ preventScroll: true });
-    card.element.scrollIntoView({ block: "start" });
+    (narrow.matches ? card.upper : card.lower).scrollIntoView({ block: "start" });
   }
 }

@@ -19,6 +19,8 @@ export class Card {
   #title = h("h2");
   #amount = h("span", { class: "kv-hint" });
   #badge = h("p", { class: "kv-badge" });
+  #count = h("b", { class: "kv-count" });
+  #mapsTitle = h("p", { class: "kv-maps-title", "aria-hidden": "true" });
   #figures = h("div", { class: "kv-figures" });
   #picture = h("div", { class: "kv-picture" });
   #maskLegend = h("div", { class: "kv-legend" });
@@ -70,9 +72,12 @@ export class Card {
       attentionLegend(board.store.settings, this.#outsideKey),
     );
     const header = h("header", {}, this.#title, this.#amount);
-    const outcome = h("div", { class: "kv-outcome kv-result" }, this.#badge, this.toggle);
+    const outcome = h("div", { class: "kv-outcome kv-result" }, this.#badge, this.#count, this.toggle);
     const answer = h("div", { class: "kv-result" }, this.answer.element, this.#figures);
-    this.element = h("section", { class: "kv-lane", id: `lane-${index}` }, header, outcome, answer, maps, this.#about);
+    // Two parts, so that a wide screen can put the follow-up box between all the answers and all the maps.
+    this.upper = h("div", { class: "kv-lane-part" }, header, outcome, answer);
+    this.lower = h("div", { class: "kv-lane-part kv-lower" }, this.#mapsTitle, maps, this.#about);
+    this.element = h("section", { class: "kv-lane", id: `lane-${index}` }, this.upper, this.lower);
   }
 
   /** On a phone the maps are folded away, so that the answers stand together. @param {boolean} opened */
@@ -90,19 +95,21 @@ export class Card {
     this.element.dataset.state = "empty";
     setText(this.#title, settings.strategies[spec.strategy]?.title ?? spec.strategy);
     setText(this.#amount, describeAmount(spec, ratio, settings));
-    this.#explain(spec, false, false);
+    this.#explain(spec, null);
   }
 
   /**
    * Text and numbers: cheap enough for every message. Returns what has changed for the maps, which are dearer.
-   * @param {Column} column @param {boolean} stale
+   * @param {Column} column @param {boolean} stale @param {string} count how it has fared over all questions
    */
-  write(column, stale) {
+  write(column, stale, count) {
     const { lane, exact, outcome } = column;
     const change = changeBetween(this.column, column);
     this.#put(column);
     this.element.dataset.state = stale ? "stale" : exact ? "real" : "preview";
     setText(this.#title, column.name);
+    setText(this.#mapsTitle, column.name);
+    setText(this.#count, stale ? "" : count);
     setText(this.#amount, amountOf(column, this.board.store.settings));
     const judged = exact && !stale ? outcome : null;
     const unjudged = stale ? "out of date" : !exact ? "preview" : lane.run.streaming ? "writing…" : "unfinished";
@@ -110,7 +117,7 @@ export class Card {
     setText(this.#badge, judged ? `${OUTCOMES[judged].mark} ${OUTCOMES[judged].words}`.trim() : unjudged);
     this.answer.show(lane);
     fill(this.#figures, laneFigures(column));
-    this.#explain(lane.start.spec, Boolean(this.board.frame.place), outgrowsWindow(lane.run));
+    this.#explain(lane.start.spec, lane.run);
     return change;
   }
 
@@ -120,11 +127,15 @@ export class Card {
     this.column = column;
   }
 
-  /** @param {LaneSpec} spec @param {boolean} marksAnswer @param {boolean} sliding */
-  #explain(spec, marksAnswer, sliding) {
+  /** @param {LaneSpec} spec @param {Run | null} run */
+  #explain(spec, run) {
+    const [marksAnswer, sliding, hybrid] = run
+      ? [Boolean(this.board.frame.place), outgrowsWindow(run), !run.prompt.layers.allAttend]
+      : [false, false, false];
     const strategy = this.board.store.settings.strategies[spec.strategy];
     const [rolling, packed] = ["while_decoding", "bits"].map((name) => Boolean(optionOf(spec, strategy, name)));
-    if (this.#explained === (this.#explained = `${[spec.strategy, rolling, packed, marksAnswer, sliding]}`)) return;
+    if (this.#explained === (this.#explained = `${[spec.strategy, rolling, packed, marksAnswer, sliding, hybrid]}`))
+      return;
     const paper =
       strategy?.paper.startsWith("https://") &&
       h("a", { href: strategy.paper, target: "_blank", rel: "noreferrer" }, "Paper");
@@ -135,7 +146,7 @@ export class Card {
       " ",
       paper,
     );
-    const occurs = { kept: true, pruned: true, later: rolling, packed, outside: sliding };
+    const occurs = { kept: true, pruned: true, later: rolling, packed, outside: sliding, unattended: hybrid };
     const keys = MASK_KEYS.filter(([key]) => occurs[key]);
     this.#outsideKey.hidden = !sliding;
     fill(

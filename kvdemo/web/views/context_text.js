@@ -2,7 +2,7 @@
 
 import { fill, h } from "../lib/dom.js";
 import { whole } from "../lib/format.js";
-import { rowsOf, tally } from "../runs/masks.js";
+import { tally } from "../runs/masks.js";
 import { outsideWords } from "../runs/windows.js";
 
 const MOST_TOKENS = 3000;
@@ -20,7 +20,7 @@ export function drawContext(element, { lane, mask }, { view, place }) {
   const { prompt, context } = lane.run;
   const [first, wanted] = view.positions ?? [0, context];
   const stop = Math.min(wanted, context, first + MOST_TOKENS);
-  const rows = rowsOf(prompt, view.layer, view.head);
+  const rows = prompt.layers.rowsOf(view.layer, view.head);
   const patches = new Set(prompt.picture?.positions);
   /** @type {{level: number | "outside", marked: boolean, text: string}[]} */
   const parts = [];

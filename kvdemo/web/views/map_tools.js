@@ -1,19 +1,14 @@
 // Under the cards: the layer, head and zoom that all maps share, and what the run cost.
 
 import { dragZooms } from "../charts/maps.js";
-import { button, field, h, hint, numberInput, row, setChoices, setText } from "../lib/dom.js";
+import { button, field, fill, h, hint, numberInput, row, setText } from "../lib/dom.js";
 import { whole } from "../lib/format.js";
 import { range } from "../lib/numbers.js";
-import { onShow, resultsAndInputs } from "../state/derived.js";
+import { comparisonOnShow, onShow, resultsAndInputs } from "../state/derived.js";
 
 /** @param {Store} store */
 export function mapTools(store) {
-  const [layer, head] = /** @type {const} */ (["layer", "head"]).map((name) =>
-    h("select", {
-      id: name,
-      onchange: ({ target }) => store.look({ [name]: target.value === "" ? null : +target.value }),
-    }),
-  );
+  const [layer, head] = ["layer", "head"].map((id) => h("select", { id, onchange: choose }));
   const ends = ["from", "to"].map((end) => numberInput({ id: `zoom-${end}`, min: 0, onchange: typeZoom }));
   const token = h("input", {
     type: "range",
@@ -34,28 +29,45 @@ export function mapTools(store) {
   );
   const element = h("div", { class: "kv-tools" }, controls, advice, cost);
 
+  /** A head that the chosen layer lacks gives way to all of them. */
+  function choose() {
+    const [chosenLayer, chosenHead] = [layer, head].map(({ value }) => (value === "" ? null : +value));
+    const exists = onShow(store)?.run.prompt.layers.rowsOf(chosenLayer, chosenHead).length;
+    store.look({ layer: chosenLayer, head: exists ? chosenHead : null });
+  }
+
   function typeZoom() {
     const last = (onShow(store)?.run.end ?? 1) - 1;
     const [from, to] = ends.map((input) => Math.min(last, Math.max(0, Math.round(+input.value))));
     store.look({ positions: [from, Math.max(from, to) + 1] });
   }
 
-  /** @param {HTMLSelectElement} select @param {number} count @param {number | null} chosen */
-  function offer(select, count, chosen) {
-    /** @type {[number, string][]} */
-    const numbers = range(count).map((at) => [at, `${at}`]);
-    if (select.length !== count + 1) setChoices(select, [["", "all"], ...numbers]);
+  /** @param {HTMLSelectElement} select @param {boolean[]} usable by number @param {number | null} chosen */
+  function offer(select, usable, chosen) {
+    if (select.dataset.offered !== `${usable}`) {
+      select.dataset.offered = `${usable}`;
+      const numbers = usable.map((can, at) =>
+        h("option", { value: at, disabled: !can }, `${at}`, !can && " (no attention)"),
+      );
+      fill(select, h("option", { value: "" }, "all"), numbers);
+    }
     select.value = `${chosen ?? ""}`;
   }
 
   store.watch(
     (state) => [...resultsAndInputs(state), state.view],
-    ({ comparison, view }) => {
-      const run = onShow(store)?.run;
+    ({ view }) => {
+      const [comparison, run] = [comparisonOnShow(store), onShow(store)?.run];
       element.hidden = !run;
       if (!comparison || !run) return;
-      offer(layer, run.prompt.layers, view.layer);
-      offer(head, run.prompt.heads, view.head);
+      const { layers, layer_heads } = run.prompt;
+      offer(layer, layer_heads.map(Boolean), view.layer);
+      const heads = view.layer === null ? layers.mostHeads : layer_heads[view.layer];
+      offer(
+        head,
+        range(heads).map(() => true),
+        view.head,
+      );
       const [first, stop] = view.positions ?? [0, comparison.extent(run).positions];
       [first, stop - 1].forEach((value, at) => document.activeElement === ends[at] || (ends[at].value = `${value}`));
       tokenField.hidden = !run.prompt.picture;

@@ -6,7 +6,7 @@ import { fill, h } from "../lib/dom.js";
 import { percent, quoted } from "../lib/format.js";
 import { range, total } from "../lib/numbers.js";
 import { attentionOf } from "../runs/attention_slice.js";
-import { asCompressed, rowsOf, tally } from "../runs/masks.js";
+import { asCompressed, tally } from "../runs/masks.js";
 import { outsideWords } from "../runs/windows.js";
 
 /** @param {HTMLElement} element @param {Column} column @param {import("../charts/maps.js").Frame} frame */
@@ -14,19 +14,28 @@ export function drawPicture(element, column, { view, settings }) {
   const { lane } = column;
   const { picture } = lane.run.prompt;
   if (!picture) return void (element.firstChild && fill(element));
-  const { positions, uri } = picture;
-  const side = Math.ceil(Math.sqrt(positions.length));
+  const side = Math.ceil(Math.sqrt(picture.positions.length));
+  const { positions, uri, grid = [side, side] } = picture;
+  // Tokens that form no one grid cannot be laid over the picture, so they stand in a line under it.
+  const [height, width] = grid ?? [1, positions.length];
 
   /** @param {string} caption @param {(position: number) => number[]} colourAt */
   function overlay(caption, colourAt) {
-    const canvas = h("canvas", { width: side, height: side });
-    const pixels = range(side * side).flatMap((at) => (at < positions.length ? colourAt(positions[at]) : [0, 0, 0, 0]));
-    canvas.getContext("2d")?.putImageData(new ImageData(new Uint8ClampedArray(pixels), side), 0, 0);
-    return h("figure", {}, h("div", {}, h("img", { src: uri, alt: caption }), canvas), h("figcaption", {}, caption));
+    const canvas = h("canvas", { width, height, class: !grid && "kv-token-line" });
+    const pixels = range(width * height).flatMap((at) =>
+      at < positions.length ? colourAt(positions[at]) : [0, 0, 0, 0],
+    );
+    canvas.getContext("2d")?.putImageData(new ImageData(new Uint8ClampedArray(pixels), width), 0, 0);
+    return h(
+      "figure",
+      {},
+      h("div", {}, h("img", { src: uri, alt: caption }), canvas),
+      h("figcaption", {}, caption, !grid && " (the line has its tokens in order)"),
+    );
   }
 
   // A preview knows only what the compression keeps, so that comes first. Some strategies remove more as they write.
-  const rows = rowsOf(lane.run.prompt, view.layer, view.head);
+  const rows = lane.run.prompt.layers.rowsOf(view.layer, view.head);
   const { mask } = column;
   const [first, now] = [asCompressed(mask), mask].map((one) => shareKept(one, rows, positions));
   /** @param {number} at */

@@ -10,6 +10,7 @@ const TEXTS = /** @type {const} */ ([
   ["question", "question", "Question", "Asked after the compression"],
   ["expected", "expected", "Expected answer", "Optional. Without it, the full cache's answer counts."],
   ["answer_prefix", "prefix", "The answer starts with", "Optional"],
+  ["system", "system", "System prompt", "Optional. One given here is never removed."],
 ]);
 // Parts of a loaded request that no box shows, and the words on the button that drops each.
 const UNSEEN = /** @type {const} */ ([
@@ -25,11 +26,11 @@ export function promptView(store, api, editing, opening) {
     const box = h("textarea", {
       placeholder,
       dir: "auto",
-      oninput: ({ target }) => editing.edit({ [name]: target.value }),
+      oninput: ({ target }) => editing.edit({ [name]: name === "system" ? target.value || null : target.value }),
     });
     store.watch(
       ({ draft }) => [draft[name]],
-      ({ draft }) => setValue(box, draft[name]),
+      ({ draft }) => setValue(box, draft[name] ?? ""),
     );
     return h("label", { id, class: "kv-text" }, h("span", {}, label), box);
   });
@@ -108,13 +109,14 @@ function carried(store, editing) {
     document.getElementById("upload-picture-button")?.focus();
   };
   store.watch(
-    ({ draft }) => [draft.image, ...UNSEEN.map(([name]) => draft[name]?.length)],
+    ({ draft }) => [draft.image, draft.system === "", ...UNSEEN.map(([name]) => draft[name]?.length)],
     ({ draft }) => {
       const thumbnail = draft.image?.startsWith("data:image/") && h("img", { src: draft.image, alt: "The picture" });
       fill(
         element,
         draft.image &&
           button([thumbnail, "Remove the picture"], drop({ image: null }), { id: "remove-picture", class: "kv-chip" }),
+        draft.system === "" && button("Use the template's own system prompt, not an empty one", drop({ system: null })),
         UNSEEN.filter(([name]) => draft[name]?.length).map(([name, words, empty]) =>
           button(words, drop({ [name]: empty })),
         ),

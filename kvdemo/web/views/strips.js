@@ -4,7 +4,7 @@ import { fill, h, hint } from "../lib/dom.js";
 import { exactPercent } from "../lib/format.js";
 import { toPercent } from "../lib/numbers.js";
 import { OUTCOMES, stripsOf } from "../runs/strips.js";
-import { staleInputs } from "../state/derived.js";
+import { comparisonOnShow, questionOnShow, staleInputs } from "../state/derived.js";
 import { followsSlider } from "../state/draft.js";
 import { driftTint } from "./answer.js";
 
@@ -35,7 +35,8 @@ export function stripsView(store, comparing) {
   }
 
   /** @param {State} state */
-  function draw({ comparison, receiving, draft }) {
+  function draw({ receiving, draft }) {
+    const comparison = comparisonOnShow(store);
     element.ariaBusy = `${receiving}`;
     const strips = comparison ? stripsOf(comparison, maxPercent) : [];
     const moves = draft.lanes.some((lane) => followsSlider(lane, store.settings));
@@ -58,25 +59,16 @@ export function stripsView(store, comparing) {
       h("div", { class: "kv-track" }, ticks),
       h("span", { class: "kv-hint" }, key),
     );
-    fill(
-      element,
-      rows,
-      scale,
-      h("p", { class: "kv-hint", id: "ladder-note" }, ladderNote(comparison, receiving, store.settings)),
-    );
+    const subject = draft.followUps.length > 0 && `These strips are of question ${questionOnShow(store) + 1} alone. `;
+    const note = ladderNote(comparison, receiving, store.settings);
+    fill(element, rows, scale, h("p", { class: "kv-hint", id: "ladder-note" }, subject, note));
   }
 
-  store.watch(
-    ({ comparison, receiving, draft }) => [
-      draft.lanes,
-      comparison,
-      comparison?.runs.size,
-      comparison?.ladder,
-      comparison?.current?.results,
-      receiving,
-    ],
-    draw,
-  );
+  store.watch(({ comparison: first, receiving, draft }) => {
+    const shown = comparisonOnShow(store);
+    const answers = [shown, shown?.finishedRuns, shown?.current?.results, first?.finishedRuns, first?.ladder];
+    return [draft.lanes, draft.followUps, receiving, ...answers];
+  }, draw);
   store.watch(
     ({ draft }) => [draft.percent],
     ({ draft }) => element.style.setProperty("--slider", across(draft.percent)),

@@ -20,7 +20,8 @@ export function tokenCount(store, api) {
       if (!count) return store.say("count", NOT_LOADED);
       const { context, question, limit } = count;
       const total = context + question + count.new;
-      const parts = `${whole(context)} of context, ${whole(question)} after it and ${whole(count.new)} new`;
+      const system = count.protected ? ` (${whole(count.protected)} protected, for the system prompt)` : "";
+      const parts = `${whole(context)} of context${system}, ${whole(question)} after it and ${whole(count.new)} new`;
       store.say(
         "count",
         `${whole(total)} tokens of at most ${whole(limit)}: ${parts}`,
@@ -35,6 +36,7 @@ export function tokenCount(store, api) {
   store.watch(
     ({ draft }) => [
       draft.model,
+      draft.system,
       draft.context,
       draft.question,
       draft.answer_prefix,

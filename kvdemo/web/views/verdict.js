@@ -3,37 +3,43 @@
 import { fetchesOnRelease } from "../actions/comparing.js";
 import { button, fill, h, setText } from "../lib/dom.js";
 import { exactPercent, listed, outOfDate } from "../lib/format.js";
-import { onShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/derived.js";
+import { countOnShow, onShow, questionOnShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/derived.js";
 
 /** @param {Store} store @param {(place: Place, column: number) => void} showPlace */
 export function verdictView(store, showPlace) {
   const caption = h("p", { class: "kv-caption" });
   const sentence = h("p", { class: "kv-sentence", role: "status" });
   const asked = h("p", { class: "kv-hint kv-narrow-only kv-asked" }); // a phone has the form further down
-  const element = h("div", { id: "verdict", class: "kv-verdict" }, asked, caption, sentence);
-  /** @type {Verdict | string | undefined} */
-  let written;
+  const latest = h("p", { class: "kv-latest" }); // under a count, the verdict on the question on show
+  const element = h("div", { id: "verdict", class: "kv-verdict" }, asked, caption, sentence, latest);
+  /** @type {unknown[]} */
+  let written = [];
 
   store.watch(
     (state) => [...resultsAndInputs(state), state.status.run?.state],
     () => {
-      const shown = onShow(store);
+      const [shown, count] = [onShow(store), countOnShow(store)];
       const stale = outOfDate(staleInputs(store));
-      element.dataset.state = stale ? "stale" : stateOf(shown);
+      element.dataset.state = stale ? "stale" : count ? "real" : stateOf(shown);
       fill(
         caption,
         stale
           ? [h("b", {}, stale), store.state.status.run?.state !== "busy" && " Press Generate."]
-          : shown && about(store, shown),
+          : shown && (count ? aboutCount(store, count.ratio) : about(store, shown)),
       );
-      setText(asked, shown?.run.request.question.slice(0, 200) ?? "");
-      const content = shown?.run.verdict ?? waiting(shown?.run);
-      if (content === written) return;
-      written = content;
-      fill(
-        sentence,
-        typeof content === "string" ? content : linked(content, /** @type {Run} */ (shown?.run), showPlace),
-      );
+      setText(asked, count ? "" : (shown?.run.request.question.slice(0, 200) ?? ""));
+      const headline = count && (count.tally?.text ?? "Counting…");
+      const number = questionOnShow(store) + 1;
+      const content =
+        count && !shown?.exact ? "It has no answers at this ratio yet." : (shown?.run.verdict ?? waiting(shown?.run));
+      // Off a counted ratio the text is shorter. The box keeps its height, so that the slider stays under the pointer.
+      if (!store.state.draft.followUps.length || count) element.style.minHeight = "";
+      else if (written[0] && element.offsetHeight) element.style.minHeight = `${element.offsetHeight}px`;
+      if ([headline, number, content].every((part, at) => part === written[at])) return;
+      written = [headline, number, content];
+      const own = typeof content === "string" ? content : linked(content, /** @type {Run} */ (shown?.run), showPlace);
+      fill(sentence, headline ?? own);
+      fill(latest, ...(headline ? [h("b", {}, `Question ${number}: `), own] : []));
     },
   );
   return element;
@@ -53,15 +59,24 @@ function waiting(run) {
     : "This run did not reach its end, so there is no verdict.";
 }
 
+/** @param {Store} store @param {number | null} ratio */
+function aboutCount({ state: { comparison, draft } }, ratio) {
+  const source = comparison?.file ? `Saved runs, from ${comparison.file}. ` : "";
+  return `${source}Over ${draft.followUps.length + 1} questions${ratio === null ? "" : `, with ${exactPercent(ratio)} removed`}:`;
+}
+
 /** @param {Store} store @param {NonNullable<ReturnType<typeof onShow>>} shown */
 function about(store, { run, columns, exact }) {
-  const { comparison, status } = store.state;
+  const { comparison, status, draft } = store.state;
   const source = {
     live: "",
     earlier: "An earlier run of this example, made once by this server. ",
     saved: comparison?.file ? `A saved run, from ${comparison.file}. ` : "",
   }[run.origin];
-  const before = status.run?.state === "error" && !run.interrupted ? "From before the error. " : "";
+  const alone = draft.followUps.length
+    ? `Question ${questionOnShow(store) + 1} of ${draft.followUps.length + 1} alone. `
+    : "";
+  const before = (status.run?.state === "error" && !run.interrupted ? "From before the error. " : "") + alone;
   const ratio = exactPercent(sliderRatio(store));
   if (run.streaming || run.ratio === null) return source + before;
   if (exact) return `${source}${before}With ${ratio} removed${run.request.ratio_changes.length ? " by the end" : ""}:`;
@@ -69,7 +84,11 @@ function about(store, { run, columns, exact }) {
   const partly = behind.length < columns.filter(({ lane }) => lane.start.movable).length;
   const who = partly ? `For ${listed(behind.map((column) => column.name))}, the` : "The";
   const from = listed([...new Set(behind.map(({ lane }) => exactPercent(lane.ratio ?? 0)))]);
-  return [h("b", {}, `Preview of ${ratio}. `), `${who} answers are still those from ${from}. `, nextStep(store)];
+  return [
+    h("b", {}, `Preview of ${ratio}. `),
+    `${alone}${who} answers are still those from ${from}. `,
+    nextStep(store),
+  ];
 }
 
 /** @param {Store} store */

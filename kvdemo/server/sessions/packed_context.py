@@ -1,0 +1,67 @@
+"""A context as bytes. A ZeroGPU worker may not outlive its call, so the main process keeps these for the next."""
+
+import io
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from kvdemo.engine.analysis import Context
+from kvdemo.engine.plan import LanePlan, Plan
+from kvdemo.models.decoder import Positioning
+from kvdemo.models.model import Model
+
+
+@dataclass(frozen=True)
+class PackedContext:
+    """Only `of` and `unpack` touch a tensor, and only a worker calls them.
+
+    A class from a plug-in's file cannot be pickled, so what a context holds by scorer or recipe is packed by lane.
+    """
+
+    identity: Hashable
+    lanes: list[LanePlan]
+    data: bytes
+
+    @classmethod
+    def of(cls, context: Context, plan: Plan) -> "PackedContext":
+        """With all that the lanes of `plan`, which has just run on it, have used."""
+        by_lane = [
+            (
+                context.analyses[lane.recipe.scorer] if lane.recipe.scorer else None,
+                context.rewriters.get(lane.recipe.rewrite) if lane.recipe.rewrite else None,
+                context.refitted.get((lane.recipe, lane.budget)),
+            )
+            for lane in plan.lanes
+        ]
+        file = io.BytesIO()
+        torch.save((replace(context, analyses={}, rewriters={}, refitted={}), by_lane), file)
+        return cls(context.identity, plan.lanes, file.getvalue())
+
+    def unpack(self) -> Context:
+        """Each tensor returns to the device that it was on: keys and values to the GPU, and rankings to the CPU."""
+        context: Context
+        context, by_lane = torch.load(io.BytesIO(self.data), weights_only=False)  # a worker's bytes, never a visitor's
+        for lane, (analysis, rewriter, refitted) in zip(self.lanes, by_lane, strict=True):
+            if lane.recipe.scorer:
+                context.analyses[lane.recipe.scorer] = analysis
+            if lane.recipe.rewrite and rewriter:
+                context.rewriters[lane.recipe.rewrite] = rewriter
+            if refitted:
+                context.refitted[lane.recipe, lane.budget] = refitted
+        return context
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+    def serves(self, model: Model, plan: Plan) -> bool:
+        """What the unpacked context would say, asked of one that has the same parts and no tensors."""
+        parts: dict[Any, Any] = dict.fromkeys(part for lane in self.lanes for part in lane.recipe.parts)
+        outline = Context(self.identity, 0, [], [], Positioning(0, None), 0, analyses=parts, rewriters=parts)
+        return outline.serves(model, plan)
+
+    def lacks_refit(self, lane: LanePlan) -> bool:
+        """Whether the lane would still have to fit its cache."""
+        return lane.recipe.refits and (lane.recipe, lane.budget) not in {(own.recipe, own.budget) for own in self.lanes}
