@@ -62,8 +62,9 @@ def test_kept_contexts_stay_in_their_budget_and_leave_with_the_visitor(folder, m
 
 def test_a_follow_up_whose_context_was_dropped_compresses_again_and_says_so(folder, monkeypatch):
     monkeypatch.setenv("KVDEMO_VISITOR_MB", "4")
-    service, follow_up = Service(LocalHost(), [folder()]), {**REQUEST, "question_ids": ids(3, 1)}
-    work(service, "a")
+    first, follow_up = ({**REQUEST, "question_ids": ids(3, seed)} for seed in (1, 2))
+    service = Service(LocalHost(), [folder()])
+    work(service, "a", first)
     kept = {message["type"]: message for message in work(service, "a", follow_up, 2, "ask")}
     for secret in "bcdef":
         work(service, secret)

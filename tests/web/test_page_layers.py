@@ -12,6 +12,7 @@ import kvdemo
 
 CONTEXT, SEEN = 40, 44
 LANES = [{"strategy": strategy} for strategy in ("full", "adakv", "h2o", "prefixkv")]
+LANES[1]["options"] = {"window": 4}  # within the budget, so that the heads keep different entries
 REQUEST = {"context_ids": ids(CONTEXT), "question_ids": ids(2, 1), "max_new_tokens": 3, "ignore_eos": True}
 
 
