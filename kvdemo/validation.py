@@ -197,4 +197,22 @@ def parse_ratio(value: Any) -> float:
     raise RequestError(f"ratio is the share removed and must be from 0 to {MAX_RATIO}, not {ratio:g}.{hint}")
 
 
+def parse_size(value: Any) -> float:
+    """Read a share of the full 16-bit cache from `0.25`, `"0.25"`, `"25%"` or `"1/4"`."""
+    text = value.strip() if isinstance(value, str) else ""
+    if isinstance(value, str):
+        numerator, _, denominator = (text[:-1] + "/100" if text.endswith("%") else text).partition("/")
+        try:
+            value = float(numerator) / float(denominator or 1)
+        except (ValueError, ZeroDivisionError):
+            raise RequestError(f"size must be a number such as 0.25, 25% or 1/4, not {brief(value)}.") from None
+    size: float = convert(value, float, "size")
+    if 0 < size <= 1:
+        return size
+    bare = 1 < size <= 100 and not set(text) & set("%/")
+    hint = f" For {size:g} percent, write {size / 100:g} or {size:g}%." if bare else ""
+    raise RequestError(f"size is a share of the full cache, and must be above 0 and at most 1, not {size:g}.{hint}")
+
+
 Ratio = Annotated[float, BeforeValidator(parse_ratio)]
+Share = Annotated[float, BeforeValidator(parse_size)]

@@ -5,11 +5,16 @@ and residuals count, and room that is only reserved does not.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from kvdemo.cache.formats import ggml
 from kvdemo.cache.formats.base import NUMBER_BYTES, Counts, Format
+from kvdemo.cache.formats.fp8 import FP8
 from kvdemo.cache.formats.kivi import GROUP, KiviKeys, KiviValues
+from kvdemo.cache.formats.rotation import Hadamard, RandomRotation
+from kvdemo.cache.formats.turboquant import TurboQuant
 from kvdemo.schema.spec import ModelSpec
+from kvdemo.schema.storage import Storage
 
 HeldFrom = Callable[[int], Counts]  # a position → how many entries each head holds from there on
 
@@ -19,6 +24,29 @@ def vectors_bytes(format: Format, width: int, held: Counts, residual: Counts, **
     return format.nbytes(held - residual, width, **extras) + Format().nbytes(residual, width)
 
 
+def _formats(name: str, bits: int) -> tuple[Format, Format]:
+    """For keys and for values, each rotated as its own engine or paper has it."""
+    match name:
+        case "q8_0" | "q4_0":
+            blocks = ggml.Q8 if name == "q8_0" else ggml.Q4
+            return blocks(rotation=ggml.KEY_ROTATION), blocks(rotation=ggml.VALUE_ROTATION)
+        case "fp8":
+            return FP8(), FP8()
+        case "turboquant":
+            return TurboQuant(bits, rotation=RandomRotation()), TurboQuant(bits, rotation=RandomRotation())
+        case "kivi":
+            return KiviKeys(bits), KiviValues(bits)
+    return Format(), Format()
+
+
+def _rotating(format: Format, rotate: bool | None) -> Format:
+    """A format that is told to rotate does so at any width."""
+    if rotate is None or format == Format():
+        return format
+    own = replace(format.rotation, least=2) if isinstance(format.rotation, Hadamard) else format.rotation
+    return replace(format, rotation=(own or Hadamard()) if rotate else None)
+
+
 @dataclass(frozen=True)
 class Encoding:
     keys: Format = Format()
@@ -26,9 +54,9 @@ class Encoding:
     biased: bool = False  # each entry also has a bias on its attention logit
 
     @classmethod
-    def of_bits(cls, bits: int | None, biased: bool = False) -> "Encoding":
-        """What a lane's option `bits` means."""
-        return cls(KiviKeys(bits), KiviValues(bits), biased) if bits else cls(biased=biased)
+    def of(cls, storage: Storage, biased: bool = False) -> "Encoding":
+        keys, values = _formats(storage.keys, storage.bits or 0)[0], _formats(storage.values, storage.bits or 0)[1]
+        return cls(_rotating(keys, storage.rotate), _rotating(values, storage.rotate), biased)
 
     @property
     def quantised(self) -> bool:
@@ -36,7 +64,7 @@ class Encoding:
 
     def longest_pass(self, seen: int) -> int | None:
         """How many tokens may follow `seen` in one pass, if that is limited. A residual holds one group."""
-        return GROUP - seen % GROUP if self.quantised else None
+        return GROUP - seen % GROUP if self.keys.residual or self.values.residual else None
 
     def nbytes(self, spec: ModelSpec, held_from: HeldFrom, seen: int) -> int:
         """Of a cache that has just been built after `seen` tokens."""

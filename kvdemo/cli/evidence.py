@@ -1,7 +1,6 @@
-"""`kvdemo eval`, `profile`, `think` and `size`."""
+"""`kvdemo eval`, `profile` and `think`."""
 
 import argparse
-import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,9 @@ from kvdemo.models.catalogue import CPU_MODELS
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.plugins import available
 from kvdemo.schema.request import with_profiles_read
-from kvdemo.validation import build, parse_ratio, plain
+from kvdemo.validation import build, parse_ratio, parse_size, plain
+
+RATIOS = ("0.5", "0.75", "0.9")
 
 
 def add_commands(commands: Any) -> None:
@@ -23,7 +24,8 @@ def add_commands(commands: Any) -> None:
     evaluate.set_defaults(handler=eval_command)
     evaluate.add_argument("--data", help="JSON lines or CSV with context, question and answer")
     evaluate.add_argument("--strategy", action="append", help="as for run; all strategies by default")
-    evaluate.add_argument("--ratios", nargs="+", default=["0.5", "0.75", "0.9"])
+    evaluate.add_argument("--ratios", nargs="+", help=f"shares removed; by default {' '.join(RATIOS)}")
+    evaluate.add_argument("--sizes", nargs="+", help="shares of the full cache's memory, such as 0.25 or 1/16")
     evaluate.add_argument("--cases", type=int, default=48, help="how many tasks to generate")
     evaluate.add_argument(
         "--lengths", nargs="+", type=int, default=datasets.LENGTHS, help="of generated contexts, in tokens"
@@ -47,30 +49,35 @@ def add_commands(commands: Any) -> None:
     think.add_argument("--momentum", type=float, default=0.9)
     think.add_argument("--json", action="store_true")
 
-    size = commands.add_parser("size", help="compute cache bytes for a model's config, a length and a batch size")
-    size.set_defaults(handler=size_command)
-    size.add_argument("--tokens", type=_number, default=32_768)
-    size.add_argument("--batch", type=_number, default=1)
-    size.add_argument("--ratio", default="0.5")
-    size.add_argument("--bits", type=int)
-    size.add_argument("--json", action="store_true", help="print full_bytes and lane_bytes")
-
-    for parser in (evaluate, profile, think, size):
+    for parser in (evaluate, profile, think):
         parser.add_argument("--model", default="openai-community/gpt2" if parser is think else CPU_MODELS[0])
     for parser in (evaluate, think):
         parser.add_argument("--seed", type=int, default=0)
 
 
-def _number(text: str) -> int | float | str:
-    """Anything that is not a usable count goes on to the calculator, whose refusal states the limit."""
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return kind(text)
-    return text
+def _eval_lanes(arguments: argparse.Namespace) -> list[Lane]:
+    """Each strategy at each ratio and size, unless it has a size of its own or removes nothing."""
+    ratios, sizes = (
+        [part for text in texts or () for part in text.split(",")] for texts in (arguments.ratios, arguments.sizes)
+    )
+    amounts: list[dict[str, Any]] = [
+        {"ratio": one} for one in sorted(set(map(parse_ratio, ratios or RATIOS * (not sizes))))
+    ]
+    amounts += [{"size": size} for size in sorted(set(map(parse_size, sizes)), reverse=True)]
+    lanes: list[Lane] = []
+    for given in (lane for text in arguments.strategy or available() for lane in parse_lanes(text)):
+        lane = with_profiles_read([build(Lane, given, "lane")])[0]
+        if "ratio" in given or "budget" in given or any(other.strategy == lane.strategy for other in lanes):
+            raise RequestError(
+                f"Name {lane.strategy} once, and give its ratios with --ratios or its sizes with --sizes."
+            )
+        varied = lane.follows_ratio and "size" not in given
+        lanes += [Lane(lane.strategy, options=lane.options, **amount) for amount in amounts] if varied else [lane]
+    return lanes
 
 
 def eval_command(arguments: argparse.Namespace) -> None:
-    ratios = sorted({parse_ratio(part) for text in arguments.ratios for part in text.split(",")})
+    lanes = _eval_lanes(arguments)
     cases = datasets.read_cases(arguments.data) if arguments.data else None
     if arguments.cases < 1:
         raise RequestError(f"--cases must be at least 1, not {arguments.cases}.")
@@ -78,14 +85,6 @@ def eval_command(arguments: argparse.Namespace) -> None:
     from kvdemo.eval import export
     from kvdemo.eval.evaluate import Evaluation
 
-    lanes: list[Lane] = []
-    for given in (lane for text in arguments.strategy or available() for lane in parse_lanes(text)):
-        lane = with_profiles_read([build(Lane, given, "lane")])[0]
-        if "ratio" in given or "budget" in given or any(other.strategy == lane.strategy for other in lanes):
-            raise RequestError(f"Name {lane.strategy} once, and give its ratios with --ratios.")
-        lanes += (
-            [Lane(lane.strategy, ratio, options=lane.options) for ratio in ratios] if lane.follows_ratio else [lane]
-        )
     model = models.get(arguments.model)
     if cases is None:
         encode = model.tokenizer.encode
@@ -97,7 +96,7 @@ def eval_command(arguments: argparse.Namespace) -> None:
     rows = [
         [
             row["strategy"],
-            f"{row['ratio']:.0%}",
+            export.amount_of(row).removesuffix(" removed"),
             f"{row['accuracy']:.0%} ({row['accuracy_low']:.0%}-{row['accuracy_high']:.0%})",
             f"{row['drift']:.3f}",
             f"{row['rouge_l']:.3f}",
@@ -145,14 +144,3 @@ def think_command(arguments: argparse.Namespace) -> None:
     rows = [[str(t.step), *(f"{share:.0%}" for share in (t.accuracy, t.choosing, t.reporting))] for t in thoughts]
     table = output.table(["step", "all", "choosing half", "reporting half"], rows)
     print(json.dumps({"steps": plain(thoughts), "verdict": verdict}) if arguments.json else f"{table}\n\n{verdict}")
-
-
-def size_command(arguments: argparse.Namespace) -> None:
-    from kvdemo.eval.cache_size import SHAPES, scale_lane, shape_of
-    from kvdemo.models.hub import read_config
-
-    shape = SHAPES.get(arguments.model) or shape_of(read_config(arguments.model))
-    lane = Lane("window", arguments.ratio, options={"bits": arguments.bits})  # it protects no token
-    deployment = scale_lane(lane, shape, arguments.tokens, arguments.batch)
-    totals = {"full_bytes": deployment.full_bytes, "lane_bytes": deployment.lane_bytes}
-    print(json.dumps(totals) if arguments.json else deployment)

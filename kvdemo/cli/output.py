@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tqdm import tqdm
 
+from kvdemo.eval.verdict.records import Verdict
 from kvdemo.eval.verdict.verdict import verdict
 from kvdemo.schema.events import Progress, Step
 from kvdemo.schema.report import Report
@@ -84,10 +85,20 @@ def report_table(report: Report) -> str:
     timing = report.timing
     step = f", then {timing['step_ms']:.0f} ms a step for all lanes together" if timing["step_ms"] else ""
     return (
-        f"{table(header, rows)}\n\n{SIZE_NOTE}\n"
+        f"{table(header, rows)}\n\n{_lane_notes(report, judged)}{SIZE_NOTE}\n"
         f"{len(report.context_ids):,} context tokens. First token after {timing['first_token_s']:.2f} s{step} "
         f"({timing['device']}, {timing['dtype']}, {timing['mode']}).\n\n{printable(judged.text)}"
     )
+
+
+def _lane_notes(report: Report, judged: Verdict) -> str:
+    """What a lane chose, and how to serve it if an engine can or it is the best. The verdict may say that already."""
+    notes = []
+    for index, (lane, own) in enumerate(zip(report.lanes, judged.lanes, strict=True)):
+        notes += [f"{own.name}: {choice}"] if (choice := lane.details.get("choice")) else []
+        if own.serving and (index == judged.best or not lane.achieved_ratio):
+            notes.append(f"{own.name}: {own.serving.text}")
+    return "".join(f"{printable(note)}\n" for note in notes if note not in judged.text)
 
 
 def sweep_table(sweep: "Sweep") -> str:

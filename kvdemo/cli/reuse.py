@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvdemo.cli import output
-from kvdemo.cli.run import parse_lanes, read_context_file
+from kvdemo.cli.run import AMOUNTS, amount_flags, parse_lanes, read_context_file
 from kvdemo.errors import RequestError
 from kvdemo.schema.request import DEFAULT_MODEL, Request
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 DEFAULT_STRATEGY = "kvzip"
 _DECODING = {"max_new_tokens": int, "temperature": float, "top_p": float, "seed": int}
-_COMPRESSING = ("context", "context_file", "image", "system", "strategy", "ratio")
+_COMPRESSING = ("context", "context_file", "image", "system", "strategy", "ratio", "size")
 
 
 def add_commands(commands: Any) -> None:
@@ -42,6 +42,7 @@ def add_commands(commands: Any) -> None:
         group.add_argument("--system", help="a system prompt, which is never pruned")
         group.add_argument("--strategy", help=f"NAME or NAME:option=value,…; by default {DEFAULT_STRATEGY}")
         group.add_argument("--ratio", help="the share removed, such as 0.75 or 75%%")
+        group.add_argument("--size", help="in place of --ratio: the share of the memory that stays, such as 1/16")
 
 
 def compress_command(arguments: argparse.Namespace) -> None:
@@ -60,6 +61,8 @@ def compress_command(arguments: argparse.Namespace) -> None:
             f"Saved {tokens:,} tokens to {output.printable(str(out))}: {cache.nbytes / 1e6:,.2f} MB, "
             f"where the full cache takes {cache.model.cache_bytes(tokens) / 1e6:,.2f} MB. Its size is {cache.size:.1%}."
         )
+        if choice := cache.details.get("choice"):
+            print(output.printable(choice))
 
 
 def _compress(arguments: argparse.Namespace) -> "Cache":
@@ -71,7 +74,7 @@ def _compress(arguments: argparse.Namespace) -> "Cache":
     if len(lanes) > 1:
         raise RequestError("A cache has one strategy. Use kvdemo run to compare several.")
     given = {name: getattr(arguments, name) for name in ("model", "context", "image", "system", "seed")}
-    lane = lanes[0] if "budget" in lanes[0] else {"ratio": arguments.ratio, **lanes[0]}
+    lane = lanes[0] if any(name in lanes[0] for name in AMOUNTS) else lanes[0] | amount_flags(arguments)
     request = Request.from_dict({**given, "lanes": [lane]})
     from kvdemo.reuse.compressing import compress_request
 

@@ -12,12 +12,15 @@ from kvdemo.errors import KVDemoError, RequestError, brief
 from kvdemo.io.document import read_document
 from kvdemo.io.json import numbered_lines, parse_json, parse_values
 from kvdemo.io.text import read_bytes, read_text
+from kvdemo.schema.lane import Lane
 from kvdemo.schema.plugins import available
 from kvdemo.schema.report import Report
 from kvdemo.schema.request import DEFAULT_STRATEGIES, Request, request_part, with_profiles_read
-from kvdemo.schema.strategy import describe
-from kvdemo.validation import parse_ratio, plain
+from kvdemo.schema.storage import FORMATS
+from kvdemo.schema.strategy import STORAGE_OPTIONS, describe
+from kvdemo.validation import parse_ratio, parse_size, plain
 
+AMOUNTS = ("ratio", "budget", "size")
 _TEXTS = ("model", "system", "context", "question", "answer_prefix", "image")
 _NUMBERS = {"max_new_tokens": int, "temperature": float, "top_p": float, "seed": int}
 _SWITCHES = ("question_visible", "ignore_eos", "drift")
@@ -37,6 +40,9 @@ def add_commands(commands: Any) -> None:
         group.add_argument("--expected", action="append", help="the right answer; repeat if several will do")
         group.add_argument("--strategy", action="append", help="a lane: NAME or NAME:option=value,…; repeat for more")
         group.add_argument("--ratio", help="the share removed, such as 0.5 or 50%%")
+        group.add_argument(
+            "--size", help="in place of --ratio: the share of the memory that stays, such as 25%% or 1/16"
+        )
         for name, kind in _NUMBERS.items():
             group.add_argument(f"--{name.replace('_', '-')}", type=kind)
         for name in _SWITCHES:
@@ -60,7 +66,7 @@ def parse_lanes(text: str) -> list[dict[str, Any]]:
             value = json.loads(word)
         except ValueError:
             value = word
-        (lane if key in ("ratio", "budget") else lane["options"])[key] = value
+        (lane if key in AMOUNTS else lane["options"])[key] = value
     return [lane]
 
 
@@ -83,16 +89,35 @@ def _with_flags(data: Any, arguments: argparse.Namespace) -> Request:
         return Request.from_dict(data)
     given = {name: getattr(arguments, name) for name in (*_TEXTS, *_NUMBERS, *_SWITCHES, "expected")}
     data = {**data, **{name: value for name, value in given.items() if value is not None}}
-    ratio = None if arguments.ratio is None else parse_ratio(arguments.ratio)
-    if arguments.strategy or (ratio is not None and "lanes" not in data):
+    amount = amount_flags(arguments)
+    if arguments.strategy or (amount and "lanes" not in data):
         lanes = [lane for text in arguments.strategy or DEFAULT_STRATEGIES for lane in parse_lanes(text)]
-        return Request.from_dict(
-            {**data, "lanes": [lane if "budget" in lane else {"ratio": ratio, **lane} for lane in lanes]}
-        )
-    request = Request.from_dict(data)
-    if ratio is None:
-        return request
-    return request.replace(lanes=[dataclasses.replace(lane, ratio=ratio, budget=None) for lane in request.lanes])
+        request = Request.from_dict({**data, "lanes": lanes})
+        own = [any(name in lane for name in AMOUNTS) for lane in lanes]
+    else:
+        request = Request.from_dict(data)
+        own = [False] * len(request.lanes)
+    return request.replace(
+        lanes=[
+            lane if has_own else _with_amount(lane, amount) for lane, has_own in zip(request.lanes, own, strict=True)
+        ]
+    )
+
+
+def amount_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    """`--ratio` or `--size`, as a lane's field."""
+    if arguments.ratio is not None and arguments.size is not None:
+        raise RequestError("Give either --ratio or --size, not both.")
+    if arguments.size is not None:
+        return {"size": parse_size(arguments.size)}
+    return {} if arguments.ratio is None else {"ratio": parse_ratio(arguments.ratio)}
+
+
+def _with_amount(lane: Lane, amount: dict[str, Any]) -> Lane:
+    """Beside the lanes that take the size, those that remove nothing stay as they are."""
+    if not amount or ("size" in amount and not lane.follows_ratio):
+        return lane
+    return dataclasses.replace(lane, **dict.fromkeys(AMOUNTS) | amount)
 
 
 def run_command(arguments: argparse.Namespace) -> int:
@@ -179,7 +204,9 @@ def sweep_command(arguments: argparse.Namespace) -> None:
 
 def list_command(arguments: argparse.Namespace) -> None:
     for strategy in map(describe, available().values()):
-        options = ", ".join(f"{option['name']}={json.dumps(option['default'])}" for option in strategy["options"])
+        own = [option for option in strategy["options"] if option["name"] not in STORAGE_OPTIONS]
+        options = ", ".join(f"{option['name']}={json.dumps(option['default'])}" for option in own)
         print(f"{strategy['name']}  {strategy['paper']}".rstrip(), f"\n    {strategy['summary']}")
         if options:
             print(f"    options: {options}")
+    print(f"\nEach also takes keys and values, which name a format ({', '.join(FORMATS)}), and rotate.")

@@ -1,4 +1,4 @@
-"""What one budget means for one lane: its mask and its size. No keys or values are touched."""
+"""What one budget or size means for one lane: its mask and its size. No keys or values are touched."""
 
 from functools import cached_property
 
@@ -9,13 +9,17 @@ from kvdemo.cache.formats.base import Counts
 from kvdemo.engine.analysis import Context
 from kvdemo.schema.spec import LayerGroup, ModelSpec
 from kvdemo.strategies.parts import Quota
-from kvdemo.strategies.ranking import Budget
+from kvdemo.strategies.ranking import Size, Target
 from kvdemo.strategies.recipe import Recipe
+from kvdemo.strategies.sizes import budget_within
 
 
 class Allocation:
-    def __init__(self, spec: ModelSpec, context: Context, recipe: Recipe, budget: Budget) -> None:
-        self._spec, self._n, self._recipe, self._budget = spec, context.n, recipe, budget
+    def __init__(self, spec: ModelSpec, context: Context, recipe: Recipe, target: Target) -> None:
+        """A size that is out of reach gives the smallest cache."""
+        if isinstance(target, Size):
+            target = budget_within(target, recipe, context.n, lambda own: Allocation(spec, context, recipe, own).size())
+        self._spec, self._n, self._recipe, self._budget = spec, context.n, recipe, target
         self.analysis = context.analyses[recipe.scorer] if recipe.scorer else None
 
     @cached_property

@@ -22,7 +22,7 @@ from kvdemo.schema.events import Progress
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
 from kvdemo.strategies.parts import KV, Allocator, Rewrite, Rewriter, Scorer
-from kvdemo.strategies.ranking import Budget, Ranking
+from kvdemo.strategies.ranking import Budget, Ranking, Target
 from kvdemo.strategies.recipe import Recipe
 
 
@@ -80,7 +80,7 @@ class Context:
     analyses: dict[Scorer, Analysis] = field(default_factory=dict)
     rewriters: dict[Rewrite, Rewriter] = field(default_factory=dict)
     # The refitted caches of the page's latest run, so that a follow-up question need not fit them again.
-    refitted: dict[tuple[Recipe, Budget], CompressedCache] = field(default_factory=dict)
+    refitted: dict[tuple[Recipe, Target], CompressedCache] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
@@ -112,9 +112,12 @@ def _analysing_parts(recipes: list[Recipe]) -> tuple[list[Scorer], list[Rewrite]
 
 
 def analyse(
-    model: Model, plan: Plan, recipes: list[Recipe], memory: Memory, controls: Controls
+    model: Model, plan: Plan, recipes: list[Recipe], memory: Memory, controls: Controls, prefill: bool = True
 ) -> Steps[tuple[Context, ContextReader]]:
-    """Run the context through the model, letting each scorer see each layer as it passes."""
+    """Run the context through the model, letting each scorer see each layer as it passes.
+
+    Without `prefill`, the context serves only rewrites that replace it.
+    """
     spec, n = model.spec, len(plan.prompt.context)
     scorers, rewrites = _analysing_parts(recipes)
     prefixes = [Prefix.empty(group, n, model.decoder.dtype, memory) for group in spec.groups]
@@ -132,7 +135,7 @@ def analyse(
             _refuse_nan(table[layer.index], scorer, layer.index)
             yield
 
-    if n:
+    if n and prefill:
         yield from reader.prefill(score)
         context.state = reader.state
     for scorer, table in tables.items():

@@ -19,7 +19,7 @@ from kvdemo.models.model import Model
 from kvdemo.schema.events import Progress
 from kvdemo.steps import Steps
 from kvdemo.strategies.parts import KV
-from kvdemo.strategies.ranking import Budget
+from kvdemo.strategies.ranking import Target
 
 History = list[tuple[Tensor, Tensor]]  # for each group of layers, total and latest attention [layer, kv_head, position]
 
@@ -42,7 +42,8 @@ class Compressor:
         self._model, self._context, self._lane, self._recipe, self._memory = model, context, lane, lane.recipe, memory
         # For each group of layers, the keys and values of every pass since the context, if they are being noted.
         self._later: list[list[tuple[Tensor, Tensor]]] = [[] for _ in model.spec.groups]
-        self._seen, self._state = context.n, context.state
+        self._rewriter = context.rewriters.get(lane.recipe.rewrite) if lane.recipe.rewrite else None
+        self._seen, self._state = context.n, (self._rewriter and self._rewriter.state) or context.state
 
     @property
     def spare_bytes(self) -> int:
@@ -54,8 +55,8 @@ class Compressor:
             passes.append((keys.clone(), values.clone()))
         self._seen, self._state = self._seen + entries[0][0].shape[2], state
 
-    def allocate(self, budget: Budget) -> Allocation:
-        return Allocation(self._model.spec, self._context, self._recipe, budget)
+    def allocate(self, target: Target) -> Allocation:
+        return Allocation(self._model.spec, self._context, self._recipe, target)
 
     def history(self, cache: CompressedCache | None) -> History | None:
         """What a policy that reads attention carries over from `cache`. An evicted entry has its prefill score."""
@@ -131,8 +132,8 @@ class Compressor:
     def _entries(self, layer: int, keep: Tensor) -> Steps[KV]:
         """The layer's entries from the first that the context holds to the newest."""
         entries = self._context.layers[layer]
-        if self._recipe.rewrite and self._context.n:
-            entries = yield from self._context.rewriters[self._recipe.rewrite].entries(layer, keep)
+        if self._rewriter:
+            entries = yield from self._rewriter.entries(layer, keep)
         group, index = self._model.spec.places[layer]
         if not (passes := self._later[group]):
             return entries

@@ -27,7 +27,6 @@ from kvdemo.models.model import Model
 from kvdemo.models.text_stream import TextStream
 from kvdemo.schema.events import Started, Step, Token
 from kvdemo.steps import Steps
-from kvdemo.strategies.ranking import Budget
 
 
 class Run:
@@ -102,7 +101,7 @@ class Run:
             memory = memory.part(lane_bytes(self.model, self.plan, plan.recipe))
         compressor = Compressor(self.model, context, plan, memory)
         allocation, text = compressor.allocate(plan.budget), TextStream(self.model.tokenizer, self.plan.prompt.question)
-        lane = LaneState(plan, allocation.keep(), allocation.size(), text, plan.lane.ratio)
+        lane = LaneState(plan, allocation.keep(), allocation.size(), text, plan.lane.slider)
         lane.reference_row = 0 if plan.is_full or self.plan.drift else None
         if plan.recipe.rewrite in context.rewriters:
             lane.details = context.rewriters[plan.recipe.rewrite].details
@@ -148,7 +147,7 @@ class Run:
         for lane in moved:
             assert lane.compressor and lane.compressed
             allocation, history = (
-                lane.compressor.allocate(Budget(ratio)),
+                lane.compressor.allocate(lane.plan.target_at(ratio)),
                 lane.compressor.history(lane.compressed.cache),
             )
             lane.compressed, lane.ratio = None, ratio  # never hold both

@@ -26,7 +26,7 @@ class LaneState:
     kept: Tensor  # [layer, kv_head, context]: the mask just after the first compression
     size: float
     text: TextStream
-    ratio: float | None  # the one in force
+    ratio: float | None  # the slider's, as it is in force
     compressed: Compressed | None = None  # None for `full`, and while the cache is being built again
     compressor: Compressor | None = None  # only if the ratio may change
     reference_row: int | None = None  # the row of the full cache that reads this lane's tokens

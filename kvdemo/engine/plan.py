@@ -1,5 +1,6 @@
 """A request resolved against its model: text as ids, and names as recipes. The engine reads this, never the request."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,9 @@ from kvdemo.schema.plugins import available
 from kvdemo.schema.request import Request
 from kvdemo.schema.strategy import create
 from kvdemo.strategies.presets import recipe_of
-from kvdemo.strategies.ranking import Budget
+from kvdemo.strategies.ranking import Budget, Size, Target
 from kvdemo.strategies.recipe import Recipe
+from kvdemo.strategies.sizes import check_reachable, estimated_size
 
 
 @dataclass(frozen=True)
@@ -20,13 +22,24 @@ class LanePlan:
     lane: Lane  # as it was asked for
     title: str
     recipe: Recipe
-    budget: Budget
+    budget: Target
     movable: bool  # whether a change of ratio applies to it
 
     @property
     def is_full(self) -> bool:
         """The full cache needs no storage of its own."""
         return self.lane.strategy == "full"
+
+    def target_at(self, ratio: float) -> Target:
+        """With the slider at `ratio`."""
+        return Size(round(1 - ratio, 12)) if isinstance(self.budget, Size) else Budget(ratio)
+
+    def check(self, model: Model, prompt: Prompt) -> None:
+        spec, n = model.spec_for(prompt.picture), len(prompt.context)
+        self.recipe.check(spec, n, model.max_positions)
+        if self.lane.size is not None:
+            size_of = functools.partial(estimated_size, spec, self.recipe, n, protected=prompt.protected)
+            check_reachable(Size(self.lane.size), self.recipe, n, size_of)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return resolve_lane, (self.lane,)  # a class from a plug-in's file cannot be pickled
@@ -87,14 +100,17 @@ def resolve(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Pla
 def check_lanes(model: Model, prompt: Prompt, lanes: list[LanePlan]) -> None:
     for index, lane in enumerate(lanes):
         with naming_lane(index, lane.title):
-            lane.recipe.check(model.spec_for(prompt.picture), len(prompt.context), model.max_positions)
+            lane.check(model, prompt)
 
 
 def resolve_lane(lane: Lane) -> LanePlan:
     available()  # loads the plug-ins that a record would not
     strategy = create(lane.strategy, lane.options)
-    lane = Lane(strategy.name, lane.ratio, lane.budget, lane.options, lane.pinned)
-    return LanePlan(lane, strategy.title, recipe_of(strategy), Budget(lane.ratio or 0.0, lane.budget), lane.movable)
+    lane = Lane(strategy.name, lane.ratio, lane.budget, lane.options, lane.pinned, lane.size)
+    target: Target = Budget(lane.ratio or 0.0, lane.budget)
+    if lane.size is not None or (strategy.default_size and lane.ratio is not None):
+        target = Size(lane.size or round(1 - (lane.ratio or 0.0), 12))
+    return LanePlan(lane, lane.title, recipe_of(strategy), target, lane.movable)
 
 
 def _plan(prompt: Prompt, request: Request) -> Plan:

@@ -83,6 +83,19 @@ class ContextReader:
         yield from self._feed(self._embeddings, cache, keep, "Reading the context again")
         return fresh
 
+    def read_through(self, alter: Callable[[Layer], KV], stage: str) -> Steps[tuple[list[KV], State]]:
+        fresh = []
+
+        def keep(layer: Layer) -> Steps[None]:
+            first = layer.spec.first_visible(self.n)
+            fresh.append(KV(layer.keys[:, first:].clone(), layer.values[:, first:].clone()))
+            altered = alter(layer)
+            layer.keys, layer.values = altered.keys, altered.values
+            yield
+
+        state = yield from self._feed(self._embeddings, None, keep, stage)
+        return fresh, state
+
     def branches(self, sequences: list[list[int]], behind: list[KV], last: int) -> Steps[Tensor]:
         """Logits [sequence, last, vocabulary] of the `last` tokens of sequences that each follow `behind` alone."""
         lengths = list(map(len, sequences))
@@ -135,7 +148,8 @@ class ContextReader:
 
     def _batch(self, x: Tensor, lengths: list[int], start: int) -> Batch:
         positions = torch.cat([torch.arange(start, start + length, device=x.device) for length in lengths])
-        return Batch(x, positions, [self.positioning], [self.state], position_ids=None if start else self._position_ids)
+        state, position_ids = (self.state, None) if start else ({}, self._position_ids)
+        return Batch(x, positions, [self.positioning], [state], position_ids=position_ids)
 
     def _layer(self, index: int, projected: Tensor, behind: list[KV] | None) -> Layer:
         earlier = (behind[index].keys, behind[index].values) if behind else None

@@ -1,5 +1,7 @@
 """From a run that has ended to its report."""
 
+from typing import Any
+
 from torch import Tensor
 
 from kvdemo.engine.generation import Run
@@ -8,6 +10,7 @@ from kvdemo.models.text_stream import pieces
 from kvdemo.schema.report import LaneReport, Positions, Report, to_positions
 from kvdemo.schema.request import RatioChange
 from kvdemo.schema.spec import ModelSpec
+from kvdemo.strategies.recipe import Recipe
 
 
 def build_report(run: Run) -> Report:
@@ -50,8 +53,16 @@ def _lane_report(run: Run, lane: LaneState) -> LaneReport:
         first_divergence=next((index for index, token in enumerate(tokens) if token.departs), None),
         attention_lost=[token.attention_lost or 0.0 for token in tokens] if drift else None,
         finish=lane.finish,
-        details=lane.details,
+        details=lane.details | _format_details(run.model.spec, recipe),
     )
+
+
+def _format_details(spec: ModelSpec, recipe: Recipe) -> dict[str, Any]:
+    """What decides whether a serving engine can run a lane that only quantises."""
+    if recipe.scorer or not recipe.encoding.quantised:
+        return {}
+    widths = {width for layer in spec.layers for width in (layer.key_width, layer.value_width)}
+    return {"head_widths": sorted(widths), "latent": any(layer.latent for layer in spec.layers)}
 
 
 def _positions(spec: ModelSpec, mask: Tensor) -> Positions:

@@ -41,7 +41,7 @@ class ResumedRun(Run):
         start, prompt, [plan] = self._checkpoint, self.plan.prompt, self.plan.lanes
         text = TextStream(self.model.tokenizer, prompt.question)
         fork = start.compressed.fork(prompt.length, self.horizon, self._memory)
-        self.lanes = [LaneState(plan, start.kept, start.size, text, plan.lane.ratio, fork, details=start.details)]
+        self.lanes = [LaneState(plan, start.kept, start.size, text, plan.lane.slider, fork, details=start.details)]
         yield
         return start.positioning
 

@@ -15,7 +15,6 @@ from kvdemo.engine.plan import Plan
 from kvdemo.schema.events import ATTENTION_DECADES, LaneFrame, LaneStart, Preview
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
-from kvdemo.strategies.ranking import Budget
 
 DETAIL_BYTES = 96_000_000  # per run: beyond it attention is kept per layer, and then only as the mean
 HELD = 1e-30  # the least attention shown for an entry in the cache: none at all means pruned
@@ -69,7 +68,7 @@ class Tracer:
     def _preview(self, lane: LaneState, context: Context) -> Steps[Preview]:
         counts, sizes = [], []
         for percent in range(100):
-            allocation = Allocation(self._spec, context, lane.plan.recipe, Budget(percent / 100))
+            allocation = Allocation(self._spec, context, lane.plan.recipe, lane.plan.target_at(percent / 100))
             counts.append(allocation.counts)
             sizes.append(allocation.size())
             yield

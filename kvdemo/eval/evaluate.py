@@ -89,6 +89,7 @@ class Evaluation:
             "case": number,
             "strategy": lane.strategy,
             "ratio": lane.ratio or 0.0,
+            "target_size": lane.size,
             "answer": case.answer,
             "text": own["text"],
             "correct": contains_answer(own["text"], case.answer),
@@ -106,6 +107,7 @@ class Evaluation:
         summary: Record = {
             "strategy": lane.strategy,
             "ratio": lane.ratio or 0.0,
+            "target_size": lane.size,
             "correct": right,
             "cases": len(answers),
         }

@@ -82,8 +82,9 @@ def fragment(results: dict[str, Any]) -> str:
     ranked = sorted(strategies.values(), key=_mean_accuracy, reverse=True)
     fixed, evicting = [rows for rows in ranked if not _has_ratio(rows)], [rows for rows in ranked if _has_ratio(rows)]
     tables = _table("Strategies with no ratio", ["Result"], fixed)
-    if evicting:
-        tables += _table("Strategies by ratio", [f"{row['ratio']:.0%} removed" for row in evicting[0]], evicting)
+    for columns in dict.fromkeys(tuple(map(amount_of, rows)) for rows in evicting):
+        alike = [rows for rows in evicting if tuple(map(amount_of, rows)) == columns]
+        tables += _table(f"Strategies by {'size' if alike[0][0].get('target_size') else 'ratio'}", list(columns), alike)
     terms = "".join(
         f"<div><dt>{term}.</dt> <dd>{meaning}</dd></div>"
         for key, (term, meaning) in TERMS.items()
@@ -110,7 +111,12 @@ def _table(caption: str, columns: list[str], strategies: list[list[Row]]) -> str
 
 
 def _has_ratio(rows: list[Row]) -> bool:
-    return len(rows) > 1 or rows[0]["ratio"] > 0
+    return len(rows) > 1 or rows[0]["ratio"] > 0 or bool(rows[0].get("target_size"))
+
+
+def amount_of(row: Row) -> str:
+    """Results from an older release have no `target_size`."""
+    return f"size {100 * row['target_size']:.3g}%" if row.get("target_size") else f"{row['ratio']:.0%} removed"
 
 
 def _mean_accuracy(rows: list[Row]) -> float:
@@ -139,10 +145,10 @@ def _cell(row: Row) -> str:
 
 
 def _map(name: str, rows: list[Row]) -> str:
-    head = "".join(f"<th>{row['ratio']:.0%}</th>" for row in rows)
-    body = ""
+    head = "".join(f"<th>{amount_of(row).removesuffix(' removed')}</th>" for row in rows)
+    body, corner = "", "Depth" if rows[0].get("target_size") else "Removed"
     for depth in rows[0]["by_depth"]:
         counts = [row["by_depth"][depth] for row in rows]
         cells = "".join(f"<td {_shade(right / total)}>{right}/{total}</td>" for right, total in counts)
         body += f"<tr><th>{float(depth):.0%} in</th>{cells}</tr>"
-    return f"<table><caption>{_title(name)}</caption><tr><th>Removed</th>{head}</tr>{body}</table>"
+    return f"<table><caption>{_title(name)}</caption><tr><th>{corner}</th>{head}</tr>{body}</table>"

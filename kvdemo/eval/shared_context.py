@@ -9,7 +9,7 @@ from kvdemo.cache.allocator import Memory
 from kvdemo.engine.analysis import Context, analyse
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.generation import Run
-from kvdemo.engine.plan import Plan, resolve_lane
+from kvdemo.engine.plan import Plan, check_lanes, resolve_lane
 from kvdemo.engine.scheduler import run_alone
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished
@@ -22,9 +22,9 @@ class SharedContext:
     def __init__(self, model: Model, plan: Plan, lanes: list[Lane], controls: Controls | None = None) -> None:
         """`lanes` are all that will be run, more than a request holds if need be."""
         self._model, self._plan, self._controls = model, plan, controls or Controls()
-        self._recipes = [resolve_lane(lane).recipe for lane in lanes]
-        for recipe in self._recipes:
-            recipe.check(model.spec_for(plan.prompt.picture), len(plan.prompt.context), model.max_positions)
+        resolved = list(map(resolve_lane, lanes))
+        check_lanes(model, plan.prompt, resolved)
+        self._recipes = [lane.recipe for lane in resolved]
         self._context: Context | None = None
 
     @torch.inference_mode()

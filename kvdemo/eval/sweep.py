@@ -1,22 +1,25 @@
 """One prompt answered by each strategy at each ratio, and the smallest cache that keeps the answer."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.memory import full_cache_bytes
-from kvdemo.engine.plan import Plan
+from kvdemo.engine.plan import Plan, resolve_lane
 from kvdemo.errors import RequestError
 from kvdemo.eval.shared_context import SharedContext, in_groups
-from kvdemo.eval.verdict.records import Caveat, Outcome
+from kvdemo.eval.verdict.names import amount
+from kvdemo.eval.verdict.records import Caveat, Outcome, Serving
+from kvdemo.eval.verdict.serving import serving
 from kvdemo.eval.verdict.verdict import smallest_keeper, verdict
 from kvdemo.eval.verdict.wording import CAVEATS, ONLY_WORDING_TO_JUDGE, share_of_memory
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Progress
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.report import LaneReport, Report
-from kvdemo.schema.strategy import BITS
+from kvdemo.schema.storage import BITS
 from kvdemo.steps import Steps
 
 RATIOS = (0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
@@ -38,6 +41,7 @@ class Point:
     size: float
     held_bytes: int
     outcome: Outcome
+    serving: Serving | None
 
 
 @dataclass
@@ -51,22 +55,43 @@ class Sweep:
 
 
 def sweep_lanes(lanes: list[Lane], ratios: tuple[float, ...] = RATIOS) -> list[Lane]:
-    """Each distinct strategy at each ratio. KIVI has none, and is swept over its bits."""
+    """Each distinct strategy at each ratio or size. KIVI and TurboQuant have neither, and go over their bits."""
     distinct = {lane.settings: lane for lane in lanes if lane.strategy != "full"}
     if not distinct:
         raise RequestError("There is no strategy to sweep. Add a lane other than the full cache.")
-    moving = [lane for lane in distinct.values() if lane.follows_ratio]
-    fixed = [lane for lane in distinct.values() if not lane.follows_ratio and lane.strategy != "kivi"]
-    if any(lane.strategy == "kivi" for lane in lanes):
-        fixed += [Lane("kivi", options={"bits": bits}) for bits in reversed(BITS)]
-    return [replace(lane, ratio=ratio, budget=None, pinned=False) for ratio in ratios for lane in moving] + fixed
+    moving = [replace(lane, budget=None, pinned=False) for lane in distinct.values() if lane.follows_ratio]
+    asked = {lane.slider for lane in moving if lane.size is not None and lane.slider is not None}
+    swept = [
+        lane.at_ratio(ratio)
+        for ratio in sorted({*ratios, *asked})
+        for lane in moving
+        if ratio in ratios or lane.size is not None
+    ]
+    fixed = [one for lane in distinct.values() if not lane.follows_ratio for one in _at_all_bits(lane)]
+    return swept + list({lane.settings: lane for lane in fixed}.values())
+
+
+def _at_all_bits(lane: Lane) -> list[Lane]:
+    if lane.strategy not in BITS or lane.storage.keys != lane.storage.values or not lane.storage.bits:
+        return [lane]
+    return [Lane(lane.strategy, options=lane.options | {"bits": bits}) for bits in reversed(BITS[lane.strategy])]
+
+
+def _within_reach(model: Model, plan: Plan, lanes: list[Lane]) -> list[Lane]:
+    """The plan's own lanes have been checked, so only a size can be refused."""
+    reachable = []
+    for lane in lanes:
+        with contextlib.suppress(RequestError):
+            resolve_lane(lane).check(model, plan.prompt)
+            reachable.append(lane)
+    return reachable
 
 
 def sweep(
     model: Model, plan: Plan, controls: Controls, ratios: tuple[float, ...] = RATIOS
 ) -> Iterator[Progress | Sweep | None]:
     """Yield the sweep so far after each group of points, and None wherever it can pause."""
-    lanes = sweep_lanes([own.lane for own in plan.lanes], ratios)
+    lanes = _within_reach(model, plan, sweep_lanes([own.lane for own in plan.lanes], ratios))
     shared = SharedContext(model, plan, lanes, controls)
     yield from shared.read()
     baseline = yield from shared.run([Lane("full")], **GREEDY)
@@ -109,12 +134,16 @@ def _point(lane: Lane, forced: LaneReport, free: LaneReport, outcome: Outcome) -
         size=free.size,
         held_bytes=free.held_bytes,
         outcome=outcome,
+        serving=serving(lane, free),
     )
 
 
 def describe(lane: Lane) -> str:
-    parts = [f"{lane.ratio:.0%} removed"] if lane.follows_ratio and lane.ratio is not None else []
-    parts += [f"{lane.bits} bits"] if lane.bits else []
+    parts = [amount(lane)] if lane.follows_ratio and lane.budget is None else []
+    if lane.settings and lane.settings.own_format:  # its title has the formats
+        parts += [f"{lane.bits} bits"] if lane.storage.bits and lane.storage.keys == lane.storage.values else []
+    elif lane.storage.quantised:
+        parts.append(str(lane.storage))
     return lane.title + (" with " + " and ".join(parts) if parts else "")
 
 
@@ -127,6 +156,8 @@ def _advice(points: list[Point], best: int | None, caveat: Caveat | None) -> str
     if best is not None:
         lane, share = describe(points[best].lane), share_of_memory(points[best].size)
         sentences.append(f"Use {lane}: at {share}, it is the smallest cache in this sweep that {passes}.")
+        if (chosen := points[best].serving) and any(point.serving and point.serving.engine for point in points):
+            sentences.append(chosen.text)
     elif caveat:  # the full cache is then no safe advice either
         sentences.append(f"No smaller cache in this sweep {passes}.")
     else:

@@ -1,6 +1,7 @@
 """A context that was compressed once."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterator
 from typing import Any, overload
@@ -45,6 +46,11 @@ class Cache:
     def nbytes(self) -> int:
         """Of every tensor that it holds, in the model's precision, with each entry's position."""
         return sum(tensor.nbytes for tensor in self._tensors.values())
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """As a report's: what only this strategy has to say, such as the choice that `auto` made."""
+        return copy.deepcopy(self.header.details)
 
     @property
     def context_ids(self) -> list[int]:

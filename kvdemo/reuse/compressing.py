@@ -37,6 +37,7 @@ def compress(
     ratio: float | str | None = None,
     *,
     budget: int | None = None,
+    size: float | str | None = None,
     system: str | None = None,
     image: str | os.PathLike[str] | None = None,
     seed: int = 0,
@@ -48,7 +49,7 @@ def compress(
     `notify(stage, fraction)` hears of progress.
     """
     given = {"context_ids" if isinstance(as_list(context), list) else "context": context}
-    lane = {"strategy": strategy, "ratio": ratio, "budget": budget, "options": options}
+    lane = {"strategy": strategy, "ratio": ratio, "budget": budget, "size": size, "options": options}
     fields = {"system": system, "image": image, "seed": seed, "lanes": [lane], "question_ids": [0]}
     return compress_request(Request.from_dict(given | fields), model, notify)
 
@@ -72,7 +73,8 @@ def compress_request(request: Request, model: ModelLike | None = None, notify: N
 @torch.inference_mode()
 def _compress(model: Model, plan: Plan, system: str | None) -> Steps[Cache]:
     memory, prompt, [lane] = Memory(model.decoder.device), plan.prompt, plan.lanes
-    context = (yield from analyse(model, plan, [lane.recipe], memory, Controls()))[0]
+    prefill = not (lane.recipe.rewrite and lane.recipe.rewrite.replaces_prefill)
+    context = (yield from analyse(model, plan, [lane.recipe], memory, Controls(), prefill))[0]
     compressor = Compressor(model, context, lane, memory)
     allocation = compressor.allocate(lane.budget)
     compressed = yield from compressor.build(allocation, compressor.history(None), context.n, context.n)
@@ -120,5 +122,5 @@ def _saved_lane(header: Header) -> LanePlan:
     lane = read_lane(header.lane, 0, saved=True)
     if lane.settings:
         return resolve_lane(lane)
-    recipe = Recipe(Scorer(), encoding=Encoding.of_bits(lane.bits))
+    recipe = Recipe(Scorer(), encoding=Encoding.of(lane.storage))
     return LanePlan(lane, lane.title, recipe, Budget(lane.ratio or 0.0, lane.budget), movable=False)

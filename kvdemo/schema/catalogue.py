@@ -2,7 +2,8 @@
 
 from kvdemo.errors import RequestError
 from kvdemo.io.budgets import check_budgets
-from kvdemo.schema.strategy import BITS, Evicting, Strategy, register
+from kvdemo.schema.storage import BITS, DEFAULT_BITS
+from kvdemo.schema.strategy import Evicting, Strategy, register
 from kvdemo.validation import option, record
 
 
@@ -17,11 +18,49 @@ class Rolling(Evicting):
     while_decoding: bool = option(True, "Keep pruning as new tokens arrive")
 
 
+@record(kw_only=True)
+class Quantised(Strategy):
+    """Removes nothing, and stores every entry as a serving engine would."""
+
+    while_reading: bool = option(True, "Quantise while reading the context, as the engines do")
+
+
 @register
 class Full(Strategy):
     name = "full"
     title = "Full cache"
     summary = "Keeps every token: the answer that the other lanes are measured against."
+
+
+@register
+class Q8(Quantised):
+    name = title = own_format = "q8_0"
+    paper = "https://github.com/ggml-org/llama.cpp/pull/21038"
+    summary = "llama.cpp's 8-bit cache: keeps every token, rotated and stored in blocks of 32 with one scale each."
+
+
+@register
+class Q4(Quantised):
+    name = title = own_format = "q4_0"
+    paper = "https://github.com/ggml-org/llama.cpp/pull/21038"
+    summary = "llama.cpp's 4-bit cache: keeps every token, rotated and stored in blocks of 32 with one scale each."
+
+
+@register
+class FP8(Quantised):
+    name = title = own_format = "fp8"
+    paper = "https://docs.vllm.ai/en/latest/features/quantization/quantized_kvcache/"
+    summary = "vLLM's 8-bit cache: keeps every token, with each number rounded to an 8-bit float."
+
+
+@register
+class TurboQuant(Quantised):
+    name = own_format = "turboquant"
+    title = "TurboQuant"
+    paper = "https://arxiv.org/abs/2504.19874"
+    summary = "Keeps every token: it turns each vector at random, and rounds its numbers to the best few levels."
+
+    bits: int = option(DEFAULT_BITS, "Bits per stored number", choices=BITS["turboquant"])
 
 
 @register
@@ -172,12 +211,12 @@ class AttentionMatching(Evicting):
 
 @register
 class KIVI(Strategy):
-    name = "kivi"
+    name = own_format = "kivi"
     title = "KIVI"
     paper = "https://arxiv.org/abs/2402.02750"
     summary = "Keeps every token, but stores all except the newest in a few bits: smaller, and slower."
 
-    bits: int = option(4, "Bits per stored number", choices=BITS)
+    bits: int = option(DEFAULT_BITS, "Bits per stored number", choices=BITS["kivi"])
 
 
 @register

@@ -1,17 +1,19 @@
-"""A lane: one strategy at one ratio or budget."""
+"""A lane: one strategy at one ratio, budget or size."""
 
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any
 
 from kvdemo.errors import RequestError
 from kvdemo.schema import strategy as strategies
 from kvdemo.schema.plugins import pending_plugins
-from kvdemo.validation import Ratio, Record, build, option, record
+from kvdemo.schema.storage import UNQUANTISED, Storage
+from kvdemo.validation import Ratio, Record, Share, build, option, record
 
 DEFAULT_RATIO = 0.5
+_STORAGE = (*strategies.STORAGE_OPTIONS, "bits")
 
 
 @record()
@@ -21,16 +23,26 @@ class Lane(Record):
     budget: int | None = option(None, low=1)
     options: dict[str, Any] = field(default_factory=dict)
     pinned: bool = False  # ratio changes leave this lane alone
+    size: Share | None = None
 
     def __post_init__(self) -> None:
-        if self.ratio is not None and self.budget is not None:
-            raise RequestError("A lane takes either a ratio or a budget, not both.")
+        given = [name for name in ("ratio", "budget", "size") if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise RequestError(f"A lane takes either a {given[0]} or a {given[1]}, not both.")
         if isinstance(path := self.options.get("profile"), os.PathLike):
             object.__setattr__(self, "options", {**self.options, "profile": os.fspath(path)})
         if settings := self.settings:
             object.__setattr__(self, "strategy", settings.name)
-        if self.follows_ratio and self.ratio is None and self.budget is None:
-            object.__setattr__(self, "ratio", DEFAULT_RATIO)
+            if settings.name == "full" and (storage := settings.storage).quantised:
+                self._name_by_format(storage)
+        if self.follows_ratio and not given:
+            size = settings and settings.default_size
+            object.__setattr__(self, *(("size", size) if size else ("ratio", DEFAULT_RATIO)))
+
+    def _name_by_format(self, storage: Storage) -> None:
+        """So that `full` always means the cache that the others are measured against."""
+        object.__setattr__(self, "strategy", storage.values if storage.keys == UNQUANTISED else storage.keys)
+        object.__setattr__(self, "options", {**self.options, "keys": storage.keys, "values": storage.values})
 
     @property
     def settings(self) -> strategies.Strategy | None:
@@ -41,17 +53,39 @@ class Lane(Record):
 
     @property
     def title(self) -> str:
-        return settings.title if (settings := self.settings) else self.strategy
+        if not (settings := self.settings):
+            return self.strategy
+        storage, own = settings.storage, settings.own_format
+        return str(replace(storage, rotate=None)) if own and {storage.keys, storage.values} != {own} else settings.title
 
     @property
     def follows_ratio(self) -> bool:
-        """Whether its ratio or budget decides what stays, as it does for every plug-in."""
+        """Whether its ratio, budget or size decides what stays, as it does for every plug-in."""
         return settings.follows_ratio if (settings := self.settings) else True
 
     @property
     def movable(self) -> bool:
-        """Whether the slider and `ratio_changes` set its ratio."""
-        return self.follows_ratio and self.ratio is not None and not self.pinned
+        """Whether the slider and `ratio_changes` move it."""
+        return self.follows_ratio and self.budget is None and not self.pinned
+
+    @property
+    def slider(self) -> float | None:
+        """Where it stands on the slider: its ratio, or for a lane with a size, the share of the memory removed."""
+        return self.ratio if self.size is None else round(1 - self.size, 12)
+
+    def at_ratio(self, ratio: float) -> "Lane":
+        """With the slider at `ratio`."""
+        if not self.movable:
+            return self
+        return replace(self, ratio=ratio) if self.size is None else replace(self, size=round(1 - ratio, 12))
+
+    @property
+    def storage(self) -> Storage:
+        if settings := self.settings:
+            return settings.storage
+        with contextlib.suppress(RequestError):  # an absent plug-in may have options of its own by these names
+            return strategies.create("random", {k: v for k, v in self.options.items() if k in _STORAGE}).storage
+        return Storage()
 
     @property
     def bits(self) -> int | None:

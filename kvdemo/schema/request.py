@@ -22,7 +22,7 @@ DEFAULT_STRATEGIES = ("full", "streaming_llm", "snapkv", "prefixkv")
 
 @record()
 class RatioChange(Record):
-    """From new token number `step` on, counted from 0, lanes with a ratio use this one."""
+    """From new token `step` on, counted from 0, lanes with a ratio use this one. Those with a size get 1 − ratio."""
 
     step: int
     ratio: Ratio
@@ -115,8 +115,7 @@ class Request(Record):
 
     def at_ratio(self, ratio: float) -> "Request":
         """With the slider at `ratio` from the start."""
-        lanes = [dataclasses.replace(lane, ratio=ratio) if lane.movable else lane for lane in self.lanes]
-        return self.replace(lanes=lanes, ratio_changes=[])
+        return self.replace(lanes=[lane.at_ratio(ratio) for lane in self.lanes], ratio_changes=[])
 
 
 def read_request(data: Any, saved: bool = False) -> Request:

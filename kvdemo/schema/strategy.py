@@ -1,5 +1,6 @@
 """A strategy as a request names it: a title and options. strategies/presets.py says what each one does."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar, dataclass_transform
@@ -7,9 +8,10 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform
 from pydantic import field_validator
 
 from kvdemo.errors import RequestError, unknown
+from kvdemo.schema.storage import FORMATS, Storage
 from kvdemo.validation import Record, build, controls, option, record
 
-BITS = (2, 4, 8)
+STORAGE_OPTIONS = ("keys", "values", "rotate")
 
 
 @record(kw_only=True, noun="option")
@@ -20,6 +22,14 @@ class Strategy(Record):
     title: ClassVar[str]
     paper: ClassVar[str] = ""
     summary: ClassVar[str] = ""
+    own_format: ClassVar[str | None] = None  # of a strategy that is a format
+    default_size: ClassVar[float | None] = None  # of a strategy that works to a size; its ratio is then of the memory
+
+    keys: str | None = option(None, "The format of the keys", choices=FORMATS)
+    values: str | None = option(None, "The format of the values", choices=FORMATS)
+    rotate: bool | None = option(
+        None, "Rotate before quantising; by default as the format's engine does", choices=(True, False)
+    )
 
     @field_validator("*", mode="before")
     @classmethod
@@ -39,12 +49,29 @@ class Strategy(Record):
     def storage_bits(self) -> int | None:
         return getattr(self, "bits", None)
 
+    @property
+    def chooses_bits(self) -> bool:
+        """Whether it quantises the context in a way of its own."""
+        return False
+
+    @property
+    def storage_options(self) -> list[str]:
+        """A plug-in that declares an option under one of these names keeps its own meaning of it."""
+        own, inherited = ({field.name: field for field in dataclasses.fields(cls)} for cls in (self, Strategy))
+        return [name for name in STORAGE_OPTIONS if own[name] is inherited[name]]
+
+    @property
+    def storage(self) -> Storage:
+        given = {name: getattr(self, name) for name in self.storage_options}
+        keys, values, rotate = map(given.get, STORAGE_OPTIONS)
+        return Storage.of(self.own_format, keys, values, self.storage_bits, rotate)
+
 
 @record(kw_only=True, noun="option")
 class Evicting(Strategy):
     """Removes entries from the context. In a plug-in, each head keeps its best `score`s."""
 
-    bits: int | None = option(None, "Also quantise the survivors to this many bits", choices=BITS)
+    bits: int | None = option(None, "Also quantise the survivors to this many bits", choices=(1, 2, 3, 4, 8))
 
     @property
     def follows_ratio(self) -> bool:
@@ -88,7 +115,9 @@ def find(name: str) -> type[Strategy] | None:
 def create(name: str, options: Mapping[str, Any]) -> Strategy:
     if not (cls := find(name)):
         raise unknown("strategy", name, registered())
-    return build(cls, options, cls.name)
+    strategy = build(cls, options, cls.name)
+    _ = strategy.storage  # refuses formats and bits that do not go together
+    return strategy
 
 
 def is_plugin(cls: type) -> bool:
@@ -97,11 +126,12 @@ def is_plugin(cls: type) -> bool:
 
 def describe(cls: type[Strategy]) -> dict[str, Any]:
     """What the page and the command line show of a strategy, and build its controls from."""
+    options = sorted(controls(cls), key=lambda control: control["name"] in STORAGE_OPTIONS)
     return {
         "name": cls.name,
         "title": cls.title,
         "paper": cls.paper,
         "summary": cls.summary,
         "evicts": cls().follows_ratio,
-        "options": controls(cls),
+        "options": [] if cls.name == "full" else options,  # with a format, it becomes that format's strategy
     }

@@ -25,6 +25,8 @@ class WithinLayers(Allocator):
 class AcrossLayers(Allocator):
     """All heads of all layers compete for one budget, as in KVzip."""
 
+    steps_per_entry = 16
+
     def counts(self, ranking: Ranking, budget: Budget) -> Tensor:
         heads = len(ranking.layers) * ranking.heads
         if budget.entries is not None:

@@ -1,5 +1,6 @@
 """The four kinds of part in a recipe. Each is a frozen dataclass, so that equal parts can share their work."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvdemo.attention.prefill import Layer
+from kvdemo.cache.state import State
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
 from kvdemo.strategies.ranking import Budget, Ranking, order_by_score
@@ -52,6 +54,9 @@ class Reader(Protocol):
     def reread(self, cache: list[KV]) -> Steps[list[KV]]:
         """Feed the context again behind `cache`, and return the new entries, their keys turned back by n positions."""
 
+    def read_through(self, alter: Callable[[Layer], KV], stage: str) -> Steps[tuple[list[KV], State]]:
+        """Prefill afresh, with each layer attending to its entries as `alter` gives them. Return them unaltered."""
+
 
 @dataclass(frozen=True)
 class Part:
@@ -92,6 +97,12 @@ class Scorer(Part):
 @dataclass(frozen=True)
 class Allocator(Part):
     """Shares a budget out among layers and heads. This one gives every head the same."""
+
+    steps_per_entry: ClassVar[int] = 1  # how finely the mean number of entries per head can be set
+
+    def fewest(self, sinks: int, newest: int) -> int:
+        """The entries that each head keeps however small the budget."""
+        return max(1, sinks)
 
     def counts(self, ranking: Ranking, budget: Budget) -> Tensor:
         """[layer, kv_head]: how many of its best entries each head keeps."""
@@ -151,6 +162,7 @@ class Rewriter(Protocol):
 
     nbytes: int
     details: dict[str, Any]  # goes into the report
+    state: State | None  # in place of the prefill's
 
     def entries(self, layer: int, keep: Tensor) -> Steps[KV]:
         """The layer's entries as they should be stored, if those in `keep` [kv_head, entry] stay."""
@@ -161,10 +173,11 @@ class Rewrite(Part):
     """Changes the entries that stay."""
 
     fits: ClassVar[bool] = False  # whether it fits them to each mask anew, which gives each entry a bias
+    replaces_prefill: ClassVar[bool] = False  # whether it reads nothing that the prefill leaves
 
     @property
-    def rereads(self) -> int:
-        """How often it asks the Reader to reread."""
+    def passes(self) -> int:
+        """What its analysis costs besides the replays, in prefills. A second reading attends to twice as much."""
         return 0
 
     def analyse(self, reader: Reader) -> Steps[Rewriter]:

@@ -32,6 +32,9 @@ class LayerImportance(Scorer):
 class ThresholdSearch(Allocator):
     exact: bool = False  # remove the whole share; the authors round each layer's count down
 
+    def fewest(self, sinks: int, newest: int) -> int:
+        return sinks + newest
+
     def counts(self, ranking: Ranking, budget: Budget) -> Tensor:
         return _keeping(ranking, _search(ranking, budget.share_removed(ranking.n), self.exact)[1].tolist())
 
@@ -44,6 +47,9 @@ class Profile(Allocator):
     """Budgets that were searched beforehand."""
 
     ratios: tuple[float, ...]  # the share that each layer removes
+
+    def fewest(self, sinks: int, newest: int) -> int:
+        return sinks + newest
 
     def check(self, spec: ModelSpec, n: int, limit: int) -> None:
         if len(self.ratios) != len(spec.layers):

@@ -12,6 +12,7 @@ from kvdemo.strategies.prefixkv import LayerImportance, PrefixKVPolicy, Profile,
 from kvdemo.strategies.recipe import Recipe
 from kvdemo.strategies.rewrites.attention_matching import AttentionMatching
 from kvdemo.strategies.rewrites.deep_thinking import DeepThinking
+from kvdemo.strategies.rewrites.quantised_prefill import QuantisedPrefill
 from kvdemo.strategies.scorers.expected_attention import ExpectedAttention
 from kvdemo.strategies.scorers.h2o import HeavyHitters, HeavyHittersPolicy
 from kvdemo.strategies.scorers.keydiff import KeyDiff
@@ -26,12 +27,12 @@ from kvdemo.strategies.scorers.tova import LatestAttention, LatestAttentionPolic
 
 
 def recipe_of(strategy: Strategy) -> Recipe:
-    """`while_decoding` and `bits` mean the same for every strategy that has them."""
+    """`while_decoding` and the options of storage mean the same for every strategy that has them."""
     recipe = _preset(strategy)
     if isinstance(strategy, catalogue.Rolling) and not strategy.while_decoding:
         recipe = replace(recipe, policy=None)
-    if strategy.storage_bits:
-        return replace(recipe, encoding=Encoding.of_bits(strategy.storage_bits, recipe.refits))
+    if strategy.storage.quantised:
+        return replace(recipe, encoding=Encoding.of(strategy.storage, recipe.refits))
     return replace(recipe, encoding=replace(recipe.encoding, biased=recipe.refits))
 
 
@@ -41,6 +42,8 @@ def _preset(strategy: Strategy) -> Recipe:
             return strategy.recipe()
         case catalogue.Full() | catalogue.KIVI():
             return Recipe()
+        case catalogue.Quantised(while_reading=while_reading):
+            return Recipe(rewrite=QuantisedPrefill(Encoding.of(strategy.storage)) if while_reading else None)
         case catalogue.Window():
             return Recipe(Scorer(), policy=Policy())
         case catalogue.StreamingLLM(sinks=sinks):
@@ -77,4 +80,4 @@ def _preset(strategy: Strategy) -> Recipe:
         case catalogue.DeepThinking():
             return Recipe(rewrite=DeepThinking(strategy.steps, strategy.step_size, strategy.momentum))
     assert isinstance(strategy, Evicting)
-    return Recipe(PluginScorer(replace(strategy, bits=None)))
+    return Recipe(PluginScorer(replace(strategy, bits=None, **dict.fromkeys(strategy.storage_options))))

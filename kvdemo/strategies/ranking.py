@@ -27,6 +27,16 @@ class Budget:
         return self.ratio if self.entries is None else 1 - self.per_head(n) / max(n, 1)
 
 
+@dataclass(frozen=True)
+class Size:
+    """As much as fits this share of the full 16-bit cache."""
+
+    share: float
+
+
+Target = Budget | Size
+
+
 def order_by_score(scores: Tensor, sinks: int = 0, newest: int = 0) -> Tensor:
     """The indices of `scores` […, n], from best to worst.
 

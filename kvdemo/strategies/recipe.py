@@ -46,6 +46,6 @@ class Recipe:
 
 
 def extra_passes(recipes: list[Recipe]) -> int:
-    """What analysing a context costs beyond its prefill, in prefills. A second reading attends to twice as much."""
-    rereads = sum(rewrite.rereads for rewrite in {recipe.rewrite for recipe in recipes} if rewrite)
-    return 2 * (any(recipe.replays for recipe in recipes) + rereads)
+    """What analysing a context costs beyond its prefill, in prefills. A replay attends to twice as much."""
+    rewrites = {recipe.rewrite for recipe in recipes}
+    return 2 * any(recipe.replays for recipe in recipes) + sum(rewrite.passes for rewrite in rewrites if rewrite)

@@ -39,8 +39,8 @@ interface Settings {
   examples: { title: string; note: string; request: RunRequest; own_model: boolean }[];
   numbers: Record<NumberField, NumberRule & { default: number }>;
   evidence: string;
-  /** Layers, KV heads, a head's width, sliding layers and their window. */
-  shapes: Record<string, number[]>;
+  /** Each is a list of kinds of layer, which only the server reads. */
+  shapes: Record<string, object[]>;
   scaleLimits: Record<"tokens" | "batch", NumberRule>;
   maxPercent: number;
   maxCharacters: number;
@@ -58,6 +58,8 @@ interface LaneSpec {
   budget: number | null;
   options: Record<string, any>;
   pinned: boolean;
+  /** In place of `ratio` or `budget`. Older requests lack it. */
+  size?: number | null;
 }
 type RatioChange = { step: number; ratio: number };
 interface SharedFields {
@@ -85,8 +87,10 @@ interface RunRequest extends SharedFields, Record<NumberField, number> {
 interface Draft extends SharedFields, Record<NumberField, string> {
   /** One accepted answer on each line. */
   expected: string;
-  /** The slider. */
+  /** The slider: the share removed, of the entries or, with `bySize`, of the memory. */
   percent: number;
+  /** Whether the slider gives its lanes a size. It then shows 100 − `percent`. */
+  bySize: boolean;
   /** What the slider's box holds, while that is no ratio. */
   wrongPercent: string | null;
   /** Fields that still hold an example's values, and go when its text does. */
@@ -101,9 +105,21 @@ interface StudyDraft {
 }
 interface ScaleDraft {
   shape: string;
-  uploaded: Record<string, number[]>;
+  uploaded: Record<string, object[]>;
   tokens: string;
   batch: string;
+  /** Gigabytes, or empty. */
+  memory: string;
+}
+type Fits = { tokens: number | null; users: number | null };
+/** One lane in the calculator: kvdemo/eval/calculator/deployment.py. With a `refusal`, it has only its title. */
+interface ScaleFigures {
+  title: string;
+  refusal?: string;
+  lane_bytes: number;
+  full_bytes: number;
+  breakdown: { name: string; lane_bytes: number; full_bytes: number }[];
+  lane_fits?: Fits;
 }
 
 // Messages: kvdemo/server/page/messages.py. Arrays are base64.
@@ -130,7 +146,8 @@ type BudgetSearch = { tokens: number[]; cumulative: number[][]; thresholds: numb
 interface LaneFacts {
   title: string;
   movable: boolean;
-  bits: number | null;
+  /** Which entries are quantised, and how. */
+  packed: { reach: "all" | "groups" | "context"; words: string } | null;
   size: number | null;
 }
 interface LaneStart extends LaneFacts {
@@ -172,10 +189,11 @@ interface Results {
 }
 type Outcome = "kept" | "lost" | "unsure" | "reference";
 type Place = { start: number; stop: number; text: string };
+type Serving = { engine: string | null; flags: string | null; text: string };
 interface Verdict {
   text: string;
   caveat: string | null;
-  lanes: { name: string; outcome: Outcome }[];
+  lanes: { name: string; outcome: Outcome; serving?: Serving | null }[];
   best: number | null;
   place: Place | null;
 }

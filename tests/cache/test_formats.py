@@ -13,6 +13,7 @@ from kvdemo.cache.formats.base import TokenFormat
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.layout import Layout
 from kvdemo.schema.spec import LayerGroup, LayerSpec
+from kvdemo.schema.storage import Storage
 
 CPU = Memory(torch.device("cpu"))
 LOADED, GROWN, END = 70, 100, 140
@@ -57,7 +58,7 @@ def random_entries(key_width, value_width):
 @pytest.mark.parametrize("evicting", [False, True])
 def test_kivi_keeps_its_unfilled_group_of_keys_and_its_newest_32_values_whole(bits, evicting):
     keys, values = random_entries(48, 64)
-    cache, positions, read_keys, read_values = feed(Encoding.of_bits(bits), keys, values, evicting)
+    cache, positions, read_keys, read_values = feed(Encoding.of(Storage("kivi", "kivi", bits)), keys, values, evicting)
     keys[:128] = quantised(keys[:128].reshape(4, 32, 48), bits, 1).flatten(0, 1)
     values[:-32] = quantised(values[:-32].reshape(-1, 2, 32), bits, 2).flatten(1)
     torch.testing.assert_close(read_keys, keys[positions], atol=1e-5, rtol=0)

@@ -28,3 +28,8 @@ def unpack(packed: Tensor, bits: int, width: int) -> Tensor:
     if bits < 8:
         packed = torch.cat([packed >> shift for shift in range(0, 8, bits)], 1).bitwise_and_(2**bits - 1)
     return packed[:, :width].float()
+
+
+def read_halves(data: Tensor) -> Tensor:
+    """uint8 […, 2 × n], the bytes of float16 numbers → float32 […, n]."""
+    return data.new_empty(data.shape).copy_(data).view(torch.float16).float()

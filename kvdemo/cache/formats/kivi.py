@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvdemo.cache.formats.base import NUMBER_BYTES, Counts, Format, TokenFormat
-from kvdemo.cache.formats.bits import pack, packed_bytes, quantise, unpack
+from kvdemo.cache.formats.bits import pack, packed_bytes, quantise, read_halves, unpack
 
 GROUP = 32
 SCALE_BYTES = 2 * NUMBER_BYTES  # a step and a minimum
@@ -24,6 +24,10 @@ class KiviKeys(Format):
         """`groups` is the number of groups in all heads, if eviction has left more than the entries need."""
         groups = int(np.ceil(counts / GROUP).sum()) if groups is None else groups
         return int(counts.sum()) * packed_bytes(width, self.bits) + groups * width * SCALE_BYTES
+
+    @property
+    def residual(self) -> int:
+        return GROUP
 
     def residual_start(self, seen: int) -> int:
         return seen // GROUP * GROUP
@@ -64,8 +68,7 @@ class KiviValues(TokenFormat):
     def decode(self, codes: Tensor, width: int) -> Tensor:
         groups = _channel_groups(width)
         scales, packed = codes[:, : groups * SCALE_BYTES], codes[:, groups * SCALE_BYTES :]
-        scales = scales.clone(memory_format=torch.contiguous_format).view(torch.float16)
-        step, low = scales.view(-1, groups, 2, 1).float().unbind(2)
+        step, low = read_halves(scales).view(-1, groups, 2, 1).unbind(2)
         return low.addcmul(unpack(packed, self.bits, width).unflatten(1, (groups, -1)), step).flatten(1)
 
 

@@ -80,7 +80,7 @@ class EncodedStore(Store):
 
     def read(self, layer: int) -> list[Tensor]:
         rows = self.layout.layer_rows(layer)
-        self._scratch[: rows.stop - rows.start] = self._decode(rows)
+        self._scratch[: rows.stop - rows.start] = self.format.unrotated(self._decode(rows))
         self._scratch.index_copy_(0, self._ring_targets[layer].flatten(), self._ring[layer].flatten(0, 1))
         return self._views[layer]
 
@@ -94,19 +94,22 @@ class TokenStore(EncodedStore):
         super().__init__(format, shape, memory, format.vector_bytes(shape.width), format.residual)
 
     def load(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
-        self._codes[self.layout.layer_rows(layer)] = self.format.encode(vectors[positions != ABSENT])
+        self._codes[self.layout.layer_rows(layer)] = self._encode(vectors[positions != ABSENT])
         self._load_residual(layer, vectors, positions)
 
     def write(self, layer: int, vectors: Tensor) -> None:
         if self._ring_size:
             super().write(layer, vectors)
         else:
-            self._codes.index_copy_(0, self._fresh_rows[layer].flatten(), self.format.encode(vectors.flatten(0, 1)))
+            self._codes.index_copy_(0, self._fresh_rows[layer].flatten(), self._encode(vectors.flatten(0, 1)))
 
     def commit(self, positions: Tensor, seen: int) -> None:
         if self._ring_size:  # the ring has served this pass, so all layers can be encoded at once
             fresh = self._ring.index_select(2, self._fresh_places)
-            self._codes.index_copy_(0, self._fresh_rows.flatten(), self.format.encode(fresh.flatten(0, 2)))
+            self._codes.index_copy_(0, self._fresh_rows.flatten(), self._encode(fresh.flatten(0, 2)))
+
+    def _encode(self, vectors: Tensor) -> Tensor:
+        return self.format.encode(self.format.rotated(vectors))
 
     def _decode(self, rows: slice) -> Tensor:
         return self.format.decode(self._codes[rows], self.width)

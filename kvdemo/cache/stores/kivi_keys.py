@@ -75,7 +75,8 @@ class KiviKeyStore(EncodedStore):
     def _encode(self, keys: Tensor, rows: Tensor, held: Tensor, first_group: int) -> None:
         """Store keys [group, 32, width] in `rows` [group, 32], as the groups from `first_group` on."""
         rows = torch.where(held, rows, self._spare_row).flatten()
-        self._codes[rows], self._scales[first_group : first_group + len(keys)] = self.format.encode(keys, held)
+        groups = slice(first_group, first_group + len(keys))
+        self._codes[rows], self._scales[groups] = self.format.encode(self.format.rotated(keys), held)
         self._group_of[rows] = (first_group + torch.arange(len(rows), device=self.device) // GROUP).int()
 
     def _decode(self, rows: slice) -> Tensor:

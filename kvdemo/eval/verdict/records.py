@@ -31,11 +31,19 @@ class Place:
 
 
 @dataclass
+class Serving:
+    engine: str | None  # None if no engine can run the lane
+    flags: str | None
+    text: str
+
+
+@dataclass
 class LaneVerdict:
     name: str
     outcome: Outcome
     size: float | None
     place_kept: float | None  # the share of the entries at the place that the lane held for answering
+    serving: Serving | None = None
 
 
 @dataclass

@@ -7,6 +7,7 @@ from kvdemo.eval.verdict.locating import share_held
 from kvdemo.eval.verdict.names import lane_names
 from kvdemo.eval.verdict.records import Caveat, LaneVerdict, Outcome, Verdict
 from kvdemo.eval.verdict.reference import Judge, Reference
+from kvdemo.eval.verdict.serving import serving
 from kvdemo.eval.verdict.wording import CAVEATS, NOTHING_TO_JUDGE, verdict_text
 from kvdemo.schema.report import Report
 
@@ -26,8 +27,14 @@ def verdict(report: Report) -> Verdict:
     judge = Judge(report)
     reference, place = judge.reference, judge.reference.place
     lanes = [
-        LaneVerdict(name, judge.outcome(lane), lane.size, share_held(report, lane, place) if place else None)
-        for name, lane in zip(lane_names(report.request.lanes), report.lanes, strict=True)
+        LaneVerdict(
+            name,
+            judge.outcome(lane),
+            lane.size,
+            share_held(report, lane, place) if place else None,
+            serving(spec, lane),
+        )
+        for name, spec, lane in zip(lane_names(report.request.lanes), report.request.lanes, report.lanes, strict=True)
     ]
     compressed = {index: lane for index, lane in enumerate(lanes) if report.lanes[index].strategy != "full"}
     caveat = _caveat(report, reference, lanes)
@@ -36,7 +43,16 @@ def verdict(report: Report) -> Verdict:
     best = smallest_keeper(compressed)
     if best is not None and caveat != "ratio moved" and _ratio_moved(report):  # the size in the text needs it too
         text += f" {CAVEATS['ratio moved']}"
+    if best is not None:
+        text = " ".join([text, *_how_to_serve(compressed, best)])
     return Verdict(text, reference.basis, caveat, lanes, best, place)
+
+
+def _how_to_serve(lanes: Mapping[int, LaneVerdict], best: int) -> list[str]:
+    """Where the comparison has a lane that an engine can run: how to use the best one, and the best of those."""
+    runnable = {index: lane for index, lane in lanes.items() if lane.serving and lane.serving.engine}
+    chosen = [lanes[index] for index in dict.fromkeys([best, smallest_keeper(runnable)]) if index is not None]
+    return [f"{lane.name}: {lane.serving.text}" for lane in chosen if lane.serving and runnable]
 
 
 def smallest_keeper(lanes: Mapping[int, Judged]) -> int | None:
@@ -67,7 +83,7 @@ def _caveat(report: Report, reference: Reference, lanes: list[LaneVerdict]) -> C
 
 def _ratio_moved(report: Report) -> bool:
     return any(
-        change.step < len(lane.token_ids) and change.ratio != spec.ratio and spec.movable
+        change.step < len(lane.token_ids) and change.ratio != spec.slider and spec.movable
         for change in report.request.ratio_changes
         for spec, lane in zip(report.request.lanes, report.lanes, strict=True)
     )

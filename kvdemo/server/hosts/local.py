@@ -112,7 +112,7 @@ class LocalHost:
         if not task.ladder:
             return
         missing = task.ladder.missing(shown, stream.controls.ratio)
-        start = next((lane.ratio for lane in shown.request.lanes if lane.movable), None) or 0.0
+        start = next((lane.slider for lane in shown.request.lanes if lane.movable), None) or 0.0
         controls = BackgroundControls(lambda: stream.controls.stopped or len(self.queue) > 0)
         while missing:
             while self.queue.idle_seconds < IDLE_SECONDS and not stream.controls.stopped:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kvdemo.errors import RequestError
-from kvdemo.eval.cache_size import scale_lane
+from kvdemo.eval.calculator.deployment import parse_memory, scale_lane
+from kvdemo.eval.calculator.shapes import read_shape
 from kvdemo.eval.verdict.records import Verdict
 from kvdemo.eval.verdict.tally import tally
 from kvdemo.limits import MAX_TOKENS
@@ -84,9 +85,14 @@ class Calls:
         counts = {"context": len(prompt.context), "protected": prompt.protected, "question": len(prompt.question)}
         return counts | {"new": request.steps, "limit": limit}
 
-    def _scale(self, lanes: list[Any], shape: list[int], tokens: Any, batch: Any) -> list[dict[str, int]]:
-        scaled = [scale_lane(lane, shape, tokens, batch) for lane in validation.parse_lanes(lanes)]
-        return [{"lane_bytes": one.lane_bytes, "full_bytes": one.full_bytes} for one in scaled]
+    def _scale(self, lanes: list[Any], shape: Any, tokens: Any, batch: Any, memory: str = "") -> list[dict[str, Any]]:
+        checked, room, figures = read_shape(shape), parse_memory(memory) if memory else None, []
+        for lane in validation.parse_lanes(lanes):
+            try:
+                figures.append({"title": lane.title, **scale_lane(lane, checked, tokens, batch).figures(room)})
+            except RequestError as error:
+                figures.append({"title": lane.title, "refusal": str(error)})
+        return figures
 
 
 def _tally(verdicts: Any, strategies: list[str], question_visible: bool) -> Any:

@@ -109,7 +109,7 @@ def _loading(setup: Setup) -> list[str]:
 
 
 def _compress(request: Request, lane: Lane) -> str:
-    amount = {"ratio": lane.ratio, "budget": lane.budget} if lane.follows_ratio else {}
+    amount = {"ratio": lane.ratio, "budget": lane.budget, "size": lane.size} if lane.follows_ratio else {}
     arguments = ["model", "context", repr(lane.strategy), *_keywords(amount | plain(lane.options))]
     arguments += [f"{name}={name}" for name in ("system", "image") if getattr(request, name) is not None]
     return f"cache = kvdemo.compress({', '.join([*arguments, *_keywords({'seed': request.seed or None})])})"

@@ -37,7 +37,12 @@ def pack(array: NDArray[Any]) -> str:
 
 def lane_facts(lane: Lane) -> Message:
     """What the page must know of a lane, so that it need not know the strategies' rules."""
-    return {"title": lane.title, "movable": lane.movable, "bits": lane.bits}
+    storage, packed = lane.storage, None
+    if storage.quantised:  # KIVI's formats leave the newest group whole
+        packed = {"reach": "groups" if "kivi" in (storage.keys, storage.values) else "all", "words": str(storage)}
+    elif lane.settings and lane.settings.chooses_bits:
+        packed = {"reach": "context", "words": "a few bits"}
+    return {"title": lane.title, "movable": lane.movable, "packed": packed}
 
 
 class Encoder:

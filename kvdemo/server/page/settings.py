@@ -8,7 +8,8 @@ from typing import Any
 from kvdemo import limits
 from kvdemo.cache.formats.kivi import GROUP
 from kvdemo.eval import export
-from kvdemo.eval.cache_size import MAX_BATCH, MAX_TOKENS, SHAPES
+from kvdemo.eval.calculator.deployment import MAX_BATCH, MAX_TOKENS
+from kvdemo.eval.calculator.shapes import SHAPES
 from kvdemo.schema.events import ATTENTION_DECADES
 from kvdemo.schema.plugins import available
 from kvdemo.schema.request import Request
@@ -29,7 +30,7 @@ def page_settings(service: Service) -> dict[str, Any]:
         "examples": plain(service.examples.examples),
         "numbers": {control["name"]: control for control in controls(Request) if control["low"] is not None},
         "evidence": export.fragment(evidence),
-        "shapes": SHAPES,
+        "shapes": {name: plain(shape) for name, shape in SHAPES.items()},
         "scaleLimits": {"tokens": {"low": 1, "high": MAX_TOKENS}, "batch": {"low": 1, "high": MAX_BATCH}},
         "maxPercent": round(100 * limits.MAX_RATIO),
         "maxCharacters": limits.MAX_CHARACTERS,

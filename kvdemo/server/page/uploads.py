@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvdemo.errors import RequestError
-from kvdemo.eval.cache_size import shape_of
+from kvdemo.eval.calculator.configs import shape_of
 from kvdemo.eval.deep_thinking import parse_examples
 from kvdemo.io.budgets import average, parse_samples
 from kvdemo.io.document import read_document
@@ -41,7 +41,7 @@ DATA_READERS: dict[str, Callable[[str, str], Any]] = {
     "saved": _saved,
     "budgets": lambda text, name: average(parse_samples(text, name)),
     "examples": lambda text, name: plain(parse_examples(text, name)),
-    "config": lambda text, name: shape_of(convert(parse_json(text, name), dict, name)),
+    "config": lambda text, name: plain(shape_of(convert(parse_json(text, name), dict, name))),
 }
 
 

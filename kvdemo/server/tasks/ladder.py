@@ -79,7 +79,7 @@ class Ladder:
         """The ratios left to answer after the run `shown`. If the slider has moved meanwhile, its ratio comes first."""
         if _was_stopped(shown) or not self.ratios:
             return []
-        own = set() if shown.request.ratio_changes else {lane.ratio for lane in shown.request.lanes if lane.movable}
+        own = set() if shown.request.ratio_changes else {lane.slider for lane in shown.request.lanes if lane.movable}
         wanted = dict.fromkeys(self.ratios if slider is None else [slider, *self.ratios])
         return [ratio for ratio in wanted if ratio not in self.answered | own and self._moves_a_lane(ratio)]
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvdemo.cache.state import State
 from kvdemo.errors import RequestError
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
@@ -51,6 +52,7 @@ class _Fitter:
         self._queries = [list(layer) for layer in zip(*(replay.queries for replay in replays), strict=True)]
         self.nbytes = sum(queries.nbytes for layer in self._queries for queries in layer)
         self.details: dict[str, Any] = {}
+        self.state: State | None = None
 
     def entries(self, layer: int, keep: Tensor) -> Steps[KV]:
         full = self._layers[layer]

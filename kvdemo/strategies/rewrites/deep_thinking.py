@@ -1,7 +1,6 @@
 """Deep-Thinking (arXiv:2305.13016): refine the cache of few-shot demonstrations by reading them again."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from kvdemo.errors import RequestError
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
 from kvdemo.strategies.parts import KV, Reader, Rewrite, Rewriter
+from kvdemo.strategies.rewrites.replaced import Replaced
 
 Norms = dict[str, list[float]]  # per layer: the norms of keys and values, and of their last moves
 
@@ -23,8 +23,8 @@ class DeepThinking(Rewrite):
     momentum: float
 
     @property
-    def rereads(self) -> int:
-        return self.steps - 1
+    def passes(self) -> int:
+        return 2 * (self.steps - 1)
 
     def check(self, spec: ModelSpec, n: int, limit: int) -> None:
         if spec.state_shapes:
@@ -46,7 +46,7 @@ class DeepThinking(Rewrite):
         refinement, norms = Refinement(self, reader), []
         for _ in range(self.steps):
             norms.append((yield from refinement.step()))
-        return _Refined(refinement.cache, {"steps": norms})
+        return Replaced(refinement.cache, {"steps": norms})
 
 
 class Refinement:
@@ -81,13 +81,3 @@ class Refinement:
 
 def _flat(cache: list[KV]) -> list[Tensor]:
     return [tensor for layer in cache for tensor in (layer.keys, layer.values)]
-
-
-class _Refined:
-    def __init__(self, cache: list[KV], details: dict[str, Any]) -> None:
-        self._cache, self.details = cache, details
-        self.nbytes = sum(tensor.nbytes for tensor in _flat(cache))
-
-    def entries(self, layer: int, keep: Tensor) -> Steps[KV]:
-        yield from ()
-        return self._cache[layer]

@@ -99,6 +99,15 @@ export class Comparing {
     if (this.#busy || !this.#running) this.#feed?.setRatio(sliderRatio(store));
   }
 
+  /** Let the slider set sizes, or shares removed. Where that costs no quota, the lanes answer again.
+   * @param {boolean} bySize */
+  measureBy(bySize) {
+    const { store } = this;
+    const again = fetchesOnRelease(store) && store.state.tab === "compare";
+    store.update({ draft: { ...store.state.draft, bySize, wrongPercent: null, ratio_changes: [] } });
+    if (again && staleInputs(store).length) this.generate();
+  }
+
   /** Between rungs this fetches the real answers, unless that would cost quota or replace an opened report. */
   release() {
     const { store } = this;

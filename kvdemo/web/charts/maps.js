@@ -44,7 +44,9 @@ const positionBins = ({ view, extent }, width) =>
 /** @param {number} count */
 const everyWhole = (count) => (count < 8 ? { dtick: Math.ceil(count / 4) } : {});
 /** Held entries before this position are quantised. @param {Column} column @param {number} seen @param {Settings} settings */
-const packedBefore = ({ lane }, seen, { group }) => (lane.start.bits ? seen - (seen % group) : 0);
+function packedBefore({ lane: { start, run } }, seen, { group }) {
+  return start.packed ? { all: seen, groups: seen - (seen % group), context: run.context }[start.packed.reach] : 0;
+}
 /** The attention that a byte stands for. @param {number} code @param {Settings} settings */
 export const weightOf = (code, { decades }) => (code ? 10 ** (((code - 255) * decades) / 254) : 0);
 
@@ -137,7 +139,7 @@ export function maskTip(column, frame, { x, y, data }) {
   if (!rows.length) return [where, `Layer ${y} has no head ${frame.view.head}`];
   const { all, now, later, outside } = tally(mask, rows, first, first + data.dx);
   const quantised =
-    now && first < packedBefore(column, mask.seen, frame.settings) ? `, at ${lane.start.bits} bits` : "";
+    now && first < packedBefore(column, mask.seen, frame.settings) ? `, at ${lane.start.packed?.words}` : "";
   const single = now ? "kept" : later ? "removed later" : "removed";
   const state = all === 1 ? single : `${now} of ${all} entries kept${later ? `, ${later} removed later` : ""}`;
   const words = all ? `${state}${quantised}${outside ? `; ${outside} more ${OUTSIDE}` : ""}` : OUTSIDE;

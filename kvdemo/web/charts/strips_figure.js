@@ -1,6 +1,9 @@
 // The strips under the slider as a figure that stands on its own, for saving.
 
-import { OUTCOMES, stripsOf } from "../runs/strips.js";
+import { sizeShare } from "../lib/format.js";
+import { range } from "../lib/numbers.js";
+import { OUTCOMES, marksOf, stripsOf } from "../runs/strips.js";
+import { shownPercent } from "../state/draft.js";
 import { axis, plain, theme } from "./plot.js";
 
 const COLOURS = { kept: "#00795a", lost: "#c8480a", unsure: "#7b8494" }; // styles/base.css has the same
@@ -9,6 +12,12 @@ const COLOURS = { kept: "#00795a", lost: "#c8480a", unsure: "#7b8494" }; // styl
 export function stripsFigure(comparison, settings) {
   const strips = stripsOf(comparison, settings.maxPercent);
   if (!strips.length) throw new Error("No lane follows the slider, so there are no strips to save.");
+  for (const { name, size, percent, outcome } of marksOf(comparison)) {
+    const cell = { ratio: 1 - size, from: percent - 1.5, to: percent + 1.5, outcome, drift: null };
+    strips.push({ name, cells: [cell], summary: `fixed at size ${sizeShare(size)}` });
+  }
+  const { bySize } = comparison.inputs;
+  const tickvals = range(11).map((tenth) => 10 * tenth);
   const data = Object.entries(COLOURS).map(([outcome, color]) => {
     const cells = strips.flatMap((strip, row) =>
       strip.cells.filter((cell) => cell.outcome === outcome).map((cell) => ({ ...cell, row })),
@@ -45,7 +54,11 @@ export function stripsFigure(comparison, settings) {
     barmode: "overlay",
     showlegend: true,
     legend: { orientation: "h", yref: "container", y: 0.03 },
-    xaxis: axis("removed from the KV cache", { range: [0, 100], dtick: 10, ticksuffix: "%" }),
+    xaxis: axis(bySize ? "size of the KV cache" : "removed from the KV cache", {
+      range: [0, 100],
+      tickvals,
+      ticktext: tickvals.map((percent) => `${shownPercent(percent, bySize)}%`),
+    }),
     yaxis: axis("", { ...names, range: [strips.length - 0.5, -0.5], automargin: true, showgrid: false }),
     annotations: strips.map((strip, y) => ({
       text: strip.summary,

@@ -4,6 +4,10 @@
 export const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
 /** With a decimal only where it has one. @param {number} ratio */
 export const exactPercent = (ratio) => `${+(100 * ratio).toFixed(4)}%`;
+/** A place on the slider, as its box shows it. @param {number} ratio @param {boolean} bySize */
+export const sliderPercent = (ratio, bySize) => (bySize ? `size ${exactPercent(1 - ratio)}` : exactPercent(ratio));
+/** Such as "75% removed" or "size 25%". @param {number} ratio @param {boolean} bySize */
+export const sliderWords = (ratio, bySize) => sliderPercent(ratio, bySize) + (bySize ? "" : " removed");
 /** @param {number} number */
 export const whole = (number) => number.toLocaleString("en-US");
 /** @param {string} token */

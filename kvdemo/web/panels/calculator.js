@@ -1,14 +1,20 @@
 // The draft's lanes at deployment scale: computed from a model's shape, with no run.
 
 import { field, fileButton, fill, h, hint, numberInput, row, setChoices, setValue, table, typed } from "../lib/dom.js";
-import { bytes, sizeShare } from "../lib/format.js";
+import { bytes, sizeShare, whole } from "../lib/format.js";
 import { debounce } from "../lib/timers.js";
 import { describeAmount } from "../runs/wording.js";
-import { lanesOf, readNumber } from "../state/draft.js";
+import { lanesOf, readNumber, sliderOf } from "../state/draft.js";
 import { sliderView } from "../views/slider.js";
 import { statusLine } from "../views/status.js";
 
-const LABELS = { tokens: "Tokens in each context", batch: "Contexts at once" };
+const LABELS = { tokens: "Tokens in each context", batch: "Contexts at once", memory: "Memory for caches, GB" };
+
+/** @param {ScaleFigures[]} figures */
+function breakdownTable(figures) {
+  const rows = figures[0]?.breakdown.map(({ name }, at) => [name, ...figures.map((own) => bytes(own.breakdown[at].lane_bytes))]);
+  return rows && table(["Layers (KV heads × width)", ...figures.map((own) => own.title)], rows);
+}
 
 /** @param {Store} store @param {Api} api @param {Comparing} comparing */
 export function calculatorPanel(store, api, comparing) {
@@ -17,10 +23,10 @@ export function calculatorPanel(store, api, comparing) {
   const edit = (changes) => store.update({ scale: { ...store.state.scale, ...changes } });
   const shapes = () => ({ ...settings.shapes, ...store.state.scale.uploaded });
   const model = h("select", { id: "scale-model", onchange: ({ target }) => edit({ shape: target.value }) });
-  const numbers = /** @type {const} */ (["tokens", "batch"]).map((name) => {
+  const numbers = /** @type {const} */ (["tokens", "batch", "memory"]).map((name) => {
     const input = numberInput({
       id: `scale-${name}`,
-      min: 1,
+      ...(name === "memory" ? { min: 0, step: "any" } : { min: 1 }),
       oninput: ({ target }) => edit({ [name]: typed(target) }),
     });
     store.watch(
@@ -30,6 +36,7 @@ export function calculatorPanel(store, api, comparing) {
     return field(LABELS[name], input);
   });
   const results = h("div", { id: "scale-results", class: "kv-scroll" });
+  const breakdown = h("div", { id: "scale-breakdown", class: "kv-scroll" });
   let asked = 0;
 
   const compute = store.guard("scale", async () => {
@@ -38,25 +45,27 @@ export function calculatorPanel(store, api, comparing) {
     const [tokens, batch] = /** @type {const} */ (["tokens", "batch"]).map((name) =>
       readNumber(`“${LABELS[name]}”`, scale[name], { type: "int", ...settings.scaleLimits[name] }),
     );
-    /** @type {{lane_bytes: number, full_bytes: number}[]} */
-    const sizes = await api.call("scale", { lanes, shape: shapes()[scale.shape], tokens, batch });
+    if (scale.memory) readNumber(`“${LABELS.memory}”`, scale.memory, { low: 0.001, high: 1e9, type: "float" });
+    const memory = scale.memory && `${(+scale.memory).toFixed(9)} GB`;
+    /** @type {ScaleFigures[]} */
+    const figures = await api.call("scale", { lanes, shape: shapes()[scale.shape], tokens, batch, memory });
     if (mine !== asked) return;
-    const rows = sizes.map(({ lane_bytes, full_bytes }, at) => [
-      [
-        settings.strategies[lanes[at].strategy].title,
-        h("small", {}, describeAmount(lanes[at], lanes[at].ratio, settings)),
-      ],
-      bytes(lane_bytes),
-      sizeShare(lane_bytes / full_bytes),
-      bytes(full_bytes),
-    ]);
-    fill(results, table(["Lane", "Cache", "Size", "Full cache"], rows));
-    results.classList.remove("kv-stale");
+    const rows = figures.map((own, at) => {
+      const name = [own.title, h("small", {}, describeAmount(lanes[at], sliderOf(lanes[at]), settings))];
+      if (own.refusal) return [name, own.refusal];
+      const fits = own.lane_fits ? [own.lane_fits.tokens, own.lane_fits.users] : [];
+      const sizes = [bytes(own.lane_bytes), sizeShare(own.lane_bytes / own.full_bytes), bytes(own.full_bytes)];
+      return [name, ...sizes, ...fits.map((most) => (most === null ? "any number" : whole(most)))];
+    });
+    const fitting = memory ? [`Tokens that fit, in each of ${whole(batch)}`, `Users that fit, with ${whole(tokens)} tokens`] : [];
+    fill(results, table(["Lane", "Cache", "Size", "Full cache", ...fitting], rows));
+    fill(breakdown, breakdownTable(figures.filter((own) => !own.refusal)));
+    for (const part of [results, breakdown]) part.classList.remove("kv-stale");
     store.say("scale");
   });
   const computeSoon = debounce(compute, 80);
   store.watch(
-    ({ draft, scale, tab }) => [draft.lanes, draft.percent, draft.wrongPercent, scale, tab],
+    ({ draft, scale, tab }) => [draft.lanes, draft.percent, draft.bySize, draft.wrongPercent, scale, tab],
     ({ scale, tab }) => {
       if (tab !== "calculator") return;
       setChoices(
@@ -65,14 +74,14 @@ export function calculatorPanel(store, api, comparing) {
         scale.shape,
       );
       asked++;
-      results.classList.add("kv-stale");
+      for (const part of [results, breakdown]) part.classList.add("kv-stale");
       computeSoon();
     },
   );
   // A table that could not be computed again belongs to other numbers.
   store.watch(
     ({ status }) => [status.scale],
-    ({ status }) => status.scale?.state === "error" && fill(results),
+    ({ status }) => status.scale?.state === "error" && [results, breakdown].forEach((part) => fill(part)),
   );
 
   const upload = store.guard("scale", async (/** @type {File} */ file) => {
@@ -90,5 +99,6 @@ export function calculatorPanel(store, api, comparing) {
     sliderView(store, comparing, "scale-ratio"),
     statusLine(store, "scale", undefined, true),
     results,
+    breakdown,
   ];
 }

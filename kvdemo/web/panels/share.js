@@ -5,7 +5,7 @@ import { mapSheet } from "../charts/map_sheet.js";
 import { namedPlots, saveFigure } from "../charts/plot.js";
 import { stripsFigure } from "../charts/strips_figure.js";
 import { button, download, field, fileButton, h, row, setChoices } from "../lib/dom.js";
-import { exactPercent, listed } from "../lib/format.js";
+import { sliderWords, listed } from "../lib/format.js";
 import { followUpJudgements, saveFollowUps } from "../runs/questions.js";
 import { knownJudgements, toReport } from "../runs/reports.js";
 import { comparisonOnShow, onShow, sliderRatio, staleInputs } from "../state/derived.js";
@@ -34,7 +34,7 @@ export function sharePanel(store, api, opening, board) {
     const { comparison } = store.state;
     const run = comparison?.nearest(sliderRatio(store), (one) => one.whole && one.results);
     if (!comparison || !run) throw new Error("There is no finished run yet. Press Generate first.");
-    const at = run.ratio === null ? "" : ` with ${exactPercent(run.ratio)} removed`;
+    const at = run.ratio === null ? "" : ` with ${sliderWords(run.ratio, run.bySize)}`;
     store.say("share", `This is the run${at}${staleInputs(store).length ? ", from before your last changes" : ""}.`);
     return { comparison, run };
   }

@@ -5,7 +5,7 @@ import { button, field, h, hint, row, setChoices, setText } from "../lib/dom.js"
 import { bytes, listed, quoted, sizeShare } from "../lib/format.js";
 import { toPercent } from "../lib/numbers.js";
 import { OUTCOMES } from "../runs/strips.js";
-import { differences, followsSlider, takesAmount, toRequest } from "../state/draft.js";
+import { differences, followsSlider, hasSize, sliderOf, takesAmount, toRequest } from "../state/draft.js";
 import { studyControls } from "./study_controls.js";
 
 /** @type {[string, string, (point: SweepPoint) => number, string][]} */
@@ -16,9 +16,13 @@ const MEASURES = [
 ];
 const SHAPES = ["circle", "square", "diamond", "triangle-up"];
 
-/** Lanes with one key make one line. KIVI has no ratio, so its line runs over its bits. @param {LaneSpec} lane */
-const lineOf = ({ strategy, options }) =>
-  JSON.stringify([strategy, strategy === "kivi" || Object.entries(options).sort()]);
+/** Lanes with one key make one line. @param {LaneSpec} lane */
+const lineOf = (lane) => JSON.stringify([lane.strategy, fixedOptions(lane)]);
+/** KIVI and TurboQuant have no ratio, so their lines run over their bits. @param {LaneSpec} lane */
+const fixedOptions = ({ strategy, options }) =>
+  Object.entries(options)
+    .filter(([name]) => name !== "bits" || !["kivi", "turboquant"].includes(strategy))
+    .sort();
 
 /** @param {Store} store @param {Studying} studying @param {Editing} editing @param {Comparing} comparing */
 export function sweepPanel(store, studying, editing, comparing) {
@@ -32,14 +36,15 @@ export function sweepPanel(store, studying, editing, comparing) {
   function adopt(index) {
     const lane = latest()?.points[index]?.lane;
     if (!lane) return;
-    const { lanes, percent } = store.state.draft;
+    const { lanes, percent, bySize } = store.state.draft;
     const alike = lanes.filter((other) => lineOf(other) === lineOf(lane));
     const own = alike.find((other) => followsSlider(other, settings)) ?? alike[0];
     const at = own ? lanes.indexOf(own) : Math.min(3, lanes.length);
-    const moves = takesAmount(lane, settings) && lane.ratio !== null;
+    const moves = takesAmount(lane, settings) && sliderOf(lane) !== null;
     editing.overwrite({
       lanes: lanes.toSpliced(at, 1, lane),
-      percent: moves ? toPercent(lane.ratio ?? 0) : percent,
+      percent: moves ? toPercent(sliderOf(lane) ?? 0) : percent,
+      bySize: moves ? hasSize(lane) : bySize,
       wrongPercent: null,
       ratio_changes: [],
     });
@@ -118,15 +123,16 @@ export function sweepPanel(store, studying, editing, comparing) {
  * @param {(point: SweepPoint) => number} valueOf @param {string} type @returns {Figure | null} */
 function figure(sweep, settings, title, unit, valueOf, type) {
   if (!sweep) return null;
+  const bySize = sweep.points.some(({ lane }) => hasSize(lane));
   const lines = [...Map.groupBy(sweep.points, ({ lane }) => lineOf(lane)).values()].map((points, at) => {
-    const { strategy, options } = points[0].lane;
-    const shown = Object.entries(strategy === "kivi" ? {} : options).map(([name, value]) =>
+    const { strategy } = points[0].lane;
+    const shown = fixedOptions(points[0].lane).map(([name, value]) =>
       Array.isArray(value) ? name : `${name} ${value}`,
     );
     const [color, shape] = [SERIES[at % SERIES.length], SHAPES[at % SHAPES.length]];
     return {
       name: plain([settings.strategies[strategy].title, ...shown].join(", ")),
-      x: points.map((point) => 100 * point.achieved_ratio),
+      x: points.map((point) => 100 * (bySize ? point.size : point.achieved_ratio)),
       y: points.map(valueOf),
       customdata: points.map((point) => sweep.points.indexOf(point)),
       hovertext: points.map(
@@ -149,6 +155,6 @@ function figure(sweep, settings, title, unit, valueOf, type) {
   };
   return {
     data: [...lines, full],
-    layout: chart(title, axis("removed, %", { range: [-3, 100] }), axis(unit, { type, rangemode: "tozero" })),
+    layout: chart(title, bySize ? axis("size, %", { range: [103, 0] }) : axis("removed, %", { range: [-3, 100] }), axis(unit, { type, rangemode: "tozero" })),
   };
 }

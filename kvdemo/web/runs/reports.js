@@ -84,10 +84,10 @@ export function knownJudgements(comparison, run) {
   return [run, ...ladderBeside(comparison, run)].map(({ request, verdict, lanes }) => ({
     request: { ...request, context: "", image: null }, // the report has these
     verdict: /** @type {Verdict} */ (verdict),
-    lanes: lanes.map(({ start: { title, movable, bits, size }, result }) => ({
+    lanes: lanes.map(({ start: { title, movable, packed, size }, result }) => ({
       title,
       movable,
-      bits,
+      packed,
       size,
       held_bytes: result?.held_bytes ?? null,
     })),

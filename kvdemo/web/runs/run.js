@@ -2,6 +2,7 @@
 
 import { unpack, unpackBits } from "../lib/bytes.js";
 import { onSlider, total } from "../lib/numbers.js";
+import { hasSize, sliderOf } from "../state/draft.js";
 import { shareRemoved } from "./masks.js";
 
 /** @typedef {Omit<TokenMessage, "lane" | "flips" | "attention"> & {attention: Uint8Array | null}} Token */
@@ -22,7 +23,7 @@ export class Lane {
     this.index = index;
     this.start = start;
     /** The ratio with which it wrote its newest token. */
-    this.ratio = start.spec.ratio && onSlider(start.spec.ratio);
+    this.ratio = sliderOf(start.spec) && onSlider(sliderOf(start.spec) ?? 0);
   }
 
   /** @param {TokenMessage} message */
@@ -100,6 +101,7 @@ export class Run {
     /** Its ratio has changed, if at all, only as its request said it would. */
     this.scripted = true;
     const moving = this.lanes.find((lane) => lane.start.movable);
+    this.bySize = moving ? hasSize(moving.start.spec) : false;
     /** Where it leaves the slider; null if no lane follows the slider. */
     this.ratio = moving ? onSlider(moves.at(-1)?.ratio ?? moving.ratio ?? 0) : null;
   }

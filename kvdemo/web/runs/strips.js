@@ -1,6 +1,6 @@
 // For each lane that follows the slider, how it fared at each ratio.
 
-import { exactPercent } from "../lib/format.js";
+import { sliderPercent } from "../lib/format.js";
 import { mean, toPercent } from "../lib/numbers.js";
 
 /**
@@ -38,19 +38,31 @@ export function stripsOf(comparison, maxPercent) {
           drift: lane?.result?.kl ? mean(lane.result.kl) : null,
         };
       });
-      return { name: comparison.nameOf(index), cells, summary: summary(cells) };
+      return { name: comparison.nameOf(index), cells, summary: summary(cells, comparison.inputs.bySize) };
     });
 }
 
-/** It speaks only of ratios that were tried. @param {Cell[]} cells */
-function summary(cells) {
+/** The lanes that the slider does not move, each at the share of the memory that it saves. @param {Comparison} comparison */
+export function marksOf(comparison) {
+  const run = comparison.nearest(0, (one) => one.whole && one.verdict);
+  return (run?.lanes ?? []).flatMap(({ index, start: { movable, size } }) => {
+    const outcome = run?.verdict?.lanes[index].outcome;
+    if (movable || size === null || size >= 1 || !outcome) return [];
+    return { name: comparison.nameOf(index), size, percent: 100 * (1 - size), outcome };
+  });
+}
+
+/** It speaks only of ratios that were tried. @param {Cell[]} cells @param {boolean} bySize */
+function summary(cells, bySize) {
+  /** @param {Cell} cell */
+  const at = ({ ratio }) => sliderPercent(ratio, bySize);
   const tried = cells.filter((cell) => cell.outcome);
   const firstMiss = tried.findIndex((cell) => cell.outcome !== "kept");
   const last = tried.at(-1);
   if (!last) return "";
-  if (firstMiss < 0) return `holds at ${exactPercent(last.ratio)}${tried.length > 1 ? " and below" : ""}`;
+  if (firstMiss < 0) return `holds at ${at(last)}${tried.length > 1 ? ` and ${bySize ? "above" : "below"}` : ""}`;
   if (tried.every((cell) => cell.outcome === "unsure")) return "no answer to judge";
-  const miss = `${tried[firstMiss].outcome === "lost" ? "breaks" : "unsure"} at ${exactPercent(tried[firstMiss].ratio)}`;
+  const miss = `${tried[firstMiss].outcome === "lost" ? "breaks" : "unsure"} at ${at(tried[firstMiss])}`;
   const returns = tried.slice(firstMiss).some((cell) => cell.outcome === "kept") ? ", then on and off" : "";
-  return (firstMiss ? `holds to ${exactPercent(tried[firstMiss - 1].ratio)}, ${miss}` : miss) + returns;
+  return (firstMiss ? `holds to ${at(tried[firstMiss - 1])}, ${miss}` : miss) + returns;
 }

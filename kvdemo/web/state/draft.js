@@ -13,6 +13,7 @@ export const FIELD_NAMES = /** @type {const} */ ({
   expected: "the expected answer",
   image: "the picture",
   lanes: "the lanes",
+  bySize: "what the slider sets",
   max_new_tokens: "the number of new tokens",
   temperature: "the temperature",
   top_p: "top-p",
@@ -31,6 +32,13 @@ export const takesAmount = (lane, settings) =>
   Boolean(settings.strategies[lane.strategy]?.evicts) && !lane.options.profile;
 /** @param {LaneSpec} lane @param {Settings} settings */
 export const followsSlider = (lane, settings) => takesAmount(lane, settings) && !lane.pinned && lane.budget === null;
+/** @param {LaneSpec} lane */
+export const hasSize = (lane) => lane.size != null;
+/** Where a lane stands on the slider: its ratio, or the share of the memory that its size leaves out. @param {LaneSpec} lane */
+export const sliderOf = (lane) => (lane.size == null ? lane.ratio : +(1 - lane.size).toFixed(12));
+/** @param {LaneSpec} lane @param {number} ratio @param {boolean} bySize @returns {LaneSpec} */
+export const placedAt = (lane, ratio, bySize) =>
+  bySize ? { ...lane, ratio: null, size: +(1 - ratio).toFixed(12) } : { ...lane, ratio, size: null };
 /** @param {LaneSpec} lane @param {Strategy | undefined} strategy @param {string} name */
 export const optionOf = (lane, strategy, name) =>
   lane.options[name] ?? strategy?.options.find((one) => one.name === name)?.default;
@@ -42,17 +50,18 @@ const lines = (text) =>
     .filter(Boolean);
 
 /** A lane that follows the slider, with default options. @param {string} strategy @returns {LaneSpec} */
-export const newLane = (strategy) => ({ strategy, ratio: null, budget: null, options: {}, pinned: false });
+export const newLane = (strategy) => ({ strategy, ratio: null, budget: null, options: {}, pinned: false, size: null });
 
 /**
- * The slider takes the first lane's ratio, or where a move left it. Lanes with another ratio are pinned to theirs.
+ * The slider takes the first lane's ratio or size, or where a move left it. Lanes with another one are pinned to theirs.
  * @param {RunRequest} request @param {Settings} settings @returns {Draft}
  */
 export function fromRequest({ format, ...request }, settings, percent = 50) {
-  const start = request.lanes.find((lane) => followsSlider(lane, settings))?.ratio;
+  const first = request.lanes.find((lane) => followsSlider(lane, settings));
+  const [start, bySize] = first ? [sliderOf(first), hasSize(first)] : [null, false];
   const ratio = request.ratio_changes.at(-1)?.ratio ?? start;
   /** @param {LaneSpec} lane */
-  const apart = (lane) => followsSlider(lane, settings) && lane.ratio !== start && !request.ratio_changes.length;
+  const apart = (lane) => followsSlider(lane, settings) && (sliderOf(lane) !== start || hasSize(lane) !== bySize) && !request.ratio_changes.length;
   return {
     ...request,
     lanes: request.lanes.map((lane) => (apart(lane) ? { ...lane, pinned: true } : lane)),
@@ -62,6 +71,7 @@ export function fromRequest({ format, ...request }, settings, percent = 50) {
     top_p: `${request.top_p}`,
     seed: `${request.seed}`,
     percent: ratio == null ? percent : toPercent(ratio),
+    bySize,
     wrongPercent: null,
     borrowed: [],
     followUps: [],
@@ -71,7 +81,7 @@ export function fromRequest({ format, ...request }, settings, percent = 50) {
 /** Throws, in the words of the form, if a box holds something that cannot run.
  * @param {Draft} draft @param {Settings} settings @returns {RunRequest} */
 export function toRequest(draft, settings) {
-  const { percent, wrongPercent, borrowed, followUps, ...fields } = draft;
+  const { percent, bySize, wrongPercent, borrowed, followUps, ...fields } = draft;
   for (const name of /** @type {const} */ (["system", "context", "question", "answer_prefix", "expected"])) {
     checkLength(FIELD_NAMES[name], draft[name] ?? "", settings.maxCharacters);
   }
@@ -94,19 +104,33 @@ export function toRequest(draft, settings) {
 /** The lanes at the slider's ratio, or at the one that a replayed move starts from.
  * @param {Draft} draft @param {Settings} settings */
 export function lanesOf(draft, settings) {
-  if (draft.wrongPercent !== null) readPercent(draft.wrongPercent, settings);
+  if (draft.wrongPercent !== null) readSlider(draft.wrongPercent, draft.bySize, settings);
   return draft.lanes.map((lane, index) => {
     const takesNone = settings.strategies[lane.strategy]?.evicts === false;
-    if (takesNone && (lane.pinned || lane.budget !== null)) lane = { ...newLane(lane.strategy), options: lane.options };
+    if (takesNone && (lane.pinned || lane.budget !== null || hasSize(lane))) lane = { ...newLane(lane.strategy), options: lane.options };
     checkLane(lane, index, settings);
-    const replays = draft.ratio_changes.length > 0 && lane.ratio !== null;
-    return followsSlider(lane, settings) && !replays ? { ...lane, ratio: toRatio(draft.percent) } : lane;
+    const replays = draft.ratio_changes.length > 0 && sliderOf(lane) !== null;
+    return followsSlider(lane, settings) && !replays ? placedAt(lane, toRatio(draft.percent), draft.bySize) : lane;
   });
 }
 
 /** @param {string | number} text @param {Settings} settings */
 export function readPercent(text, settings, label = "The share removed") {
   return readNumber(label, text, { low: 0, high: settings.maxPercent, type: "float" }, "%");
+}
+
+/** From the slider's position to what its box shows, and back. @param {number} percent @param {boolean} bySize */
+export const shownPercent = (percent, bySize) => (bySize ? +(100 - percent).toFixed(10) : percent);
+
+/** The slider's position, from its box. @param {string} text @param {boolean} bySize @param {Settings} settings */
+export function readSlider(text, bySize, settings) {
+  if (!bySize) return readPercent(text, settings);
+  return shownPercent(readSize(text, settings), true);
+}
+
+/** @param {string | number} text @param {Settings} settings */
+function readSize(text, settings) {
+  return readNumber("The size", text, { low: 100 - settings.maxPercent, high: 100, type: "float" }, "%");
 }
 
 /** @param {string} label @param {string | number} text @param {NumberRule & {type: string}} rule */
@@ -128,6 +152,8 @@ function checkLane(lane, index, settings) {
   if (!strategy) throw new Error(`Lane ${index + 1} uses ${lane.strategy}, which this server lacks. Choose another.`);
   if (lane.budget !== null) readNumber(named("Entries per head"), lane.budget, { low: 1, high: null, type: "int" });
   if (lane.pinned && lane.ratio !== null) readPercent(toPercent(lane.ratio), settings, named("Own share removed"));
+  if (lane.pinned && lane.size != null && !(lane.size > 0 && lane.size <= 1))
+    throw new Error(`${named("Own size")} must be above 0 and at most 100%.`);
   for (const option of strategy.options) {
     if (lane.options[option.name] != null && ["int", "float"].includes(option.type)) {
       readNumber(named(option.help || option.name), lane.options[option.name], option);
@@ -149,11 +175,12 @@ function checkLength(name, text, limit) {
  */
 export function differences(one, other, settings, essence) {
   /** @param {LaneSpec} lane */
-  const amount = (lane) => takesAmount(lane, settings) && !followsSlider(lane, settings) && [lane.ratio, lane.budget];
+  const amount = (lane) => takesAmount(lane, settings) && !followsSlider(lane, settings) && [lane.ratio, lane.budget, lane.size ?? null];
   essence ??= (lanes) => lanes.map((lane) => [lane.strategy, Object.entries(lane.options).sort(), amount(lane)]);
   /** @param {Draft} draft @param {keyof typeof FIELD_NAMES} name */
   const valueOf = (draft, name) => {
     if (name === "lanes") return JSON.stringify(essence(draft.lanes));
+    if (name === "bySize") return draft.bySize && draft.lanes.some((lane) => followsSlider(lane, settings));
     if (name === "expected") return lines(draft.expected).join("\n");
     if (name === "system") return draft.system; // an empty one is not the template's own
     const value = draft[name];

@@ -1,7 +1,7 @@
 // A lane's answer, token by token, tinted by drift.
 
 import { fill, h } from "../lib/dom.js";
-import { exactPercent, percent, quoted } from "../lib/format.js";
+import { percent, quoted, sliderPercent } from "../lib/format.js";
 
 const FULL_TINT = 3; // nats of drift
 
@@ -41,7 +41,7 @@ export class Answer {
       const ratio = lane.run.changes.get(this.#written);
       if (ratio !== undefined && lane.start.movable) {
         this.#text.append(
-          h("span", { class: "kv-change", title: "The ratio changed here" }, `→${exactPercent(ratio)}`),
+          h("span", { class: "kv-change", title: "The ratio changed here" }, `→${sliderPercent(ratio, lane.run.bySize)}`),
         );
       }
       this.#text.append(tokenSpan(lane.tokens[this.#written], this.#written));

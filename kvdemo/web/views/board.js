@@ -4,7 +4,7 @@ import { h, hint, narrow } from "../lib/dom.js";
 import { debounce } from "../lib/timers.js";
 import { AttentionSlice } from "../runs/attention_slice.js";
 import { comparisonOnShow, countOnShow, onShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/derived.js";
-import { followsSlider } from "../state/draft.js";
+import { followsSlider, placedAt } from "../state/draft.js";
 import { Card } from "./card.js";
 import { mapTools } from "./map_tools.js";
 import { tooltip } from "./tooltip.js";
@@ -53,7 +53,7 @@ export class Board {
     this.#resize(shown?.columns.length ?? draft.lanes.length);
     if (!comparison || !shown) {
       draft.lanes.forEach((lane, at) =>
-        this.cards[at].introduce(lane, followsSlider(lane, store.settings) ? sliderRatio(store) : lane.ratio),
+        this.cards[at].introduce(followsSlider(lane, store.settings) ? placedAt(lane, sliderRatio(store), store.state.draft.bySize) : lane),
       );
       return;
     }

@@ -7,10 +7,10 @@ import { button, fill, h, setText } from "../lib/dom.js";
 import { OUTCOMES } from "../runs/strips.js";
 import { OUTSIDE, outgrowsWindow } from "../runs/windows.js";
 import { amountOf, describeAmount } from "../runs/wording.js";
-import { optionOf } from "../state/draft.js";
+import { optionOf, sliderOf } from "../state/draft.js";
 import { Answer } from "./answer.js";
 import { drawContext } from "./context_text.js";
-import { laneFigures } from "./lane_figures.js";
+import { laneFigures, laneNotes } from "./lane_figures.js";
 import { drawPicture } from "./picture.js";
 
 export class Card {
@@ -22,6 +22,7 @@ export class Card {
   #count = h("b", { class: "kv-count" });
   #mapsTitle = h("p", { class: "kv-maps-title", "aria-hidden": "true" });
   #figures = h("div", { class: "kv-figures" });
+  #notes = h("div", { class: "kv-notes" });
   #picture = h("div", { class: "kv-picture" });
   #maskLegend = h("div", { class: "kv-legend" });
   #outsideKey = legendKey("var(--outside)", OUTSIDE);
@@ -73,7 +74,7 @@ export class Card {
     );
     const header = h("header", {}, this.#title, this.#amount);
     const outcome = h("div", { class: "kv-outcome kv-result" }, this.#badge, this.#count, this.toggle);
-    const answer = h("div", { class: "kv-result" }, this.answer.element, this.#figures);
+    const answer = h("div", { class: "kv-result" }, this.answer.element, this.#figures, this.#notes);
     // Two parts, so that a wide screen can put the follow-up box between all the answers and all the maps.
     this.upper = h("div", { class: "kv-lane-part" }, header, outcome, answer);
     this.lower = h("div", { class: "kv-lane-part kv-lower" }, this.#mapsTitle, maps, this.#about);
@@ -86,15 +87,15 @@ export class Card {
     this.element.classList.toggle("kv-open", opened);
   }
 
-  /** Before a run, a card only explains its strategy. @param {LaneSpec} spec @param {number | null} ratio */
-  introduce(spec, ratio) {
+  /** Before a run, a card only explains its strategy. @param {LaneSpec} spec */
+  introduce(spec) {
     const { settings } = this.board.store;
     this.#put(null);
     this.answer.clear();
-    for (const part of [this.#badge, this.#figures, this.#picture, this.context]) fill(part);
+    for (const part of [this.#badge, this.#figures, this.#notes, this.#picture, this.context]) fill(part);
     this.element.dataset.state = "empty";
     setText(this.#title, settings.strategies[spec.strategy]?.title ?? spec.strategy);
-    setText(this.#amount, describeAmount(spec, ratio, settings));
+    setText(this.#amount, describeAmount(spec, sliderOf(spec), settings));
     this.#explain(spec, null);
   }
 
@@ -117,6 +118,7 @@ export class Card {
     setText(this.#badge, judged ? `${OUTCOMES[judged].mark} ${OUTCOMES[judged].words}`.trim() : unjudged);
     this.answer.show(lane);
     fill(this.#figures, laneFigures(column));
+    fill(this.#notes, laneNotes(column));
     this.#explain(lane.start.spec, lane.run);
     return change;
   }
@@ -133,7 +135,8 @@ export class Card {
       ? [Boolean(this.board.frame.place), outgrowsWindow(run), !run.prompt.layers.allAttend]
       : [false, false, false];
     const strategy = this.board.store.settings.strategies[spec.strategy];
-    const [rolling, packed] = ["while_decoding", "bits"].map((name) => Boolean(optionOf(spec, strategy, name)));
+    const rolling = Boolean(optionOf(spec, strategy, "while_decoding"));
+    const packed = Boolean(this.column?.lane.start.packed);
     if (this.#explained === (this.#explained = `${[spec.strategy, rolling, packed, marksAnswer, sliding, hybrid]}`))
       return;
     const paper =

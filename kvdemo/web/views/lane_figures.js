@@ -1,14 +1,15 @@
 // The numbers on a card: the lane's size, and how far it strayed from the full cache.
 
 import { h } from "../lib/dom.js";
-import { bytes, exactPercent, percent, sizeShare } from "../lib/format.js";
+import { bytes, percent, sizeShare, sliderWords } from "../lib/format.js";
 import { mean, onSlider } from "../lib/numbers.js";
 import { outgrowsWindow } from "../runs/windows.js";
+import { sliderOf } from "../state/draft.js";
 
 /** @param {Column} column */
 export function laneFigures(column) {
   const { lane, size, previewed } = column;
-  const moved = previewed === null && lane.ratio !== null && lane.ratio !== onSlider(lane.start.spec.ratio ?? 0);
+  const moved = previewed === null && lane.ratio !== null && lane.ratio !== onSlider(sliderOf(lane.start.spec) ?? 0);
   const held = previewed === null && lane.result?.held_bytes;
   const counted = outgrowsWindow(lane.run) ? " within their layer's window" : "";
   const removed = `${percent(column.mask.removed, 1)} of the context's entries${counted} were removed`;
@@ -33,8 +34,18 @@ export function laneFigures(column) {
     h(
       "div",
       { class: "kv-quality" },
-      column.exact ? quality(lane) : `The answer is from ${exactPercent(lane.ratio ?? 0)} removed.`,
+      column.exact ? quality(lane) : `The answer is from ${sliderWords(lane.ratio ?? 0, lane.run.bySize)}.`,
     ),
+  ];
+}
+
+/** What the lane chose, and how to serve it. @param {Column} column */
+export function laneNotes({ lane, exact }) {
+  const [choice, serving] = [lane.result?.details?.choice, lane.run.verdict?.lanes[lane.index].serving];
+  const [before, after] = serving?.flags ? serving.text.split(serving.flags) : [serving?.text];
+  return [
+    exact && typeof choice === "string" && h("p", { class: "kv-hint kv-chosen" }, choice),
+    serving && h("p", { class: "kv-hint kv-serving" }, before, serving.flags && h("code", {}, serving.flags), after),
   ];
 }
 

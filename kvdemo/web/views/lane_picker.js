@@ -72,22 +72,29 @@ export function lanePicker(store, api, editing) {
       placeholder: "slider",
     });
     const budget = numberInput({ id: `budget-${index}`, value: lane.budget, min: 1 });
-    for (const [input, other] of [
-      [own, budget],
-      [budget, own],
-    ]) {
+    const size = numberInput({
+      id: `own-size-${index}`,
+      value: lane.pinned && lane.size != null ? toPercent(lane.size) : "",
+      min: 0,
+      max: 100,
+      step: "any",
+    });
+    for (const input of [own, size, budget]) {
       input.addEventListener("input", () => {
-        other.value = "";
-        const pinned = typed(own) !== "";
+        for (const other of [own, size, budget]) if (other !== input) other.value = "";
+        /** @param {HTMLInputElement} box */
+        const share = (box) => (typed(box) === "" ? null : toRatio(+typed(box)));
         type(index, {
-          pinned,
-          ratio: pinned ? toRatio(+typed(own)) : null,
+          pinned: typed(own) + typed(size) !== "",
+          ratio: share(own),
+          size: share(size),
           budget: typed(budget) === "" ? null : +typed(budget),
         });
       });
     }
     return [
       field("Own share removed, %", own),
+      field(["Own size, %", h("small", {}, "of the full cache's memory")], size),
       field(["Entries per head", h("small", {}, "in place of a share")], budget),
     ];
   }
@@ -123,7 +130,7 @@ export function lanePicker(store, api, editing) {
       const select = h("select", { id, onchange: ({ target }) => set(all[target.selectedIndex]) });
       input = setChoices(
         select,
-        all.map((one) => [`${one}`, `${one ?? "off"}`]),
+        all.map((one) => [`${one}`, `${one ?? (name === "bits" ? "off" : "default")}`]),
         `${value}`,
       );
     } else if (kind === "bool") {

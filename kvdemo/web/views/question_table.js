@@ -2,7 +2,7 @@
 
 import { showQuestion } from "../actions/asking.js";
 import { button, fill, h, row } from "../lib/dom.js";
-import { exactPercent } from "../lib/format.js";
+import { sliderWords } from "../lib/format.js";
 import { range } from "../lib/numbers.js";
 import { comparisonsOf } from "../runs/questions.js";
 import { OUTCOMES } from "../runs/strips.js";
@@ -62,7 +62,7 @@ export function questionTable(store, asking) {
       );
     }
 
-    const where = first?.runs.has(null) ? "Questions" : `With ${exactPercent(ratio)} removed`;
+    const where = first?.runs.has(null) ? "Questions" : `With ${sliderWords(ratio, store.state.draft.bySize)}`;
     const head = h(
       "tr",
       {},

@@ -1,9 +1,10 @@
-// The share removed, as a slider and a box. Several tabs show one, and all are the draft's.
+// The share removed or the size, as a slider and a box. Several tabs show one, and all are the draft's.
 
-import { h, numberInput, typed } from "../lib/dom.js";
+import { h, numberInput, setChoices, typed } from "../lib/dom.js";
+import { sliderWords } from "../lib/format.js";
 import { least, toPercent } from "../lib/numbers.js";
 import { debounce } from "../lib/timers.js";
-import { readPercent } from "../state/draft.js";
+import { readSlider, shownPercent } from "../state/draft.js";
 
 const TYPING_PAUSE = 400; // milliseconds
 const SNAP = 2; // a pointer that comes this many percent from an answered ratio lands on it
@@ -12,7 +13,17 @@ const SNAP = 2; // a pointer that comes this many percent from an answered ratio
 export function sliderView(store, comparing, id, buttons) {
   const limits = { min: 0, max: store.settings.maxPercent };
   const slider = h("input", { type: "range", id: `${id}-slider`, ...limits });
-  const box = numberInput({ ...limits, step: "any", "aria-label": "Removed from the cache, in percent" });
+  const box = numberInput({ step: "any" });
+  const mode = h("select", {
+    id: `${id}-mode`,
+    "aria-label": "What the slider sets",
+    disabled: !store.settings.models.length, // an exported page cannot answer again
+    onchange: () => comparing.measureBy(mode.value === "size"),
+  });
+  setChoices(mode, [
+    ["ratio", "Share removed"],
+    ["size", "Size"],
+  ]);
   const problem = h("p", { class: "kv-status", "data-state": "error", role: "alert" });
   const answered = () => store.state.comparison?.answered.map(toPercent) ?? [];
   let pointing = false;
@@ -46,7 +57,7 @@ export function sliderView(store, comparing, id, buttons) {
   const takeBox = () => {
     takeBoxSoon.cancel();
     if (problemWith(typed(box))) return;
-    comparing.slide(+box.value);
+    comparing.slide(shownPercent(+box.value, store.state.draft.bySize));
     comparing.release();
   };
   const takeBoxSoon = debounce(takeBox, TYPING_PAUSE);
@@ -59,7 +70,7 @@ export function sliderView(store, comparing, id, buttons) {
   /** @param {string} text */
   function problemWith(text) {
     try {
-      readPercent(text, store.settings);
+      readSlider(text, store.state.draft.bySize, store.settings);
       return "";
     } catch (error) {
       return /** @type {Error} */ (error).message;
@@ -67,22 +78,26 @@ export function sliderView(store, comparing, id, buttons) {
   }
 
   /** @param {State} state */
-  function show({ draft: { percent, wrongPercent } }) {
+  function show({ draft: { percent, wrongPercent, bySize } }) {
+    const shown = shownPercent(percent, bySize);
+    mode.value = bySize ? "size" : "ratio";
+    slider.ariaLabel = bySize ? "Size, from full to smallest" : "Cache removed";
+    box.ariaLabel = bySize ? "Size, in percent of the full cache" : "Removed from the cache, in percent";
+    [box.min, box.max] = (bySize ? [100 - limits.max, 100] : [0, limits.max]).map(String);
     slider.step = Number.isInteger(percent) ? "1" : "any";
     slider.value = `${percent}`;
-    slider.ariaValueText = `${percent}% removed`;
-    const agrees = wrongPercent === null ? typed(box) !== "" && +typed(box) === percent : typed(box) === wrongPercent;
-    if (!agrees) box.value = `${wrongPercent ?? percent}`;
+    slider.ariaValueText = sliderWords(percent / 100, bySize);
+    const agrees = wrongPercent === null ? typed(box) !== "" && +typed(box) === shown : typed(box) === wrongPercent;
+    if (!agrees) box.value = `${wrongPercent ?? shown}`;
     box.ariaInvalid = `${wrongPercent !== null}`;
     problem.textContent = wrongPercent === null ? "" : problemWith(wrongPercent);
   }
 
-  store.watch(({ draft }) => [draft.percent, draft.wrongPercent], show);
-  const label = h("label", { for: slider.id }, "Cache removed");
+  store.watch(({ draft }) => [draft.percent, draft.wrongPercent, draft.bySize], show);
   return h(
     "div",
     { id, class: "kv-slider" },
-    label,
+    mode,
     slider,
     h("span", { class: "kv-slider-end" }, h("span", {}, box, " %"), buttons),
     problem,

@@ -1,11 +1,11 @@
 // Under the slider, a strip for each strategy: where it holds, and where it breaks.
 
 import { fill, h, hint } from "../lib/dom.js";
-import { exactPercent } from "../lib/format.js";
+import { sizeShare, sliderWords } from "../lib/format.js";
 import { toPercent } from "../lib/numbers.js";
-import { OUTCOMES, stripsOf } from "../runs/strips.js";
+import { OUTCOMES, marksOf, stripsOf } from "../runs/strips.js";
 import { comparisonOnShow, questionOnShow, staleInputs } from "../state/derived.js";
-import { followsSlider } from "../state/draft.js";
+import { followsSlider, shownPercent } from "../state/draft.js";
 import { driftTint } from "./answer.js";
 
 const TICKS = [0, 25, 50, 75, 95];
@@ -17,14 +17,14 @@ export function stripsView(store, comparing) {
   /** @param {number} percent */
   const across = (percent) => `${(100 * percent) / maxPercent}%`;
 
-  /** @param {import("../runs/strips.js").Cell} cell @param {string} name */
-  function cellView({ ratio, from, to, outcome, drift }, name) {
+  /** @param {import("../runs/strips.js").Cell} cell @param {string} name @param {boolean} bySize */
+  function cellView({ ratio, from, to, outcome, drift }, name, bySize) {
     const onclick = () => {
       comparing.slide(toPercent(ratio));
       comparing.release();
     };
     const words = outcome ? OUTCOMES[outcome].words : "not answered";
-    const title = `${name} with ${exactPercent(ratio)} removed: ${words}${drift === null ? "" : `, drift ${drift.toFixed(2)}`}`;
+    const title = `${name} with ${sliderWords(ratio, bySize)}: ${words}${drift === null ? "" : `, drift ${drift.toFixed(2)}`}`;
     const tint = outcome === "unsure" && drift !== null ? `;background:${driftTint(drift)}` : "";
     const style = `left:${across(from)};width:${across(to - from)}${tint}`;
     return h(
@@ -32,6 +32,19 @@ export function stripsView(store, comparing) {
       { "data-outcome": outcome ?? "none", "data-percent": toPercent(ratio), style, title, onclick },
       outcome && OUTCOMES[outcome].mark,
     );
+  }
+
+  /** Pressing one gives the other lanes the same memory. @param {ReturnType<typeof marksOf>[number]} mark */
+  function markView({ name, size, percent, outcome }) {
+    const onclick = () => {
+      comparing.slide(Math.min(maxPercent, Math.ceil(percent)));
+      comparing.release();
+    };
+    const words = `fixed at size ${sizeShare(size)}: ${OUTCOMES[outcome].words}`;
+    const style = `left:${across(Math.min(maxPercent, percent))}`;
+    const mark = h("i", { "data-outcome": outcome, style, title: `${name}, ${words}`, onclick }, OUTCOMES[outcome].mark);
+    const track = h("div", { class: "kv-track", "aria-hidden": "true" }, mark);
+    return h("div", { class: "kv-strip kv-marks" }, h("b", {}, name), track, h("span", { class: "kv-hint" }, words));
   }
 
   /** @param {State} state */
@@ -45,11 +58,11 @@ export function stripsView(store, comparing) {
       const track = h(
         "div",
         { class: "kv-track", "aria-hidden": "true" },
-        cells.map((cell) => cellView(cell, name)),
+        cells.map((cell) => cellView(cell, name, comparison.inputs.bySize)),
       );
       return h("div", { class: "kv-strip" }, h("b", {}, name), track, h("span", { class: "kv-hint" }, summary));
     });
-    const ticks = TICKS.map((percent) => h("span", { style: `left:${across(percent)}` }, `${percent}%`));
+    const ticks = TICKS.map((percent) => h("span", { style: `left:${across(percent)}` }, `${shownPercent(percent, comparison.inputs.bySize)}%`));
     const unsure = strips.some((strip) => strip.cells.some((cell) => cell.outcome === "unsure"));
     const key = `✓ keeps the answer, ✕ loses it${unsure ? ", ? unsure" : ""}`;
     const scale = h(
@@ -61,7 +74,7 @@ export function stripsView(store, comparing) {
     );
     const subject = draft.followUps.length > 0 && `These strips are of question ${questionOnShow(store) + 1} alone. `;
     const note = ladderNote(comparison, receiving, store.settings);
-    fill(element, rows, scale, h("p", { class: "kv-hint", id: "ladder-note" }, subject, note));
+    fill(element, marksOf(comparison).map(markView), rows, scale, h("p", { class: "kv-hint", id: "ladder-note" }, subject, note));
   }
 
   store.watch(({ comparison: first, receiving, draft }) => {

@@ -2,7 +2,7 @@
 
 import { fetchesOnRelease } from "../actions/comparing.js";
 import { button, fill, h, setText } from "../lib/dom.js";
-import { exactPercent, listed, outOfDate } from "../lib/format.js";
+import { listed, outOfDate, sliderPercent, sliderWords } from "../lib/format.js";
 import { countOnShow, onShow, questionOnShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/derived.js";
 
 /** @param {Store} store @param {(place: Place, column: number) => void} showPlace */
@@ -62,7 +62,7 @@ function waiting(run) {
 /** @param {Store} store @param {number | null} ratio */
 function aboutCount({ state: { comparison, draft } }, ratio) {
   const source = comparison?.file ? `Saved runs, from ${comparison.file}. ` : "";
-  return `${source}Over ${draft.followUps.length + 1} questions${ratio === null ? "" : `, with ${exactPercent(ratio)} removed`}:`;
+  return `${source}Over ${draft.followUps.length + 1} questions${ratio === null ? "" : `, with ${sliderWords(ratio, draft.bySize)}`}:`;
 }
 
 /** @param {Store} store @param {NonNullable<ReturnType<typeof onShow>>} shown */
@@ -77,15 +77,15 @@ function about(store, { run, columns, exact }) {
     ? `Question ${questionOnShow(store) + 1} of ${draft.followUps.length + 1} alone. `
     : "";
   const before = (status.run?.state === "error" && !run.interrupted ? "From before the error. " : "") + alone;
-  const ratio = exactPercent(sliderRatio(store));
+  const ratio = sliderRatio(store);
   if (run.streaming || run.ratio === null) return source + before;
-  if (exact) return `${source}${before}With ${ratio} removed${run.request.ratio_changes.length ? " by the end" : ""}:`;
+  if (exact) return `${source}${before}With ${sliderWords(ratio, run.bySize)}${run.request.ratio_changes.length ? " by the end" : ""}:`;
   const behind = columns.filter((column) => !column.exact);
   const partly = behind.length < columns.filter(({ lane }) => lane.start.movable).length;
   const who = partly ? `For ${listed(behind.map((column) => column.name))}, the` : "The";
-  const from = listed([...new Set(behind.map(({ lane }) => exactPercent(lane.ratio ?? 0)))]);
+  const from = listed([...new Set(behind.map(({ lane }) => sliderPercent(lane.ratio ?? 0, run.bySize)))]);
   return [
-    h("b", {}, `Preview of ${ratio}. `),
+    h("b", {}, `Preview of ${sliderPercent(ratio, run.bySize)}. `),
     `${alone}${who} answers are still those from ${from}. `,
     nextStep(store),
   ];

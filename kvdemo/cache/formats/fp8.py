@@ -1,0 +1,30 @@
+"""vLLM's fp8 cache as it is without calibration: torch's float8_e4m3fn, with a scale of 1."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvdemo.cache.formats.base import TokenFormat
+
+TYPE = torch.float8_e4m3fn
+LARGEST = torch.finfo(TYPE).max  # the type has no infinity, so larger numbers saturate
+
+
+@dataclass(frozen=True)
+class FP8(TokenFormat):
+    def vector_bytes(self, width: int) -> int:
+        return width
+
+    def encode(self, vectors: Tensor) -> Tensor:
+        return vectors.float().clamp(-LARGEST, LARGEST).to(TYPE).view(torch.uint8)
+
+    def decode(self, codes: Tensor, width: int) -> Tensor:
+        return _numbers(codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+@functools.cache
+def _numbers(device: torch.device) -> Tensor:
+    """Of each byte. On a CPU, looking them up is faster than torch's own conversion."""
+    return torch.arange(256, dtype=torch.uint8).view(TYPE).float().to(device)

@@ -1,0 +1,116 @@
+"""`kvdemo size`."""
+
+import argparse
+import contextlib
+import json
+from typing import TYPE_CHECKING, Any
+
+from kvdemo.cli import output
+from kvdemo.cli.run import AMOUNTS, amount_flags, parse_lanes
+from kvdemo.errors import RequestError
+from kvdemo.eval.calculator.shapes import SHAPES, Shape, built_in
+from kvdemo.io.json import read_json
+from kvdemo.models.catalogue import CPU_MODELS
+from kvdemo.schema.lane import Lane
+from kvdemo.schema.request import with_profiles_read
+from kvdemo.schema.storage import FORMATS
+from kvdemo.validation import build, convert, plain
+
+if TYPE_CHECKING:
+    from kvdemo.eval.calculator.deployment import Deployment
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser(
+        "size", help="compute a cache's bytes, or what fits in a memory, from a model's config"
+    )
+    parser.set_defaults(handler=size_command)
+    parser.add_argument("--model", default=CPU_MODELS[0], help="a built-in shape, a Hub id, a folder or a config.json")
+    parser.add_argument("--list", action="store_true", help="list the built-in shapes")
+    parser.add_argument("--tokens", type=_number, default=32_768, help="in each context")
+    parser.add_argument("--batch", type=_number, default=1, help="contexts at once, one for each user")
+    parser.add_argument("--memory", help="such as 24GB: also say how many tokens or users fit in it")
+    parser.add_argument("--strategy", help="as for run, such as q4_0 or snapkv:keys=q8_0")
+    parser.add_argument("--ratio", help="the share removed; by default 0.5, or 0 with --keys or --values")
+    parser.add_argument("--size", help="in place of --ratio: the share of the memory that stays")
+    parser.add_argument("--keys", help=f"one of {', '.join(FORMATS)}")
+    parser.add_argument("--values", help="likewise")
+    parser.add_argument("--bits", type=int, help="for kivi, which is the format if none is named, or turboquant")
+    parser.add_argument("--json", action="store_true", help="print full_bytes, lane_bytes and their breakdown")
+
+
+def _number(text: str) -> int | float | str:
+    """Anything that is not a usable count goes on to the calculator, whose refusal states the limit."""
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def size_command(arguments: argparse.Namespace) -> None:
+    if arguments.list:
+        rows = [[name, ", ".join(map(str, shape))] for name, shape in SHAPES.items()]
+        listed = {name: plain(shape) for name, shape in SHAPES.items()}
+        print(json.dumps(listed) if arguments.json else output.table(["shape", "layers (KV heads × width)"], rows))
+        return
+    lane = _lane(arguments)
+    from kvdemo.eval.calculator.deployment import parse_memory, scale_lane
+
+    memory = None if arguments.memory is None else parse_memory(arguments.memory)
+    deployment = scale_lane(lane, _shape(arguments.model), arguments.tokens, arguments.batch)
+    figures = deployment.figures(memory)
+    print(json.dumps(figures) if arguments.json else _in_words(deployment, figures))
+
+
+def _lane(arguments: argparse.Namespace) -> Lane:
+    lane, *others = parse_lanes(arguments.strategy or "window")  # which protects no token
+    if others:
+        raise RequestError("The calculator takes one strategy at a time.")
+    options = {name: given for name in ("keys", "values", "bits") if (given := getattr(arguments, name)) is not None}
+    amount = amount_flags(arguments) or ({"ratio": 0} if options.keys() - {"bits"} and not arguments.strategy else {})
+    lane |= {} if any(name in lane for name in AMOUNTS) else amount
+    return with_profiles_read([build(Lane, lane | {"options": options | lane.get("options", {})}, "lane")])[0]
+
+
+def _shape(name: str) -> Shape:
+    if shape := built_in(name):
+        return shape
+    from kvdemo.eval.calculator.configs import shape_of
+    from kvdemo.models.hub import read_config
+
+    try:
+        config = convert(read_json(name), dict, name) if name.lower().endswith(".json") else read_config(name)
+    except RequestError as error:
+        raise RequestError(f"{error} kvdemo size --list names the built-in shapes.") from None
+    return shape_of(config)
+
+
+def _in_words(deployment: "Deployment", figures: dict[str, Any]) -> str:
+    lane, budget, tokens = deployment.plan.lane, deployment.budget, deployment.tokens
+    removed = 1 - deployment.most_kept / tokens if lane.options.get("profile") else budget.ratio
+    pruning = f"{deployment.most_kept:,} kept per head" if budget.entries else f"{100 * removed:.3g}% removed"
+    stored = f", at {lane.storage}" if lane.storage.quantised else ""
+    rows = [[row["name"], _bytes(row["lane_bytes"]), _bytes(row["full_bytes"])] for row in figures["breakdown"]]
+    paragraphs = [
+        f"{_bytes(deployment.lane_bytes)} against {_bytes(deployment.full_bytes)} for the full 16-bit cache, "
+        f"with {deployment.batch:,} × {tokens:,} tokens and {pruning}{stored}.",
+        output.table(["layers (KV heads × width)", "this cache", "full cache"], rows),
+    ]
+    if "memory_bytes" in figures:
+        names = {"tokens": f"tokens in each of {deployment.batch:,} contexts", "users": f"users with {tokens:,} tokens"}
+        rows = [
+            [
+                name,
+                *("any number" if (n := figures[own][key]) is None else f"{n:,}" for own in ("lane_fits", "full_fits")),
+            ]
+            for key, name in names.items()
+        ]
+        header = f"what fits in {_bytes(figures['memory_bytes'])}, weights apart"
+        paragraphs.append(output.table([header, "this cache", "full cache"], rows))
+    return "\n\n".join([*paragraphs, "Computed, not measured: it says nothing of quality at that scale."])
+
+
+def _bytes(count: float) -> str:
+    if count >= 1e9:
+        return f"{count / 1e9:,.2f} GB"
+    return f"{count / 1e6:,.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"

@@ -1,0 +1,45 @@
+"""How to put a lane into service: with an engine's flags, or else through `for_generate`."""
+
+from kvdemo.eval.verdict.records import Serving
+from kvdemo.schema.catalogue import KIVI, Quantised
+from kvdemo.schema.lane import Lane
+from kvdemo.schema.report import LaneReport
+from kvdemo.schema.storage import UNQUANTISED, Storage
+
+LLAMA_CPP_TYPES = {UNQUANTISED, "q8_0", "q4_0"}
+BLOCK, ROTATED_BLOCK = 32, 64  # what llama.cpp needs a head's width to be a multiple of, to quantise and to rotate
+OWN_CODE = "use kvdemo's compress and for_generate."
+
+
+def serving(lane: Lane, result: LaneReport) -> Serving | None:
+    """None for the full cache, which every engine runs."""
+    settings, storage = lane.settings, lane.storage
+    if lane.strategy == "full":
+        return None
+    if isinstance(settings, Quantised | KIVI):
+        widths = result.details.get("head_widths")
+        widths = [width for width in widths if isinstance(width, int)] if isinstance(widths, list) else []
+        if result.details.get("latent"):  # its values are a part of its keys
+            storage = Storage(storage.keys, storage.keys, storage.bits, storage.rotate)
+        late = isinstance(settings, KIVI) or not settings.while_reading
+        if {storage.keys, storage.values} <= LLAMA_CPP_TYPES:
+            return _llama_cpp(storage, widths, late)
+        if storage.keys == storage.values == "fp8" and not storage.rotate:
+            return _with_flags("vLLM", "--kv-cache-dtype fp8", late)
+        if storage.keys == storage.values == "turboquant":
+            return Serving(None, None, f"vLLM's turboquant types differ from the paper's. For this one, {OWN_CODE}")
+    return Serving(None, None, f"Neither llama.cpp nor vLLM can run it: {OWN_CODE}")
+
+
+def _llama_cpp(storage: Storage, widths: list[int], late: bool) -> Serving:
+    block, task = (ROTATED_BLOCK, "rotate") if storage.rotate else (BLOCK, "quantise")
+    if odd := [width for width in widths if width % block]:
+        return Serving(None, None, f"llama.cpp cannot {task} heads of width {odd[0]}: {OWN_CODE}")
+    flags = f"--cache-type-k {storage.keys} --cache-type-v {storage.values}"
+    flags += "" if storage.values == UNQUANTISED else " --flash-attn on"
+    return _with_flags("llama.cpp", flags, late, ", and set LLAMA_ATTN_ROT_DISABLE=1" * (storage.rotate is False))
+
+
+def _with_flags(engine: str, flags: str, late: bool, more: str = "") -> Serving:
+    warning = f" Unlike this lane, {engine} already quantises while it reads the prompt." * late
+    return Serving(engine, flags, f"Start {engine} with {flags}{more}.{warning}")

@@ -1,0 +1,90 @@
+"""From a size to the budget that fits it, and a recipe's size before any score is known."""
+
+from collections.abc import Callable
+from statistics import fmean
+
+import numpy as np
+
+from kvdemo.cache.formats.base import NUMBER_BYTES, Counts
+from kvdemo.errors import RequestError
+from kvdemo.schema.spec import LayerSpec, ModelSpec
+from kvdemo.strategies.prefixkv import Profile
+from kvdemo.strategies.ranking import Budget, Size
+from kvdemo.strategies.recipe import Recipe
+
+SLACK = 1e-9  # so that a size which is met exactly is not lost to rounding
+QUOTED = 0.0005  # a fixed size may be asked for as it is printed, to three places
+
+
+def budget_within(size: Size, recipe: Recipe, n: int, size_of: Callable[[Budget], float]) -> Budget:
+    """The largest budget whose `size_of` fits, for heads of up to n entries. If none does, the smallest."""
+    steps = max(1, n) * recipe.allocator.steps_per_entry
+
+    def budget(step: int) -> Budget:
+        return Budget(1 - step / steps)
+
+    low, high = 0, steps
+    smallest, largest = size_of(budget(low)), size_of(budget(high))
+    if largest <= size.share + SLACK:
+        return budget(high)
+    # Size grows almost in line with the budget, so interpolating takes a few tries. Halving bounds the worst case.
+    tries = 0
+    while high - low > 1 and smallest <= size.share + SLACK:
+        tries += 1
+        way = 0.5 if tries % 3 == 0 else (size.share - smallest) / (largest - smallest)
+        step = min(max(low + round(way * (high - low)), low + 1), high - 1)
+        if (found := size_of(budget(step))) <= size.share + SLACK:
+            low, smallest = step, found
+        else:
+            high, largest = step, found
+    return budget(low)
+
+
+def mean_kept(layer: LayerSpec, recipe: Recipe, n: int, budget: Budget, protected: int = 0) -> int:
+    """Entries per head after n tokens; their mean, where heads or layers share a budget."""
+    visible, first, scorer = layer.visible(n), layer.first_visible(n), recipe.scorer
+    if not scorer:
+        return visible
+    if isinstance(recipe.allocator, Profile):  # the mean also serves a model with another number of layers
+        budget = Budget(fmean(recipe.allocator.ratios))
+    fewest = recipe.allocator.fewest(max(0, scorer.sinks - first, protected - first), scorer.newest)
+    return min(visible, max(budget.per_head(visible), fewest))
+
+
+def estimated_bytes(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, protected: int = 0) -> int:
+    """Counted as a report's `size` is. It is exact unless scores decide how many entries a format leaves whole."""
+    scorer = recipe.scorer
+
+    def held(layer: LayerSpec, first: int) -> int:
+        """The newest tokens are kept where the recipe favours them, and elsewhere as often as any others."""
+        kept, newest = mean_kept(layer, recipe, n, budget, protected), n - first
+        if not scorer or newest >= layer.visible(n):
+            return min(kept, newest)
+        if recipe.policy or scorer.newest >= newest:
+            return min(newest, kept - min(kept, max(scorer.sinks, protected)))
+        return newest * kept // layer.visible(n)
+
+    def held_from(first: int) -> Counts:
+        counts = np.zeros((len(spec.layers), spec.kv_heads), np.int64)
+        for group in spec.groups:
+            counts[list(group.layers), : group.spec.kv_heads] = held(group.spec, first)
+        return counts
+
+    return recipe.encoding.nbytes(spec, held_from, n)
+
+
+def estimated_size(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, protected: int = 0) -> float:
+    full = spec.cache_bytes(n, NUMBER_BYTES)
+    return estimated_bytes(spec, recipe, n, budget, protected) / full if full else 1.0
+
+
+def check_reachable(size: Size, recipe: Recipe, n: int, size_of: Callable[[Budget], float]) -> None:
+    smallest = size_of(Budget(1.0))
+    if not n or smallest <= size.share + (SLACK if recipe.scorer else QUOTED):
+        return
+    if recipe.scorer:
+        nearest = float(np.ceil(smallest * 1e4 - SLACK)) / 1e4
+        why = f"with {n:,} tokens, the nearest that it can reach is {nearest:g}"
+    else:
+        why = f"it removes nothing, so the nearest that it can reach is {smallest:.3f}"
+    raise RequestError(f"It cannot reach size {size.share:.4g}: {why}.")
