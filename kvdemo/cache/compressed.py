@@ -9,6 +9,7 @@ from torch import Tensor
 from kvdemo.cache.allocator import Memory
 from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.formats.base import NUMBER_BYTES
+from kvdemo.cache.formats.mixed_bits import Grid
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.layout import Layout
 from kvdemo.cache.state import State, state_bytes
@@ -36,12 +37,17 @@ class CompressedCache:
         room: tuple[Capacity, int],
         dtype: torch.dtype,
         memory: Memory,
+        bits: Tensor | None = None,
     ) -> "CompressedCache":
-        """To be loaded with `counts` [layer, kv_head] entries. `room` is its capacity, and the horizon that gives."""
+        """To be loaded with `counts` [layer, kv_head] entries. `room` is its capacity, and the horizon that gives.
+
+        For mixed bits, `bits` [layer, kv_head, context] has those of each entry that will be loaded.
+        """
         (capacity, horizon), groups = room, []
         for layers in spec.groups:
             loaded = part_of(counts, layers)
-            layout = Layout(capacity(layers, loaded, seen), horizon, loaded, seen)
+            mixed = () if bits is None else (bits.shape[2], int(part_of(bits, layers).sum()))
+            layout = Layout(capacity(layers, loaded, seen), horizon, loaded, seen, *mixed)
             groups.append(CacheGroup(layers, encoding, layout, dtype, memory))
         return cls(spec, groups)
 
@@ -67,9 +73,11 @@ class CompressedCache:
     def held_bytes(self) -> int:
         return sum(group.held_bytes for group in self.groups) + self.spec.state_numbers * NUMBER_BYTES
 
-    def load(self, layer: int, held: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> None:
+    def load(
+        self, layer: int, held: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, grids: tuple[Grid, ...]
+    ) -> None:
         group, index = self.spec.places[layer]
-        self.groups[group].load(index, held, keys, values, bias)
+        self.groups[group].load(index, held, keys, values, bias, grids)
 
     def fork(self, room: tuple[Capacity, int], memory: Memory) -> "CompressedCache":
         """An independent copy with the given room. A cache grows by being replaced with its fork."""

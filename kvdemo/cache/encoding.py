@@ -11,6 +11,7 @@ from kvdemo.cache.formats import ggml
 from kvdemo.cache.formats.base import NUMBER_BYTES, Counts, Format
 from kvdemo.cache.formats.fp8 import FP8
 from kvdemo.cache.formats.kivi import GROUP, KiviKeys, KiviValues
+from kvdemo.cache.formats.mixed_bits import MixedBits
 from kvdemo.cache.formats.rotation import Hadamard, RandomRotation
 from kvdemo.cache.formats.turboquant import TurboQuant
 from kvdemo.schema.spec import ModelSpec
@@ -62,23 +63,28 @@ class Encoding:
     def quantised(self) -> bool:
         return (self.keys, self.values) != (Format(), Format())
 
+    @property
+    def has_mixed_bits(self) -> bool:
+        return isinstance(self.keys, MixedBits)
+
     def longest_pass(self, seen: int) -> int | None:
         """How many tokens may follow `seen` in one pass, if that is limited. A residual holds one group."""
         return GROUP - seen % GROUP if self.keys.residual or self.values.residual else None
 
-    def nbytes(self, spec: ModelSpec, held_from: HeldFrom, seen: int) -> int:
-        """Of a cache that has just been built after `seen` tokens."""
+    def nbytes(self, spec: ModelSpec, held_from: HeldFrom, seen: int, planes: Counts | None = None) -> int:
+        """Of a cache that has just been built after `seen` tokens. For mixed bits, `planes` is each head's sum."""
         held = held_from(0)
         keys, values = (held_from(format.residual_start(seen)) for format in (self.keys, self.values))
         total = (int(held.sum()) * self.biased + spec.state_numbers) * NUMBER_BYTES
         for group in spec.groups:
             layers = list(group.layers)
-            total += vectors_bytes(self.keys, group.spec.key_width, held[layers], keys[layers])
+            more = {"planes": int(planes[layers].sum())} if planes is not None and self.has_mixed_bits else {}
+            total += vectors_bytes(self.keys, group.spec.key_width, held[layers], keys[layers], **more)
             if not group.spec.latent:
-                total += vectors_bytes(self.values, group.spec.value_width, held[layers], values[layers])
+                total += vectors_bytes(self.values, group.spec.value_width, held[layers], values[layers], **more)
         return total
 
-    def size(self, spec: ModelSpec, held_from: HeldFrom, seen: int) -> float:
+    def size(self, spec: ModelSpec, held_from: HeldFrom, seen: int, planes: Counts | None = None) -> float:
         """`nbytes` as a share of the unpruned cache's."""
         full = spec.cache_bytes(seen, NUMBER_BYTES)
-        return self.nbytes(spec, held_from, seen) / full if full else 1.0
+        return self.nbytes(spec, held_from, seen, planes) / full if full else 1.0

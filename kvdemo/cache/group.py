@@ -10,16 +10,20 @@ from kvdemo.cache.allocator import Memory
 from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.formats.base import NUMBER_BYTES, Format, TokenFormat
 from kvdemo.cache.formats.kivi import KiviKeys
+from kvdemo.cache.formats.mixed_bits import Grid, MixedBits
 from kvdemo.cache.layout import ABSENT, FREE, Layout
 from kvdemo.cache.stores.base import Shape, Store
 from kvdemo.cache.stores.encoded import TokenStore
 from kvdemo.cache.stores.kivi_keys import KiviKeyStore
 from kvdemo.cache.stores.latent import LatentValues
+from kvdemo.cache.stores.mixed_bits import MixedBitsStore
 from kvdemo.cache.stores.plain import PlainStore
 from kvdemo.schema.spec import LayerGroup
 
 
 def _new_store(format: Format, shape: Shape, memory: Memory) -> Store:
+    if isinstance(format, MixedBits):
+        return MixedBitsStore(format, shape, memory)
     if isinstance(format, TokenFormat):
         return TokenStore(format, shape, memory)
     return KiviKeyStore(format, shape, memory) if isinstance(format, KiviKeys) else PlainStore(format, shape, memory)
@@ -78,10 +82,12 @@ class CacheGroup:
         biases = 0 if self.bias is None else int((self.positions < ABSENT).sum()) * NUMBER_BYTES
         return biases + sum(store.held_bytes(self.positions, self.seen) for store in self.stores)
 
-    def load(self, layer: int, held: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> None:
+    def load(
+        self, layer: int, held: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, grids: tuple[Grid, ...] = ()
+    ) -> None:
         """Fill a layer with those of the newest m positions that are `held` [kv_head, m].
 
-        Keys and values are [kv_head, m, width], and the bias [kv_head, m].
+        Keys and values are [kv_head, m, width], and the bias [kv_head, m]. `grids` are for mixed bits.
         """
         if not (count := held.shape[1]):
             return
@@ -90,9 +96,12 @@ class CacheGroup:
         index = torch.zeros(taken.shape, dtype=torch.long).masked_scatter_(taken, held.nonzero()[:, 1])
         taken, index = taken.to(positions.device), index.to(positions.device)
         positions.copy_(torch.where(taken, index + (self.seen - count), positions))
-        for store, vectors in zip(self.stores, (keys, values), strict=True):
+        for side, (store, vectors) in enumerate(zip(self.stores, (keys, values), strict=True)):
             chosen = vectors.mT.gather(2, index[:, None].expand(-1, store.width, -1)).mT
-            store.load(layer, chosen, positions)
+            if isinstance(store, MixedBitsStore):
+                store.load_on_grid(layer, chosen, positions, grids[side].of_entries(index) if grids else None)
+            else:
+                store.load(layer, chosen, positions)
         if self.bias is not None and bias is not None:
             self.bias[layer] = bias.gather(1, index).masked_fill(~taken, 0)
 

@@ -58,7 +58,7 @@ def _group(
     counts = _take(packed, "counts", (len(layers.layers), layers.spec.kv_heads)).long()
     if counts.min() < 0 or counts.max() > layers.spec.visible(seen):
         raise ValueError("a head has an impossible number of entries")
-    layout = Layout(counts, seen, counts, seen)
+    layout = Layout(counts, seen, counts, seen, seen, len(packed.get("keys.planes", [0])[1:]))
     positions = _take(packed, "positions", (layout.rows,))
     if layout.rows and not 0 <= int(positions.min()) <= int(positions.max()) < seen:
         raise ValueError("an entry lies outside the context")

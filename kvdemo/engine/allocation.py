@@ -1,6 +1,7 @@
 """What one budget or size means for one lane: its mask and its size. No keys or values are touched."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +40,36 @@ class Allocation:
         def held_from(first: int) -> Counts:
             return (self.keep(first).sum(2) if first else self.counts).numpy()
 
-        return self._recipe.encoding.size(self._spec, held_from, self._n)
+        planes = torch.stack(self._planes).sum(0).numpy() if self._planes else None
+        return self._recipe.encoding.size(self._spec, held_from, self._n, planes)
+
+    @cached_property
+    def _planes(self) -> list[Tensor]:
+        """For each bit that an entry can have, how many entries of each head [layer, kv_head] have it."""
+        allocator, analysis = self._recipe.allocator, self.analysis
+        budgets = allocator.planes(self._budget, self._n)
+        return [analysis.counts(allocator, own).minimum(self.counts) for own in budgets] if analysis else []
+
+    def bits(self) -> Tensor | None:
+        """uint8 [layer, kv_head, position], if entries have bits of their own. One that is removed has 0."""
+        if not (self.analysis and self._planes):
+            return None
+        return torch.stack([self.analysis.rank < counts[..., None] for counts in self._planes]).sum(
+            0, dtype=torch.uint8
+        )
+
+    def details(self) -> dict[str, Any]:
+        """What a recipe that works to a size has chosen."""
+        if not (self._recipe.explains and (kept := int(self.counts.sum()))):
+            return {}
+        share = kept / sum(layer.kv_heads * layer.visible(self._n) for layer in self._spec.layers)
+        text = f"Kept {share:.1%} of the entries, and refitted them to made-up questions."
+        if not self._planes:
+            return {"choice": text, "kept_share": share}
+        totals = [int(counts.sum()) for counts in self._planes]
+        mean, fewest, most = sum(totals) / kept, totals.count(kept), len(totals) - totals.count(0)
+        bits = f"{most} bits" if fewest == most else f"{fewest} to {most} bits, {mean:.1f} on average"
+        return {"choice": f"{text} They are rotated and stored in {bits}.", "kept_share": share, "mean_bits": mean}
 
     def quota(self, group: LayerGroup) -> Quota:
         assert self.analysis

@@ -1,6 +1,7 @@
 """Builds a lane's cache from the context by its recipe, at the start and again whenever the ratio changes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -58,6 +59,10 @@ class Compressor:
     def allocate(self, target: Target) -> Allocation:
         return Allocation(self._model.spec, self._context, self._recipe, target)
 
+    def details(self, allocation: Allocation) -> dict[str, Any]:
+        """For the report."""
+        return (self._rewriter.details if self._rewriter else {}) | allocation.details()
+
     def history(self, cache: CompressedCache | None) -> History | None:
         """What a policy that reads attention carries over from `cache`. An evicted entry has its prefill score."""
         recipe, seen = self._recipe, self._seen
@@ -84,12 +89,14 @@ class Compressor:
         self._memory.reset()
         space = room(eviction, prompt_end, horizon, LONGEST_PASS)
         encoding, dtype = self._recipe.encoding, self._model.decoder.dtype
-        cache = CompressedCache.empty(spec, encoding, held.sum(2), seen, space, dtype, self._memory)
+        bits = allocation.bits()
+        loaded_bits = None if bits is None else bits * held[..., : self._context.n]
+        cache = CompressedCache.empty(spec, encoding, held.sum(2), seen, space, dtype, self._memory, loaded_bits)
         cache.states = [self._state]
         for index, layer in enumerate(spec.layers):
-            first = layer.first_visible(self._context.n)
-            entries = yield from self._entries(index, keep[index, : layer.kv_heads, first:])
-            cache.load(index, held[index, : layer.kv_heads, first:], entries.keys, entries.values, entries.bias)
+            own = index, slice(layer.kv_heads), slice(layer.first_visible(self._context.n), None)
+            entries = yield from self._entries(index, keep[own], None if bits is None else bits[own])
+            cache.load(index, held[own], entries.keys, entries.values, entries.bias, entries.grids)
             stage = f"{self._lane.title}: refitting"
             yield Progress(stage, (index + 1) / len(spec.layers)) if self._recipe.refits else None
         for group, (total, latest) in zip(cache.groups, history or [], strict=False):
@@ -129,11 +136,11 @@ class Compressor:
             parts.append(eviction.thin(group, own, *(history[number] if history else (unread, unread))))
         return join(spec, parts)
 
-    def _entries(self, layer: int, keep: Tensor) -> Steps[KV]:
+    def _entries(self, layer: int, keep: Tensor, bits: Tensor | None) -> Steps[KV]:
         """The layer's entries from the first that the context holds to the newest."""
         entries = self._context.layers[layer]
         if self._rewriter:
-            entries = yield from self._rewriter.entries(layer, keep)
+            entries = yield from self._rewriter.entries(layer, keep, bits)
         group, index = self._model.spec.places[layer]
         if not (passes := self._later[group]):
             return entries
@@ -141,4 +148,5 @@ class Compressor:
             torch.cat([entries.keys, *(keys[index] for keys, _ in passes)], 1),
             torch.cat([entries.values, *(values[index] for _, values in passes)], 1),
             None if entries.bias is None else F.pad(entries.bias, (0, self._seen - self._context.n)),
+            entries.grids,
         )

@@ -103,8 +103,7 @@ class Run:
         allocation, text = compressor.allocate(plan.budget), TextStream(self.model.tokenizer, self.plan.prompt.question)
         lane = LaneState(plan, allocation.keep(), allocation.size(), text, plan.lane.slider)
         lane.reference_row = 0 if plan.is_full or self.plan.drift else None
-        if plan.recipe.rewrite in context.rewriters:
-            lane.details = context.rewriters[plan.recipe.rewrite].details
+        lane.details = compressor.details(allocation)
         room = self.plan.prompt.length, self.horizon
         if self._tracer and plan.recipe.refits and not memory.static:
             lane.compressed = yield from compressor.build_once(allocation, *room)
@@ -121,7 +120,7 @@ class Run:
             length = min(LONGEST_PASS * 4 // max(4, len(self.lanes)), *filter(None, limits), len(question))
             block, question = question[:length], question[length:]
             feeds = [self._feed([block] * len(self._caches()))]
-            [output] = yield from Forward(self.model.decoder, feeds, logits=not question).run(feeds)
+            [output] = yield from Forward(self.model.decoder, feeds, logits=0 if question else 1).run(feeds)
             if not question:
                 return output
             self._commit(output, evicting=False)

@@ -34,4 +34,4 @@ class LaneState:
     departed: bool = False  # it has written a token that the full cache would not have
     finish: str | None = None
     final: Holding | None = None
-    details: dict[str, Any] = field(default_factory=dict)  # its rewrite's, for the report
+    details: dict[str, Any] = field(default_factory=dict)  # for the report

@@ -10,12 +10,14 @@ from kvdemo.cache.shared_prefix import Prefix
 from kvdemo.cache.state import State
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.plan import Plan
+from kvdemo.engine.probing import read_probes
 from kvdemo.errors import RequestError
 from kvdemo.models.decoder import Batch, Positioning
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Progress
 from kvdemo.steps import Steps
-from kvdemo.strategies.parts import KV, UNKNOWN_ROTATION, Replay
+from kvdemo.strategies.parts import KV, UNKNOWN_ROTATION, Probed, Replay
+from kvdemo.strategies.probes import QUESTION_WORDS, make_probes
 
 REPLAY_CHUNK = 2048
 FIRST_INSTRUCTION = "\n\nRepeat the previous context exactly."
@@ -34,6 +36,7 @@ class ContextReader:
         self._controls = controls
         self.state: State = {}  # after the context
         self._replays: list[Replay] | None = None
+        self._probed: list[Probed] | None = None
         if (picture := plan.prompt.picture) and model.vision:
             self._embeddings, self._position_ids = model.vision.embed(plan.prompt.context, picture, model.decoder)
         else:
@@ -67,6 +70,20 @@ class ContextReader:
                 replays.append((yield from self._replay(torch.cat(parts), start, min(start + size, n), stage)))
             self._replays = replays
         return self._replays
+
+    def probes(self) -> Steps[list[Probed]]:
+        if self._probed is None:
+            prompt, probes = self._prompt, make_probes(min(self._prompt.opening, self.n - 1), self.n, self._seed)
+            leads = [self._embed(self._instruction(f"\n{word}")) for word in QUESTION_WORDS]
+            closing = self._embed(self._instruction("?") + prompt.closing)
+            rows = [
+                torch.cat([leads[probe.lead], self._embeddings[probe.asked], closing, self._embeddings[probe.quoted]])
+                for probe in probes
+            ]
+            room = self._model.max_positions - self.n if self.spec.learned_positions else None
+            behind = self.n, self.layers, self.state, self.positioning
+            self._probed = yield from read_probes(self._model.decoder, probes, rows, room, *behind)
+        return self._probed
 
     def reread(self, cache: list[KV]) -> Steps[list[KV]]:
         fresh = []

@@ -73,8 +73,9 @@ def _shape_of(feeds: list[Feed]) -> list[tuple[object, ...]]:
 
 
 class Forward:
-    def __init__(self, decoder: Decoder, feeds: list[Feed], logits: bool = True) -> None:
-        self._decoder, self._wants_logits, self._shape = decoder, logits, _shape_of(feeds)
+    def __init__(self, decoder: Decoder, feeds: list[Feed], logits: int = 1) -> None:
+        """`logits` are wanted of that many of each row's last tokens."""
+        self._decoder, self._logits, self._shape = decoder, logits, _shape_of(feeds)
         caches = [cache for feed in feeds for cache in feed.caches]
         recording = [record for feed in feeds for record in feed.recording]
         rows, length, device = [cache.rows for cache in caches], len(feeds[0].tokens[0]), decoder.device
@@ -118,7 +119,7 @@ class Forward:
             except RuntimeError as error:
                 self.mode = f"eager, because graph capture failed: {str(error).splitlines()[0]}"
         logits = self._replay() if self._replay else (yield from self._compute(feeds))
-        shares = logits.split([len(feed.tokens) for feed in feeds]) if self._wants_logits else [logits] * len(feeds)
+        shares = logits.split([len(f.tokens) * self._logits for f in feeds]) if self._logits else [logits] * len(feeds)
         return [Output(self._inputs.shape[2], share, self._entries) for share in shares]
 
     def _begin(self, feeds: list[Feed]) -> None:
@@ -141,7 +142,9 @@ class Forward:
         positionings = [feed.positioning for feed in feeds for _ in feed.tokens]
         states = [state for cache in self._bound for state in cache.states]
         batch = Batch(self._decoder.tokens(tokens), positions, positionings, states, self._tables)
-        logits = yield from self._decoder.forward(batch, self._attend, slice(-1, None) if self._wants_logits else None)
+        logits = yield from self._decoder.forward(
+            batch, self._attend, slice(-self._logits, None) if self._logits else None
+        )
         new_states = iter(batch.states)
         for cache in self._bound:
             cache.states = [next(new_states) for _ in cache.states]

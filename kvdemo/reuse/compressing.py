@@ -78,12 +78,12 @@ def _compress(model: Model, plan: Plan, system: str | None) -> Steps[Cache]:
     compressor = Compressor(model, context, lane, memory)
     allocation = compressor.allocate(lane.budget)
     compressed = yield from compressor.build(allocation, compressor.history(None), context.n, context.n)
-    eviction, rewrite = compressed.eviction, lane.recipe.rewrite
+    eviction = compressed.eviction
     header = Header(
         model=model.identity,
         lane=plain(lane.lane),
         size=allocation.size(),
-        details=context.rewriters[rewrite].details if rewrite else {},
+        details=compressor.details(allocation),
         system=system,
         picture=prompt.picture is not None,
         tail=prompt.tail,

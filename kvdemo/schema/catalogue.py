@@ -33,6 +33,21 @@ class Full(Strategy):
 
 
 @register
+class Auto(Evicting):
+    name = "auto"
+    title = "Auto"
+    summary = (
+        "Makes the best cache that it can of a given size: it keeps what made-up questions read, refits that to stand "
+        "in for the rest, and gives each entry the bits that it needs."
+    )
+    default_size = 1 / 16
+
+    @property
+    def chooses_bits(self) -> bool:
+        return (self.keys, self.values, self.bits) == (None, None, None)
+
+
+@register
 class Q8(Quantised):
     name = title = own_format = "q8_0"
     paper = "https://github.com/ggml-org/llama.cpp/pull/21038"

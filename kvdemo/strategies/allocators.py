@@ -5,11 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvdemo.cache.formats.mixed_bits import FEWEST_BITS, MOST_BITS
 from kvdemo.strategies.parts import Allocator
 from kvdemo.strategies.ranking import Budget, Ranking, round_down
 
 SAFEGUARD = 0.2  # the share of an even budget that AdaKV makes every head sure of
 STEEPNESS = 20  # PyramidKV's mean budget over its top layer's
+# The odds that an entry has one more bit, against those that it has the one before. Spending a bit wherever the score
+# doubles, which evens out the errors, gives this factor on real text. In this form, a size follows from counts alone.
+ODDS_PER_BIT = 0.53
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,16 @@ class AcrossLayers(Allocator):
         if budget.entries is not None:
             return ranking.across_layers(heads * budget.per_head(ranking.n))
         return ranking.across_layers(heads * ranking.n - round_down(heads * ranking.n * budget.ratio))
+
+
+@dataclass(frozen=True)
+class WithBits(AcrossLayers):
+    """The better an entry's place, the more bits it gets. The more entries stay, the more bits they all get."""
+
+    def planes(self, budget: Budget, n: int) -> list[Budget]:
+        removed = budget.share_removed(n) if budget.entries else budget.ratio
+        odds = [(1 - removed) * ODDS_PER_BIT**extra for extra in range(1, MOST_BITS - FEWEST_BITS + 1)]
+        return [budget] * FEWEST_BITS + [Budget(removed / (removed + kept)) for kept in odds]
 
 
 @dataclass(frozen=True)

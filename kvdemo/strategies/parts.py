@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvdemo.attention.prefill import Layer
+from kvdemo.cache.formats.mixed_bits import Grid
 from kvdemo.cache.state import State
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
@@ -29,6 +30,7 @@ class KV:
     keys: Tensor
     values: Tensor
     bias: Tensor | None = None
+    grids: tuple[Grid, ...] = ()  # of the keys and the values, if they were rounded to bits of their own
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,18 @@ class Replay:
     keys: list[Tensor]  # per layer [kv_head, length, width]
 
 
+@dataclass(frozen=True)
+class Probed:
+    """One layer's attention while it read the probes: made-up questions and answers, each behind the full cache."""
+
+    queries: Tensor  # [kv_head, query, width], in 16 bits
+    outputs: Tensor  # [kv_head, query, width], likewise
+    normalisers: Tensor  # [kv_head, query]: the log of the softmax's denominator
+    positions: Tensor  # [query]
+    places: Tensor  # [query]: the position in the context that its probe is about
+    squares: Tensor  # [kv_head, entry]: each entry's squared weights, summed over the queries
+
+
 class Reader(Protocol):
     """Lets a part run the model again after the prefill."""
 
@@ -50,6 +64,9 @@ class Reader(Protocol):
 
     def replays(self) -> Steps[list[Replay]]:
         """Ask the model to repeat the context, chunk by chunk. It does so once, however many parts ask."""
+
+    def probes(self) -> Steps[list[Probed]]:
+        """Read probes that cover the whole context. It does so once, however many parts ask."""
 
     def reread(self, cache: list[KV]) -> Steps[list[KV]]:
         """Feed the context again behind `cache`, and return the new entries, their keys turned back by n positions."""
@@ -61,6 +78,7 @@ class Reader(Protocol):
 @dataclass(frozen=True)
 class Part:
     replays: ClassVar[bool] = False  # whether it asks the Reader for replays
+    probes: ClassVar[bool] = False  # or for probes
     rotates: ClassVar[bool] = False  # whether it turns keys or queries to other positions
 
     def check(self, spec: ModelSpec, n: int, limit: int) -> None:
@@ -107,6 +125,10 @@ class Allocator(Part):
     def counts(self, ranking: Ranking, budget: Budget) -> Tensor:
         """[layer, kv_head]: how many of its best entries each head keeps."""
         return ranking.evenly(budget.per_head(ranking.n))
+
+    def planes(self, budget: Budget, n: int) -> list[Budget]:
+        """If entries have bits of their own: an entry gets one for each of these budgets that would keep it."""
+        return []
 
     def plot(self, ranking: Ranking) -> dict[str, Any] | None:
         """Data for a view of its own on the page."""
@@ -164,8 +186,8 @@ class Rewriter(Protocol):
     details: dict[str, Any]  # goes into the report
     state: State | None  # in place of the prefill's
 
-    def entries(self, layer: int, keep: Tensor) -> Steps[KV]:
-        """The layer's entries as they should be stored, if those in `keep` [kv_head, entry] stay."""
+    def entries(self, layer: int, keep: Tensor, bits: Tensor | None = None) -> Steps[KV]:
+        """The layer's entries as they should be stored, if those in `keep` [kv_head, entry] stay, with those `bits`."""
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,17 @@
 from dataclasses import replace
 
 from kvdemo.cache.encoding import Encoding
+from kvdemo.cache.formats import mixed_bits
 from kvdemo.errors import RequestError
 from kvdemo.schema import catalogue
 from kvdemo.schema.strategy import Evicting, Strategy
-from kvdemo.strategies.allocators import AcrossLayers, Pyramid, WithinLayers
+from kvdemo.strategies.allocators import AcrossLayers, Pyramid, WithBits, WithinLayers
 from kvdemo.strategies.parts import Policy, Scorer
 from kvdemo.strategies.prefixkv import LayerImportance, PrefixKVPolicy, Profile, ThresholdSearch
 from kvdemo.strategies.recipe import Recipe
 from kvdemo.strategies.rewrites.attention_matching import AttentionMatching
 from kvdemo.strategies.rewrites.deep_thinking import DeepThinking
+from kvdemo.strategies.rewrites.probe_matching import ProbeMatching
 from kvdemo.strategies.rewrites.quantised_prefill import QuantisedPrefill
 from kvdemo.strategies.scorers.expected_attention import ExpectedAttention
 from kvdemo.strategies.scorers.h2o import HeavyHitters, HeavyHittersPolicy
@@ -21,6 +23,7 @@ from kvdemo.strategies.scorers.kvzip import KVzip
 from kvdemo.strategies.scorers.observed_attention import ObservedAttention
 from kvdemo.strategies.scorers.peak_attention import PeakAttention
 from kvdemo.strategies.scorers.plugin import PluginScorer
+from kvdemo.strategies.scorers.probe_attention import ProbeAttention
 from kvdemo.strategies.scorers.random import Random
 from kvdemo.strategies.scorers.snapkv import SnapKV
 from kvdemo.strategies.scorers.tova import LatestAttention, LatestAttentionPolicy
@@ -44,6 +47,10 @@ def _preset(strategy: Strategy) -> Recipe:
             return Recipe()
         case catalogue.Quantised(while_reading=while_reading):
             return Recipe(rewrite=QuantisedPrefill(Encoding.of(strategy.storage)) if while_reading else None)
+        case catalogue.Auto(chooses_bits=mixed):
+            allocator = WithBits() if mixed else AcrossLayers()
+            encoding = Encoding(mixed_bits.KEYS, mixed_bits.VALUES) if mixed else Encoding()
+            return Recipe(ProbeAttention(sinks=1), allocator, rewrite=ProbeMatching(), encoding=encoding, explains=True)
         case catalogue.Window():
             return Recipe(Scorer(), policy=Policy())
         case catalogue.StreamingLLM(sinks=sinks):
@@ -55,8 +62,8 @@ def _preset(strategy: Strategy) -> Recipe:
         case catalogue.PrefixKV(sinks=sinks, profile=profile):
             if isinstance(profile, str):
                 raise RequestError("profile cannot name a file here. Upload the budget file, or give its numbers.")
-            allocator = Profile(profile) if profile else ThresholdSearch(strategy.exact_budget)
-            return Recipe(LayerImportance(sinks=sinks, newest=1), allocator, PrefixKVPolicy(profile, sinks=sinks))
+            search = Profile(profile) if profile else ThresholdSearch(strategy.exact_budget)
+            return Recipe(LayerImportance(sinks=sinks, newest=1), search, PrefixKVPolicy(profile, sinks=sinks))
         case catalogue.PyramidKV(window=window, kernel=kernel):
             return Recipe(SnapKV(kernel, newest=window), Pyramid(window))
         case catalogue.AdaKV(window=window, kernel=kernel):

@@ -19,6 +19,7 @@ class Recipe:
     policy: Policy | None = None  # without one, the context is pruned once
     rewrite: Rewrite | None = None
     encoding: Encoding = Encoding()
+    explains: bool = False  # whether its report says what the size led it to choose
 
     @property
     def parts(self) -> list[Part]:
@@ -34,7 +35,11 @@ class Recipe:
 
     def check(self, spec: ModelSpec, n: int, limit: int) -> None:
         """Refuse, before any work, a context of n tokens on a model with `limit` positions."""
-        if self.replays and spec.learned_positions and n + REPLAY_ROOM > limit:
+        if (
+            any(part.replays or part.probes for part in self.parts)
+            and spec.learned_positions
+            and n + REPLAY_ROOM > limit
+        ):
             raise RequestError(
                 f"It replays the context, which leaves this model room for {limit - REPLAY_ROOM:,} "
                 f"tokens of its {limit:,}; the context has {n:,}."

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvdemo.attention.logits import attention_logits
-from kvdemo.attention.mask import Visibility
+from kvdemo.attention.probing import head_mask
 from kvdemo.schema.spec import LayerSpec
 
 TILE = {"cpu": 1 << 21, "cuda": 1 << 26}  # attention weights held at once
@@ -38,8 +38,7 @@ class ReferenceQueries:
         logits = attention_logits(queries, keys, spec.scale, spec.softcap, out=out)[0]
         if spec.window or spec.slopes:
             seen = torch.arange(len(self.keys), device=logits.device)[entries]
-            own = LayerSpec(1, 1, 0, 0, window=spec.window, slopes=spec.slopes and (spec.slopes[self.head],))
-            logits += Visibility(own, logits.device).mask(self.positions[rows], seen[None])[0]
+            logits += head_mask(spec, self.head, self.positions[rows], seen)
         return logits
 
     def tiles(self) -> Iterator[tuple[slice, Tensor]]:

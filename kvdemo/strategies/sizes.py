@@ -64,13 +64,15 @@ def estimated_bytes(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, pro
             return min(newest, kept - min(kept, max(scorer.sinks, protected)))
         return newest * kept // layer.visible(n)
 
-    def held_from(first: int) -> Counts:
+    def by_head(count: Callable[[LayerSpec], int]) -> Counts:
         counts = np.zeros((len(spec.layers), spec.kv_heads), np.int64)
         for group in spec.groups:
-            counts[list(group.layers), : group.spec.kv_heads] = held(group.spec, first)
+            counts[list(group.layers), : group.spec.kv_heads] = count(group.spec)
         return counts
 
-    return recipe.encoding.nbytes(spec, held_from, n)
+    budgets = recipe.allocator.planes(budget, n)
+    planes = by_head(lambda layer: sum(mean_kept(layer, recipe, n, own, protected) for own in budgets))
+    return recipe.encoding.nbytes(spec, lambda first: by_head(lambda layer: held(layer, first)), n, planes)
 
 
 def estimated_size(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, protected: int = 0) -> float:

@@ -62,8 +62,11 @@ class Store:
         """Of the entries in `positions` [layer, kv_head, slot], counted as every size is."""
         return vectors_bytes(self.format, self.width, *self._counts(positions, seen))
 
+    def _residual_start(self, seen: int) -> int:
+        return self.format.residual_start(seen)
+
     def _counts(self, positions: Tensor, seen: int) -> tuple[Counts, Counts]:
         """Each head's entries, and how many of them are in the residual."""
         held = positions < ABSENT
-        residual = held & (positions >= self.format.residual_start(seen))
+        residual = held & (positions >= self._residual_start(seen))
         return held.sum(2).cpu().numpy(), residual.sum(2).cpu().numpy()

@@ -1,6 +1,6 @@
 """Quantised vectors, a row of bytes for each slot, with the newest also kept whole in a ring: the residual."""
 
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,16 +10,21 @@ from kvdemo.cache.formats.base import Format, TokenFormat
 from kvdemo.cache.layout import ABSENT
 from kvdemo.cache.stores.base import Shape, Store
 
+Position = TypeVar("Position", int, Tensor)
+
 
 class EncodedStore(Store):
     """Reading decodes one layer into scratch space, and lays the residual over it."""
 
-    def __init__(self, format: Format, shape: Shape, memory: Memory, row_bytes: int, ring: int) -> None:
+    def __init__(
+        self, format: Format, shape: Shape, memory: Memory, row_bytes: int, ring: int, origin: int = 0
+    ) -> None:
+        """`origin` is a position that has the ring's first place."""
         super().__init__(format, shape, memory)
-        self._ring_size = ring
+        self._ring_size, self._origin = ring, origin
         self._spare_row = self.layout.rows  # takes the writes for entries that are not held
         self.tensors["codes"] = memory.zeros((self.layout.rows + 1, row_bytes), torch.uint8)
-        # [layer, kv_head, position % ring, width]
+        # [layer, kv_head, place, width]
         self.tensors["ring"] = memory.zeros((*self.layout.capacity.shape, ring, self.width), self.dtype)
 
     @property
@@ -33,14 +38,17 @@ class EncodedStore(Store):
     def _decode(self, rows: slice) -> Tensor:
         raise NotImplementedError
 
+    def _place(self, positions: Position) -> Position:
+        return (positions - self._origin) % max(1, self._ring_size)
+
     def _load_residual(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
-        start = self.format.residual_start(self.layout.loaded_after)
+        start = self._residual_start(self.layout.loaded_after)
         heads, slots = ((positions >= start) & (positions < ABSENT)).nonzero().unbind(1)
-        self._ring[layer, heads, positions[heads, slots] % max(1, self._ring_size)] = vectors[heads, slots]
+        self._ring[layer, heads, self._place(positions[heads, slots])] = vectors[heads, slots].to(self.dtype)
 
     def copy_from(self, other: Self) -> None:
         self._codes[other.layout.rows_in(self.layout)] = other._codes[:-1]
-        self._ring.copy_(other._ring)
+        self._ring[:, :, : other._ring_size] = other._ring
 
     def expect(self, length: int) -> None:
         self._starts = self.layout.starts.to(self.device)[..., None]
@@ -58,19 +66,19 @@ class EncodedStore(Store):
         torch.add(self._starts, slots, out=self._fresh_rows)
         if not self._ring_size:
             return
-        length, place = slots.shape[2], seen % self._ring_size
+        length, place = slots.shape[2], self._place(seen)
         torch.arange(place, place + length, out=self._fresh_places)  # a pass never wraps around the ring
         rows, held = self._ring_rows(positions, self._ring_start(seen, length))
         self._ring_targets.copy_(torch.where(held, rows - self._starts[:, :1], len(self._scratch) - 1))
 
     def _ring_start(self, seen: int, length: int) -> int:
         """The first position that the ring holds during a pass."""
-        return self.format.residual_start(seen + length)
+        return self._residual_start(seen + length)
 
     def _ring_rows(self, positions: Tensor, start: int) -> tuple[Tensor, Tensor]:
         """For each place in the ring, [layer, kv_head, ring]: its entry's row, and whether that entry is held."""
         size = self._ring_size
-        places = torch.where((positions >= start) & (positions < ABSENT), positions % size, size).long()
+        places = torch.where((positions >= start) & (positions < ABSENT), self._place(positions), size).long()
         slots = torch.full((*places.shape[:2], size + 1), -1, device=self.device)
         slots.scatter_(2, places, torch.arange(places.shape[2], device=self.device).expand_as(places))
         return slots[..., :size] + self._starts, slots[..., :size] >= 0

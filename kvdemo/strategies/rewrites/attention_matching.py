@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvdemo.attention.probing import LOWEST_LOGIT
 from kvdemo.cache.state import State
 from kvdemo.errors import RequestError
 from kvdemo.schema.spec import ModelSpec
@@ -20,8 +21,15 @@ MASS_RANGE = (0.05, 20.0)
 BLOCK = 256
 SWEEPS = 2
 ROWS = 1024  # queries in one product, so that it stays in the processor's cache however long the context is
-LOWEST_LOGIT = -40.0  # the squares of smaller shares would be denormal numbers, which are slow
 ROUNDING = 1e-5  # on the diagonal, so that float32's rounding cannot make the system indefinite
+
+
+def refuse_latent(spec: ModelSpec) -> None:
+    if any(layer.latent for layer in spec.layers):
+        raise RequestError(
+            "It refits values apart from their keys, and this model's latent attention stores one vector "
+            "for both. Choose another strategy."
+        )
 
 
 @dataclass(frozen=True)
@@ -30,11 +38,7 @@ class AttentionMatching(Rewrite):
     fits = True
 
     def check(self, spec: ModelSpec, n: int, limit: int) -> None:
-        if any(layer.latent for layer in spec.layers):
-            raise RequestError(
-                "It refits values apart from their keys, and this model's latent attention stores one vector "
-                "for both. Choose another strategy."
-            )
+        refuse_latent(spec)
 
     def analyse(self, reader: Reader) -> Steps[Rewriter]:
         return _Fitter(reader, (yield from reader.replays()))
@@ -54,7 +58,7 @@ class _Fitter:
         self.details: dict[str, Any] = {}
         self.state: State | None = None
 
-    def entries(self, layer: int, keep: Tensor) -> Steps[KV]:
+    def entries(self, layer: int, keep: Tensor, bits: Tensor | None = None) -> Steps[KV]:
         full = self._layers[layer]
         values = full.values.clone()
         bias = torch.zeros(keep.shape, device=values.device)

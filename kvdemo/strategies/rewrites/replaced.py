@@ -22,6 +22,6 @@ class Replaced:
             self.state or {}
         )
 
-    def entries(self, layer: int, keep: Tensor) -> Steps[KV]:
+    def entries(self, layer: int, keep: Tensor, bits: Tensor | None = None) -> Steps[KV]:
         yield from ()
         return self.layers[layer]

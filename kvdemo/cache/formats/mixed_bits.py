@@ -1,0 +1,104 @@
+"""The format of `auto`: each vector of the context has its own number of bits, and later ones stay unquantised.
+
+A vector is rotated, and rounded to a uniform grid around its head's centre. Its bytes are a header of 16 bits,
+with the grid's step and the number of bits, and one plane for each bit, which holds that bit of every channel.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvdemo.cache.formats.base import NUMBER_BYTES, Counts, Format
+from kvdemo.cache.formats.bits import packed_bytes
+from kvdemo.cache.formats.rotation import Hadamard
+
+FEWEST_BITS, MOST_BITS = 2, 8
+BITS_FIELD = 7  # the header is the step as a float16, whose lowest three bits are replaced by the number of bits − 1
+# By the number of bits: the step of least squared error for normally distributed numbers (Max, 1960).
+STEPS = (0.0, 1.596, 0.9957, 0.586, 0.3352, 0.1881, 0.1041, 0.0569, 0.0308)
+UNCLIPPED = 6  # from this many bits on, the grid always reaches the largest number
+
+
+@dataclass(frozen=True)
+class Grid:
+    """What one layer's keys, or its values, are rounded to."""
+
+    bits: Tensor  # [kv_head, entry]
+    steps: Tensor  # [kv_head, entry]
+    centres: Tensor  # [kv_head, width], rotated
+
+    def of_entries(self, index: Tensor) -> "Grid":
+        """For the entries `index` [kv_head, slot]. Those that came after the context get zeros."""
+        index = index.clamp(max=self.bits.shape[1])
+        return Grid(F.pad(self.bits, (0, 1)).gather(1, index), F.pad(self.steps, (0, 1)).gather(1, index), self.centres)
+
+
+@dataclass(frozen=True)
+class MixedBits(Format):
+    centred: bool = False  # otherwise the centre is 0, and is not stored
+
+    def nbytes(self, counts: Counts, width: int, planes: int = 0) -> int:
+        """`planes` is the sum of the vectors' bits."""
+        centres = self.centred * int((counts > 0).sum()) * width
+        return (int(counts.sum()) + centres) * NUMBER_BYTES + planes * packed_bytes(width, 1)
+
+    def centre(self, vectors: Tensor) -> Tensor:
+        """For one head's vectors [n, width]."""
+        return self.rotated(vectors.mean(0) * self.centred).half().float()
+
+    def rounded(self, vectors: Tensor, bits: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+        """Vectors [n, width] as they will be read back, and their steps."""
+        offsets = self.rotated(vectors) - centre
+        steps = offsets.square().mean(1).sqrt() * offsets.new_tensor(STEPS)[bits]
+        steps = steps.maximum((bits >= UNCLIPPED) * offsets.abs().amax(1) / 2.0 ** (bits - 1))
+        steps = read_headers(headers(steps.clamp(2**-14, 2**15), bits))[0]
+        return self.unrotated(levels(codes(offsets, steps, bits), steps, bits) + centre), steps
+
+
+KEYS, VALUES = MixedBits(centred=True, rotation=Hadamard()), MixedBits(rotation=Hadamard())
+
+
+def headers(steps: Tensor, bits: Tensor) -> Tensor:
+    """int16 [n]. A header of 0 stands for no vector."""
+    return steps.half().view(torch.int16) & ~BITS_FIELD | (bits - 1).to(torch.int16)
+
+
+def read_headers(data: Tensor) -> tuple[Tensor, Tensor]:
+    """The steps and the bits."""
+    bits = (data & BITS_FIELD).long()
+    return (data & ~BITS_FIELD).view(torch.float16).float(), bits + (bits > 0)
+
+
+def codes(offsets: Tensor, steps: Tensor, bits: Tensor) -> Tensor:
+    half = 2.0 ** (bits[:, None] - 1)
+    return ((offsets / steps[:, None]).floor().clamp(-half, half - 1) + half).to(torch.uint8)
+
+
+def levels(numbers: Tensor, steps: Tensor, bits: Tensor) -> Tensor:
+    return (numbers - (2.0 ** (bits[:, None] - 1) - 0.5)).mul_(steps[:, None])
+
+
+def to_planes(numbers: Tensor, bits: Tensor) -> Tensor:
+    """Codes [n, width] → uint8 [all the vectors' bits, bytes], each vector's lowest bit first."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=numbers.device)
+    by_byte = F.pad(numbers, (0, -numbers.shape[1] % 8)).unflatten(1, (-1, 8))
+    planes = ((by_byte[:, None] >> shifts[:, None, None] & 1) << shifts).sum(3, dtype=torch.uint8)
+    return planes[shifts < bits[:, None]]
+
+
+def from_planes(planes: Tensor, width: int) -> Tensor:
+    """Planes [n, MOST_BITS, bytes], with zeros for those that a vector lacks → codes [n, width]."""
+    table, offsets = _spread_bits(planes.device)
+    words = table.index_select(0, (planes + offsets).flatten()).view(planes.shape)
+    return words.sum(1).view(torch.uint8)[:, :width]
+
+
+@functools.cache
+def _spread_bits(device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each plane and byte, a word of eight codes that have only those bits. And where each plane's words start."""
+    shifts = torch.arange(8, dtype=torch.uint8)
+    table = (torch.arange(256, dtype=torch.uint8)[:, None] >> shifts & 1) << shifts[:, None, None]
+    return table.view(torch.int64).flatten().to(device), 256 * shifts.int()[:, None].to(device)

@@ -1,0 +1,18 @@
+"""The scores of `auto`: the root mean square of the attention that an entry gets from the probes."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kvdemo.steps import Steps
+from kvdemo.strategies.parts import Reader, Scorer
+
+
+@dataclass(frozen=True)
+class ProbeAttention(Scorer):
+    probes = True
+
+    def rescore(self, scores: Tensor, reader: Reader) -> Steps[None]:
+        probed = yield from reader.probes()
+        for own, spec, layer in zip(scores, reader.spec.layers, probed, strict=True):
+            own[: spec.kv_heads, spec.first_visible(reader.n) :] = (layer.squares / len(layer.positions)).sqrt().cpu()
