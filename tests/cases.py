@@ -6,7 +6,8 @@ from kvdemo.schema.catalogue import Rolling
 from kvdemo.schema.strategy import registered
 
 BUILT_IN = list(registered())
-EVICTING = [name for name, cls in registered().items() if cls().follows_ratio]
+SIZED = [name for name, cls in registered().items() if cls().follows_ratio]
+EVICTING = [name for name in SIZED if name != "auto"]  # whose ratio is of the memory, and not of the entries
 ROLLING = [name for name, cls in registered().items() if issubclass(cls, Rolling)]
 
 # A lane for each kind of storage and eviction, with the ratio moving both ways.

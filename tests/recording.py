@@ -8,7 +8,7 @@ from PIL import Image
 import kvdemo
 
 # Where the pointer drags the slider, and for how many milliseconds each frame stays.
-PATH = [(20, 1600), (30, 900), (40, 1800), (50, 400), (60, 400), (70, 400), (75, 900), (80, 400), (85, 600), (90, 2600)]
+PATH = [(50, 1600), (60, 400), (70, 400), (75, 1400), (80, 400), (85, 600), (90, 2000), (95, 2600)]
 
 
 def main():
@@ -33,7 +33,7 @@ def main():
                 track["x"] + 10 + (track["width"] - 20) * percent / 99, track["y"] + track["height"] / 2, steps=3
             )
 
-        point_at(75)
+        point_at(90)
         mouse.down()
         frames = []
         for percent, _ in PATH:

@@ -143,6 +143,14 @@ def check_caches(outcome):
     assert len(second_turn.context_ids) > len(first_turn.context_ids) and Path("doc.safetensors").is_file()
 
 
+def check_calculator(outcome):
+    assert outcome.printed == blocks(read("calculator.md"))[1].code
+
+
+def check_formats(outcome):
+    assert "--kv-cache-dtype fp8" in outcome.printed and outcome.reports[0].lanes[-1].size <= 0.25
+
+
 def check_development(outcome):
     recipe, *tokens, size = outcome.printed.splitlines()
     [lane] = outcome.reports[0].lanes
@@ -192,7 +200,9 @@ def check_verdict(outcome):
 CHECKS = {
     "api.md": check_api,
     "caches.md": check_caches,
+    "calculator.md": check_calculator,
     "development.md": check_development,
+    "formats.md": check_formats,
     "evidence.md": check_evidence,
     "files.md": check_files,
     "models.md": check_models,
@@ -214,7 +224,7 @@ def test_the_opening_example(page, outcome, folder, capsys):
     capsys.readouterr()
     run_example(example, outcome, folder())
     outcome.printed = capsys.readouterr().out
-    if page.name != "performance.md":  # the benchmark gives times, and need build no report
+    if page.name not in ("performance.md", "calculator.md"):  # they give times and bytes, and need build no report
         check_any(outcome)
     if page.name in CHECKS:
         CHECKS[page.name](outcome)

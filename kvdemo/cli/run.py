@@ -117,7 +117,7 @@ def _with_amount(lane: Lane, amount: dict[str, Any]) -> Lane:
     """Beside the lanes that take the size, those that remove nothing stay as they are."""
     if not amount or ("size" in amount and not lane.follows_ratio):
         return lane
-    return dataclasses.replace(lane, **dict.fromkeys(AMOUNTS) | amount)
+    return dataclasses.replace(lane, ratio=amount.get("ratio"), budget=None, size=amount.get("size"))
 
 
 def run_command(arguments: argparse.Namespace) -> int:

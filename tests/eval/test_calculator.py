@@ -34,7 +34,9 @@ def computed_and_measured(lane, tokens, model):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_the_calculator_gives_a_real_runs_size(name, amount, tiny):
     computed, measured = computed_and_measured(Lane(name, **amount), 203, tiny("llama-wide"))
-    rounds_its_own_way = name in ("prefixkv", "pyramidkv", "kvzip", "attention_matching") and amount != {"budget": 1}
+    rounds_its_own_way = name in ("prefixkv", "pyramidkv", "kvzip", "attention_matching", "auto") and amount != {
+        "budget": 1
+    }
     assert computed == pytest.approx(measured, abs=2 * ENTRY_BYTES if rounds_its_own_way else 1e-6)
 
 

@@ -13,7 +13,8 @@ from kvdemo import Lane, Request
 from kvdemo.cli import main
 from kvdemo.engine.plan import resolve
 from kvdemo.eval import datasets, export, metrics
-from kvdemo.eval.cache_size import SHAPES, scale_lane
+from kvdemo.eval.calculator.deployment import scale_lane
+from kvdemo.eval.calculator.shapes import SHAPES
 
 EVIDENCE = json.loads((resources.files("kvdemo") / "data/evidence.json").read_text("utf-8"))
 

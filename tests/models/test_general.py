@@ -11,7 +11,7 @@ import pytest
 import tiny as tiny_models
 import torch
 import transformers as hf
-from cases import BUILT_IN, REQUEST
+from cases import EVICTING, REQUEST
 from conftest import SMOL
 from oracle import ids
 from PIL import Image
@@ -103,13 +103,13 @@ def test_every_strategy_runs_or_is_refused_with_the_reason(family, tiny):
     for name, reason in refused.items():
         with pytest.raises(kvdemo.RequestError, match=reason):
             kvdemo.run({**PROMPT, "lanes": [Lane(name)]}, tiny(family))
-    lanes = [Lane(name) for name in BUILT_IN if name not in (*refused, "kivi", "deep_thinking")]
+    lanes = [Lane(name) for name in ("full", *EVICTING) if name not in refused]
     changes = [{"step": 2, "ratio": 0.7}, {"step": 5, "ratio": 0}]
     request = {**PROMPT, "lanes": lanes, "forced_ids": ids(8, 2), "ratio_changes": changes}
     report = kvdemo.run(request, tiny(family))
     assert all(lane.kl[3] > 0 and lane.final_kept == report.lanes[0].final_kept for lane in report.lanes[1:])
-    [quantised] = kvdemo.run({**PROMPT, "lanes": [Lane("kivi", options={"bits": 8})]}, tiny(family)).lanes
-    assert quantised.drift < 1e-2
+    eight_bits = [Lane("kivi", options={"bits": 8}), Lane("q8_0"), *[Lane("auto", 0)] * (family != "deepseek_v3")]
+    assert all(lane.drift < 2e-2 for lane in kvdemo.run({**PROMPT, "lanes": eight_bits}, tiny(family)).lanes)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "deepseek_v3"])

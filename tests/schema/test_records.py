@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from cases import BUILT_IN
+from cases import EVICTING
 from conftest import DATA, ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -104,12 +104,12 @@ def test_whole_floats_and_tuples_are_taken_as_meant():
 def test_the_pages_controls_follow_from_the_options():
     controls = {control["name"]: control for control in strategy.describe(strategy.find("prefixkv"))["options"]}
     assert [controls["sinks"][key] for key in ("type", "default", "low", "high")] == ["int", 4, 0, 1024]
-    assert controls["bits"]["choices"] == [2, 4, 8] and controls["bits"]["help"]
+    assert controls["bits"]["choices"] == [1, 2, 3, 4, 8] and controls["bits"]["help"]
     assert (controls["profile"]["type"], controls["exact_budget"]["type"]) == ("budgets", "bool")
 
 
 @settings(max_examples=25)
-@given(st.sampled_from([name for name in BUILT_IN if name != "kivi"]), st.floats(0, 0.95), st.integers(1, 90))
+@given(st.sampled_from(["full", *EVICTING, "deep_thinking"]), st.floats(0, 0.95), st.integers(1, 90))
 def test_sizes_are_recovered_for_a_report_that_lacks_them(tiny, name, ratio, tokens):
     request = Request(context_ids=ids(tokens), question_ids=ids(4, 1), lanes=[Lane(name, ratio)], max_new_tokens=35)
     report = kvdemo.run(request, tiny())

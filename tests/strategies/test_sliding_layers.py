@@ -9,7 +9,9 @@ from oracle import ids
 import kvdemo
 from kvdemo import Lane, Report
 from kvdemo.engine.prefill import FIRST_INSTRUCTION
-from kvdemo.eval.cache_size import scale_lane, shape_of
+from kvdemo.eval.calculator.configs import shape_of
+from kvdemo.eval.calculator.deployment import scale_lane
+from kvdemo.eval.calculator.shapes import Layers
 from kvdemo.eval.verdict.locating import share_held
 from kvdemo.eval.verdict.records import Place
 from kvdemo.schema.spec import LayerSpec, ModelSpec
@@ -81,7 +83,7 @@ def test_the_verdict_does_not_blame_a_lane_for_a_window(tiny):
 def test_the_calculator_counts_a_window_as_a_run_does(tiny):
     lane = Lane("knorm", 0.5)
     [real] = run(tiny("gemma3"), lane, forced_ids=[5], question_ids=[6]).lanes
-    deployment = scale_lane(lane, (3, 2, 16, 2, 9), N, 1)
+    deployment = scale_lane(lane, [Layers("full", 1, 2, 16, 16), Layers("sliding", 2, 2, 16, 16, 9)], N, 1)
     assert deployment.lane_bytes == entries(real.kept) * 32 * 2 == deployment.full_bytes / 2
 
 
@@ -98,8 +100,15 @@ def test_the_calculator_counts_a_window_as_a_run_does(tiny):
 )
 def test_a_configs_sliding_layers_are_counted(config, sliding):
     shape = shape_of(
-        {"num_hidden_layers": 36, "num_attention_heads": 8, "head_dim": 64, "sliding_window": 128} | config
+        {
+            "num_hidden_layers": 36,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 8,
+            "head_dim": 64,
+            "sliding_window": 128,
+        }
+        | config
     )
     deployment = scale_lane(Lane("full"), shape, 32_768, 1)
     assert deployment.full_bytes == 8 * 128 * 2 * (sliding * 127 + (36 - sliding) * 32_768)
-    assert ("window of 128" in str(deployment)) == bool(sliding)
+    assert ("window 128" in str(deployment.figures())) == bool(sliding)

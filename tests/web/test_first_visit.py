@@ -19,46 +19,44 @@ EXAMPLES = {example.title: example.request for example in read_examples([SMOL, S
 def test_the_page_opens_on_a_comparison_that_a_drag_breaks_for_one_lane_and_not_another(visit):
     with serve([SMOL]) as app:
         visitor = visit(app.url)
-        streaming, kvzip, matching = visitor.wait_for_ladder()
-        assert [streaming["10"], streaming["75"], kvzip["75"], kvzip["95"], matching["90"]] == [
-            *("kept", "lost"),
-            *("kept", "lost"),
-            "kept",
-        ]
-        expect(visitor["#verdict"]).to_contain_text(
-            "in a quarter of the memory. StreamingLLM loses it: it dropped “5831”."
-        )
-        assert ["5831" in answer for answer in visitor.answers()] == [True, False, True, True]
+        kvzip, auto = visitor.wait_for_ladder()
+        assert [kvzip["75"], kvzip["90"], auto["90"], auto["95"]] == ["kept", "lost", "kept", "kept"]
+        expect(visitor["#strips .kv-marks"]).to_contain_text("fixed at size 28%: keeps the answer")
+        for words in ("KVzip loses it", "for_generate", "--cache-type-k q4_0"):
+            expect(visitor["#verdict"]).to_contain_text(words)
+        assert ["5831" in answer for answer in visitor.answers()] == [True, True, False, True]
         for selector in ("#verdict", "#strips", "#lane-3 .kv-answer"):
             expect(visitor[selector]).to_be_in_viewport(ratio=1)
 
         slider = visitor["#ratio input[type=range]"].bounding_box()
-        visitor.page.mouse.move(slider["x"] + 0.75 * slider["width"], slider["y"] + slider["height"] / 2)
+        visitor.page.mouse.move(slider["x"] + 0.9 * slider["width"], slider["y"] + slider["height"] / 2)
         visitor.page.mouse.down()
-        visitor.page.mouse.move(slider["x"] + 0.9 * slider["width"], slider["y"] + slider["height"] / 2, steps=4)
+        visitor.page.mouse.move(slider["x"] + 0.75 * slider["width"], slider["y"] + slider["height"] / 2, steps=4)
         visitor.page.mouse.up()
-        assert ["5831" in answer for answer in visitor.answers()] == [True, False, False, True]
+        assert all("5831" in answer for answer in visitor.answers())
         assert visitor.tasks_started == 0
 
+        visitor.slide(95)
         visitor["#show-place"].click()
-        mark = visitor["#lane-1 mark"]
+        mark = visitor["#lane-2 mark"]
         expect(mark).to_have_text("5831")
-        expect(mark).to_have_css("text-decoration-line", "line-through")
-        for element in (mark, visitor["#lane-1 .kv-mask"]):
+        for element in (mark, visitor["#lane-2 .kv-mask"]):
             expect(element).to_be_in_viewport(ratio=0.99)
-        assert len(visitor.heatmap(1, "mask")[0]) < 60
+        assert len(visitor.heatmap(2, "mask")[0]) < 60
 
-        visitor.slide(75)
         assert visitor.ask("When does the supply boat call?", "Mondays") == ("done", "Done.")
-        expect(visitor[".kv-count"]).to_have_text(["kept 2 of 2", "kept 0 of 2", "kept 2 of 2", "kept 2 of 2"])
+        expect(visitor["#lane-3 .kv-count"]).to_have_text("kept 2 of 2")
         visitor["#remove-question-2"].click()
 
+        visitor["#strategy-1"].select_option("streaming_llm")
         visitor["#context textarea"].fill("The spare key is under the third flowerpot. " + "The gate squeaks. " * 12)
         visitor["#question textarea"].fill("Where is the spare key?")
         visitor.slide(75)
         visitor.generate()
         expect(visitor["#lane-1 .kv-badge"]).to_contain_text("loses the answer")
         expect(visitor["#verdict"]).to_contain_text("flowerpot”")
+        visitor["#show-place"].click()
+        expect(visitor["#lane-1 mark"].first).to_have_css("text-decoration-line", "line-through")
 
 
 @pytest.mark.parametrize("title", [title for title, request in EXAMPLES.items() if not request.image][1:])

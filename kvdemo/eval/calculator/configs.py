@@ -65,9 +65,17 @@ def _fields(config: Any) -> Fields:
 def _as_stated(config: Fields) -> list[tuple[str, Fields]]:
     count, kinds = _number(config, *LAYER_COUNTS), config.get("layer_types")
     if not isinstance(kinds, list):
-        slides = config.get("sliding_window") and config.get("use_sliding_window") is not False
-        kinds = ["sliding_attention" if slides else "full_attention"] * count
+        kinds = ["sliding_attention" if _slides(config, layer) else "full_attention" for layer in range(count)]
     return [(kind, config) for kind in kinds[:count]]
+
+
+def _slides(config: Fields, layer: int) -> bool:
+    if not config.get("sliding_window") or config.get("use_sliding_window") is False:
+        return False
+    if config.get("use_sliding_window"):  # as in Qwen
+        return layer >= convert(config.get("max_window_layers", 28), int, "max_window_layers")
+    period = _number(config, "sliding_window_pattern")  # every so many layers, one is global
+    return not period or (layer + 1) % period > 0
 
 
 def _parts(kind: str, fields: Fields) -> list[Layers]:

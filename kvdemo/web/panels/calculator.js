@@ -12,7 +12,10 @@ const LABELS = { tokens: "Tokens in each context", batch: "Contexts at once", me
 
 /** @param {ScaleFigures[]} figures */
 function breakdownTable(figures) {
-  const rows = figures[0]?.breakdown.map(({ name }, at) => [name, ...figures.map((own) => bytes(own.breakdown[at].lane_bytes))]);
+  const rows = figures[0]?.breakdown.map(({ name }, at) => [
+    name,
+    ...figures.map((own) => bytes(own.breakdown[at].lane_bytes)),
+  ]);
   return rows && table(["Layers (KV heads × width)", ...figures.map((own) => own.title)], rows);
 }
 
@@ -57,7 +60,9 @@ export function calculatorPanel(store, api, comparing) {
       const sizes = [bytes(own.lane_bytes), sizeShare(own.lane_bytes / own.full_bytes), bytes(own.full_bytes)];
       return [name, ...sizes, ...fits.map((most) => (most === null ? "any number" : whole(most)))];
     });
-    const fitting = memory ? [`Tokens that fit, in each of ${whole(batch)}`, `Users that fit, with ${whole(tokens)} tokens`] : [];
+    const fitting = memory
+      ? [`Tokens that fit, in each of ${whole(batch)}`, `Users that fit, with ${whole(tokens)} tokens`]
+      : [];
     fill(results, table(["Lane", "Cache", "Size", "Full cache", ...fitting], rows));
     fill(breakdown, breakdownTable(figures.filter((own) => !own.refusal)));
     for (const part of [results, breakdown]) part.classList.remove("kv-stale");

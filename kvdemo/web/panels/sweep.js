@@ -155,6 +155,10 @@ function figure(sweep, settings, title, unit, valueOf, type) {
   };
   return {
     data: [...lines, full],
-    layout: chart(title, bySize ? axis("size, %", { range: [103, 0] }) : axis("removed, %", { range: [-3, 100] }), axis(unit, { type, rangemode: "tozero" })),
+    layout: chart(
+      title,
+      bySize ? axis("size, %", { range: [103, 0] }) : axis("removed, %", { range: [-3, 100] }),
+      axis(unit, { type, rangemode: "tozero" }),
+    ),
   };
 }

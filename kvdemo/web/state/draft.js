@@ -61,7 +61,10 @@ export function fromRequest({ format, ...request }, settings, percent = 50) {
   const [start, bySize] = first ? [sliderOf(first), hasSize(first)] : [null, false];
   const ratio = request.ratio_changes.at(-1)?.ratio ?? start;
   /** @param {LaneSpec} lane */
-  const apart = (lane) => followsSlider(lane, settings) && (sliderOf(lane) !== start || hasSize(lane) !== bySize) && !request.ratio_changes.length;
+  const apart = (lane) =>
+    followsSlider(lane, settings) &&
+    (sliderOf(lane) !== start || hasSize(lane) !== bySize) &&
+    !request.ratio_changes.length;
   return {
     ...request,
     lanes: request.lanes.map((lane) => (apart(lane) ? { ...lane, pinned: true } : lane)),
@@ -107,7 +110,8 @@ export function lanesOf(draft, settings) {
   if (draft.wrongPercent !== null) readSlider(draft.wrongPercent, draft.bySize, settings);
   return draft.lanes.map((lane, index) => {
     const takesNone = settings.strategies[lane.strategy]?.evicts === false;
-    if (takesNone && (lane.pinned || lane.budget !== null || hasSize(lane))) lane = { ...newLane(lane.strategy), options: lane.options };
+    if (takesNone && (lane.pinned || lane.budget !== null || hasSize(lane)))
+      lane = { ...newLane(lane.strategy), options: lane.options };
     checkLane(lane, index, settings);
     const replays = draft.ratio_changes.length > 0 && sliderOf(lane) !== null;
     return followsSlider(lane, settings) && !replays ? placedAt(lane, toRatio(draft.percent), draft.bySize) : lane;
@@ -175,7 +179,8 @@ function checkLength(name, text, limit) {
  */
 export function differences(one, other, settings, essence) {
   /** @param {LaneSpec} lane */
-  const amount = (lane) => takesAmount(lane, settings) && !followsSlider(lane, settings) && [lane.ratio, lane.budget, lane.size ?? null];
+  const amount = (lane) =>
+    takesAmount(lane, settings) && !followsSlider(lane, settings) && [lane.ratio, lane.budget, lane.size ?? null];
   essence ??= (lanes) => lanes.map((lane) => [lane.strategy, Object.entries(lane.options).sort(), amount(lane)]);
   /** @param {Draft} draft @param {keyof typeof FIELD_NAMES} name */
   const valueOf = (draft, name) => {

@@ -10,7 +10,12 @@ export function restore() {
     /** @type {Partial<State>} */
     const stored = JSON.parse(sessionStorage.getItem(KEY) ?? "{}");
     for (const { draft } of [stored, ...(stored.replaced ?? [])]) {
-      if (draft) Object.assign(draft, { system: draft.system ?? null, followUps: draft.followUps ?? [], bySize: draft.bySize ?? false }); // an older page's
+      if (draft)
+        Object.assign(draft, {
+          system: draft.system ?? null,
+          followUps: draft.followUps ?? [],
+          bySize: draft.bySize ?? false,
+        }); // an older page's
     }
     if (stored.scale?.memory === undefined) delete stored.scale; // whose shapes had another form
     return stored;

@@ -41,7 +41,11 @@ export class Answer {
       const ratio = lane.run.changes.get(this.#written);
       if (ratio !== undefined && lane.start.movable) {
         this.#text.append(
-          h("span", { class: "kv-change", title: "The ratio changed here" }, `→${sliderPercent(ratio, lane.run.bySize)}`),
+          h(
+            "span",
+            { class: "kv-change", title: "The ratio changed here" },
+            `→${sliderPercent(ratio, lane.run.bySize)}`,
+          ),
         );
       }
       this.#text.append(tokenSpan(lane.tokens[this.#written], this.#written));

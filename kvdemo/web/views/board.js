@@ -53,7 +53,9 @@ export class Board {
     this.#resize(shown?.columns.length ?? draft.lanes.length);
     if (!comparison || !shown) {
       draft.lanes.forEach((lane, at) =>
-        this.cards[at].introduce(followsSlider(lane, store.settings) ? placedAt(lane, sliderRatio(store), store.state.draft.bySize) : lane),
+        this.cards[at].introduce(
+          followsSlider(lane, store.settings) ? placedAt(lane, sliderRatio(store), store.state.draft.bySize) : lane,
+        ),
       );
       return;
     }

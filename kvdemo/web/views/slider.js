@@ -18,7 +18,7 @@ export function sliderView(store, comparing, id, buttons) {
     id: `${id}-mode`,
     "aria-label": "What the slider sets",
     disabled: !store.settings.models.length, // an exported page cannot answer again
-    onchange: () => comparing.measureBy(mode.value === "size"),
+    onchange: ({ target }) => comparing.measureBy(target.value === "size"),
   });
   setChoices(mode, [
     ["ratio", "Share removed"],

@@ -42,7 +42,11 @@ export function stripsView(store, comparing) {
     };
     const words = `fixed at size ${sizeShare(size)}: ${OUTCOMES[outcome].words}`;
     const style = `left:${across(Math.min(maxPercent, percent))}`;
-    const mark = h("i", { "data-outcome": outcome, style, title: `${name}, ${words}`, onclick }, OUTCOMES[outcome].mark);
+    const mark = h(
+      "i",
+      { "data-outcome": outcome, style, title: `${name}, ${words}`, onclick },
+      OUTCOMES[outcome].mark,
+    );
     const track = h("div", { class: "kv-track", "aria-hidden": "true" }, mark);
     return h("div", { class: "kv-strip kv-marks" }, h("b", {}, name), track, h("span", { class: "kv-hint" }, words));
   }
@@ -62,7 +66,9 @@ export function stripsView(store, comparing) {
       );
       return h("div", { class: "kv-strip" }, h("b", {}, name), track, h("span", { class: "kv-hint" }, summary));
     });
-    const ticks = TICKS.map((percent) => h("span", { style: `left:${across(percent)}` }, `${shownPercent(percent, comparison.inputs.bySize)}%`));
+    const ticks = TICKS.map((percent) =>
+      h("span", { style: `left:${across(percent)}` }, `${shownPercent(percent, comparison.inputs.bySize)}%`),
+    );
     const unsure = strips.some((strip) => strip.cells.some((cell) => cell.outcome === "unsure"));
     const key = `✓ keeps the answer, ✕ loses it${unsure ? ", ? unsure" : ""}`;
     const scale = h(
@@ -74,7 +80,13 @@ export function stripsView(store, comparing) {
     );
     const subject = draft.followUps.length > 0 && `These strips are of question ${questionOnShow(store) + 1} alone. `;
     const note = ladderNote(comparison, receiving, store.settings);
-    fill(element, marksOf(comparison).map(markView), rows, scale, h("p", { class: "kv-hint", id: "ladder-note" }, subject, note));
+    fill(
+      element,
+      marksOf(comparison).map(markView),
+      rows,
+      scale,
+      h("p", { class: "kv-hint", id: "ladder-note" }, subject, note),
+    );
   }
 
   store.watch(({ comparison: first, receiving, draft }) => {

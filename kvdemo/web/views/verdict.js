@@ -79,7 +79,8 @@ function about(store, { run, columns, exact }) {
   const before = (status.run?.state === "error" && !run.interrupted ? "From before the error. " : "") + alone;
   const ratio = sliderRatio(store);
   if (run.streaming || run.ratio === null) return source + before;
-  if (exact) return `${source}${before}With ${sliderWords(ratio, run.bySize)}${run.request.ratio_changes.length ? " by the end" : ""}:`;
+  if (exact)
+    return `${source}${before}With ${sliderWords(ratio, run.bySize)}${run.request.ratio_changes.length ? " by the end" : ""}:`;
   const behind = columns.filter((column) => !column.exact);
   const partly = behind.length < columns.filter(({ lane }) => lane.start.movable).length;
   const who = partly ? `For ${listed(behind.map((column) => column.name))}, the` : "The";

@@ -5,7 +5,7 @@ import re
 
 import oracle
 import pytest
-from cases import EVICTING
+from cases import SIZED
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import ids
@@ -26,7 +26,7 @@ def run(model, lanes, **changes):
 
 
 @pytest.mark.parametrize("family", ["llama-wide", "gpt_oss", "lfm2"])
-@pytest.mark.parametrize("name", EVICTING)
+@pytest.mark.parametrize("name", SIZED)
 def test_a_lane_keeps_as_much_as_fits_its_size(name, family, tiny):
     formats = [{}, {"keys": "q8_0", "values": "fp8"}]
     for lane in run(tiny(family), [Lane(name, size=0.2, options=options) for options in formats], drift=False):
@@ -56,7 +56,7 @@ def test_a_size_larger_than_all_that_there_is_keeps_everything(tiny):
 
 
 @pytest.mark.parametrize("system", [None, "Be brief, and be right."])
-@pytest.mark.parametrize("name", [*EVICTING, "q4_0", "kivi", "full"])
+@pytest.mark.parametrize("name", [*SIZED, "q4_0", "kivi", "full"])
 def test_a_size_out_of_reach_is_refused_before_any_work_with_one_that_works(name, system, tiny, monkeypatch):
     request = {"context": "go go stop " * 12, "system": system, "question": "Go?", "max_new_tokens": 1}
     with monkeypatch.context() as patched, pytest.raises(kvdemo.RequestError, match="cannot reach size") as info:

@@ -1,0 +1,171 @@
+"""`auto`: its probes, its format and its fit, and what it keeps with real weights."""
+
+import json
+
+import oracle
+import pytest
+import size_study
+import torch
+from conftest import DATA
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import ids
+
+import kvdemo
+from kvdemo import Lane, Request
+from kvdemo.cache.allocator import Memory
+from kvdemo.cache.formats import mixed_bits
+from kvdemo.engine.compression import Compressor
+from kvdemo.engine.plan import resolve
+from kvdemo.eval.calculator.configs import shape_of
+from kvdemo.eval.calculator.deployment import scale_lane
+from kvdemo.eval.shared_context import SharedContext
+from kvdemo.models.hub import read_config
+from kvdemo.steps import finish
+from kvdemo.strategies.probes import make_probes
+from kvdemo.strategies.rewrites import chunk_fit, probe_matching
+
+
+def run(model, lanes, n=200, **changes):
+    request = {"context_ids": ids(n), "question_ids": ids(5, 1), "forced_ids": ids(20, 2), "lanes": lanes}
+    return kvdemo.run(request | changes, model)
+
+
+def analysed(model, lane, n=200):
+    plan = resolve(model, Request(context_ids=ids(n), question_ids=[5], lanes=[lane]))
+    shared = SharedContext(model, plan, [lane])
+    context = finish(shared.read())
+    compressor = Compressor(model, context, plan.lanes[0], Memory(model.decoder.device))
+    return context, finish(shared.reader.probes()), compressor, plan.lanes[0]
+
+
+@given(st.integers(0, 40), st.integers(1, 3000), st.integers(0, 9))
+def test_the_probes_quote_all_of_the_context_and_nothing_else(first, length, seed):
+    probes, context = make_probes(first, first + length, seed), set(range(first, first + length))
+    assert {at for probe in probes for at in probe.quoted} == context >= {at for one in probes for at in one.asked}
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt_oss", "gemma2", "qwen3_5", "gpt2"])
+@torch.inference_mode()
+def test_a_probe_attends_as_it_would_in_stock_transformers(family, tiny, stock, monkeypatch):
+    [probe], model = make_probes(0, 60, 0)[:1], tiny(family)
+    monkeypatch.setattr("kvdemo.engine.prefill.make_probes", lambda *_: [probe, probe])
+    monkeypatch.setattr("kvdemo.engine.prefill.ContextReader._instruction", lambda *_: [])
+    _, probed, _, _ = analysed(model, Lane("auto", size=0.5), 60)
+    closing = resolve(model, Request(context_ids=[5], question_ids=[5])).prompt.closing
+    tokens = ids(60) + [ids(60)[at] for at in probe.asked] + closing + [ids(60)[at] for at in probe.quoted]
+    attention = stock(family)(torch.tensor([tokens]), output_attentions=True).attentions
+    for ours, theirs, spec in zip(probed, filter(torch.is_tensor, attention), model.spec.layers, strict=True):
+        squares = theirs[0, :, 60:, spec.first_visible(60) : 60].square().sum(1).unflatten(0, (spec.kv_heads, -1))
+        torch.testing.assert_close(ours.squares, 2 * squares.sum(1), atol=2e-3, rtol=0.02)
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 130), st.integers(0, 999))
+def test_planes_give_back_every_code(width, seed):
+    generator = torch.Generator().manual_seed(seed)
+    bits = torch.randint(2, 9, (9,), generator=generator)
+    codes = (torch.rand((9, width), generator=generator) * 2 ** bits[:, None]).to(torch.uint8)
+    planes = mixed_bits.to_planes(codes, bits)
+    whole = planes.new_zeros((9, 8, planes.shape[1]))
+    whole[torch.arange(8) < bits[:, None]] = planes
+    assert planes.nbytes == bits.sum() * -(-width // 8) and torch.equal(mixed_bits.from_planes(whole, width), codes)
+
+
+@pytest.mark.parametrize("family", ["llama-wide", "gemma4"])
+@torch.inference_mode()
+def test_the_cache_holds_exactly_what_was_fitted_in_the_bytes_that_it_states(family, tiny):
+    model = tiny(family)
+    context, _, compressor, lane = analysed(model, Lane("auto", size=0.15))
+    allocation = compressor.allocate(lane.budget)
+    cache = finish(compressor.build(allocation, None, 200, 200)).cache
+    assert cache.held_bytes == pytest.approx(allocation.size() * model.spec.cache_bytes(200, 2))
+    assert 0 < cache.nbytes - cache.held_bytes - 2 * int(allocation.counts.sum()) < 100  # a bias takes 32 bits here
+    for layer, spec in enumerate(model.spec.layers):
+        own, (number, index) = (
+            (layer, slice(spec.kv_heads), slice(spec.first_visible(200), None)),
+            model.spec.places[layer],
+        )
+        keep, group = allocation.keep()[own], cache.groups[number]
+        fitted = finish(context.rewriters[lane.recipe.rewrite].entries(layer, keep, allocation.bits()[own]))
+        group.expect(1)
+        for store, vectors in zip(group.stores, (fitted.keys, fitted.values), strict=True):
+            store._ring_targets.fill_(len(store._scratch) - 1)
+            read = torch.cat([span.flatten(0, 1) for span in store.read(index)])
+            torch.testing.assert_close(read, vectors[keep], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss"])
+def test_later_tokens_stay_whole_through_growth_windows_and_a_change_of_size(family, tiny, monkeypatch):
+    changes = {"forced_ids": ids(40, 2), "drift": False}
+    [whole] = run(tiny(family), [Lane("auto", size=0.4)], **changes).lanes
+    monkeypatch.setattr("kvdemo.engine.generation.GROWTH", 7)
+    [grown] = run(tiny(family), [Lane("auto", size=0.4)], **changes).lanes
+    [moved] = run(tiny(family), [Lane("auto", size=0.6)], **changes, ratio_changes=[{"step": 0, "ratio": 0.6}]).lanes
+    there_and_back = [{"step": 3, "ratio": 0.2}, {"step": 4, "ratio": 0.6}]
+    [back] = run(tiny(family), [Lane("auto", size=0.4)], **changes, ratio_changes=there_and_back).lanes
+    assert grown.logprobs == pytest.approx(whole.logprobs, abs=1e-3) == moved.logprobs
+    assert (back.final_kept, back.held_bytes) == (whole.final_kept, whole.held_bytes)
+    assert back.logprobs[3] != whole.logprobs[3] and back.logprobs[-5:] == pytest.approx(whole.logprobs[-5:], abs=0.3)
+
+
+def test_a_ratio_is_of_the_memory_and_the_report_says_what_was_chosen(tiny):
+    report = run(tiny("llama-wide"), [Lane("auto"), Lane("auto", 0.75), Lane("auto", size=1)])
+    for lane, size in zip(report.lanes[:2], (1 / 16, 0.25), strict=True):
+        assert 0.99 * size < lane.size <= size and lane.details["kept_share"] == pytest.approx(1 - lane.achieved_ratio)
+        assert f"{lane.details['mean_bits']:.1f} on average" in lane.details["choice"]
+    small, medium, large = report.lanes
+    assert large.achieved_ratio == 0 and "in 8 bits" in large.details["choice"]
+    assert large.drift < medium.drift < small.drift and large.drift < 0.01
+    computed = scale_lane(Lane("auto"), shape_of(read_config(tiny("llama-wide").name)), 200, 1)
+    assert computed.budget.ratio == pytest.approx(small.achieved_ratio, abs=0.02)
+
+
+@pytest.mark.parametrize("chunk", [1024, 64])
+@torch.inference_mode()
+def test_the_fit_brings_the_probes_outputs_closer_than_dropping_does(chunk, tiny, monkeypatch):
+    monkeypatch.setattr(probe_matching, "CHUNK", chunk)
+    context, probed, compressor, lane = analysed(tiny(), Lane("auto", 0.8, options={"keys": "f16"}))
+    keep, spec, full = compressor.allocate(lane.budget).keep()[1], tiny().spec.layers[1], context.layers[1]
+    fitted = finish(context.rewriters[lane.recipe.rewrite].entries(1, keep))
+    queries = chunk_fit.Queries.of(probed[1], spec, 0, torch.arange(len(probed[1].positions)))
+    fit = chunk_fit.ChunkFit(queries, torch.arange(200), full.keys[0], full.values[0], keep[0])
+    dropped = (fit._attend(slice(None))[1] - queries.outputs).square().mean()
+    fit.keys, fit.values, fit.bias = (part[0, keep[0]] for part in (fitted.keys, fitted.values, fitted.bias))
+    assert (fit._attend(slice(None))[1] - queries.outputs).square().mean() < 0.5 * dropped
+
+
+def test_the_cache_is_the_same_whatever_the_question_and_can_be_previewed(tiny):
+    request = {"context_ids": ids(150), "question_ids": ids(3), "max_new_tokens": 2, "lanes": [Lane("auto", 0.5)]}
+    events, _, _ = oracle.traced(tiny(), request)
+    preview = next(event for event in events if hasattr(event, "lanes")).lanes[0].preview
+    [lane] = kvdemo.run(request | {"question_ids": ids(9, 4), "lanes": [Lane("auto", size=0.2)]}, tiny()).lanes
+    assert (oracle.as_mask(lane.kept, 150).numpy() == (preview.rank < preview.counts[80][..., None])).all()
+    assert lane.size == preview.sizes[80]
+
+
+def test_it_compresses_a_picture_and_refuses_latent_attention(tiny, picture):
+    request = {"image": picture, "question": "What is it?", "lanes": [Lane("auto", size=0.4)], "max_new_tokens": 2}
+    for family in ("llava", "qwen2_5_vl"):
+        assert 0.35 < kvdemo.run(request, tiny(family)).lanes[0].size <= 0.4
+    with pytest.raises(kvdemo.RequestError, match="latent attention"):
+        run(tiny("deepseek_v3"), [Lane("auto")])
+
+
+def test_it_finds_every_needle_in_a_thirty_second_of_the_memory(smol):
+    for case in map(json.loads, (DATA / "needles.jsonl").read_text().splitlines()):
+        cache = kvdemo.compress(smol, case["context"], "auto", size=1 / 32)
+        answer = cache.ask(case["question"], answer_prefix=case["answer_prefix"], max_new_tokens=8)
+        assert cache.size <= 1 / 32 and case["answer"].lower() in answer.text.lower()
+
+
+@torch.inference_mode()
+def test_the_study_measures_what_plain_runs_give(tiny):
+    asked = [{"question": question, "answers": [{"text": "x"}]} for question in ("Where?", "And who is it?")]
+    lane, text = Lane("kvzip", size=0.3, options={"keys": "fp8"}), "go go stop " * 9
+    article = size_study.Article(tiny(), {"paragraphs": [{"context": text, "qas": asked}]}, [lane])
+    reports = [
+        kvdemo.run({"context": text, "question_ids": question, "lanes": [lane], "forced_ids": answer}, tiny())
+        for question, answer in zip(article.questions, article.answers, strict=True)
+    ]
+    assert article.measure(lane)["drifts"] == pytest.approx([report.lanes[0].drift for report in reports], abs=1e-3)
