@@ -48,10 +48,14 @@ def test_a_loaded_cache_answers_as_the_saved_one(family, name, options, tiny, pi
     assert cache.nbytes < path.stat().st_size < cache.nbytes + 6000 and list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("name", json.loads((FIXTURES / "answers.json").read_text()))
+ANSWERS = {
+    name: own for path in sorted(FIXTURES.glob("answers*.json")) for name, own in json.loads(path.read_text()).items()
+}
+
+
+@pytest.mark.parametrize("name", ANSWERS)
 def test_the_first_saved_caches_still_open(name):
-    cache = kvdemo.load_cache(FIXTURES / f"{name}.safetensors", FIXTURES / "model")
-    expected = json.loads((FIXTURES / "answers.json").read_text())[name]
+    cache, expected = kvdemo.load_cache(FIXTURES / f"{name}.safetensors", FIXTURES / "model"), ANSWERS[name]
     answer = cache.ask("Where?", forced_ids=expected["token_ids"])
     assert answer.logprobs == pytest.approx(expected["logprobs"], abs=0.02)
     assert (answer.kept, answer.held_bytes, cache.size) == (expected["kept"], expected["held_bytes"], expected["size"])
