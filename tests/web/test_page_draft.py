@@ -46,7 +46,7 @@ def test_everything_typed_survives_an_immediate_reload(visitor, picture):
     visitor["#upload-picture"].set_input_files(picture)
     expect(visitor["#remove-picture"]).to_be_visible()
     visitor.unfold("lane-options")
-    typed = {"#context textarea": MINE, "#expected textarea": "a\nb", "#sinks-1": "7", "#seed": "5", "#top-p": ""}
+    typed = {"#context textarea": MINE, "#expected textarea": "a\nb", "#sinks-2": "7", "#seed": "5", "#top-p": ""}
     typed["#ratio input[type=number]"] = "150"
     for selector, text in typed.items():
         visitor[selector].fill(text)
@@ -72,13 +72,13 @@ def test_a_lost_connection_loses_nothing_and_the_page_does_not_reload(ran):
 
 def test_typing_in_a_lanes_list_finds_the_strategy_and_passing_through_it_loses_nothing(visitor):
     visitor.unfold("lane-options")
-    visitor["#own-ratio-1"].fill("30")
-    visitor["#sinks-1"].fill("9")
+    visitor["#own-ratio-2"].fill("30")
+    visitor["#sinks-2"].fill("9")
     for key in ("ArrowDown", "ArrowUp"):
-        visitor["#strategy-1"].press(key)
-    assert [visitor[name].input_value() for name in ("#own-ratio-1", "#sinks-1")] == ["30", "9"]
-    visitor["#strategy-1"].press_sequentially("kvz")
-    expect(visitor["#strategy-1"]).to_have_value("kvzip")
+        visitor["#strategy-2"].press(key)
+    assert [visitor[name].input_value() for name in ("#own-ratio-2", "#sinks-2")] == ["30", "9"]
+    visitor["#strategy-2"].press_sequentially("keyd")
+    expect(visitor["#strategy-2"]).to_have_value("keydiff")
 
 
 def test_what_came_with_an_example_goes_with_its_text_unless_the_visitor_set_it(visitor, visit):

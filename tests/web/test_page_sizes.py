@@ -42,10 +42,10 @@ def test_the_slider_switches_to_sizes_and_every_lane_gets_the_same_memory(visito
     expect(box).to_have_value("50")
     visitor.page.reload()
     expect(visitor["#ratio-mode"]).to_have_value("size")
-    box.fill("1")
-    box.blur()
-    visitor["#generate"].click()
-    expect(visitor["#status"]).to_contain_text("the nearest that it can reach is")
+    visitor.unfold("lane-options")
+    visitor["#own-size-2"].fill("0.1")
+    visitor.start()
+    assert "the nearest that it can reach is" in visitor.finish()[1]
 
 
 def test_the_calculator_shows_each_kind_of_layer_and_what_fits(visitor, page_request):

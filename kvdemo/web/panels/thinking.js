@@ -18,7 +18,7 @@ const textOf = (study, option) => study.options[option.name] ?? `${option.defaul
 
 /** @param {Store} store @param {Api} api @param {Studying} studying */
 export function thinkingPanel(store, api, studying) {
-  const { options } = store.settings.strategies.deep_thinking;
+  const options = store.settings.strategies.deep_thinking.options.filter(({ choices }) => !choices); // no formats
   const thoughts = () => store.state.think?.messages ?? [];
   const verdict = h("p", { id: "think-verdict", class: "kv-sentence" });
   const labels = () =>
