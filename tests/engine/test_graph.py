@@ -17,12 +17,17 @@ def plain(folder, monkeypatch):
     return lambda family="llama": kvdemo.load_model(folder(family), "cpu")
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
-def test_the_replayed_step_equals_the_eager_one(family, plain, monkeypatch):
-    model = plain(family)
-    eager, captures = kvdemo.run(REQUEST, model), []
+FORMATS = [{"strategy": name} for name in ("q8_0", "q4_0", "fp8", "turboquant")] + [{"strategy": "auto", "ratio": 0.6}]
+
+
+@pytest.mark.parametrize(
+    ("family", "lanes"), [*((name, REQUEST["lanes"]) for name in ("llama", "gemma3", "gpt2")), ("llama-wide", FORMATS)]
+)
+def test_the_replayed_step_equals_the_eager_one(family, lanes, plain, monkeypatch):
+    model, request = plain(family), REQUEST | {"lanes": lanes}
+    eager, captures = kvdemo.run(request, model), []
     monkeypatch.setattr(step, "capturer", lambda device: lambda work: captures.append(work) or record(work))
-    replayed = kvdemo.run(REQUEST, model)
+    replayed = kvdemo.run(request, model)
     assert replayed.timing["mode"] == "cuda graph"
     assert len(captures) == 3  # once, and again after each change of ratio
     same(replayed, eager)

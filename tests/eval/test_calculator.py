@@ -248,3 +248,8 @@ def test_the_size_command_lists_its_shapes_and_words_its_refusals(capsys):
 def test_a_layer_of_an_unknown_type_is_refused_and_not_guessed():
     with pytest.raises(kvdemo.RequestError, match="indexed_attention"):
         shape_of(SHAPE | {"layer_types": ["indexed_attention"] * 32})
+
+
+def test_a_text_model_nested_under_another_name_is_refused_and_not_taken_for_the_default():
+    with pytest.raises(kvdemo.RequestError, match="does not state its layers"):
+        shape_of({"model_type": "qwen2_5_omni", "thinker_config": {"text_config": SHAPE}})

@@ -169,3 +169,14 @@ def test_the_study_measures_what_plain_runs_give(tiny):
         for question, answer in zip(article.questions, article.answers, strict=True)
     ]
     assert article.measure(lane)["drifts"] == pytest.approx([report.lanes[0].drift for report in reports], abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_it_and_the_formats_run_in_a_batchers_fixed_memory(dtype, folder):
+    model, changes = kvdemo.load_model(folder("llama-wide"), "cpu", dtype), [{"step": 2, "ratio": 0}]
+    lanes = [Lane("auto", 0.8), Lane("q4_0"), Lane("turboquant")]
+    request = {"context_ids": ids(90), "lanes": lanes, "forced_ids": ids(5), "ratio_changes": changes}
+    batcher = kvdemo.Batcher(model)
+    batcher.submit(request)
+    [(_, report)] = batcher.results()
+    oracle.same(report, kvdemo.run(request, model))

@@ -35,6 +35,8 @@ def _with_defaults(config: Fields) -> list[tuple[str, Fields]] | None:
 
     if family not in CONFIG_MAPPING or "backbone_config" in CONFIG_MAPPING[family].sub_configs:
         return None
+    if config.keys() & CONFIG_MAPPING[family].sub_configs and not _number(config, *LAYER_COUNTS):
+        return None  # its text model is nested under a name of its own, and the class's defaults would stand in for it
     for name, value in config.items():  # a config class builds lists of such lengths
         if "layer" in name and isinstance(value, int) and value > MAX_LAYERS * 100:
             raise RequestError(f"{name} cannot be {brief(value)}.")
