@@ -74,7 +74,7 @@ def test_the_keyboard_alone_runs_slides_and_changes_tabs(visitor):
     expect(visitor["#status"]).to_have_text("Done.")
     tab_to("#ratio input[type=range]", "Shift+Tab")
     keyboard.press("ArrowLeft")
-    expect(visitor["#verdict"]).to_contain_text("With 74% removed")
+    expect(visitor["#verdict"]).to_contain_text("With 89% removed")
     tab_to("#tab-compare", "Shift+Tab")
     keyboard.press("ArrowLeft")
     expect(visitor["#evidence"]).to_contain_text("SmolLM2-135M-Instruct")

@@ -114,7 +114,7 @@ def test_a_report_with_odd_and_unequal_ratios_opens_as_it_ran(visitor, page_requ
     lanes = [{"strategy": "knorm", "ratio": 1 / 3}, {"strategy": "window", "ratio": 0.9}]
     visitor.load(kvdemo.run({**page_request, "lanes": lanes}, tiny()).to_dict())
     assert visitor.states() == ["real", "real"]
-    expect(visitor["#strips .kv-strip:has(i) > b"]).to_have_text(["Key norm"])
+    expect(visitor["#strips .kv-strip:not(.kv-marks):has(i) > b"]).to_have_text(["Key norm"])
     visitor.slide(60)
     assert visitor.states() == ["preview", "real"]
 
