@@ -182,3 +182,12 @@ def test_the_verdict_gives_an_engines_flags_only_for_what_it_can_run(lane, famil
     report = kvdemo.Report.from_dict(run(tiny(family), [Lane("full"), lane], 20).to_dict())
     full, judged = kvdemo.verdict(report).lanes
     assert full.serving is None and judged.serving.flags == flags and words in judged.serving.text
+
+
+def test_the_verdict_ends_with_how_to_serve_the_best_lane_and_the_best_that_an_engine_runs(tiny):
+    lanes = [Lane("full"), Lane("q8_0"), Lane("q4_0"), Lane("knorm", 0.9)]
+    report = run(tiny("llama-wide"), lanes, forced_ids=None, max_new_tokens=2, expected="Biscuit")
+    for lane in report.lanes:
+        lane.text, lane.finish = "It is Biscuit.", "eos"
+    _, rest = kvdemo.verdict(report).text.split(" Key norm: ")
+    assert "for_generate. q4_0: Start llama.cpp with --cache-type-k q4_0" in rest and "q8_0" not in rest

@@ -28,13 +28,13 @@ def serving(lane: Lane, result: LaneReport) -> Serving | None:
             return _with_flags("vLLM", "--kv-cache-dtype fp8", late)
         if storage.keys == storage.values == "turboquant":
             return Serving(None, None, f"vLLM's turboquant types differ from the paper's. For this one, {OWN_CODE}")
-    return Serving(None, None, f"Neither llama.cpp nor vLLM can run it: {OWN_CODE}")
+    return Serving(None, None, f"Neither llama.cpp nor vLLM can run it, so {OWN_CODE}")
 
 
 def _llama_cpp(storage: Storage, widths: list[int], late: bool) -> Serving:
     block, task = (ROTATED_BLOCK, "rotate") if storage.rotate else (BLOCK, "quantise")
     if odd := [width for width in widths if width % block]:
-        return Serving(None, None, f"llama.cpp cannot {task} heads of width {odd[0]}: {OWN_CODE}")
+        return Serving(None, None, f"llama.cpp cannot {task} heads of width {odd[0]}, so {OWN_CODE}")
     flags = f"--cache-type-k {storage.keys} --cache-type-v {storage.values}"
     flags += "" if storage.values == UNQUANTISED else " --flash-attn on"
     return _with_flags("llama.cpp", flags, late, ", and set LLAMA_ATTN_ROT_DISABLE=1" * (storage.rotate is False))

@@ -15,7 +15,7 @@ export const quoted = (token) => `“${token.replaceAll("\n", "↵").replaceAll(
 /** @param {string[]} items */
 export const listed = (items) => new Intl.ListFormat("en-GB").format(items);
 /** A lane's size. @param {number} size */
-export const sizeShare = (size) => percent(size, size < 0.1 ? 1 : 0);
+export const sizeShare = (size) => percent(size, size < 0.0995 ? 1 : 0);
 
 /** @param {number} count */
 export function bytes(count) {

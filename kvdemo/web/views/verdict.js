@@ -37,7 +37,7 @@ export function verdictView(store, showPlace) {
       else if (written[0] && element.offsetHeight) element.style.minHeight = `${element.offsetHeight}px`;
       if ([headline, number, content].every((part, at) => part === written[at])) return;
       written = [headline, number, content];
-      const own = typeof content === "string" ? content : linked(content, /** @type {Run} */ (shown?.run), showPlace);
+      const own = typeof content === "string" ? content : worded(content, /** @type {Run} */ (shown?.run), showPlace);
       fill(sentence, headline ?? own);
       fill(latest, ...(headline ? [h("b", {}, `Question ${number}: `), own] : []));
     },
@@ -99,7 +99,17 @@ function nextStep(store) {
   return `Press Generate for the real ones${store.settings.metered ? ", which uses GPU quota" : ""}.`;
 }
 
-/** The verdict's words, with a link to the answer's place in the context.
+/** The verdict's words. Those on how to serve a lane come last, and in smaller type.
+ * @param {Verdict} verdict @param {Run} run @param {(place: Place, column: number) => void} showPlace */
+function worded(verdict, run, showPlace) {
+  const { text, lanes } = verdict;
+  const starts = lanes.map(({ name, serving }) => (serving ? text.indexOf(` ${name}: ${serving.text}`) : -1));
+  const end = Math.min(text.length, ...starts.filter((start) => start >= 0));
+  const finding = linked({ ...verdict, text: text.slice(0, end) }, run, showPlace);
+  return [finding, end < text.length && h("small", {}, text.slice(end))].flat();
+}
+
+/** A text, with a link to the answer's place in the context.
  * @param {Verdict} verdict @param {Run} run @param {(place: Place, column: number) => void} showPlace */
 function linked({ text, place, lanes, best }, run, showPlace) {
   if (!place) return text;
