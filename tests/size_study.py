@@ -141,11 +141,14 @@ def summarise(rows):
 
 
 def summaries(journals):
-    """By model and lane."""
-    rows = defaultdict(lambda: defaultdict(list))
+    """By model and lane, over the articles that all of that model's lanes have answered."""
+    rows, found = defaultdict(lambda: defaultdict(dict)), {}
     for row in (row for path in journals for row in Journal(path).records):
-        rows[row["model"]][row["lane"]].append(row)
-    return {model: {lane: summarise(own) for lane, own in lanes.items()} for model, lanes in rows.items()}
+        rows[row["model"]][row["lane"]][row["article"]] = row
+    for model, lanes in rows.items():
+        articles = sorted(set.intersection(*map(set, lanes.values())))
+        found[model] = {lane: summarise([own[article] for article in articles]) for lane, own in lanes.items()}
+    return found
 
 
 def table_row(lane, own):
@@ -156,7 +159,7 @@ def table_row(lane, own):
 def report(arguments):
     found = summaries(arguments.journals)
     for model, lanes in found.items():
-        print(f"\n{model}, {sorted({own['articles'] for own in lanes.values()})} articles")
+        print(f"\n{model}, {next(iter(lanes.values()))['articles']} articles")
         print("\n".join(table_row(lane, own) for lane, own in lanes.items()))
     if arguments.chart:
         draw(*max(found.items(), key=lambda item: len(item[1])), arguments.chart)

@@ -23,6 +23,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import size_study
 import transformers
 from conftest import ROOT, SMOL
 
@@ -351,3 +352,10 @@ def test_the_evidence_is_that_of_the_page():
         if not row["ratio"]:
             cells.append(f"{row['size']:.0%}")
     assert written == measured
+
+
+def test_the_evidence_at_equal_size_is_that_of_its_journals():
+    text = section(read("evidence.md"), "Real questions at equal size")
+    found = size_study.summaries(sorted((ROOT / "tests/data/size-study").glob("*M.jsonl")))
+    measured = [size_study.table_row(lane, own) for lanes in found.values() for lane, own in lanes.items()]
+    assert len(measured) > 10 and re.findall(r"^\| `.*\| \d+ of \d+, .*", text, re.M) == measured

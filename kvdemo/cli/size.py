@@ -78,8 +78,10 @@ def _shape(name: str) -> Shape:
     from kvdemo.eval.calculator.configs import shape_of
     from kvdemo.models.hub import read_config
 
+    if name.lower().endswith(".json"):
+        return shape_of(convert(read_json(name), dict, name))
     try:
-        config = convert(read_json(name), dict, name) if name.lower().endswith(".json") else read_config(name)
+        config = read_config(name)
     except RequestError as error:
         raise RequestError(f"{error} kvdemo size --list names the built-in shapes.") from None
     return shape_of(config)
