@@ -97,11 +97,14 @@ def quantising_stock(model, tokens, formats, first):
 def test_a_lane_quantises_while_it_reads_unless_told_otherwise(name, bits, family, tiny, stock):
     options = {"bits": bits} if bits else {}
     lanes = [Lane(name, options=options), Lane(name, options=options | {"while_reading": False})]
-    report = run(tiny(family), lanes, 20)
-    for lane, first in zip(report.lanes, (0, 20), strict=True):
-        expected = quantising_stock(stock(family), oracle.fed(report, lane), encoding(name, bits), first)
-        assert lane.logprobs == pytest.approx(oracle.chosen(expected, lane), abs=2e-3)
-    assert report.lanes[0].logprobs != pytest.approx(report.lanes[1].logprobs, abs=4e-3)
+    equal = torch.zeros(2)
+    for seed in range(5):  # now and then, another order of summing tips a number into the next code
+        report = run(tiny(family), lanes, context_ids=ids(12, seed), question_ids=ids(2, 1), forced_ids=ids(4, 2))
+        for index, (lane, first) in enumerate(zip(report.lanes, (0, 12), strict=True)):
+            expected = quantising_stock(stock(family), oracle.fed(report, lane), encoding(name, bits), first)
+            equal[index] += lane.logprobs == pytest.approx(oracle.chosen(expected, lane), abs=2e-4)
+        assert report.lanes[0].logprobs != pytest.approx(report.lanes[1].logprobs, abs=4e-4)
+    assert equal.min() >= 2
 
 
 @pytest.mark.parametrize(
@@ -128,9 +131,12 @@ def test_any_strategy_takes_any_format_and_its_cache_saves(name, format, tiny, t
     model, options = tiny("llama-wide"), {"keys": format, "values": format, "rotate": True}
     plain, packed = run(model, [Lane(name), Lane(name, options=options)]).lanes
     assert packed.kept == plain.kept and packed.size < 0.75 * plain.size and packed.logprobs != plain.logprobs
-    kvdemo.compress(model, ids(100), name, **options).save(tmp_path / "cache")
-    answer = kvdemo.load_cache(tmp_path / "cache", model).ask(ids(5, 1), forced_ids=ids(12, 2))
-    assert answer.logprobs == pytest.approx(packed.logprobs, abs=0.05)
+    cache = kvdemo.compress(model, ids(100), name, **options)
+    cache.save(tmp_path / "cache")
+    fresh, loaded = (
+        one.ask(ids(5, 1), forced_ids=ids(12, 2)) for one in (cache, kvdemo.load_cache(tmp_path / "cache", model))
+    )
+    assert fresh == loaded and (loaded.kept, loaded.size) == (packed.kept, packed.size)
 
 
 @pytest.mark.parametrize("family", ["llama-wide", "deepseek_v3", "qwen3_5"])

@@ -24,7 +24,7 @@ FORMATS = [{"strategy": name} for name in ("q8_0", "q4_0", "fp8", "turboquant")]
     ("family", "lanes"), [*((name, REQUEST["lanes"]) for name in ("llama", "gemma3", "gpt2")), ("llama-wide", FORMATS)]
 )
 def test_the_replayed_step_equals_the_eager_one(family, lanes, plain, monkeypatch):
-    model, request = plain(family), REQUEST | {"lanes": lanes}
+    model, request = plain(family), REQUEST | {"lanes": lanes, "drift": lanes is not FORMATS}
     eager, captures = kvdemo.run(request, model), []
     monkeypatch.setattr(step, "capturer", lambda device: lambda work: captures.append(work) or record(work))
     replayed = kvdemo.run(request, model)

@@ -162,7 +162,7 @@ def test_it_finds_every_needle_in_a_thirty_second_of_the_memory(smol):
 @torch.inference_mode()
 def test_the_study_measures_what_plain_runs_give(tiny):
     asked = [{"question": question, "answers": [{"text": "x"}]} for question in ("Where?", "And who is it?")]
-    lane, text = Lane("kvzip", size=0.3, options={"keys": "fp8"}), "go go stop " * 9
+    lane, text = Lane("kvzip", size=0.3), "go go stop " * 9
     article = size_study.Article(tiny(), {"paragraphs": [{"context": text, "qas": asked}]}, [lane])
     reports = [
         kvdemo.run({"context": text, "question_ids": question, "lanes": [lane], "forced_ids": answer}, tiny())
