@@ -17,7 +17,8 @@ _EXPORTS = {
     "schema.lane": ("Lane",),
     "schema.report": ("Report",),
     "schema.events": ("Progress", "Step", "Finished"),
-    "schema.strategy": ("register", "Evicting"),
+    "schema.strategy": ("register", "Evicting", "Strategy"),
+    "engine.recipes": ("recipe",),
     "attention.prefill": ("Layer",),
     "eval.verdict.verdict": ("verdict",),
     "errors": ("KVDemoError", "RequestError"),
@@ -27,6 +28,8 @@ __all__ = [name for names in _EXPORTS.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "parts":
+        return importlib.import_module("kvdemo.parts")
     for module, names in _EXPORTS.items():
         if name in names:
             return getattr(importlib.import_module(f"kvdemo.{module}"), name)

@@ -20,6 +20,10 @@ def finish(steps: Steps[T]) -> T:
             return end.value
 
 
+def pause() -> Steps[None]:
+    yield
+
+
 class _Abandoned(BaseException):
     """Unwinds work whose steps will not be taken."""
 

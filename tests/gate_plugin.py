@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 import kvdemo
-from kvdemo.strategies.parts import Policy, Scorer
-from kvdemo.strategies.recipe import Recipe
+from kvdemo.parts import Policy, Scorer
+from kvdemo.parts.recipe import Recipe
 
 FOLDER = Path(os.environ["GATE_FOLDER"])
 

@@ -14,11 +14,11 @@ from kvdemo.engine.plan import resolve, resolve_lane
 from kvdemo.engine.scheduler import stream_run
 from kvdemo.engine.trace import Tracer
 from kvdemo.eval.shared_context import SharedContext
+from kvdemo.parts.ranking import Budget, Ranking
 from kvdemo.schema.events import Step
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import Request
 from kvdemo.steps import finish
-from kvdemo.strategies.ranking import Budget, Ranking
 
 
 def ids(count, seed=0):

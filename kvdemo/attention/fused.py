@@ -19,7 +19,10 @@ def serves(attention: Attention) -> bool:
         (out.device.type, out.dtype, attention.buffers.length) == ("cpu", torch.float32, 1)
         and spec.is_standard
         and not spec.key_width % CHANNELS
-        and not (isinstance(attention, CompressedAttention) and attention.cache.encoding.quantised)
+        and (
+            isinstance(attention, SharedPrefixAttention)
+            or all(isinstance(s, PlainStore) for s in attention.cache.stores)
+        )
         and bool(kernels.load())
     )
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvdemo.attention.logits import attention_logits, sink_table, softmax_
 from kvdemo.attention.mask import Visibility
+from kvdemo.errors import RequestError
 from kvdemo.schema.spec import LayerSpec
 from kvdemo.steps import Steps, finish
 
@@ -27,6 +28,10 @@ def _unturned(vectors: Tensor, positions: Tensor) -> Tensor:
     return vectors
 
 
+def undeclared(need: str) -> RequestError:
+    return RequestError(f"A plug-in uses {need} without declaring it. Add needs = ({need!r},) to its class.")
+
+
 @dataclass
 class Layer:
     """Tensors of one layer. The queries belong to the last of the n keys; in a prefill, to all of them."""
@@ -40,6 +45,7 @@ class Layer:
     unrotate: Callable[[Tensor, Tensor], Tensor] = _unturned  # its inverse
     seed: int = 0
     check_stop: Callable[[], None] = lambda: None  # a scorer cannot pause, so this is called between its tiles
+    declared: dict[str, Tensor] = field(default_factory=dict)  # by need: what is there only if a part has asked for it
     _weighed: tuple[Tensor, Tensor] | None = field(default=None, init=False)
 
     @classmethod
@@ -70,6 +76,35 @@ class Layer:
     def positions(self) -> Tensor:
         """0 to n − 1."""
         return torch.arange(self.n, device=self.keys.device)
+
+    @property
+    def hidden_states(self) -> Tensor:
+        """[n, hidden]: what the attention's projections read, which is after any norm."""
+        return self._declared("hidden_states")
+
+    @property
+    def output_projection(self) -> Tensor:
+        """[kv_head, group, value width, hidden]: from a query head's result to what it adds to the hidden state."""
+        return self._declared("output_projection")
+
+    def _declared(self, need: str) -> Tensor:
+        if need not in self.declared:
+            raise undeclared(need)
+        return self.declared[need]
+
+    @cached_property
+    def unrotated_keys(self) -> Tensor:
+        """[kv_head, n, width]: the keys before RoPE."""
+        return self.unrotate(self.keys, self.positions)
+
+    def copy(self, needs: tuple[str, ...]) -> "Layer":
+        """With tensors of its own, and of the declared ones only those in `needs`."""
+        declared = {need: tensor.clone() for need, tensor in self.declared.items() if need in needs}
+        copy = replace(
+            self, queries=self.queries.clone(), keys=self.keys.clone(), values=self.values.clone(), declared=declared
+        )
+        copy._weighed = self._weighed and (self._weighed[0].clone(), self._weighed[1].clone())
+        return copy
 
     @property
     def received(self) -> Tensor:

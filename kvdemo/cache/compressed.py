@@ -8,8 +8,8 @@ from torch import Tensor
 
 from kvdemo.cache.allocator import Memory
 from kvdemo.cache.encoding import Encoding
+from kvdemo.cache.entries import KV
 from kvdemo.cache.formats.base import NUMBER_BYTES
-from kvdemo.cache.formats.mixed_bits import Grid
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.layout import Layout
 from kvdemo.cache.state import State, state_bytes
@@ -37,6 +37,7 @@ class CompressedCache:
         room: tuple[Capacity, int],
         dtype: torch.dtype,
         memory: Memory,
+        context: int = 0,
         bits: Tensor | None = None,
     ) -> "CompressedCache":
         """To be loaded with `counts` [layer, kv_head] entries. `room` is its capacity, and the horizon that gives.
@@ -46,8 +47,8 @@ class CompressedCache:
         (capacity, horizon), groups = room, []
         for layers in spec.groups:
             loaded = part_of(counts, layers)
-            mixed = () if bits is None else (bits.shape[2], int(part_of(bits, layers).sum()))
-            layout = Layout(capacity(layers, loaded, seen), horizon, loaded, seen, *mixed)
+            planes = 0 if bits is None else int(part_of(bits, layers).sum())
+            layout = Layout(capacity(layers, loaded, seen), horizon, loaded, seen, context, planes)
             groups.append(CacheGroup(layers, encoding, layout, dtype, memory))
         return cls(spec, groups)
 
@@ -73,11 +74,9 @@ class CompressedCache:
     def held_bytes(self) -> int:
         return sum(group.held_bytes for group in self.groups) + self.spec.state_numbers * NUMBER_BYTES
 
-    def load(
-        self, layer: int, held: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, grids: tuple[Grid, ...]
-    ) -> None:
+    def load(self, layer: int, held: Tensor, entries: KV) -> None:
         group, index = self.spec.places[layer]
-        self.groups[group].load(index, held, keys, values, bias, grids)
+        self.groups[group].load(index, held, entries)
 
     def fork(self, room: tuple[Capacity, int], memory: Memory) -> "CompressedCache":
         """An independent copy with the given room. A cache grows by being replaced with its fork."""

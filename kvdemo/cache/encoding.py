@@ -7,7 +7,7 @@ and residuals count, and room that is only reserved does not.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kvdemo.cache.formats import ggml
+from kvdemo.cache.formats import ggml, mixed_bits
 from kvdemo.cache.formats.base import NUMBER_BYTES, Counts, Format
 from kvdemo.cache.formats.fp8 import FP8
 from kvdemo.cache.formats.kivi import GROUP, KiviKeys, KiviValues
@@ -53,6 +53,7 @@ class Encoding:
     keys: Format = Format()
     values: Format = Format()
     biased: bool = False  # each entry also has a bias on its attention logit
+    key_ratio: float = 0.0  # the share of the keys' channels that the context's entries lack; the allocator sets it
 
     @classmethod
     def of(cls, storage: Storage, biased: bool = False) -> "Encoding":
@@ -67,6 +68,10 @@ class Encoding:
     def has_mixed_bits(self) -> bool:
         return isinstance(self.keys, MixedBits)
 
+    def key_channels(self, width: int) -> int:
+        """How many of `width` the context's keys have."""
+        return max(1, width - int(round(width * self.key_ratio, 6)))
+
     def longest_pass(self, seen: int) -> int | None:
         """How many tokens may follow `seen` in one pass, if that is limited. A residual holds one group."""
         return GROUP - seen % GROUP if self.keys.residual or self.values.residual else None
@@ -79,7 +84,8 @@ class Encoding:
         for group in spec.groups:
             layers = list(group.layers)
             more = {"planes": int(planes[layers].sum())} if planes is not None and self.has_mixed_bits else {}
-            total += vectors_bytes(self.keys, group.spec.key_width, held[layers], keys[layers], **more)
+            width = self.key_channels(group.spec.key_width)
+            total += vectors_bytes(self.keys, width, held[layers], keys[layers], **more)
             if not group.spec.latent:
                 total += vectors_bytes(self.values, group.spec.value_width, held[layers], values[layers], **more)
         return total
@@ -88,3 +94,6 @@ class Encoding:
         """`nbytes` as a share of the unpruned cache's."""
         full = spec.cache_bytes(seen, NUMBER_BYTES)
         return self.nbytes(spec, held_from, seen, planes) / full if full else 1.0
+
+
+MIXED_BITS = Encoding(mixed_bits.KEYS, mixed_bits.VALUES)

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from kvdemo.cache.allocator import Memory
 from kvdemo.cache.encoding import Encoding
+from kvdemo.cache.entries import KV
 from kvdemo.cache.formats.base import NUMBER_BYTES, Format, TokenFormat
 from kvdemo.cache.formats.kivi import KiviKeys
-from kvdemo.cache.formats.mixed_bits import Grid, MixedBits
+from kvdemo.cache.formats.mixed_bits import MixedBits
 from kvdemo.cache.layout import ABSENT, FREE, Layout
 from kvdemo.cache.stores.base import Shape, Store
 from kvdemo.cache.stores.encoded import TokenStore
 from kvdemo.cache.stores.kivi_keys import KiviKeyStore
 from kvdemo.cache.stores.latent import LatentValues
 from kvdemo.cache.stores.mixed_bits import MixedBitsStore
+from kvdemo.cache.stores.narrowed import NarrowedKeys
 from kvdemo.cache.stores.plain import PlainStore
 from kvdemo.schema.spec import LayerGroup
 
@@ -47,7 +49,10 @@ class CacheGroup:
     ) -> None:
         """An empty cache."""
         self.layers, self.encoding, self.layout, self.dtype = layers, encoding, layout, dtype
-        self.keys = _new_store(encoding.keys, Shape(layout, layers.spec.key_width, dtype), memory)
+        width = layers.spec.key_width
+        self.keys = _new_store(encoding.keys, Shape(layout, encoding.key_channels(width), dtype), memory)
+        if self.keys.width < width:
+            self.keys = NarrowedKeys(self.keys, Shape(layout, width, dtype), memory)
         shape, latent = Shape(layout, layers.spec.value_width, dtype), layers.spec.latent
         self.values = LatentValues(self.keys, shape, memory) if latent else _new_store(encoding.values, shape, memory)
         self.positions = layout.free_positions().to(memory.device)
@@ -82,13 +87,11 @@ class CacheGroup:
         biases = 0 if self.bias is None else int((self.positions < ABSENT).sum()) * NUMBER_BYTES
         return biases + sum(store.held_bytes(self.positions, self.seen) for store in self.stores)
 
-    def load(
-        self, layer: int, held: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, grids: tuple[Grid, ...] = ()
-    ) -> None:
-        """Fill a layer with those of the newest m positions that are `held` [kv_head, m].
-
-        Keys and values are [kv_head, m, width], and the bias [kv_head, m]. `grids` are for mixed bits.
-        """
+    def load(self, layer: int, held: Tensor, entries: KV) -> None:
+        """Fill a layer with those of the newest m `entries` that are `held` [kv_head, m]."""
+        keys, values, bias, grids = entries.keys, entries.values, entries.bias, entries.grids
+        if isinstance(self.keys, NarrowedKeys) and entries.channels is not None:
+            self.keys.rank_channels(layer, entries.channels)
         if not (count := held.shape[1]):
             return
         positions = self.positions[layer]

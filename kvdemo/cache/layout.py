@@ -37,9 +37,8 @@ class Layout:
     horizon: int  # the tokens seen by the time that it must grow
     loaded: Tensor  # the entries that the cache was built with
     loaded_after: int  # the tokens seen by then
-    # Only for entries with bits of their own:
-    context: int = 0  # the tokens that have them
-    planes: int = 0  # the sum of those bits
+    context: int = 0  # the tokens of the context; some stores treat later ones differently
+    planes: int = 0  # the sum of their bits, if they have bits of their own
 
     @cached_property
     def rows(self) -> int:

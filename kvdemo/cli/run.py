@@ -12,12 +12,12 @@ from kvdemo.errors import KVDemoError, RequestError, brief
 from kvdemo.io.document import read_document
 from kvdemo.io.json import numbered_lines, parse_json, parse_values
 from kvdemo.io.text import read_bytes, read_text
+from kvdemo.schema.groups import described
 from kvdemo.schema.lane import Lane
-from kvdemo.schema.plugins import available
 from kvdemo.schema.report import Report
 from kvdemo.schema.request import DEFAULT_STRATEGIES, Request, request_part, with_profiles_read
 from kvdemo.schema.storage import FORMATS
-from kvdemo.schema.strategy import STORAGE_OPTIONS, describe
+from kvdemo.schema.strategy import STORAGE_OPTIONS
 from kvdemo.validation import parse_ratio, parse_size, plain
 
 AMOUNTS = ("ratio", "budget", "size")
@@ -203,7 +203,10 @@ def sweep_command(arguments: argparse.Namespace) -> None:
 
 
 def list_command(arguments: argparse.Namespace) -> None:
-    for strategy in map(describe, available().values()):
+    group = None
+    for strategy in described().values():
+        if group != (group := strategy["group"]):
+            print(f"\n# {group}")
         own = [option for option in strategy["options"] if option["name"] not in STORAGE_OPTIONS]
         options = ", ".join(f"{option['name']}={json.dumps(option['default'])}" for option in own)
         print(f"{strategy['name']}  {strategy['paper']}".rstrip(), f"\n    {strategy['summary']}")

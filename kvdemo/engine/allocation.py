@@ -8,11 +8,13 @@ from torch import Tensor
 
 from kvdemo.cache.formats.base import Counts
 from kvdemo.engine.analysis import Context
+from kvdemo.engine.scores import combine, rank
+from kvdemo.engine.sizes import budget_within
+from kvdemo.parts import Quota
+from kvdemo.parts.ranking import Size, Target
+from kvdemo.parts.recipe import Recipe
 from kvdemo.schema.spec import LayerGroup, ModelSpec
-from kvdemo.strategies.parts import Quota
-from kvdemo.strategies.ranking import Size, Target
-from kvdemo.strategies.recipe import Recipe
-from kvdemo.strategies.sizes import budget_within
+from kvdemo.steps import finish
 
 
 class Allocation:
@@ -21,7 +23,11 @@ class Allocation:
         if isinstance(target, Size):
             target = budget_within(target, recipe, context.n, lambda own: Allocation(spec, context, recipe, own).size())
         self._spec, self._n, self._recipe, self._budget = spec, context.n, recipe, target
+        self.encoding = recipe.encoding_at(target)
         self.analysis = context.analyses[recipe.scorer] if recipe.scorer else None
+        if recipe.scorer and recipe.ranks_by_ratio:
+            scores = finish(combine(spec, recipe.scorer, context.analyses, target.share_removed(context.n)))
+            self.analysis = finish(rank(spec, recipe.scorer, scores, context.protected))
 
     @cached_property
     def counts(self) -> Tensor:
@@ -41,7 +47,7 @@ class Allocation:
             return (self.keep(first).sum(2) if first else self.counts).numpy()
 
         planes = torch.stack(self._planes).sum(0).numpy() if self._planes else None
-        return self._recipe.encoding.size(self._spec, held_from, self._n, planes)
+        return self.encoding.size(self._spec, held_from, self._n, planes)
 
     @cached_property
     def _planes(self) -> list[Tensor]:
@@ -59,7 +65,11 @@ class Allocation:
         )
 
     def details(self) -> dict[str, Any]:
-        """What a recipe that works to a size has chosen."""
+        """What the mask does not show: removed channels, or what a recipe that works to a size has chosen."""
+        if self.encoding.key_ratio:
+            width = self._spec.layers[0].key_width
+            kept = self.encoding.key_channels(width)
+            return {"choice": f"Each key of the context keeps {kept} of its {width} channels.", "key_channels": kept}
         if not (self._recipe.explains and (kept := int(self.counts.sum()))):
             return {}
         share = kept / sum(layer.kv_heads * layer.visible(self._n) for layer in self._spec.layers)

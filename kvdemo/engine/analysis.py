@@ -2,10 +2,9 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from kvdemo.attention.prefill import Layer
 from kvdemo.cache.allocator import Memory
@@ -15,55 +14,14 @@ from kvdemo.cache.state import State, state_bytes
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.plan import Plan
 from kvdemo.engine.prefill import ContextReader
-from kvdemo.errors import KVDemoError
+from kvdemo.engine.scores import Analysis, combine, rank, refuse_nan
 from kvdemo.models.decoder import Positioning
 from kvdemo.models.model import Model
+from kvdemo.parts import KV, Rewrite, Rewriter, Scorer
+from kvdemo.parts.ranking import Target
+from kvdemo.parts.recipe import Recipe, needs_of
 from kvdemo.schema.events import Progress
-from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
-from kvdemo.strategies.parts import KV, Allocator, Rewrite, Rewriter, Scorer
-from kvdemo.strategies.ranking import Budget, Ranking, Target
-from kvdemo.strategies.recipe import Recipe
-
-
-@dataclass
-class Analysis:
-    """What one scorer made of the context. Layers whose windows reach equally far are ranked together."""
-
-    scores: Tensor  # [layer, kv_head, n]
-    rankings: list[Ranking]
-    protected: int = 0  # the first tokens, which stay whatever the budget
-
-    @cached_property
-    def rank(self) -> Tensor:
-        """[layer, kv_head, n]: each position's place in its head. One that its layer cannot see has n."""
-        n = self.scores.shape[2]
-        if self.rankings[0].scores.shape == self.scores.shape:
-            return self.rankings[0].rank
-        rank = torch.full(self.scores.shape, n, dtype=torch.int32)
-        for ranking in self.rankings:
-            rank[list(ranking.layers), : ranking.heads, n - ranking.n :] = ranking.rank
-        return rank
-
-    def ranking_of(self, layer: int) -> Ranking:
-        return next(ranking for ranking in self.rankings if layer in ranking.layers)
-
-    def counts(self, allocator: Allocator, budget: Budget) -> Tensor:
-        """[layer, kv_head]: how many entries each head keeps."""
-        counts = torch.zeros(self.scores.shape[:2], dtype=torch.long)
-        for ranking in self.rankings:
-            if ranking.n:
-                least = max(0, self.protected - (self.scores.shape[2] - ranking.n))
-                counts[list(ranking.layers), : ranking.heads] = allocator.counts(ranking, budget).clamp(
-                    least, ranking.n
-                )
-        return counts
-
-    @property
-    def nbytes(self) -> int:
-        owners = [self, *self.rankings]
-        tensors = [value for owner in owners for value in vars(owner).values() if isinstance(value, Tensor)]
-        return sum({storage.data_ptr(): storage.nbytes() for storage in map(Tensor.untyped_storage, tensors)}.values())
 
 
 @dataclass
@@ -107,7 +65,8 @@ def _identity(model: Model, plan: Plan) -> Hashable:
 
 
 def _analysing_parts(recipes: list[Recipe]) -> tuple[list[Scorer], list[Rewrite]]:
-    scorers = dict.fromkeys(recipe.scorer for recipe in recipes if recipe.scorer)
+    """A scorer comes after its inputs."""
+    scorers = dict.fromkeys(scorer for recipe in recipes for scorer in recipe.scorers)
     return list(scorers), list(dict.fromkeys(recipe.rewrite for recipe in recipes if recipe.rewrite))
 
 
@@ -123,50 +82,30 @@ def analyse(
     prefixes = [Prefix.empty(group, n, model.decoder.dtype, memory) for group in spec.groups]
     if plan.prompt.picture:
         yield Progress("Reading the picture", 0.0)
-    reader = ContextReader(model, plan, prefixes, controls)
+    reader = ContextReader(model, plan, prefixes, controls, needs := needs_of(recipes))
     context = Context(_identity(model, plan), n, prefixes, reader.layers, reader.positioning, plan.prompt.protected)
-    tables = {scorer: torch.zeros(len(spec.layers), spec.kv_heads, n) for scorer in scorers}
+    tables = {scorer: torch.zeros(len(spec.layers), spec.kv_heads, n) for scorer in scorers if not scorer.inputs}
+    observed: dict[Rewrite, list[Any]] = {rewrite: [] for rewrite in rewrites}
 
     def score(layer: Layer) -> Steps[None]:
-        if any(scorer.reads_received for scorer in scorers):
+        if "received" in needs:
             yield from layer.weigh()
         for scorer, table in tables.items():
             table[layer.index, : layer.spec.kv_heads] = scorer.score(layer)
-            _refuse_nan(table[layer.index], scorer, layer.index)
+            refuse_nan(table[layer.index], scorer, layer.index)
             yield
+        for rewrite, results in observed.items():
+            results.append(rewrite.observe(layer))
 
     if n and prefill:
         yield from reader.prefill(score)
         context.state = reader.state
-    for scorer, table in tables.items():
-        if n:
-            yield from scorer.rescore(table, reader)
-        context.analyses[scorer] = yield from _rank(spec, scorer, table, context.protected)
+    for scorer in scorers:
+        if scorer.inputs:
+            tables[scorer] = yield from combine(spec, scorer, context.analyses, 0.0)
+        elif n:
+            yield from scorer.rescore(tables[scorer], reader)
+        context.analyses[scorer] = yield from rank(spec, scorer, tables[scorer], context.protected)
     for rewrite in rewrites if n else []:
-        context.rewriters[rewrite] = yield from rewrite.analyse(reader)
+        context.rewriters[rewrite] = yield from rewrite.analyse(reader, observed[rewrite])
     return context, reader
-
-
-def _refuse_nan(scores: Tensor, scorer: Scorer, layer: int) -> None:
-    """It would sort above every real score."""
-    if scores.isnan().any():
-        position = int(scores.isnan().nonzero()[0, -1])
-        raise KVDemoError(f"The score of {scorer.name} is not a number (NaN) in layer {layer}, at position {position}.")
-
-
-def _rank(spec: ModelSpec, scorer: Scorer, scores: Tensor, protected: int) -> Steps[Analysis]:
-    n, rankings = scores.shape[2], []
-    for layers in spec.alike(lambda layer: (layer.first_visible(n), layer.kv_heads)):
-        first, heads = spec.layers[layers[0]].first_visible(n), spec.layers[layers[0]].kv_heads
-        own = scores if (len(layers), first) == (len(scores), 0) else scores[list(layers), :heads, first:]
-        sinks, order = max(0, scorer.sinks - first), torch.empty(own.shape, dtype=torch.int32)
-        for index, layer in enumerate(own):
-            order[index] = _protect(scorer.order(layer, sinks), protected - first)
-            yield
-        rankings.append(Ranking(layers, own, order, max(sinks, protected - first), scorer.newest))
-    return Analysis(scores, rankings, protected)
-
-
-def _protect(order: Tensor, count: int) -> Tensor:
-    """Move the first `count` entries to the front of each head's order [kv_head, entry]."""
-    return order.gather(1, (order >= count).argsort(dim=1, stable=True)) if count > 0 else order

@@ -1,6 +1,6 @@
 """Builds a lane's cache from the context by its recipe, at the start and again whenever the ratio changes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,10 +17,10 @@ from kvdemo.engine.eviction import Eviction, room
 from kvdemo.engine.plan import LanePlan
 from kvdemo.engine.step import LONGEST_PASS
 from kvdemo.models.model import Model
+from kvdemo.parts import KV
+from kvdemo.parts.ranking import Target
 from kvdemo.schema.events import Progress
 from kvdemo.steps import Steps
-from kvdemo.strategies.parts import KV
-from kvdemo.strategies.ranking import Target
 
 History = list[tuple[Tensor, Tensor]]  # for each group of layers, total and latest attention [layer, kv_head, position]
 
@@ -61,7 +61,7 @@ class Compressor:
 
     def details(self, allocation: Allocation) -> dict[str, Any]:
         """For the report."""
-        return (self._rewriter.details if self._rewriter else {}) | allocation.details()
+        return ((self._rewriter and self._rewriter.details) or {}) | allocation.details()
 
     def history(self, cache: CompressedCache | None) -> History | None:
         """What a policy that reads attention carries over from `cache`. An evicted entry has its prefill score."""
@@ -88,15 +88,15 @@ class Compressor:
         held = self._thinned(keep, eviction, history) if seen > self._context.n else keep
         self._memory.reset()
         space = room(eviction, prompt_end, horizon, LONGEST_PASS)
-        encoding, dtype = self._recipe.encoding, self._model.decoder.dtype
+        encoding, dtype, n = allocation.encoding, self._model.decoder.dtype, self._context.n
         bits = allocation.bits()
-        loaded_bits = None if bits is None else bits * held[..., : self._context.n]
-        cache = CompressedCache.empty(spec, encoding, held.sum(2), seen, space, dtype, self._memory, loaded_bits)
+        loaded_bits = None if bits is None else bits * held[..., :n]
+        cache = CompressedCache.empty(spec, encoding, held.sum(2), seen, space, dtype, self._memory, n, loaded_bits)
         cache.states = [self._state]
         for index, layer in enumerate(spec.layers):
-            own = index, slice(layer.kv_heads), slice(layer.first_visible(self._context.n), None)
+            own = index, slice(layer.kv_heads), slice(layer.first_visible(n), None)
             entries = yield from self._entries(index, keep[own], None if bits is None else bits[own])
-            cache.load(index, held[own], entries.keys, entries.values, entries.bias, entries.grids)
+            cache.load(index, held[own], entries)
             stage = f"{self._lane.title}: refitting"
             yield Progress(stage, (index + 1) / len(spec.layers)) if self._recipe.refits else None
         for group, (total, latest) in zip(cache.groups, history or [], strict=False):
@@ -144,9 +144,9 @@ class Compressor:
         group, index = self._model.spec.places[layer]
         if not (passes := self._later[group]):
             return entries
-        return KV(
-            torch.cat([entries.keys, *(keys[index] for keys, _ in passes)], 1),
-            torch.cat([entries.values, *(values[index] for _, values in passes)], 1),
-            None if entries.bias is None else F.pad(entries.bias, (0, self._seen - self._context.n)),
-            entries.grids,
+        return replace(
+            entries,
+            keys=torch.cat([entries.keys, *(keys[index] for keys, _ in passes)], 1),
+            values=torch.cat([entries.values, *(values[index] for _, values in passes)], 1),
+            bias=None if entries.bias is None else F.pad(entries.bias, (0, self._seen - self._context.n)),
         )

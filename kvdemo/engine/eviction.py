@@ -8,8 +8,8 @@ from torch import Tensor
 from kvdemo.cache.compressed import Capacity, CompressedCache
 from kvdemo.cache.group import free_lowest
 from kvdemo.cache.layout import ABSENT, FREE
+from kvdemo.parts import Policy, Quota, Slots
 from kvdemo.schema.spec import LayerGroup
-from kvdemo.strategies.parts import Policy, Quota, Slots
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from kvdemo.cache.allocator import ALIGN, Memory, aligned
 from kvdemo.cache.compressed import CompressedCache
 from kvdemo.engine.eviction import room
 from kvdemo.engine.plan import Plan
-from kvdemo.engine.prefill import REPLAY_CHUNK
 from kvdemo.engine.step import LONGEST_PASS
 from kvdemo.models.model import Model
-from kvdemo.strategies.recipe import Recipe
+from kvdemo.parts.ranking import Budget
+from kvdemo.parts.reader import GRADIENT_CHUNK, REPLAY_CHUNK
+from kvdemo.parts.recipe import Recipe, needs_of
 
 GROWTH = 256  # a cache makes room for this many new tokens at a time
 _PADDING = 8 * ALIGN  # for each group of layers: its few tensors each start on a boundary
@@ -40,7 +41,9 @@ def lane_bytes(model: Model, plan: Plan, recipe: Recipe) -> int:
     horizon = plan.end + (recipe.encoding.longest_pass(0) or 0)
     space, no_data = room(None, plan.prompt.length, horizon, LONGEST_PASS), Memory(torch.device("meta"))
     cache = CompressedCache.empty(spec, recipe.encoding, nothing, 0, space, model.decoder.dtype, no_data)
-    return aligned(cache.nbytes + _PADDING * len(spec.groups))
+    # Keys that lack channels keep those of later tokens apart, unquantised.
+    later = plan.end - len(plan.prompt.context) + 1 if recipe.encoding_at(Budget(1.0)).key_ratio else 0
+    return aligned(cache.nbytes + later * spec.token_bytes(model.decoder.dtype.itemsize) + _PADDING * len(spec.groups))
 
 
 def cache_bytes(model: Model, plan: Plan) -> int:
@@ -55,14 +58,24 @@ def working_bytes(model: Model, plan: Plan) -> int:
     """All else: statistics, tables, and whichever of the prefill and the question takes more."""
     spec, n, recipes = model.spec, len(plan.prompt.context), plan.recipes
     entries = len(spec.layers) * spec.kv_heads * plan.end
-    scorers, rewrites = {r.scorer for r in recipes if r.scorer}, {r.rewrite for r in recipes if r.rewrite}
+    scorers, rewrites = {scorer for r in recipes for scorer in r.scorers}, {r.rewrite for r in recipes if r.rewrite}
     kept = entries * (SCORER_TABLES * len(scorers) + LANE_TABLES * len(recipes))
     kept += sum(rewrite.working_bytes(spec, n) for rewrite in rewrites)
     kept += sum(lane.movable for lane in plan.lanes) * (plan.end - n) * spec.token_bytes(model.decoder.dtype.itemsize)
-    if any(recipe.replays for recipe in recipes):
-        numbers = sum(sum(layer.projection_widths[:2]) for layer in spec.layers)  # a token's queries and keys
-        kept += n * numbers * model.decoder.dtype.itemsize
-    return kept + max(_prefill_bytes(model, n, recipes), _question_bytes(model, plan))
+    needs = needs_of(recipes)
+    gradients = model.decoder.gradient_bytes(min(n, GRADIENT_CHUNK), n) if "gradients" in needs else 0
+    return (
+        kept
+        + _replay_bytes(model, n, needs)
+        + max(_prefill_bytes(model, n, needs), gradients, _question_bytes(model, plan))
+    )
+
+
+def _replay_bytes(model: Model, n: int, needs: set[str]) -> int:
+    """Each token's queries and keys. Its hidden states, and its gradients, are about as wide as its queries."""
+    queries, keys = (sum(layer.projection_widths[part] for layer in model.spec.layers) for part in (0, 1))
+    replay = (queries + keys + queries * ("hidden_states" in needs)) * ("replay" in needs)
+    return n * (replay + (2 * queries + keys) * ("gradients" in needs)) * model.decoder.dtype.itemsize
 
 
 def peak_bytes(model: Model, plan: Plan) -> int:
@@ -70,9 +83,9 @@ def peak_bytes(model: Model, plan: Plan) -> int:
     return cache_bytes(model, plan) + working_bytes(model, plan)
 
 
-def _prefill_bytes(model: Model, n: int, recipes: list[Recipe]) -> int:
+def _prefill_bytes(model: Model, n: int, needs: set[str]) -> int:
     widest = max(model.spec.layers, key=lambda layer: sum(layer.projection_widths))
-    keys = n + min(n, REPLAY_CHUNK) * any(recipe.replays for recipe in recipes)
+    keys = n + min(n, REPLAY_CHUNK) * ("replay" in needs)
     copies = 2 * keys * sum(widest.projection_widths) * 4  # a layer's tensors as attention and scorers lay them out
     tile = widest.kv_heads * min(max(TILE[model.decoder.device.type], FEWEST_ROWS * keys), widest.group * keys * keys)
     return model.decoder.working_bytes(n) + copies + 4 * (tile + min(MASK_CELLS, keys * keys))

@@ -4,17 +4,18 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from kvdemo.engine.recipes import recipe_of
+from kvdemo.engine.sizes import check_reachable, estimated_size
+from kvdemo.errors import RequestError
 from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.model import Model
 from kvdemo.models.prompt import Prompt, check_fits, encode
+from kvdemo.parts.ranking import Budget, Size, Target
+from kvdemo.parts.recipe import Recipe
 from kvdemo.schema.lane import Lane, naming_lane
 from kvdemo.schema.plugins import available
 from kvdemo.schema.request import Request
 from kvdemo.schema.strategy import create
-from kvdemo.strategies.presets import recipe_of
-from kvdemo.strategies.ranking import Budget, Size, Target
-from kvdemo.strategies.recipe import Recipe
-from kvdemo.strategies.sizes import check_reachable, estimated_size
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class LanePlan:
     def check(self, model: Model, prompt: Prompt) -> None:
         spec, n = model.spec_for(prompt.picture), len(prompt.context)
         self.recipe.check(spec, n, model.max_positions)
+        for need in sorted(self.recipe.needs & model.decoder.lacks.keys()):
+            raise RequestError(
+                f"It needs the {need.replace('_', ' ')}, and {model.decoder.lacks[need]}. Choose another strategy."
+            )
         if self.lane.size is not None:
             size_of = functools.partial(estimated_size, spec, self.recipe, n, protected=prompt.protected)
             check_reachable(Size(self.lane.size), self.recipe, n, size_of)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kvdemo.attention.prefill import Layer
+from kvdemo.attention.weights import differentiable_rows
 from kvdemo.cache.shared_prefix import Prefix
 from kvdemo.cache.state import State
 from kvdemo.engine.controls import Controls
@@ -14,12 +15,13 @@ from kvdemo.engine.probing import read_probes
 from kvdemo.errors import RequestError
 from kvdemo.models.decoder import Batch, Positioning
 from kvdemo.models.model import Model
+from kvdemo.parts import KV, Probed, Replay
+from kvdemo.parts.reader import GRADIENT_CHUNK, REPLAY_CHUNK
+from kvdemo.parts.recipe import UNKNOWN_ROTATION
 from kvdemo.schema.events import Progress
 from kvdemo.steps import Steps
-from kvdemo.strategies.parts import KV, UNKNOWN_ROTATION, Probed, Replay
 from kvdemo.strategies.probes import QUESTION_WORDS, make_probes
 
-REPLAY_CHUNK = 2048
 FIRST_INSTRUCTION = "\n\nRepeat the previous context exactly."
 LATER_INSTRUCTION = "\n\nRepeat the part of the previous context exactly, starting with"
 CUE = 8  # tokens of the previous chunk that follow the later instruction
@@ -28,14 +30,14 @@ Visit = Callable[[Layer], Steps[None]]
 
 
 class ContextReader:
-    def __init__(self, model: Model, plan: Plan, prefixes: list[Prefix], controls: Controls) -> None:
+    def __init__(self, model: Model, plan: Plan, prefixes: list[Prefix], controls: Controls, needs: set[str]) -> None:
         self.spec, self.n = model.spec_for(plan.prompt.picture), len(plan.prompt.context)
         places = (model.spec.places[layer] for layer in range(len(model.spec.layers)))
         self.layers = [KV(prefixes[group].keys[index], prefixes[group].values[index]) for group, index in places]
         self._model, self._prompt, self._seed = model, plan.prompt, plan.decoding.seed
-        self._controls = controls
+        self._controls, self._needs = controls, needs
         self.state: State = {}  # after the context
-        self._replays: list[Replay] | None = None
+        self._replays: dict[bool, list[Replay]] = {}  # by whether they have gradients
         self._probed: list[Probed] | None = None
         if (picture := plan.prompt.picture) and model.vision:
             self._embeddings, self._position_ids = model.vision.embed(plan.prompt.context, picture, model.decoder)
@@ -50,14 +52,27 @@ class ContextReader:
             own, first = self.layers[layer.index], layer.spec.first_visible(self.n)
             own.keys.copy_(layer.keys[:, first:])
             own.values.copy_(layer.values[:, first:])
+            if "output_projection" in self._needs:
+                layer.declared["output_projection"] = self.output_projection(layer.index)
             yield from visit(layer)
 
         self.state = yield from self._feed(self._embeddings, None, store, "Reading the context")
 
+    def output_projection(self, layer: int) -> Tensor:
+        spec = self.spec.layers[layer]
+        return self._model.decoder.output_projection(layer).unflatten(0, (spec.kv_heads, spec.group, -1))
+
     def replays(self) -> Steps[list[Replay]]:
-        if self._replays is None:
+        return (yield from self._replay_all(gradients=False))
+
+    def gradient_replays(self) -> Steps[list[Replay]]:
+        return (yield from self._replay_all(gradients=True))
+
+    def _replay_all(self, gradients: bool) -> Steps[list[Replay]]:
+        if gradients not in self._replays:
             n, prompt, later = self.n, self._prompt, self._instruction(LATER_INSTRUCTION)
-            size, replays = REPLAY_CHUNK, list[Replay]()
+            size, read = (GRADIENT_CHUNK, self._replay_backward) if gradients else (REPLAY_CHUNK, self._replay)
+            replays = list[Replay]()
             if self.spec.learned_positions:
                 size = min(size, max(1, self._model.max_positions - n - len(later) - CUE - len(prompt.closing)))
             starts = range(min(prompt.opening, n - 1), n, size)
@@ -67,9 +82,10 @@ class ContextReader:
                     parts = [self._embed(later), self._embeddings[max(0, start - CUE) : start]]
                 parts += [self._embed(prompt.closing), self._embeddings[start : start + size]]
                 stage = "Reading the context again" + f", part {number} of {len(starts)}" * (len(starts) > 1)
-                replays.append((yield from self._replay(torch.cat(parts), start, min(start + size, n), stage)))
-            self._replays = replays
-        return self._replays
+                replays.append(Replay(start, min(start + size, n), [], [], [], []))
+                yield from read(torch.cat(parts), replays[-1], stage)
+            self._replays[gradients] = replays
+        return self._replays[gradients]
 
     def probes(self) -> Steps[list[Probed]]:
         if self._probed is None:
@@ -136,23 +152,35 @@ class ContextReader:
         tokenizer = self._model.tokenizer
         return tokenizer.encode(text) if tokenizer.reads_text else []
 
-    def _replay(self, x: Tensor, start: int, stop: int, stage: str) -> Steps[Replay]:
-        replay = Replay(start, stop, [], [])
-
+    def _replay(self, x: Tensor, replay: Replay, stage: str) -> Steps[None]:
         def keep(layer: Layer) -> Steps[None]:
-            replay.queries.append(layer.queries.contiguous())
-            replay.keys.append(layer.keys[:, -len(x) :].clone())
+            _note(replay, layer)
             yield
 
         yield from self._feed(x, self.layers, keep, stage)
-        return replay
+
+    def _replay_backward(self, x: Tensor, replay: Replay, stage: str) -> Steps[None]:
+        def attend(index: int, projected: Tensor) -> Tensor:
+            layer = self._layer(index, projected, self.layers)
+            if index == len(replay.queries):
+                _note(replay, layer)
+            return differentiable_rows(layer)
+
+        def with_progress(steps: Steps[list[Tensor]]) -> Steps[None]:
+            replay.gradients.extend((yield from steps))
+
+        steps = with_progress(self._model.decoder.gradients(self._batch(x, [len(x)], self.n), attend))
+        for number, _ in enumerate(steps, 1):  # it pauses at each layer, on the way there and on the way back
+            yield Progress(f"{stage}, with gradients", min(1.0, number / (2 * len(self.layers))))
 
     def _feed(self, x: Tensor, behind: list[KV] | None, visit: Visit, stage: str) -> Steps[State]:
         """Show each layer of the tokens `x` to `visit`, after the context's cache `behind` if one is given."""
-        count = len(self.layers)
+        count, inputs = len(self.layers), list[Tensor]()
 
         def attend(index: int, projected: Tensor) -> Steps[Tensor]:
             layer = self._layer(index, projected, behind)
+            if inputs:
+                layer.declared["hidden_states"] = inputs.pop()
             yield from visit(layer)
             unread = index + 1 == count and not self.spec.state_shapes
             result = projected if unread else (yield from layer.rows())
@@ -160,6 +188,7 @@ class ContextReader:
             return result
 
         batch = self._batch(x, [len(x)], self.n if behind else 0)
+        batch.on_hidden_states = inputs.append if "hidden_states" in self._needs else None
         yield from self._model.decoder.forward(batch, attend, None)
         return batch.states[0]
 
@@ -181,3 +210,10 @@ class ContextReader:
             raise RequestError(f"A plug-in's strategy cannot run here. {UNKNOWN_ROTATION}")
         rope = self.positioning.rope
         return rope.rotate(layer, vectors, positions, gain_power) if rope else vectors
+
+
+def _note(replay: Replay, layer: Layer) -> None:
+    replay.queries.append(layer.queries.detach().contiguous())
+    replay.keys.append(layer.keys.detach()[:, -layer.queries.shape[2] :].clone())
+    if "hidden_states" in layer.declared:
+        replay.hidden_states.append(layer.hidden_states)

@@ -7,9 +7,9 @@ from kvdemo.attention.prefill import Layer
 from kvdemo.attention.probing import attend_probes
 from kvdemo.cache.state import State
 from kvdemo.models.decoder import Batch, Decoder, Positioning
+from kvdemo.parts import KV, Probed
 from kvdemo.schema.events import Progress
 from kvdemo.steps import Steps
-from kvdemo.strategies.parts import KV, Probed
 from kvdemo.strategies.probes import Probe
 
 ROWS_AT_ONCE = 24

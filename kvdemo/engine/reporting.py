@@ -7,10 +7,10 @@ from torch import Tensor
 from kvdemo.engine.generation import Run
 from kvdemo.engine.lane import LaneState
 from kvdemo.models.text_stream import pieces
+from kvdemo.parts.recipe import Recipe
 from kvdemo.schema.report import LaneReport, Positions, Report, to_positions
 from kvdemo.schema.request import RatioChange
 from kvdemo.schema.spec import ModelSpec
-from kvdemo.strategies.recipe import Recipe
 
 
 def build_report(run: Run) -> Report:

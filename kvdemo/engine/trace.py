@@ -61,7 +61,11 @@ class Tracer:
             if self._previews and recipe.scorer and context.n:
                 rankings = context.analyses[recipe.scorer].rankings
                 plot = recipe.allocator.plot(rankings[0]) if len(rankings) == 1 else None
-                preview = (yield from self._preview(lane, context)) if lane.plan.movable else None
+                preview = (
+                    (yield from self._preview(lane, context))
+                    if lane.plan.movable and not recipe.ranks_by_ratio
+                    else None
+                )
             starts.append(LaneStart(lane.kept.numpy(), lane.size, preview, plot))
         return starts
 

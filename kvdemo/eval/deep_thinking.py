@@ -20,10 +20,10 @@ from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.model import Model
 from kvdemo.models.prompt import refuse_huge
 from kvdemo.models.tokenizer import HubTokenizer, Tokenizer
+from kvdemo.parts import KV
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import Request
 from kvdemo.steps import Steps
-from kvdemo.strategies.parts import KV
 from kvdemo.strategies.rewrites.deep_thinking import DeepThinking, Refinement
 
 MAX_LABELS = 10

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 
+from kvdemo.engine.guard import Guarded
 from kvdemo.engine.plan import resolve_lane
 from kvdemo.models.model import Model
 from kvdemo.schema.lane import Lane
@@ -35,7 +36,7 @@ def strategy_digest(lane: Lane) -> str:
     """Of the code of a lane's strategy, and of its recipe's parts and formats."""
     plan = resolve_lane(lane)
     parts = [plan.lane.settings, *plan.recipe.parts, plan.recipe.encoding.keys, plan.recipe.encoding.values]
-    return digest([source_code(type(part)) for part in parts])
+    return digest([source_code(type(part.part if isinstance(part, Guarded) else part)) for part in parts])
 
 
 def model_digest(model: Model) -> str:

@@ -17,6 +17,7 @@ from kvdemo.steps import Steps
 
 # (layer, each token's queries, keys and values in a row) → the attention's result [T, query heads × width]
 Attend = Callable[[int, Tensor], Steps[Tensor]]
+DifferentiableAttend = Callable[[int, Tensor], Tensor]  # the same in one step, which autograd can follow
 Wanted = slice | Tensor | None  # the tokens of each row whose logits are wanted
 
 
@@ -45,6 +46,9 @@ class Batch:
     states: list[State]  # for each row; the pass replaces the list
     tables: Tensor | None = None  # `Rope.tables` of the positions, if the caller keeps them in a buffer
     position_ids: Tensor | None = None  # [axis, 1, length]: a picture's own, in place of `positions`
+    on_hidden_states: Callable[[Tensor], None] | None = (
+        None  # hears each attention's input [T, hidden], before `attend`
+    )
 
 
 class Decoder(Protocol):
@@ -52,6 +56,7 @@ class Decoder(Protocol):
     rotary: Rotary | None
     reads_tables: bool  # whether it uses Batch.tables; only such a pass can be captured as a CUDA graph
     mixes_requests: bool  # whether rows at different positions can share a pass
+    lacks: dict[str, str]  # for each need of a strategy that it cannot meet, why
 
     @property
     def device(self) -> torch.device: ...
@@ -75,6 +80,18 @@ class Decoder(Protocol):
 
     def working_bytes(self, tokens: int) -> int:
         """The most that `forward` holds at once, apart from what `attend` does."""
+
+    def gradient_bytes(self, tokens: int, behind: int) -> int:
+        """The same for `gradients`, whose attention reads `behind` more tokens."""
+
+    def output_projection(self, layer: int) -> Tensor:
+        """[query heads × value width, hidden], without its bias."""
+
+    def gradients(self, batch: Batch, attend: DifferentiableAttend) -> Steps[list[Tensor]]:
+        """For each attention [T, hidden]: the gradient, by what it adds, of the last layer's summed squared output.
+
+        `attend` may be called more than once for a layer.
+        """
 
     def forward(self, batch: Batch, attend: Attend, wanted: Wanted) -> Steps[Tensor]:
         """float32 logits [row × wanted, vocabulary].

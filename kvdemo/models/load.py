@@ -59,6 +59,7 @@ def read_family(name: str) -> dict[str, Any]:
     return raw
 
 
+@torch.inference_mode(False)  # weights that were made in that mode could not take part in a gradient
 def load_model(
     name: str | os.PathLike[str] | torch.nn.Module,
     device: str | torch.device | None = None,

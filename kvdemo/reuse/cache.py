@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, overload
 
 import torch
@@ -100,7 +101,8 @@ class Cache:
         """`spec` is that of another backend for the same model, which may scale its queries at another point."""
         model, header, recipe, ids = self.model, self.header, self.lane_plan.recipe, self.context_ids
         device, eviction = model.decoder.device, None
-        cache = unpack(self._tensors, spec or model.spec, recipe.encoding, len(ids), model.decoder.dtype, device)
+        encoding = replace(recipe.encoding, key_ratio=header.key_ratio)
+        cache = unpack(self._tensors, spec or model.spec, encoding, len(ids), model.decoder.dtype, device)
         if recipe.policy:
             groups = list(zip(model.spec.groups, header.eviction, strict=True))
             quotas = {group.layers: own.quota for group, own in groups}

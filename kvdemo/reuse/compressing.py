@@ -14,19 +14,21 @@ from kvdemo.engine.analysis import analyse
 from kvdemo.engine.compression import Compressor
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.plan import LanePlan, Plan, resolve, resolve_lane
-from kvdemo.errors import RequestError
+from kvdemo.errors import RequestError, brief
 from kvdemo.models.hub import Notify
 from kvdemo.models.model import Model
+from kvdemo.parts import Scorer
+from kvdemo.parts.ranking import Budget
+from kvdemo.parts.recipe import Recipe
 from kvdemo.reuse import saving
 from kvdemo.reuse.cache import CONTEXT_IDS, Cache
 from kvdemo.reuse.header import EvictionHeader, Header
 from kvdemo.schema.events import Progress
 from kvdemo.schema.lane import read_lane
+from kvdemo.schema.plugins import available
 from kvdemo.schema.request import Request
+from kvdemo.schema.strategy import is_plugin
 from kvdemo.steps import Steps
-from kvdemo.strategies.parts import Scorer
-from kvdemo.strategies.ranking import Budget
-from kvdemo.strategies.recipe import Recipe
 from kvdemo.validation import as_list, plain
 
 
@@ -95,6 +97,9 @@ def _compress(model: Model, plan: Plan, system: str | None) -> Steps[Cache]:
         ]
         if eviction
         else [],
+        key_ratio=allocation.encoding.key_ratio,
+        needs_plugin=is_plugin(type(lane.lane.settings))
+        and (bool(eviction) or lane.recipe.encoding != Encoding.of(lane.lane.storage)),
     )
     ids = torch.tensor(prompt.context, dtype=torch.int32)
     return Cache(model, lane, header, pack(compressed.cache) | {CONTEXT_IDS: ids})
@@ -118,9 +123,15 @@ def load_cache(path: str | os.PathLike[str], model: ModelLike) -> Cache:
 
 
 def _saved_lane(header: Header) -> LanePlan:
-    """A plug-in only scored the context, so its cache also opens without it."""
+    """If a plug-in's work ended with the compression, its cache also opens without it."""
+    available()
     lane = read_lane(header.lane, 0, saved=True)
     if lane.settings:
         return resolve_lane(lane)
+    if header.needs_plugin:
+        raise RequestError(
+            f"This cache needs the plug-in with the strategy {brief(lane.strategy)}, "
+            "to read it or to go on evicting. Load that first."
+        )
     recipe = Recipe(Scorer(), encoding=Encoding.of(lane.storage))
     return LanePlan(lane, lane.title, recipe, Budget(lane.ratio or 0.0, lane.budget), movable=False)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvdemo.models.identity import Identity
-from kvdemo.strategies.parts import Quota
+from kvdemo.parts import Quota
 
 FORMAT = 1
 
@@ -29,3 +29,5 @@ class Header:
     protected: int
     position_shift: int  # see Positioning
     eviction: list[EvictionHeader]  # empty for a strategy that prunes only the context
+    key_ratio: float = 0.0  # see Encoding
+    needs_plugin: bool = False  # whether a plug-in did more than choose and change the entries

@@ -1,14 +1,14 @@
-"""The built-in strategies' names, texts and options, in the order that menus list them."""
+"""The built-in strategies' names, texts and options. schema/groups.py sorts them for menus."""
 
 from kvdemo.errors import RequestError
 from kvdemo.io.budgets import check_budgets
 from kvdemo.schema.storage import BITS, DEFAULT_BITS
-from kvdemo.schema.strategy import Evicting, Strategy, register
+from kvdemo.schema.strategy import Evicting, Strategy, register, registered
 from kvdemo.validation import option, record
 
 
-def _sinks() -> int:
-    return option(4, "Sinks: first tokens that always stay", low=0, high=1024)
+def _sinks(default: int = 4) -> int:
+    return option(default, "Sinks: first tokens that always stay", low=0, high=1024)
 
 
 @record(kw_only=True)
@@ -217,6 +217,105 @@ class KVzip(Evicting):
 
 
 @register
+class KVzipPlus(Evicting):
+    name = "kvzip_plus"
+    title = "KVzip+"
+    paper = "https://arxiv.org/abs/2601.07891"
+    summary = "As KVzip, but weighs the attention by how much each value would change the token that reads it."
+
+    sinks: int = _sinks()
+
+
+@register
+class KVgrad(Evicting):
+    name = "kvgrad"
+    title = "KVgrad"
+    paper = "https://openreview.net/forum?id=cg1wTCJjjk"
+    summary = "As KVzip, but weighs the attention by its effect on the last layer, which a backward pass finds."
+
+    sinks: int = _sinks()
+
+
+@register
+class LagKV(Evicting):
+    name = "lagkv"
+    title = "LagKV"
+    paper = "https://arxiv.org/abs/2504.04704"
+    summary = "Keeps the tokens whose keys and values stand out against the stretch of text that follows them."
+
+    sinks: int = _sinks()
+    lag: int = option(128, "Tokens in each stretch", low=2, high=4096)
+
+
+@register
+class CUR(Evicting):
+    name = "cur"
+    title = "CUR"
+    paper = "https://arxiv.org/abs/2509.15038"
+    summary = "Keeps the tokens whose keys and values are both long, compared with those of their neighbours."
+
+    sinks: int = _sinks()
+    block: int = option(16, "Neighbours that are compared", low=2, high=4096)
+
+
+@register
+class Compactor(Evicting):
+    name = "compactor"
+    title = "Compactor"
+    paper = "https://arxiv.org/abs/2507.08143"
+    summary = "Keeps unusual keys, and the tokens that draw attention when all can see each other."
+
+    sinks: int = _sinks(8)
+    newest: int = option(4, "Last tokens that always stay", low=0, high=1024)
+
+
+@register
+class ThinK(Evicting):
+    name = "think_keys"
+    title = "ThinK"
+    paper = "https://arxiv.org/abs/2407.21018"
+    summary = "Keeps every token, and removes the weakest channels of the keys. Its ratio is of those channels."
+    takes_budget = False
+
+    window: int = option(32, "Last tokens whose queries rate the channels", low=1, high=4096)
+
+
+@record(kw_only=True)
+class Wrapper(SnapKV):
+    """Builds on another strategy's scores. SnapKV's options apply if those are its own."""
+
+    scorer: str = option("snapkv", "The strategy whose scores it takes")
+
+
+@register
+class ChunkKV(Wrapper):
+    name = "chunkkv"
+    title = "ChunkKV"
+    paper = "https://arxiv.org/abs/2502.00299"
+    summary = "Keeps whole chunks of text, those with the best mean score, so that phrases stay in one piece."
+
+    chunk: int = option(20, "Tokens in each chunk", low=1, high=4096)
+
+
+@register
+class CriticalKV(Wrapper):
+    name = "criticalkv"
+    title = "CriticalKV"
+    paper = "https://arxiv.org/abs/2502.03805"
+    summary = "Fills half of its budget by the scores, and half by the scores times how much each value would add."
+
+
+@register
+class Merging(Wrapper):
+    name = "merging"
+    title = "Merging"
+    paper = "https://arxiv.org/abs/2406.13035"
+    summary = "Mixes each removed value into the survivor whose key is most like its own."
+
+    threshold: float = option(0.0, "The least cosine between keys whose values are mixed", low=0, high=1)
+
+
+@register
 class AttentionMatching(Evicting):
     name = "attention_matching"
     title = "Attention matching"
@@ -244,3 +343,9 @@ class DeepThinking(Strategy):
     steps: int = option(5, "Passes over the context; 1 is a plain prefill", low=1, high=50)
     step_size: float = option(0.01, "How far each pass moves the cache", low=0, high=1)
     momentum: float = option(0.9, "Share of the last move that carries over", low=0, high=1)
+
+
+def scorers() -> list[str]:
+    """What a wrapper's `scorer` can name. Plug-ins count once they are loaded."""
+    without = Wrapper, ThinK, Auto
+    return [name for name, cls in registered().items() if issubclass(cls, Evicting) and not issubclass(cls, without)]

@@ -33,6 +33,8 @@ class Lane(Record):
             object.__setattr__(self, "options", {**self.options, "profile": os.fspath(path)})
         if settings := self.settings:
             object.__setattr__(self, "strategy", settings.name)
+            if self.budget and not settings.takes_budget:
+                raise RequestError(f"{settings.title} removes no entries, so it takes a ratio or a size, not a budget.")
             if settings.name == "full" and (storage := settings.storage).quantised:
                 self._name_by_format(storage)
         if self.follows_ratio and not given:
@@ -47,7 +49,7 @@ class Lane(Record):
     @property
     def settings(self) -> strategies.Strategy | None:
         """The strategy with its options checked. None if a plug-in that is not loaded yet may bring it."""
-        if pending_plugins() and not strategies.find(self.strategy):
+        if not strategies.find(self.strategy) and pending_plugins():
             return None
         return strategies.create(self.strategy, self.options)
 

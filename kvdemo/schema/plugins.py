@@ -1,26 +1,47 @@
 """Loading a researcher's own strategies. Records only ask whether any are still to be loaded."""
 
+import functools
 import importlib
+import importlib.metadata
+import logging
 import os
 import runpy
 import sys
+import uuid
 from pathlib import Path
 
 from kvdemo.errors import RequestError
 from kvdemo.schema.strategy import Strategy, is_plugin, registered
 
+ENTRY_POINTS = "kvdemo.strategies"
+
 _loaded: dict[str, list[bytes]] = {}  # each plug-in's code, as it was when loaded
 
 
-def pending_plugins() -> list[str]:
-    """The files and modules in KVDEMO_PLUGINS that have not been loaded."""
-    listed = (source.strip() for source in os.environ.get("KVDEMO_PLUGINS", "").split(","))
-    return [source for source in listed if source and source not in _loaded]
+def _listed() -> list[str]:
+    sources = (source.strip() for source in os.environ.get("KVDEMO_PLUGINS", "").split(","))
+    return [source for source in sources if source and source not in _loaded]
+
+
+@functools.cache
+def _installed() -> list[str]:
+    return sorted({entry.module for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)})
+
+
+def pending_plugins() -> bool:
+    """Whether KVDEMO_PLUGINS or an installed package's entry point names one that has not been loaded."""
+    return bool(_listed() or set(_installed()) - set(_loaded))
 
 
 def available() -> dict[str, type[Strategy]]:
-    """Every strategy, after loading the plug-ins in KVDEMO_PLUGINS."""
-    for source in pending_plugins():
+    """Every strategy, after loading the plug-ins. Nobody has asked for an installed one, so its failure only warns."""
+    for module in _installed():
+        try:
+            load_plugin(module)
+        except RequestError as error:
+            _loaded[module] = []
+            logging.getLogger(__name__).warning("%s", error)
+    for source in _listed():
         load_plugin(source)
     return registered()
 
@@ -59,5 +80,7 @@ def source_code(cls: type) -> list[bytes]:
     files = [_module_file(base.__module__) for base in cls.__mro__]
     code = [file.read_bytes() for file in files if file and file.is_file()]
     if is_plugin(cls):
+        if cls.__module__ != "<run_path>" and not _module_file(cls.__module__):
+            code.append(uuid.uuid4().bytes)  # a notebook's code cannot be read, so it never counts as unchanged
         code += [file for plugin in _loaded.values() for file in plugin]
     return code

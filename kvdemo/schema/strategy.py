@@ -9,7 +9,7 @@ from pydantic import field_validator
 
 from kvdemo.errors import RequestError, unknown
 from kvdemo.schema.storage import FORMATS, Storage
-from kvdemo.validation import Record, build, controls, option, record
+from kvdemo.validation import Record, build, option, record
 
 STORAGE_OPTIONS = ("keys", "values", "rotate")
 
@@ -24,6 +24,7 @@ class Strategy(Record):
     summary: ClassVar[str] = ""
     own_format: ClassVar[str | None] = None  # of a strategy that is a format
     default_size: ClassVar[float | None] = None  # of a strategy that works to a size; its ratio is then of the memory
+    takes_budget: ClassVar[bool] = True  # whether entries per head can stand in for its ratio
 
     keys: str | None = option(None, "The format of the keys", choices=FORMATS)
     values: str | None = option(None, "The format of the values", choices=FORMATS)
@@ -122,16 +123,3 @@ def create(name: str, options: Mapping[str, Any]) -> Strategy:
 
 def is_plugin(cls: type) -> bool:
     return not cls.__module__.startswith("kvdemo.")
-
-
-def describe(cls: type[Strategy]) -> dict[str, Any]:
-    """What the page and the command line show of a strategy, and build its controls from."""
-    options = sorted(controls(cls), key=lambda control: control["name"] in STORAGE_OPTIONS)
-    return {
-        "name": cls.name,
-        "title": cls.title,
-        "paper": cls.paper,
-        "summary": cls.summary,
-        "evicts": cls().follows_ratio,
-        "options": [] if cls.name == "full" else options,  # with a format, it becomes that format's strategy
-    }

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvdemo.cache.formats.mixed_bits import FEWEST_BITS, MOST_BITS
-from kvdemo.strategies.parts import Allocator
-from kvdemo.strategies.ranking import Budget, Ranking, round_down
+from kvdemo.parts import Allocator, Budget, MixedBits, Ranking, round_down
 
 SAFEGUARD = 0.2  # the share of an even budget that AdaKV makes every head sure of
 STEEPNESS = 20  # PyramidKV's mean budget over its top layer's
@@ -44,8 +42,8 @@ class WithBits(AcrossLayers):
 
     def planes(self, budget: Budget, n: int) -> list[Budget]:
         removed = budget.share_removed(n) if budget.entries else budget.ratio
-        odds = [(1 - removed) * ODDS_PER_BIT**extra for extra in range(1, MOST_BITS - FEWEST_BITS + 1)]
-        return [budget] * FEWEST_BITS + [Budget(removed / (removed + kept)) for kept in odds]
+        odds = [(1 - removed) * ODDS_PER_BIT**extra for extra in range(1, len(MixedBits.bits))]
+        return [budget] * MixedBits.bits[0] + [Budget(removed / (removed + kept)) for kept in odds]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvdemo.attention.prefill import Layer
-from kvdemo.errors import RequestError
-from kvdemo.schema.spec import ModelSpec
-from kvdemo.strategies.parts import Allocator, Policy, Quota, Scorer
-from kvdemo.strategies.ranking import Budget, Ranking
+from kvdemo.parts import Allocator, Budget, Layer, ModelSpec, Policy, Quota, Ranking, RequestError, Scorer
 
 TOLERANCE = 5  # the authors' search stops this close to its target, in entries over all layers
 RECENT = 25  # decoding evicts from this many entries before the end of the pruned context
@@ -22,7 +19,7 @@ CURVE_POINTS = 128
 
 @dataclass(frozen=True)
 class LayerImportance(Scorer):
-    reads_received = True
+    needs = ("received",)
 
     def score(self, layer: Layer) -> Tensor:
         return layer.received.mean(0)
@@ -50,6 +47,10 @@ class Profile(Allocator):
 
     def fewest(self, sinks: int, newest: int) -> int:
         return sinks + newest
+
+    def mean(self, n: int, budget: Budget) -> int:
+        """It also serves a model with another number of layers."""
+        return Budget(fmean(self.ratios)).per_head(n)
 
     def check(self, spec: ModelSpec, n: int, limit: int) -> None:
         if len(self.ratios) != len(spec.layers):

@@ -1,55 +1,44 @@
 """The recipe behind each strategy's name."""
 
-from dataclasses import replace
-
-from kvdemo.cache.encoding import Encoding
-from kvdemo.cache.formats import mixed_bits
-from kvdemo.errors import RequestError
+from kvdemo.parts import MIXED_BITS, Encoding, Policy, Recipe, RequestError, Scorer
 from kvdemo.schema import catalogue
-from kvdemo.schema.strategy import Evicting, Strategy
+from kvdemo.schema.strategy import Strategy
 from kvdemo.strategies.allocators import AcrossLayers, Pyramid, WithBits, WithinLayers
-from kvdemo.strategies.parts import Policy, Scorer
+from kvdemo.strategies.chunkkv import ChunkMeans, WholeChunks
 from kvdemo.strategies.prefixkv import LayerImportance, PrefixKVPolicy, Profile, ThresholdSearch
-from kvdemo.strategies.recipe import Recipe
 from kvdemo.strategies.rewrites.attention_matching import AttentionMatching
 from kvdemo.strategies.rewrites.deep_thinking import DeepThinking
+from kvdemo.strategies.rewrites.merging import Merging
 from kvdemo.strategies.rewrites.probe_matching import ProbeMatching
 from kvdemo.strategies.rewrites.quantised_prefill import QuantisedPrefill
+from kvdemo.strategies.scorers.compactor import Compactor
+from kvdemo.strategies.scorers.criticalkv import CriticalKV
+from kvdemo.strategies.scorers.cur import CUR
 from kvdemo.strategies.scorers.expected_attention import ExpectedAttention
 from kvdemo.strategies.scorers.h2o import HeavyHitters, HeavyHittersPolicy
 from kvdemo.strategies.scorers.keydiff import KeyDiff
 from kvdemo.strategies.scorers.knorm import KeyNorm
-from kvdemo.strategies.scorers.kvzip import KVzip
+from kvdemo.strategies.scorers.kvzip import KVgrad, KVzip, KVzipPlus
+from kvdemo.strategies.scorers.lagkv import LagKV
 from kvdemo.strategies.scorers.observed_attention import ObservedAttention
 from kvdemo.strategies.scorers.peak_attention import PeakAttention
-from kvdemo.strategies.scorers.plugin import PluginScorer
 from kvdemo.strategies.scorers.probe_attention import ProbeAttention
 from kvdemo.strategies.scorers.random import Random
 from kvdemo.strategies.scorers.snapkv import SnapKV
 from kvdemo.strategies.scorers.tova import LatestAttention, LatestAttentionPolicy
+from kvdemo.strategies.think import ChannelRanking, KeyChannels
 
 
-def recipe_of(strategy: Strategy) -> Recipe:
-    """`while_decoding` and the options of storage mean the same for every strategy that has them."""
-    recipe = _preset(strategy)
-    if isinstance(strategy, catalogue.Rolling) and not strategy.while_decoding:
-        recipe = replace(recipe, policy=None)
-    if strategy.storage.quantised:
-        return replace(recipe, encoding=Encoding.of(strategy.storage, recipe.refits))
-    return replace(recipe, encoding=replace(recipe.encoding, biased=recipe.refits))
-
-
-def _preset(strategy: Strategy) -> Recipe:
+def preset(strategy: Strategy, inner: Recipe | None) -> Recipe:
+    """`inner` is the recipe of the strategy that a wrapper's option `scorer` names."""
     match strategy:
-        case _ if hasattr(strategy, "recipe"):  # a strategy outside the catalogue can bring its own
-            return strategy.recipe()
         case catalogue.Full() | catalogue.KIVI():
             return Recipe()
         case catalogue.Quantised(while_reading=while_reading):
             return Recipe(rewrite=QuantisedPrefill(Encoding.of(strategy.storage)) if while_reading else None)
         case catalogue.Auto(chooses_bits=mixed):
             allocator = WithBits() if mixed else AcrossLayers()
-            encoding = Encoding(mixed_bits.KEYS, mixed_bits.VALUES) if mixed else Encoding()
+            encoding = MIXED_BITS if mixed else Encoding()
             return Recipe(ProbeAttention(sinks=1), allocator, rewrite=ProbeMatching(), encoding=encoding, explains=True)
         case catalogue.Window():
             return Recipe(Scorer(), policy=Policy())
@@ -64,6 +53,12 @@ def _preset(strategy: Strategy) -> Recipe:
                 raise RequestError("profile cannot name a file here. Upload the budget file, or give its numbers.")
             search = Profile(profile) if profile else ThresholdSearch(strategy.exact_budget)
             return Recipe(LayerImportance(sinks=sinks, newest=1), search, PrefixKVPolicy(profile, sinks=sinks))
+        case catalogue.ChunkKV(chunk=length) if inner and inner.scorer:
+            return Recipe(ChunkMeans(inner.scorer, length), WholeChunks(length))
+        case catalogue.CriticalKV() if inner and inner.scorer:
+            return Recipe(CriticalKV(inner.scorer))
+        case catalogue.Merging(threshold=threshold) if inner:
+            return Recipe(inner.scorer, inner.allocator, rewrite=Merging(threshold))
         case catalogue.PyramidKV(window=window, kernel=kernel):
             return Recipe(SnapKV(kernel, newest=window), Pyramid(window))
         case catalogue.AdaKV(window=window, kernel=kernel):
@@ -82,9 +77,20 @@ def _preset(strategy: Strategy) -> Recipe:
             return Recipe(Random())
         case catalogue.KVzip(sinks=sinks):
             return Recipe(KVzip(sinks=sinks), AcrossLayers())
+        case catalogue.KVzipPlus(sinks=sinks):
+            return Recipe(KVzipPlus(sinks=sinks), AcrossLayers())
+        case catalogue.KVgrad(sinks=sinks):
+            return Recipe(KVgrad(sinks=sinks), AcrossLayers())
+        case catalogue.LagKV(sinks=sinks, lag=lag):
+            return Recipe(LagKV(lag, sinks=sinks))
+        case catalogue.CUR(sinks=sinks, block=block):
+            return Recipe(CUR(block, sinks=sinks))
+        case catalogue.Compactor(sinks=sinks, newest=newest):
+            return Recipe(Compactor(sinks=sinks, newest=newest))
+        case catalogue.ThinK(window=window):
+            return Recipe(Scorer(), KeyChannels(), rewrite=ChannelRanking(window))
         case catalogue.AttentionMatching():
             return Recipe(PeakAttention(sinks=4), AcrossLayers(), rewrite=AttentionMatching())
         case catalogue.DeepThinking():
             return Recipe(rewrite=DeepThinking(strategy.steps, strategy.step_size, strategy.momentum))
-    assert isinstance(strategy, Evicting)
-    return Recipe(PluginScorer(replace(strategy, bits=None, **dict.fromkeys(strategy.storage_options))))
+    raise NotImplementedError(f"{strategy.name} has no preset.")

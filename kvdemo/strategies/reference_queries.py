@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvdemo.attention.logits import attention_logits
-from kvdemo.attention.probing import head_mask
-from kvdemo.schema.spec import LayerSpec
+from kvdemo.parts import LayerSpec, attention_logits, head_mask
 
 TILE = {"cpu": 1 << 21, "cuda": 1 << 26}  # attention weights held at once
 

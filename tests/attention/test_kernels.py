@@ -22,6 +22,7 @@ from kvdemo.attention.decode import bind
 from kvdemo.attention.fused import FusedAttention
 from kvdemo.cache.allocator import Memory
 from kvdemo.cache.encoding import Encoding
+from kvdemo.cache.entries import KV
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.layout import Layout
 from kvdemo.cache.shared_prefix import Prefix, PrefixGroup
@@ -46,7 +47,9 @@ def three_threads():
 def test_products_of_any_shape(rows, depth, count, half, biased):
     torch.manual_seed(rows)
     weight, x, bias = torch.randn(count, depth).half().float(), torch.randn(depth, rows).T, torch.randn(count)
-    product = linear.KERNELS["numba"](weight, bias if biased else None, torch.float16 if half else torch.float32)
+    product = linear.KERNELS["numba"](
+        weight, bias if biased else None, torch.float16 if half else torch.float32
+    ).product
     expected = F.linear(x.double(), weight.double()) + biased * bias
     torch.testing.assert_close(product(x), expected.float(), atol=1e-4, rtol=0)
     assert torch.equal(product(x[-1:]), product(x)[-1:])  # a row's result does not depend on its company
@@ -75,7 +78,7 @@ def caches(layers, n, rows, seed):
     layout = Layout(held.sum(2) + 3, n + 3, held.sum(2), n)
     lane = CacheGroup(layers, Encoding(biased=True), layout, torch.float32, Memory(CPU))
     for index in range(2):
-        lane.load(index, held[index], prefix.keys[index], prefix.values[index], bias[index])
+        lane.load(index, held[index], KV(prefix.keys[index], prefix.values[index], bias[index]))
     return [(PrefixGroup(prefix, rows, 3, Memory(CPU)), rows), (lane, 1)]
 
 

@@ -16,6 +16,7 @@ import kvdemo
 from kvdemo import Lane, Report, Request, RequestError
 from kvdemo.engine.plan import resolve
 from kvdemo.schema import strategy
+from kvdemo.schema.groups import described
 
 BUILDING = """
 import sys
@@ -102,7 +103,7 @@ def test_whole_floats_and_tuples_are_taken_as_meant():
 
 
 def test_the_pages_controls_follow_from_the_options():
-    controls = {control["name"]: control for control in strategy.describe(strategy.find("prefixkv"))["options"]}
+    controls = {control["name"]: control for control in described()["prefixkv"]["options"]}
     assert [controls["sinks"][key] for key in ("type", "default", "low", "high")] == ["int", 4, 0, 1024]
     assert controls["bits"]["choices"] == [1, 2, 3, 4, 8] and controls["bits"]["help"]
     assert (controls["profile"]["type"], controls["exact_budget"]["type"]) == ("budgets", "bool")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from oracle import ids
 
 import kvdemo
-from kvdemo.strategies.ranking import Budget
+from kvdemo.parts.ranking import Budget
 
 LOSSLESS_AT_ZERO = [*EVICTING, "full"]
 

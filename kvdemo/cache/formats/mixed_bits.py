@@ -6,6 +6,7 @@ with the grid's step and the number of bits, and one plane for each bit, which h
 
 import functools
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -38,6 +39,8 @@ class Grid:
 
 @dataclass(frozen=True)
 class MixedBits(Format):
+    bits: ClassVar[range] = range(FEWEST_BITS, MOST_BITS + 1)  # that a vector can have
+
     centred: bool = False  # otherwise the centre is 0, and is not stored
 
     def nbytes(self, counts: Counts, width: int, planes: int = 0) -> int:

@@ -9,13 +9,13 @@ from pydantic import ByteSize
 
 from kvdemo.cache.formats.base import NUMBER_BYTES
 from kvdemo.engine.plan import LanePlan, resolve_lane
+from kvdemo.engine.sizes import budget_within, check_reachable, estimated_bytes, mean_kept
 from kvdemo.errors import RequestError, brief
 from kvdemo.eval.calculator.shapes import Layers, Shape, whole_number
+from kvdemo.parts.ranking import Budget, Size
+from kvdemo.parts.recipe import Recipe
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.spec import ModelSpec
-from kvdemo.strategies.ranking import Budget, Size
-from kvdemo.strategies.recipe import Recipe
-from kvdemo.strategies.sizes import budget_within, check_reachable, estimated_bytes, mean_kept
 from kvdemo.validation import convert
 
 MAX_TOKENS = 1_000_000_000
@@ -95,7 +95,7 @@ def scale_lane(lane: Lane, shape: Shape, tokens: Any, batch: Any) -> Deployment:
     tokens, batch = whole_number(tokens, "tokens", MAX_TOKENS), whole_number(batch, "batch", MAX_BATCH)
     deployment = Deployment(shape, tokens, batch, resolve_lane(lane))
     recipe = deployment.plan.recipe
-    if recipe.refits and (heads := tuple(filter(None, (layers.head for layers in shape)))):
+    if recipe.rewrite and recipe.scorer and (heads := tuple(filter(None, (layers.head for layers in shape)))):
         recipe.check(ModelSpec(heads), tokens, MAX_TOKENS)
     if lane.size is not None:
         check_reachable(Size(lane.size), recipe, tokens, deployment.size_at)

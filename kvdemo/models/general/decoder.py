@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kvdemo.models.decoder import Attend, Batch, Wanted
+from kvdemo.models.decoder import Attend, Batch, DifferentiableAttend, Wanted
 from kvdemo.models.general import probe
-from kvdemo.models.general.passes import ATTENTION, Call, Pass, current_pass
+from kvdemo.models.general.passes import ATTENTION, Call, Pair, Pass, current_pass
 from kvdemo.models.rope import Rope, Rotary
-from kvdemo.steps import Steps, finish, from_callbacks
+from kvdemo.steps import Steps, finish, from_callbacks, pause
 
 
 class _LastLayerSeen(Exception):
@@ -46,6 +46,7 @@ class GeneralDecoder:
         self.rotary, has_rotary = self._take_rotary()
         seen = probe.observe(model)
         self.spec = probe.describe(seen)
+        self._attentions, self.lacks = [call.module for call in seen.calls], probe.lacks(model, seen)
         self.mixes_requests = not (seen.asked_length or (self.rotary and self.rotary.follows_length))
         self._state_dtypes = {name: tensor.dtype for name, tensor in seen.state.items()}
         self._latent_maps = probe.latent_maps(model, seen, self.spec)
@@ -107,6 +108,20 @@ class GeneralDecoder:
         recurrent = 24 * hidden if self.spec.state_shapes else 0
         return tokens * ((4 * hidden + 3 * attention + 3 * mlp) * self.dtype.itemsize + 4 * recurrent)
 
+    def gradient_bytes(self, tokens: int, behind: int) -> int:
+        """Autograd holds every layer's activations, keys, values and mask."""
+        attending = (tokens + behind) * sum(layer.numbers(1) + tokens for layer in self.spec.layers)
+        return len(self.spec.layers) * self.working_bytes(tokens) + 4 * attending
+
+    def output_projection(self, layer: int) -> Tensor:
+        """Read off the module's results, so that quantised weights and adapters count as they do in a pass."""
+        spec, maps = self.spec.layers[layer], self._latent_maps.get(layer)
+        width = spec.query_heads * (maps[1].shape[2] if maps else spec.value_width)
+        rows = torch.eye(width + 1, width, dtype=self.model.dtype, device=self.device)  # the last one gives the bias
+        results = probe.output_module(self._attentions[layer])(rows)
+        matrix = results[:-1] - results[-1]
+        return (maps[1] @ matrix.unflatten(0, (spec.query_heads, -1))).flatten(0, 1) if maps else matrix
+
     def forward(self, batch: Batch, attend: Attend, wanted: Wanted) -> Steps[Tensor]:
         if len(batch.x) == len(batch.states):  # a decoding step does not pause
             return self._run(batch, attend, wanted, finish)
@@ -114,30 +129,16 @@ class GeneralDecoder:
 
     @torch.inference_mode()
     def _run(self, batch: Batch, attend: Attend, wanted: Wanted, take: Callable[[Steps[Tensor]], Tensor]) -> Tensor:
-        rows, layers = len(batch.states), iter(range(len(self.spec.layers)))
-        positions = batch.positions.view(rows, -1)
-
-        def attend_layer(call: Call) -> Tensor:
-            index = next(layers)
-            result = take(attend(index, self._projected(index, call)))
+        def attend_layer(index: int, projected: Tensor) -> Tensor:
+            result = take(attend(index, projected))
             if wanted is None and index + 1 == len(self.spec.layers) and not self.spec.state_shapes:
                 raise _LastLayerSeen
-            result = result.to(call.queries.dtype).view(*positions.shape, call.queries.shape[1], -1)
-            if maps := self._latent_maps.get(index):
-                return torch.einsum("rthl,hlv->rthv", result, maps[1])
             return result
 
-        current = Pass(
-            self.model.config, attend_layer, batch.positionings[0].prompt_length, lambda: int(positions[0, 0])
-        )
-        current.load_states(batch.states, self._state_dtypes)
-        shifts = positions.new_tensor([[positioning.shift] for positioning in batch.positionings])
-        inputs = {
-            "inputs_embeds" if self.embeds else "input_ids": batch.x.unflatten(0, (rows, -1)),
-            "position_ids": positions + shifts if batch.position_ids is None else batch.position_ids,
-        }
-        offsets = torch.arange(positions.shape[1], device=self.device)[slice(-1, None) if wanted is None else wanted]
-        with contextlib.suppress(_LastLayerSeen):
+        rows, (current, inputs), hear = len(batch.states), self._new_pass(batch, attend_layer), batch.on_hidden_states
+        offsets = torch.arange(len(batch.x) // rows, device=self.device)[slice(-1, None) if wanted is None else wanted]
+        before = (lambda hidden: hear(hidden.flatten(0, 1))) if hear else None
+        with contextlib.suppress(_LastLayerSeen), current.hooks(self._attentions, before):
             logits = current.run(self.model, **inputs, logits_to_keep=offsets)
             batch.states = current.states(rows)
             if logits.shape[1] != len(offsets):  # a family that gives all logits whatever is asked
@@ -145,10 +146,63 @@ class GeneralDecoder:
             return logits.flatten(0, 1).float().clamp(min=-1e30)  # finite, so that drift and sampling stay numbers
         return batch.x
 
-    def _projected(self, index: int, call: Call) -> Tensor:
+    def gradients(self, batch: Batch, attend: DifferentiableAttend) -> Steps[list[Tensor]]:
+        return (yield from from_callbacks(functools.partial(self._gradients, batch, attend)))
+
+    def _gradients(
+        self, batch: Batch, attend: DifferentiableAttend, take: Callable[[Steps[None]], None]
+    ) -> list[Tensor]:
+        """Zeros are added to each attention's output, and the gradients are theirs. It pauses at each, both ways."""
+        zeros, objective = [], []
+
+        def add_zeros(output: Tensor) -> Tensor:
+            zeros.append(torch.zeros_like(output, requires_grad=True))
+            zeros[-1].register_hook(lambda gradient: take(pause()))
+            take(pause())
+            return output + zeros[-1]
+
+        def end(output: Tensor) -> Tensor:
+            objective.append(output.float().square().sum())
+            raise _LastLayerSeen
+
+        current, inputs = self._new_pass(replace(batch, x=batch.x.clone()), attend)
+        last = probe.last_layer(self.model, self._attentions[-1])
+        with (
+            contextlib.suppress(_LastLayerSeen),
+            current.hooks(self._attentions, after=add_zeros),
+            current.hooks([last], after=end),
+        ):
+            current.run(self.model, differentiable=True, **inputs)
+        return [gradient.flatten(0, 1) for gradient in torch.autograd.grad(objective, zeros)]
+
+    def _new_pass(self, batch: Batch, attend: Callable[[int, Tensor], Tensor]) -> tuple[Pass, dict[str, Any]]:
+        """With the model's inputs for it."""
+        rows, layers = len(batch.states), iter(range(len(self.spec.layers)))
+        positions = batch.positions.view(rows, -1)
+
+        def attend_layer(call: Call) -> Tensor:
+            index = next(layers)
+            maps = self._latent_maps.get(index)
+            if maps and not torch.is_inference_mode_enabled():  # autograd can keep no tensor that was made in that mode
+                maps = maps[0].clone(), maps[1].clone()
+            result = attend(index, self._projected(index, call, maps))
+            result = result.to(call.queries.dtype).view(*positions.shape, call.queries.shape[1], -1)
+            return torch.einsum("rthl,hlv->rthv", result, maps[1]) if maps else result
+
+        current = Pass(
+            self.model.config, attend_layer, batch.positionings[0].prompt_length, lambda: int(positions[0, 0])
+        )
+        current.load_states(batch.states, self._state_dtypes)
+        shifts = positions.new_tensor([[positioning.shift] for positioning in batch.positionings])
+        return current, {
+            "inputs_embeds" if self.embeds else "input_ids": batch.x.unflatten(0, (rows, -1)),
+            "position_ids": positions + shifts if batch.position_ids is None else batch.position_ids,
+        }
+
+    def _projected(self, index: int, call: Call, maps: Pair | None) -> Tensor:
         """Each token's queries, keys and values in a row."""
         queries, keys, values = call.queries, call.keys, call.values
-        if maps := self._latent_maps.get(index):  # the queries move to the latent space, so the keys need not leave it
+        if maps:  # the queries move to the latent space, so the keys need not leave it
             assert call.cached
             queries, keys, values = queries @ maps[0].mT, torch.cat(call.cached, 3), call.cached[0]
         elif repeats := keys.shape[1] // self.spec.layers[index].kv_heads - 1:

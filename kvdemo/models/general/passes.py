@@ -4,7 +4,8 @@ The model is given a cache that stores no keys or values, and an attention funct
 That function finds its pass in a context variable, because some families drop keyword arguments on the way.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ Pair = tuple[Tensor, Tensor]
 class Call:
     """What one layer hands to its attention. Tensors are [row, head, token, width]."""
 
+    module: Any
     layer: int | None  # the model's own number, if the layer has just cached something
     cached: Pair | None  # the keys and values, or for latent attention what they are made from
     queries: Tensor
@@ -44,11 +46,11 @@ class Pass(DynamicCache):
         self.asked_length = False
         self._latest: tuple[int, Pair] | tuple[None, None] = None, None
 
-    def run(self, model: Any, **inputs: Any) -> Tensor:
+    def run(self, model: Any, differentiable: bool = False, **inputs: Any) -> Tensor:
         """The model's logits."""
         token = _current.set(self)
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(not differentiable):
                 return model.forward(**inputs, cache=self, use_cache=True, return_dict=True).logits
         finally:
             _current.reset(token)
@@ -61,9 +63,33 @@ class Pass(DynamicCache):
         self.asked_length = True
         return self._seen()
 
-    def call(self, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
+    def call(self, module: Any, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
         (layer, cached), self._latest = self._latest, (None, None)
-        return self.attend(Call(layer, cached, queries, keys, values, options))
+        return self.attend(Call(module, layer, cached, queries, keys, values, options))
+
+    @contextlib.contextmanager
+    def hooks(
+        self,
+        modules: list[Any],
+        before: Callable[[Tensor], None] | None = None,
+        after: Callable[[Tensor], Tensor] | None = None,
+    ) -> Iterator[None]:
+        """Show the modules' input to `before`, and let `after` replace their output. Other passes are not affected."""
+
+        def on_input(module: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
+            if before and _current.get(None) is self:
+                before(positional[0] if positional else named["hidden_states"])
+
+        def on_output(module: Any, positional: tuple[Any, ...], output: Any) -> Any:
+            if after and _current.get(None) is self:
+                return (after(output[0]), *output[1:]) if isinstance(output, tuple) else after(output)
+            return None
+
+        with contextlib.ExitStack() as stack:
+            for module in modules if before or after else ():
+                stack.enter_context(module.register_forward_pre_hook(on_input, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(on_output))
+            yield
 
     def load_states(self, states: list[State], dtypes: dict[str, torch.dtype]) -> None:
         """Start each row from its own recurrent state, which is left as it is."""
@@ -94,7 +120,7 @@ def current_pass() -> Pass:
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    return current_pass().call(query, key, value, options | {"mask": attention_mask}), None
+    return current_pass().call(module, query, key, value, options | {"mask": attention_mask}), None
 
 
 AttentionInterface.register(ATTENTION, _attention)

@@ -13,6 +13,7 @@ from kvdemo.models.rope import Rope
 from kvdemo.schema.spec import LayerSpec, ModelSpec
 
 TOKEN = 7  # any that is not padding
+OUTPUT_NAMES = ("o_proj", "out_proj", "dense", "c_proj", "wo", "proj")
 LATER = 101  # a position at which all but the slowest rotary frequencies have turned
 
 
@@ -77,6 +78,31 @@ def _layer(call: Call, window: int | None) -> LayerSpec:
         raise Unsupported("what its layers cache is neither their keys and values nor one latent vector")
     latent = first.shape[3]
     return replace(spec, kv_heads=1, group=heads, key_width=latent + second.shape[3], value_width=latent, latent=True)
+
+
+def output_module(attention: Any) -> Any:
+    """The projection that follows an attention module's heads, or None."""
+    return next((module for name, module in attention.named_children() if name in OUTPUT_NAMES), None)
+
+
+def last_layer(model: Any, attention: Any) -> Any:
+    """The last of the list of layers in which an attention module lies, or None."""
+    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    return next((layers[-1] for layers in lists if attention in layers.modules()), None)
+
+
+def lacks(model: Any, seen: Observation) -> dict[str, str]:
+    """The needs of strategies that the model cannot meet, and why."""
+    attentions, found = [call.module for call in seen.calls], {}
+    if seen.state:
+        found["gradients"] = "kvdemo takes none through this model's recurrent or convolution layers"
+    if last_layer(model, attentions[-1]) is None:
+        found["gradients"] = "kvdemo cannot tell which of this model's modules is its last layer"
+    if any(output_module(attention) is None for attention in attentions):
+        found |= dict.fromkeys(
+            ("output_projection", "gradients"), "kvdemo finds no such projection in this model's attention"
+        )
+    return found
 
 
 def latent_maps(model: Any, seen: Observation, spec: ModelSpec) -> dict[int, Pair]:

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from kvdemo.models.decoder import Attend, Batch, Wanted
+from kvdemo.models.decoder import Attend, Batch, DifferentiableAttend, Wanted
 from kvdemo.models.native.linear import Linear
 from kvdemo.models.native.pointwise import Function
 from kvdemo.models.rope import Rope, Rotary, turn
@@ -44,8 +44,17 @@ class Block:
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         """Everything after attention."""
-        x = self.attention_norms.merge(x, self.out(attended))
+        return self.add(x, self.out(attended))
+
+    def add(self, x: Tensor, branch: Tensor) -> Tensor:
+        """Everything after the attention's output projection."""
+        x = self.attention_norms.merge(x, branch)
         return self.mlp_norms.merge(x, self.down(self.up(x)))
+
+    def unpacked(self) -> "Block":
+        """A copy that autograd can follow."""
+        qkv, out, up, down = (linear.unpacked() for linear in (self.qkv, self.out, self.up, self.down))
+        return replace(self, qkv=qkv, out=out, up=up, down=down)
 
 
 @dataclass
@@ -62,6 +71,7 @@ class NativeDecoder:
     banned: Tensor | None = None  # ids that the model never writes
     reads_tables: bool = True
     mixes_requests: bool = True
+    lacks: dict[str, str] = field(default_factory=dict)
 
     @property
     def kernel(self) -> str:
@@ -87,6 +97,16 @@ class NativeDecoder:
         per_token = 4 * block.out.outputs + block.qkv.outputs
         return (tokens * per_token + rows * 2 * block.up.outputs) * self.dtype.itemsize
 
+    def gradient_bytes(self, tokens: int, behind: int) -> int:
+        """Each layer's input and gradient, and one layer's weights, activations, keys, values and mask."""
+        block, layer = self.blocks[0], self.spec.layers[0]
+        hidden, wide = block.out.outputs, block.qkv.outputs + 2 * block.up.outputs
+        attending = (tokens + behind) * (4 * layer.numbers(1) + 3 * tokens)
+        return 4 * (2 * len(self.blocks) * tokens * hidden + (hidden + 4 * tokens) * wide + attending)
+
+    def output_projection(self, layer: int) -> Tensor:
+        return self.blocks[layer].out.weight().T
+
     @property
     def _rows_at_once(self) -> int:
         if self.device.type != "cpu":
@@ -95,17 +115,23 @@ class NativeDecoder:
         weights = block.out.outputs * (block.qkv.outputs + 2 * block.up.outputs)  # roughly
         return max(FEWEST_ROWS, min(ROWS_AT_ONCE, STEP_WORK // weights))
 
-    def forward(self, batch: Batch, attend: Attend, wanted: Wanted) -> Steps[Tensor]:
+    def _start(self, batch: Batch) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
+        """The first layer's input, and each layer's cosines and sines."""
         x, tables, rope = batch.x, batch.tables, batch.positionings[0].rope
         if self.learned_positions is not None:
             x = x + self.learned_positions.index_select(0, batch.positions)
         if rope and tables is None:
             tables = rope.tables(batch.positions, x.dtype)
         turns = [] if tables is None else [table.unbind() for table in tables]
-        rows = self._rows_at_once
+        return x, [turns[kind] for kind in rope.kinds] if rope else [()] * len(self.blocks)
+
+    def forward(self, batch: Batch, attend: Attend, wanted: Wanted) -> Steps[Tensor]:
+        (x, turns), rows = self._start(batch), self._rows_at_once
         for index, block in enumerate(self.blocks):
-            project = functools.partial(self._project, index)
-            projected = yield from _by_rows(project, 4 * rows, x, *(turns[rope.kinds[index]] if rope else ()))
+            if batch.on_hidden_states:
+                batch.on_hidden_states(block.qkv.first(x) if block.qkv.first else x)
+            project = functools.partial(self._project, block, index)
+            projected = yield from _by_rows(project, 4 * rows, x, *turns[index])
             attended = yield from attend(index, projected)
             del projected
             if wanted is not None or index + 1 < len(self.blocks):
@@ -114,8 +140,25 @@ class NativeDecoder:
             return x
         return self._logits(x.view(len(batch.states), -1, x.shape[1])[:, wanted].flatten(0, 1))
 
-    def _project(self, index: int, x: Tensor, *cos_and_sin: Tensor) -> Tensor:
-        block, spec = self.blocks[index], self.spec.layers[index]
+    def gradients(self, batch: Batch, attend: DifferentiableAttend) -> Steps[list[Tensor]]:
+        """Forward with the packed weights, then back one layer at a time, which is unpacked and computed again."""
+        (x, turns), inputs, gradients = self._start(batch), [], []
+        for index, block in enumerate(self.blocks):
+            inputs.append(x)
+            x = block.finish(x, attend(index, self._project(block, index, x, *turns[index])))
+            yield
+        gradient = 2 * x
+        for index in reversed(range(len(self.blocks))):
+            with torch.inference_mode(False), torch.autograd.graph.allow_mutation_on_saved_tensors():
+                block, x = self.blocks[index].unpacked(), inputs.pop().clone().requires_grad_()
+                branch = block.out(attend(index, self._project(block, index, x, *map(torch.clone, turns[index]))))
+                gradient, own = torch.autograd.grad(block.add(x, branch.clone()), (x, branch), gradient.clone())
+            gradients.append(own)
+            yield
+        return gradients[::-1]
+
+    def _project(self, block: Block, index: int, x: Tensor, *cos_and_sin: Tensor) -> Tensor:
+        spec = self.spec.layers[index]
         heads, with_keys = spec.query_heads, spec.query_heads + spec.kv_heads
         projected = block.qkv(x)
         by_head = projected.view(len(x), -1, spec.key_width)

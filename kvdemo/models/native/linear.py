@@ -5,10 +5,12 @@ float16 holds a matrix to within float32's own rounding, it is stored so and wid
 The arithmetic stays float32. FBGEMM and oneDNN are private to torch, so every kernel is tried before it is trusted.
 """
 
+import copy
 import ctypes
 import functools
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +27,12 @@ ROWS_HINT = 4  # oneDNN's layout for a few rows is also the fastest for one, and
 _Arguments = ctypes.c_int64 * 11
 
 
-def _numba(weight: Tensor, bias: Tensor | None, stored: torch.dtype, first: RMSNorm | Gate | None = None) -> Function:
+class Packed(NamedTuple):
+    product: Function
+    weight: Callable[[], Tensor]  # unpacks it again, as [out, in]
+
+
+def _numba(weight: Tensor, bias: Tensor | None, stored: torch.dtype, first: RMSNorm | Gate | None = None) -> Packed:
     if not (compiled := kernels.load()):
         raise RuntimeError("The kernels did not compile.")
     from kvdemo.kernels.product import pack
@@ -42,22 +49,26 @@ def _numba(weight: Tensor, bias: Tensor | None, stored: torch.dtype, first: RMSN
         launch(parts, _Arguments(x.data_ptr(), out.data_ptr(), rows, *fixed))
         return out
 
-    return product
+    return Packed(product, lambda: panels.mT.flatten(0, 1)[:count].float())
 
 
-def _fbgemm(weight: Tensor, bias: Tensor | None, stored: torch.dtype) -> Function:
+def _fbgemm(weight: Tensor, bias: Tensor | None, stored: torch.dtype) -> Packed:
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     # A call through torch.ops spends longer inspecting `packed` than a small product takes.
     call, handle = torch._C._dispatch_call_boxed, torch.ops.quantized.linear_dynamic_fp16.default._handle
-    return lambda x: call(handle, x, packed)
+    return Packed(lambda x: call(handle, x, packed), lambda: torch.ops.quantized.linear_unpack_fp16(packed)[0])
 
 
-def _onednn(weight: Tensor, bias: Tensor | None, stored: torch.dtype) -> Function:
+def _onednn(weight: Tensor, bias: Tensor | None, stored: torch.dtype) -> Packed:
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # both are read at first use
         os.environ.setdefault(variable, str(SHAPES_KEPT))
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, ROWS_HINT)
     call = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: call(x, packed, bias, "none", [], "")
+    return Packed(lambda x: call(x, packed, bias, "none", [], ""), packed.to_dense)
+
+
+def _plain(weight: Tensor, bias: Tensor | None) -> Packed:
+    return Packed(functools.partial(F.linear, weight=weight, bias=bias), lambda: weight)
 
 
 KERNELS = {"numba": _numba, "fbgemm": _fbgemm, "onednn": _onednn}
@@ -70,7 +81,7 @@ def works(kernel: str, stored: torch.dtype) -> bool:
     """Whether the kernel exists here and computes in float32."""
     weight, x = torch.arange(64 * 48.0).view(64, 48).sin().half().float(), torch.arange(3 * 48.0).view(3, 48).cos()
     try:
-        result = KERNELS[kernel](weight, weight[:, 0].clone(), stored)(x)
+        result = KERNELS[kernel](weight, weight[:, 0].clone(), stored).product(x)
     except (AttributeError, RuntimeError, TypeError):
         return False
     return torch.allclose(result, F.linear(x, weight, weight[:, 0]), atol=1e-4)
@@ -101,15 +112,21 @@ class Linear:
         self.kernel, stored = _choose(weight, device)
         self.outputs = len(weight)
         self.nbytes = weight.numel() * stored.itemsize
+        self.first, self._unfused, self._bias = first, first, bias
         if self.kernel == "plain":
-            self._product: Function = functools.partial(F.linear, weight=weight.to(device), bias=bias)
+            self._product, self.weight = _plain(weight.to(device), bias)
         elif self.kernel == "numba" and (
             isinstance(first, RMSNorm) or (isinstance(first, Gate) and first.activation is F.silu)
         ):
-            self._product, first = _numba(weight, bias, stored, first), None
+            (self._product, self.weight), self._unfused = _numba(weight, bias, stored, first), None
         else:
-            self._product = KERNELS[self.kernel](weight, bias, stored)
-        self._first = first
+            self._product, self.weight = KERNELS[self.kernel](weight, bias, stored)
+
+    def unpacked(self) -> "Linear":
+        """A copy that autograd can follow."""
+        plain = copy.copy(self)
+        (plain._product, plain.weight), plain._unfused = _plain(self.weight(), self._bias), self.first
+        return plain
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._product(self._first(x) if self._first else x)
+        return self._product(self._unfused(x) if self._unfused else x)

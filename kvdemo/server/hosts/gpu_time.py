@@ -5,10 +5,10 @@ import math
 from kvdemo.engine.plan import Plan
 from kvdemo.eval import lane_timing, sweep
 from kvdemo.models.model import Model
+from kvdemo.parts.recipe import extra_passes
 from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.tasks.ladder import MOST_REFITTED
 from kvdemo.server.tasks.task import Task
-from kvdemo.strategies.recipe import extra_passes
 
 MOST_SECONDS = 120
 # Guesses at an eager GPU's pace, on the slow side.

@@ -11,9 +11,8 @@ from kvdemo.eval import export
 from kvdemo.eval.calculator.deployment import MAX_BATCH, MAX_TOKENS
 from kvdemo.eval.calculator.shapes import SHAPES
 from kvdemo.schema.events import ATTENTION_DECADES
-from kvdemo.schema.plugins import available
+from kvdemo.schema.groups import described
 from kvdemo.schema.request import Request
-from kvdemo.schema.strategy import describe
 from kvdemo.server.page.validation import short_name
 from kvdemo.server.service import Service
 from kvdemo.validation import controls, plain
@@ -35,7 +34,7 @@ def page_settings(service: Service) -> dict[str, Any]:
         "maxPercent": round(100 * limits.MAX_RATIO),
         "maxCharacters": limits.MAX_CHARACTERS,
         "maxFileBytes": limits.MAX_FILE_BYTES,
-        "strategies": {name: describe(cls) for name, cls in available().items()},
+        "strategies": described(),
         "group": GROUP,
         "decades": ATTENTION_DECADES,
     }

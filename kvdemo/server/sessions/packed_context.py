@@ -11,6 +11,12 @@ from kvdemo.engine.analysis import Context
 from kvdemo.engine.plan import LanePlan, Plan
 from kvdemo.models.decoder import Positioning
 from kvdemo.models.model import Model
+from kvdemo.schema.strategy import is_plugin
+
+
+def _can_be_packed(lane: LanePlan) -> bool:
+    """What a plug-in's rewrite leaves may be of its own classes. Such a lane is analysed again."""
+    return not (lane.recipe.rewrite and is_plugin(type(lane.lane.settings)))
 
 
 @dataclass(frozen=True)
@@ -27,25 +33,25 @@ class PackedContext:
     @classmethod
     def of(cls, context: Context, plan: Plan) -> "PackedContext":
         """With all that the lanes of `plan`, which has just run on it, have used."""
+        lanes = list(filter(_can_be_packed, plan.lanes))
         by_lane = [
             (
-                context.analyses[lane.recipe.scorer] if lane.recipe.scorer else None,
+                [context.analyses[scorer] for scorer in lane.recipe.scorers],
                 context.rewriters.get(lane.recipe.rewrite) if lane.recipe.rewrite else None,
                 context.refitted.get((lane.recipe, lane.budget)),
             )
-            for lane in plan.lanes
+            for lane in lanes
         ]
         file = io.BytesIO()
         torch.save((replace(context, analyses={}, rewriters={}, refitted={}), by_lane), file)
-        return cls(context.identity, plan.lanes, file.getvalue())
+        return cls(context.identity, lanes, file.getvalue())
 
     def unpack(self) -> Context:
         """Each tensor returns to the device that it was on: keys and values to the GPU, and rankings to the CPU."""
         context: Context
         context, by_lane = torch.load(io.BytesIO(self.data), weights_only=False)  # a worker's bytes, never a visitor's
-        for lane, (analysis, rewriter, refitted) in zip(self.lanes, by_lane, strict=True):
-            if lane.recipe.scorer:
-                context.analyses[lane.recipe.scorer] = analysis
+        for lane, (analyses, rewriter, refitted) in zip(self.lanes, by_lane, strict=True):
+            context.analyses.update(zip(lane.recipe.scorers, analyses, strict=True))
             if lane.recipe.rewrite and rewriter:
                 context.rewriters[lane.recipe.rewrite] = rewriter
             if refitted:

@@ -7,12 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvdemo.attention.probing import LOWEST_LOGIT
-from kvdemo.cache.state import State
-from kvdemo.errors import RequestError
-from kvdemo.schema.spec import ModelSpec
-from kvdemo.steps import Steps
-from kvdemo.strategies.parts import KV, Reader, Replay, Rewrite, Rewriter
+from kvdemo.parts import KV, LOWEST_LOGIT, ModelSpec, Reader, Replay, RequestError, Rewrite, Rewriter, Steps
 from kvdemo.strategies.reference_queries import TILE, ReferenceQueries
 
 RIDGE = 0.01
@@ -34,13 +29,13 @@ def refuse_latent(spec: ModelSpec) -> None:
 
 @dataclass(frozen=True)
 class AttentionMatching(Rewrite):
-    replays = True
+    needs = ("replay",)
     fits = True
 
     def check(self, spec: ModelSpec, n: int, limit: int) -> None:
         refuse_latent(spec)
 
-    def analyse(self, reader: Reader) -> Steps[Rewriter]:
+    def analyse(self, reader: Reader, observed: list[Any]) -> Steps[Rewriter]:
         return _Fitter(reader, (yield from reader.replays()))
 
     def working_bytes(self, spec: ModelSpec, n: int) -> int:
@@ -50,13 +45,11 @@ class AttentionMatching(Rewrite):
         return queries * per_query + 8 * min(TILE["cpu"], queries * n)
 
 
-class _Fitter:
+class _Fitter(Rewriter):
     def __init__(self, reader: Reader, replays: list[Replay]) -> None:
         self._spec, self._layers = reader.spec, reader.layers
         self._queries = [list(layer) for layer in zip(*(replay.queries for replay in replays), strict=True)]
         self.nbytes = sum(queries.nbytes for layer in self._queries for queries in layer)
-        self.details: dict[str, Any] = {}
-        self.state: State | None = None
 
     def entries(self, layer: int, keep: Tensor, bits: Tensor | None = None) -> Steps[KV]:
         full = self._layers[layer]

@@ -1,16 +1,12 @@
 """Fits the survivors of one chunk of one head. All else that a query attends to stays as it was, as one fixed term."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from kvdemo.attention.logits import attention_logits
-from kvdemo.attention.probing import LOWEST_LOGIT, head_mask
-from kvdemo.cache.formats.mixed_bits import KEYS, VALUES
-from kvdemo.schema.spec import LayerSpec
-from kvdemo.steps import Steps
-from kvdemo.strategies.parts import Probed
+from kvdemo.parts import LOWEST_LOGIT, MIXED_BITS, LayerSpec, MixedBits, Probed, Steps, attention_logits, head_mask
 
 STEPS, BATCH = 40, 256
 # Adam's rates: for keys and biases in logits, and for values as a share of their spread.
@@ -22,6 +18,7 @@ RIDGE = 0.05
 SOLVED = 256  # the values that are solved for exactly: those with the most attention
 ROUNDS = 4  # they are rounded in this many parts, and each later part makes up for the errors before it
 ROWS = 1024  # queries at a time, so that their weights stay in the processor's cache
+KEYS, VALUES = cast(MixedBits, MIXED_BITS.keys), cast(MixedBits, MIXED_BITS.values)
 
 
 @dataclass(frozen=True)

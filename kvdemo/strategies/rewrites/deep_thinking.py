@@ -1,22 +1,19 @@
 """Deep-Thinking (arXiv:2305.13016): refine the cache of few-shot demonstrations by reading them again."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvdemo.errors import RequestError
-from kvdemo.schema.spec import ModelSpec
-from kvdemo.steps import Steps
-from kvdemo.strategies.parts import KV, Reader, Rewrite, Rewriter
-from kvdemo.strategies.rewrites.replaced import Replaced
+from kvdemo.parts import KV, ModelSpec, Reader, Replaced, RequestError, Rewrite, Rewriter, Steps
 
 Norms = dict[str, list[float]]  # per layer: the norms of keys and values, and of their last moves
 
 
 @dataclass(frozen=True)
 class DeepThinking(Rewrite):
-    rotates = True
+    needs = ("rotation",)
 
     steps: int
     step_size: float
@@ -42,7 +39,7 @@ class DeepThinking(Rewrite):
         """The state, its velocity and the reread entries."""
         return 3 * spec.cache_bytes(n, 4)
 
-    def analyse(self, reader: Reader) -> Steps[Rewriter]:
+    def analyse(self, reader: Reader, observed: list[Any]) -> Steps[Rewriter]:
         refinement, norms = Refinement(self, reader), []
         for _ in range(self.steps):
             norms.append((yield from refinement.step()))

@@ -9,15 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvdemo.attention.probing import TILE
-from kvdemo.cache.formats.mixed_bits import KEYS, VALUES, Grid
-from kvdemo.cache.state import State
-from kvdemo.schema.spec import ModelSpec
-from kvdemo.steps import Steps
-from kvdemo.strategies.parts import KV, Probed, Reader, Rewrite, Rewriter
+from kvdemo.parts import KV, Grid, ModelSpec, Probed, Reader, Rewrite, Rewriter, Steps
 from kvdemo.strategies.probes import STRIDE, probe_tokens
+from kvdemo.strategies.reference_queries import TILE
 from kvdemo.strategies.rewrites.attention_matching import refuse_latent
-from kvdemo.strategies.rewrites.chunk_fit import ChunkFit, Queries
+from kvdemo.strategies.rewrites.chunk_fit import KEYS, VALUES, ChunkFit, Queries
 
 CHUNK = 1024  # tokens, roughly
 OTHER_QUERIES = 0.5  # a chunk is fitted to the probes that are about it, and to this many as many from elsewhere
@@ -25,7 +21,7 @@ OTHER_QUERIES = 0.5  # a chunk is fitted to the probes that are about it, and to
 
 @dataclass(frozen=True)
 class ProbeMatching(Rewrite):
-    probes = True
+    needs = ("probes",)
     fits = True
 
     @property
@@ -35,24 +31,22 @@ class ProbeMatching(Rewrite):
     def check(self, spec: ModelSpec, n: int, limit: int) -> None:
         refuse_latent(spec)
 
-    def analyse(self, reader: Reader) -> Steps[Rewriter]:
+    def analyse(self, reader: Reader, observed: list[Any]) -> Steps[Rewriter]:
         return _Fitter(reader, (yield from reader.probes()))
 
     def working_bytes(self, spec: ModelSpec, n: int) -> int:
         """The probes' queries and outputs, one pass of probes, and one chunk's weights and queries."""
         kept = sum(layer.query_heads * (2 * layer.key_width + 2 * layer.value_width + 20) for layer in spec.layers)
         widest, chunk = max(spec.layers, key=lambda layer: sum(layer.projection_widths)), min(n, 2 * CHUNK)
-        reading = probe_tokens(min(n, CHUNK)) * 48 * sum(widest.projection_widths) + 4 * TILE["cpu"]
+        reading = probe_tokens(min(n, CHUNK)) * 48 * sum(widest.projection_widths) + 2 * TILE["cpu"]
         fitting = probe_tokens(chunk) * widest.group * 4 * (2 * chunk + 8 * widest.key_width)
         return probe_tokens(n) * kept + max(reading, fitting)
 
 
-class _Fitter:
+class _Fitter(Rewriter):
     def __init__(self, reader: Reader, probed: list[Probed]) -> None:
         self._spec, self._n, self._layers, self._probed = reader.spec, reader.n, reader.layers, probed
         self.nbytes = sum(tensor.nbytes for layer in probed for tensor in vars(layer).values())
-        self.details: dict[str, Any] = {}
-        self.state: State | None = None
 
     def entries(self, layer: int, keep: Tensor, bits: Tensor | None = None) -> Steps[KV]:
         full, spec, probed = self._layers[layer], self._spec.layers[layer], self._probed[layer]

@@ -1,16 +1,11 @@
 """Reading the context as a serving engine does: every token attends to entries that are already quantised."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from kvdemo.attention.prefill import Layer
-from kvdemo.cache.encoding import Encoding
-from kvdemo.cache.formats.base import Format, TokenFormat
-from kvdemo.schema.spec import ModelSpec
-from kvdemo.steps import Steps
-from kvdemo.strategies.parts import KV, Reader, Rewrite, Rewriter
-from kvdemo.strategies.rewrites.replaced import Replaced
+from kvdemo.parts import KV, Encoding, Format, Layer, ModelSpec, Reader, Replaced, Rewrite, Rewriter, Steps, TokenFormat
 
 
 @dataclass(frozen=True)
@@ -27,7 +22,7 @@ class QuantisedPrefill(Rewrite):
         """Its own entries, and one layer's on their way through a format."""
         return spec.cache_bytes(n, 4) + 16 * max(layer.numbers(n) for layer in spec.layers)
 
-    def analyse(self, reader: Reader) -> Steps[Rewriter]:
+    def analyse(self, reader: Reader, observed: list[Any]) -> Steps[Rewriter]:
         layers, state = yield from reader.read_through(self._quantised, "Reading the context into a quantised cache")
         return Replaced(layers, state=state)
 

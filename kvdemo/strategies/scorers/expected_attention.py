@@ -5,15 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvdemo.attention.prefill import Layer
-from kvdemo.strategies.parts import Scorer
+from kvdemo.parts import Layer, Scorer
 
 HORIZON = 512  # future positions whose rotations are averaged
 
 
 @dataclass(frozen=True)
 class ExpectedAttention(Scorer):
-    rotates = True
+    needs = ("rotation",)
 
     def score(self, layer: Layer) -> Tensor:
         if layer.n <= self.sinks:

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvdemo.attention.prefill import Layer
-from kvdemo.strategies.parts import Policy, Scorer, Slots
+from kvdemo.parts import Layer, Policy, Scorer, Slots
+from kvdemo.strategies.scorers.interleaving import interleave
 
 
 @dataclass(frozen=True)
 class HeavyHitters(Scorer):
-    reads_received = True
+    needs = ("received",)
 
     def score(self, layer: Layer) -> Tensor:
         return layer.received
 
     def order(self, scores: Tensor, sinks: int) -> Tensor:
-        return torch.tensor(list(map(_interleave, super().order(scores, sinks).tolist())), dtype=torch.int32)
+        newest, heaviest = range(scores.shape[1])[::-1], super().order(scores, sinks).tolist()
+        return torch.tensor([interleave(newest, head) for head in heaviest], dtype=torch.int32)
 
 
 @dataclass(frozen=True)
@@ -26,18 +27,3 @@ class HeavyHittersPolicy(Policy):
 
     def priority(self, slots: Slots) -> Tensor:
         return slots.total.masked_fill(slots.positions >= slots.seen - slots.limit // 2, torch.inf)
-
-
-def _interleave(heaviest: list[int]) -> list[int]:
-    """Order positions so that the first m are the m // 2 newest and the heaviest of the rest, for every m."""
-    n = len(heaviest)
-    taken = [False] * n
-    untaken = (position for position in heaviest if not taken[position])
-    order = []
-    for m in range(1, n + 1):
-        position = n - m // 2
-        if m % 2 or taken[position]:
-            position = next(untaken)
-        taken[position] = True
-        order.append(position)
-    return order

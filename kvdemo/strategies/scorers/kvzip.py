@@ -1,48 +1,79 @@
-"""KVzip (arXiv:2505.23416): keep what the model reads when it repeats the context."""
+"""KVzip (arXiv:2505.23416): keep what the model reads when it repeats the context. And two ways to weigh that."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from kvdemo.attention.logits import attention_logits, sink_table, softmax_
-from kvdemo.attention.mask import Visibility
-from kvdemo.steps import Steps
-from kvdemo.strategies.parts import Reader, Replay, Scorer
+from kvdemo.parts import Reader, Replay, Scorer, Steps, attention_weights
+from kvdemo.strategies.scorers.projected_values import projected_norms
 
 QUERIES_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
 class KVzip(Scorer):
-    replays = True
+    needs: ClassVar[tuple[str, ...]] = ("replay",)
+
+    def replays(self, reader: Reader) -> Steps[list[Replay]]:
+        return reader.replays()
+
+    def query_weights(self, replay: Replay, layer: int) -> Tensor | None:
+        """[length]: how much each token of the replay counts. If they differ, so do the values, by what they add."""
+        return None
 
     def rescore(self, scores: Tensor, reader: Reader) -> Steps[None]:
         scores.zero_()  # the template's opening is not replayed, and goes first
-        for replay in (yield from reader.replays()):
+        for replay in (yield from self.replays(reader)):
             for index, spec in enumerate(reader.spec.layers):
-                start = max(replay.start, spec.first_visible(reader.n))
-                if start < replay.stop:
-                    peaks = yield from self._peaks(reader, replay, index, start)
-                    scores[index, : spec.kv_heads, start : replay.stop] = peaks.cpu()
+                first = spec.first_visible(reader.n)
+                if (start := max(replay.start, first)) >= replay.stop:
+                    continue
+                weights = self.query_weights(replay, index)
+                peaks = yield from self._peaks(reader, replay, index, start, weights)
+                if weights is not None:
+                    values = reader.layers[index].values[:, start - first : replay.stop - first]
+                    peaks = peaks * projected_norms(values, reader.output_projection(index), 2)
+                scores[index, : spec.kv_heads, start : replay.stop] = peaks.amax(1).cpu()
 
-    def _peaks(self, reader: Reader, replay: Replay, index: int, start: int) -> Steps[Tensor]:
-        """[kv_head, chunk]: the highest weight on each position, in a softmax over sinks, chunk and replay."""
+    def _peaks(self, reader: Reader, replay: Replay, index: int, start: int, weights: Tensor | None) -> Steps[Tensor]:
+        """[kv_head, group, chunk]: the most attention on each position, in a softmax over sinks, chunk and replay."""
         spec, context, own = reader.spec.layers[index], reader.layers[index].keys, replay.keys[index]
         first, device = spec.first_visible(reader.n), own.device
         sinks = torch.arange(first, max(first, min(self.sinks, start)), device=device)
         seen = torch.cat([sinks, torch.arange(start, replay.stop, device=device)])
         keys = torch.cat([context[:, seen - first], own], 1)
         asking = reader.n + torch.arange(own.shape[1], device=device)
-        positions, visibility = torch.cat([seen, asking])[None], Visibility(spec, device)
-        peaks = torch.zeros((spec.kv_heads, len(seen)), device=device)
+        positions = torch.cat([seen, asking])
+        peaks = torch.zeros((spec.kv_heads, spec.group, len(seen)), device=device)
         for row in range(0, len(asking), QUERIES_AT_ONCE):
             rows, end = slice(row, row + QUERIES_AT_ONCE), len(seen) + row + QUERIES_AT_ONCE
-            queries = replay.queries[index][:, :, rows].flatten(1, 2)
-            logits = attention_logits(queries, keys[:, :end].mT, spec.scale, spec.softcap).unflatten(
-                1, (spec.group, -1)
-            )
-            logits += visibility.mask(asking[rows], positions[:, :end])[:, None]
-            peaks = peaks.maximum(softmax_(logits, sink_table(spec, device))[..., : len(seen)].amax((1, 2)))
+            queries = replay.queries[index][:, :, rows]
+            attention = attention_weights(spec, queries, keys[:, :end], asking[rows], positions[:end])[..., : len(seen)]
+            peaks = peaks.maximum((attention if weights is None else attention.mul_(weights[rows, None])).amax(2))
             yield
-        return peaks[:, len(sinks) :]
+        return peaks[..., len(sinks) :]
+
+
+@dataclass(frozen=True)
+class KVzipPlus(KVzip):
+    """KVzip+ (arXiv:2601.07891): what an entry adds to a token, as a share of that token's hidden state."""
+
+    needs = ("replay", "hidden_states", "output_projection")
+
+    def query_weights(self, replay: Replay, layer: int) -> Tensor:
+        return 1 / replay.hidden_states[layer].float().norm(dim=1).clamp(min=1e-12)
+
+
+@dataclass(frozen=True)
+class KVgrad(KVzip):
+    """KVgrad: what an entry adds to a token, times how much the last layer's output moves with that token's."""
+
+    needs = ("gradients", "output_projection")
+
+    def replays(self, reader: Reader) -> Steps[list[Replay]]:
+        return reader.gradient_replays()
+
+    def query_weights(self, replay: Replay, layer: int) -> Tensor:
+        return replay.gradients[layer].float().norm(dim=1)

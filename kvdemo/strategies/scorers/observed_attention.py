@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvdemo.attention.prefill import Layer
-from kvdemo.strategies.parts import Scorer
+from kvdemo.parts import Layer, Scorer
 
 
 @dataclass(frozen=True)
 class ObservedAttention(Scorer):
-    reads_received = True
+    needs = ("received",)
 
     def score(self, layer: Layer) -> Tensor:
         return layer.received / (layer.n - layer.positions)

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvdemo.steps import Steps
-from kvdemo.strategies.parts import Reader, Scorer
+from kvdemo.parts import Reader, Scorer, Steps
 from kvdemo.strategies.reference_queries import ReferenceQueries
 
 
 @dataclass(frozen=True)
 class PeakAttention(Scorer):
-    replays = True
+    needs = ("replay",)
 
     def rescore(self, scores: Tensor, reader: Reader) -> Steps[None]:
         replays = yield from reader.replays()

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvdemo.steps import Steps
-from kvdemo.strategies.parts import Reader, Scorer
+from kvdemo.parts import Reader, Scorer, Steps
 
 
 @dataclass(frozen=True)
 class ProbeAttention(Scorer):
-    probes = True
+    needs = ("probes",)
 
     def rescore(self, scores: Tensor, reader: Reader) -> Steps[None]:
         probed = yield from reader.probes()

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvdemo.attention.prefill import Layer
-from kvdemo.strategies.parts import Scorer
+from kvdemo.parts import Layer, Scorer
 
 
 @dataclass(frozen=True)

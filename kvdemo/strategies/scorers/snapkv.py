@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvdemo.attention.prefill import Layer
-from kvdemo.strategies.parts import Scorer
+from kvdemo.parts import Layer, Scorer
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvdemo.attention.prefill import Layer
-from kvdemo.strategies.parts import Policy, Scorer, Slots
+from kvdemo.parts import Layer, Policy, Scorer, Slots
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,14 @@
 """From a size to the budget that fits it, and a recipe's size before any score is known."""
 
 from collections.abc import Callable
-from statistics import fmean
 
 import numpy as np
 
 from kvdemo.cache.formats.base import NUMBER_BYTES, Counts
 from kvdemo.errors import RequestError
+from kvdemo.parts.ranking import Budget, Size
+from kvdemo.parts.recipe import Recipe
 from kvdemo.schema.spec import LayerSpec, ModelSpec
-from kvdemo.strategies.prefixkv import Profile
-from kvdemo.strategies.ranking import Budget, Size
-from kvdemo.strategies.recipe import Recipe
 
 SLACK = 1e-9  # so that a size which is met exactly is not lost to rounding
 QUOTED = 0.0005  # a fixed size may be asked for as it is printed, to three places
@@ -45,10 +43,8 @@ def mean_kept(layer: LayerSpec, recipe: Recipe, n: int, budget: Budget, protecte
     visible, first, scorer = layer.visible(n), layer.first_visible(n), recipe.scorer
     if not scorer:
         return visible
-    if isinstance(recipe.allocator, Profile):  # the mean also serves a model with another number of layers
-        budget = Budget(fmean(recipe.allocator.ratios))
     fewest = recipe.allocator.fewest(max(0, scorer.sinks - first, protected - first), scorer.newest)
-    return min(visible, max(budget.per_head(visible), fewest))
+    return min(visible, max(recipe.allocator.mean(visible, budget), fewest))
 
 
 def estimated_bytes(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, protected: int = 0) -> int:
@@ -72,7 +68,7 @@ def estimated_bytes(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, pro
 
     budgets = recipe.allocator.planes(budget, n)
     planes = by_head(lambda layer: sum(mean_kept(layer, recipe, n, own, protected) for own in budgets))
-    return recipe.encoding.nbytes(spec, lambda first: by_head(lambda layer: held(layer, first)), n, planes)
+    return recipe.encoding_at(budget).nbytes(spec, lambda first: by_head(lambda layer: held(layer, first)), n, planes)
 
 
 def estimated_size(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, protected: int = 0) -> float:

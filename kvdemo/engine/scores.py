@@ -1,0 +1,104 @@
+"""From a scorer's table of scores to rankings."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kvdemo.errors import KVDemoError
+from kvdemo.parts import Allocator, Budget, Ranking, Scorer
+from kvdemo.parts.recipe import with_inputs
+from kvdemo.schema.spec import ModelSpec
+from kvdemo.steps import Steps
+
+
+@dataclass
+class Analysis:
+    """What one scorer made of the context. Layers whose windows reach equally far are ranked together."""
+
+    scores: Tensor  # [layer, kv_head, n]
+    rankings: list[Ranking]
+    protected: int = 0  # the first tokens, which stay whatever the budget
+
+    @cached_property
+    def rank(self) -> Tensor:
+        """[layer, kv_head, n]: each position's place in its head. One that its layer cannot see has n."""
+        n = self.scores.shape[2]
+        if self.rankings[0].scores.shape == self.scores.shape:
+            return self.rankings[0].rank
+        rank = torch.full(self.scores.shape, n, dtype=torch.int32)
+        for ranking in self.rankings:
+            rank[list(ranking.layers), : ranking.heads, n - ranking.n :] = ranking.rank
+        return rank
+
+    def ranking_of(self, layer: int) -> Ranking:
+        return next(ranking for ranking in self.rankings if layer in ranking.layers)
+
+    def counts(self, allocator: Allocator, budget: Budget) -> Tensor:
+        """[layer, kv_head]: how many entries each head keeps."""
+        counts = torch.zeros(self.scores.shape[:2], dtype=torch.long)
+        for ranking in self.rankings:
+            if ranking.n:
+                least = max(0, self.protected - (self.scores.shape[2] - ranking.n))
+                counts[list(ranking.layers), : ranking.heads] = allocator.counts(ranking, budget).clamp(
+                    least, ranking.n
+                )
+        return counts
+
+    @property
+    def nbytes(self) -> int:
+        owners = [self, *self.rankings]
+        tensors = [value for owner in owners for value in vars(owner).values() if isinstance(value, Tensor)]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in map(Tensor.untyped_storage, tensors)}.values())
+
+
+def combine(spec: ModelSpec, scorer: Scorer, analyses: dict[Scorer, Analysis], ratio: float) -> Steps[Tensor]:
+    """The scores [layer, kv_head, n] of a scorer with inputs. Those were analysed at ratio 0."""
+    tables = []
+    for own in scorer.inputs:
+        stale = any(inner.follows_ratio for inner in with_inputs(own))
+        tables.append((yield from combine(spec, own, analyses, ratio)) if stale else analyses[own].scores)
+    scores = torch.zeros_like(tables[0])
+    n = scores.shape[2]
+    for index, layer in enumerate(spec.layers):
+        if (first := layer.first_visible(n)) < n:
+            place = index, slice(layer.kv_heads), slice(first, None)
+            inputs = [_lifted(table[place], own, first) for table, own in zip(tables, scorer.inputs, strict=True)]
+            scores[place] = scorer.combine(inputs, ratio)
+            yield
+    return scores
+
+
+def _lifted(scores: Tensor, scorer: Scorer, first: int) -> Tensor:
+    """A copy of one layer's scores from position `first` on, with what the scorer protects above all the rest."""
+    places = torch.arange(scores.shape[1])
+    protected = (places < scorer.sinks - first) | (places >= len(places) - scorer.newest)
+    highest = scores[:, ~protected].max() if not protected.all() else 0
+    return scores.masked_fill(protected, highest + 1)
+
+
+def refuse_nan(scores: Tensor, scorer: Scorer, layer: int) -> None:
+    """It would sort above every real score."""
+    if scores.isnan().any():
+        position = int(scores.isnan().nonzero()[0, -1])
+        raise KVDemoError(f"The score of {scorer.name} is not a number (NaN) in layer {layer}, at position {position}.")
+
+
+def rank(spec: ModelSpec, scorer: Scorer, scores: Tensor, protected: int) -> Steps[Analysis]:
+    n, rankings = scores.shape[2], []
+    for layers in spec.alike(lambda layer: (layer.first_visible(n), layer.kv_heads)):
+        first, heads = spec.layers[layers[0]].first_visible(n), spec.layers[layers[0]].kv_heads
+        own = scores if (len(layers), first) == (len(scores), 0) else scores[list(layers), :heads, first:]
+        sinks, order = max(0, scorer.sinks - first), torch.empty(own.shape, dtype=torch.int32)
+        for index, layer in enumerate(own):
+            refuse_nan(scores[layers[index]], scorer, layers[index])
+            order[index] = _protect(scorer.order(layer, sinks), protected - first)
+            yield
+        rankings.append(Ranking(layers, own, order, max(sinks, protected - first), scorer.newest))
+    return Analysis(scores, rankings, protected)
+
+
+def _protect(order: Tensor, count: int) -> Tensor:
+    """Move the first `count` entries to the front of each head's order [kv_head, entry]."""
+    return order.gather(1, (order >= count).argsort(dim=1, stable=True)) if count > 0 else order

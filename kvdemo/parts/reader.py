@@ -1,0 +1,67 @@
+"""What a part can read after the prefill."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from torch import Tensor
+
+from kvdemo.attention.prefill import Layer
+from kvdemo.cache.entries import KV
+from kvdemo.cache.state import State
+from kvdemo.schema.spec import ModelSpec
+from kvdemo.steps import Steps
+
+REPLAY_CHUNK = 2048
+GRADIENT_CHUNK = 512
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The model repeating context positions `start` to `stop`, behind the full cache."""
+
+    start: int
+    stop: int
+    queries: list[Tensor]  # per layer [kv_head, group, length, width]; the first is at position n
+    keys: list[Tensor]  # per layer [kv_head, length, width]
+    hidden_states: list[Tensor]  # per layer [length, hidden], if a part needs them
+    gradients: list[Tensor]  # per layer [length, hidden], from `gradient_replays` alone
+
+
+@dataclass(frozen=True)
+class Probed:
+    """One layer's attention while it read the probes: made-up questions and answers, each behind the full cache."""
+
+    queries: Tensor  # [kv_head, query, width], in 16 bits
+    outputs: Tensor  # [kv_head, query, width], likewise
+    normalisers: Tensor  # [kv_head, query]: the log of the softmax's denominator
+    positions: Tensor  # [query]
+    places: Tensor  # [query]: the position in the context that its probe is about
+    squares: Tensor  # [kv_head, entry]: each entry's squared weights, summed over the queries
+
+
+@runtime_checkable
+class Reader(Protocol):
+    """Lets a part run the model again after the prefill."""
+
+    spec: ModelSpec
+    n: int  # the context's tokens
+    layers: list[KV]
+
+    def replays(self) -> Steps[list[Replay]]:
+        """Ask the model to repeat the context, chunk by chunk. It does so once, however many parts ask."""
+
+    def gradient_replays(self) -> Steps[list[Replay]]:
+        """Likewise, in shorter chunks, with the gradient of the last layer's squared output by each attention's."""
+
+    def output_projection(self, layer: int) -> Tensor:
+        """[kv_head, group, value width, hidden]: from a query head's result to what it adds to the hidden state."""
+
+    def probes(self) -> Steps[list[Probed]]:
+        """Read probes that cover the whole context. It does so once, however many parts ask."""
+
+    def reread(self, cache: list[KV]) -> Steps[list[KV]]:
+        """Feed the context again behind `cache`, and return the new entries, their keys turned back by n positions."""
+
+    def read_through(self, alter: Callable[[Layer], KV], stage: str) -> Steps[tuple[list[KV], State]]:
+        """Prefill afresh, with each layer attending to its entries as `alter` gives them. Return them unaltered."""

@@ -1,0 +1,31 @@
+"""LagKV (arXiv:2504.04704): judge each partition of the context by the range of the one that follows it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvdemo.parts import Layer, Scorer
+
+
+@dataclass(frozen=True)
+class LagKV(Scorer):
+    lag: int  # the tokens in a partition
+
+    def score(self, layer: Layer) -> Tensor:
+        """A token's place in its partition, from 0 to below 1. Those with no whole partition after them rank above."""
+        scores = (1 + layer.positions / layer.n).repeat(len(layer.keys), 1)
+        if (count := (layer.n - self.sinks) // self.lag) < 2:
+            return scores
+        whole = slice(self.sinks, self.sinks + count * self.lag)
+        keys, values = (
+            _spread(part[:, whole].float().unflatten(1, (count, -1))) for part in (layer.keys, layer.values)
+        )
+        scores[:, self.sinks : whole.stop - self.lag] = (keys + values).argsort(2).argsort(2).flatten(1) / self.lag
+        return scores
+
+
+def _spread(partitions: Tensor) -> Tensor:
+    """[kv_head, partition − 1, lag]: how much a vector's channels differ, in units of the next partition's ranges."""
+    low, high = torch.aminmax(partitions[:, 1:], dim=2, keepdim=True)
+    return ((partitions[:, :-1] - low) / (high - low).clamp(min=1e-12)).std(3).softmax(2)

@@ -1,0 +1,65 @@
+"""ThinK (arXiv:2407.21018): keep every entry, and remove the keys' channels that add least to the logits."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from kvdemo.parts import (
+    KV,
+    Allocator,
+    Budget,
+    Layer,
+    ModelSpec,
+    Ranking,
+    Reader,
+    RequestError,
+    Rewrite,
+    Rewriter,
+    Steps,
+)
+
+
+@dataclass(frozen=True)
+class KeyChannels(Allocator):
+    def counts(self, ranking: Ranking, budget: Budget) -> Tensor:
+        return ranking.evenly(ranking.n)
+
+    def mean(self, n: int, budget: Budget) -> int:
+        return n
+
+    def key_ratio(self, budget: Budget) -> float:
+        return budget.ratio
+
+    def check(self, spec: ModelSpec, n: int, limit: int) -> None:
+        if any(layer.latent for layer in spec.layers):
+            raise RequestError(
+                "It removes channels of the keys alone, and this model's latent attention stores one vector "
+                "for keys and values. Choose another strategy."
+            )
+
+
+@dataclass(frozen=True)
+class ChannelRanking(Rewrite):
+    window: int  # the last tokens, whose queries stand for those to come
+
+    def observe(self, layer: Layer) -> Tensor:
+        queries = layer.queries[:, :, -self.window :].float().square().mean((1, 2))
+        return (queries * layer.keys.float().square().mean(1)).argsort(dim=1, descending=True, stable=True)
+
+    def analyse(self, reader: Reader, observed: list[Any]) -> Steps[Rewriter]:
+        yield
+        return _Ranked([replace(layer, channels=own) for layer, own in zip(reader.layers, observed, strict=True)])
+
+    def working_bytes(self, spec: ModelSpec, n: int) -> int:
+        """One layer's keys, as they are taken apart and put together."""
+        return 12 * max(layer.numbers(n) for layer in spec.layers)
+
+
+class _Ranked(Rewriter):
+    def __init__(self, layers: list[KV]) -> None:
+        self._layers = layers
+
+    def entries(self, layer: int, keep: Tensor, bits: Tensor | None = None) -> Steps[KV]:
+        yield
+        return self._layers[layer]
