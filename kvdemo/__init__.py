@@ -21,6 +21,9 @@ _EXPORTS = {
     "engine.recipes": ("recipe",),
     "attention.prefill": ("Layer",),
     "eval.verdict.verdict": ("verdict",),
+    "eval.api": ("evaluate", "Results", "sweep"),
+    "eval.grid": ("grid",),
+    "eval.contract": ("check_strategy",),
     "errors": ("KVDemoError", "RequestError"),
     "validation": ("option",),
 }

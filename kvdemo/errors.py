@@ -13,6 +13,10 @@ class RequestError(KVDemoError, ValueError):
     """A request, a file or a flag is wrong."""
 
 
+class TooLong(RequestError):
+    """A prompt is over a limit of its length."""
+
+
 def brief(value: object, limit: int = 60) -> str:
     """Quote a user's value, short enough for a message."""
     text = repr(value)

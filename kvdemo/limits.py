@@ -10,6 +10,7 @@ MAX_CHARACTERS = 1_000_000
 MAX_TOKENS = 32_768
 MAX_NEW_TOKENS = 4_096
 MAX_FILE_BYTES = 64_000_000
+MAX_DATA_BYTES = 1_000_000_000  # a data set for eval
 MAX_REPORT_BYTES = 2_000_000_000  # a report lists every kept position, and any that kvdemo wrote must open
 MAX_PIXELS = 120_000_000
 MAX_JSON_DEPTH = 32

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from kvdemo import __version__
-from kvdemo.cli import bench, evidence, reuse, run, serve, size
+from kvdemo.cli import bench, evaluate, reuse, run, serve, size, studies
 from kvdemo.errors import KVDemoError, RequestError, explain
 from kvdemo.schema.plugins import available
 
@@ -17,7 +17,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"kvdemo {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
-    for module in (serve, run, reuse, evidence, size, bench):
+    for module in (serve, run, reuse, evaluate, studies, size, bench):
         module.add_commands(commands)
     for command in commands.choices.values():
         command.add_argument(

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvdemo.cli import output
-from kvdemo.cli.run import AMOUNTS, amount_flags, parse_lanes, read_context_file
+from kvdemo.cli.run import AMOUNTS, amount_flags, read_context_file
 from kvdemo.errors import RequestError
+from kvdemo.eval.grid import parse_grid
 from kvdemo.schema.request import DEFAULT_MODEL, Request
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def _compress(arguments: argparse.Namespace) -> "Cache":
     if not ((arguments.context or "").strip() or arguments.image):
         saved = "a saved cache, " * (arguments.command == "chat")
         raise RequestError(f"There is nothing to compress. Give {saved}--context, --context-file or --image.")
-    lanes = parse_lanes(arguments.strategy or DEFAULT_STRATEGY)
+    lanes = parse_grid(arguments.strategy or DEFAULT_STRATEGY)
     if len(lanes) > 1:
         raise RequestError("A cache has one strategy. Use kvdemo run to compare several.")
     given = {name: getattr(arguments, name) for name in ("model", "context", "image", "system", "seed")}

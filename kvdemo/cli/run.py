@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kvdemo.cli import output
-from kvdemo.errors import KVDemoError, RequestError, brief
+from kvdemo.errors import KVDemoError, RequestError
+from kvdemo.eval.grid import AMOUNTS, parse_grid
 from kvdemo.io.document import read_document
 from kvdemo.io.json import numbered_lines, parse_json, parse_values
 from kvdemo.io.text import read_bytes, read_text
@@ -20,7 +21,6 @@ from kvdemo.schema.storage import FORMATS
 from kvdemo.schema.strategy import STORAGE_OPTIONS
 from kvdemo.validation import parse_ratio, parse_size, plain
 
-AMOUNTS = ("ratio", "budget", "size")
 _TEXTS = ("model", "system", "context", "question", "answer_prefix", "image")
 _NUMBERS = {"max_new_tokens": int, "temperature": float, "top_p": float, "seed": int}
 _SWITCHES = ("question_visible", "ignore_eos", "drift")
@@ -52,24 +52,6 @@ def add_commands(commands: Any) -> None:
     commands.add_parser("strategies", help="list the strategies and their options").set_defaults(handler=list_command)
 
 
-def parse_lanes(text: str) -> list[dict[str, Any]]:
-    """`snapkv:window=16,ratio=0.8`, or plain names separated by commas."""
-    name, _, settings = text.partition(":")
-    if not settings:
-        return [{"strategy": part} for part in name.split(",")]
-    lane: dict[str, Any] = {"strategy": name, "options": {}}
-    for setting in settings.split(","):
-        key, equals, word = setting.partition("=")
-        if not equals:
-            raise RequestError(f"Write each option as name=value, not {brief(setting)}.")
-        try:
-            value = json.loads(word)
-        except ValueError:
-            value = word
-        (lane if key in AMOUNTS else lane["options"])[key] = value
-    return [lane]
-
-
 def read_context_file(arguments: argparse.Namespace) -> None:
     """Put the file's text in place of `--context`, once for all the requests of a command."""
     if arguments.context_file:
@@ -91,7 +73,7 @@ def _with_flags(data: Any, arguments: argparse.Namespace) -> Request:
     data = {**data, **{name: value for name, value in given.items() if value is not None}}
     amount = amount_flags(arguments)
     if arguments.strategy or (amount and "lanes" not in data):
-        lanes = [lane for text in arguments.strategy or DEFAULT_STRATEGIES for lane in parse_lanes(text)]
+        lanes = [lane for text in arguments.strategy or DEFAULT_STRATEGIES for lane in parse_grid(text)]
         request = Request.from_dict({**data, "lanes": lanes})
         own = [any(name in lane for name in AMOUNTS) for lane in lanes]
     else:

@@ -37,14 +37,14 @@ class Context:
     state: State = field(default_factory=dict)
     analyses: dict[Scorer, Analysis] = field(default_factory=dict)
     rewriters: dict[Rewrite, Rewriter] = field(default_factory=dict)
-    # The refitted caches of the page's latest run, so that a follow-up question need not fit them again.
-    refitted: dict[tuple[Recipe, Target], CompressedCache] = field(default_factory=dict)
+    # Compressed caches that later questions will fork: an evaluation's, or the refitted ones of the page's latest run.
+    compressed: dict[tuple[Recipe, Target], CompressedCache] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
         """Every tensor that it holds, statistics included."""
         kept = sum(part.nbytes for part in self.analyses.values()) + sum(r.nbytes for r in self.rewriters.values())
-        kept += sum(cache.nbytes + cache.index_bytes for cache in self.refitted.values())
+        kept += sum(cache.nbytes + cache.index_bytes for cache in self.compressed.values())
         return kept + sum(prefix.nbytes for prefix in self.prefixes) + state_bytes(self.state)
 
     def serves(self, model: Model, plan: Plan) -> bool:

@@ -107,9 +107,9 @@ class Compressor:
     def build_once(self, allocation: Allocation, prompt_end: int, horizon: int) -> Steps[Compressed]:
         """As `build` before any question, by way of a cache that the context keeps for later runs."""
         key, n = (self._recipe, self._lane.budget), self._context.n
-        if key not in self._context.refitted:
-            self._context.refitted[key] = (yield from self.build(allocation, self.history(None), n, n)).cache
-        built = Compressed(self._context.refitted[key], self._eviction(allocation, allocation.keep()))
+        if key not in self._context.compressed:
+            self._context.compressed[key] = (yield from self.build(allocation, self.history(None), n, n)).cache
+        built = Compressed(self._context.compressed[key], self._eviction(allocation, allocation.keep()))
         return built.fork(prompt_end, horizon, self._memory)
 
     def _eviction(self, allocation: Allocation, keep: Tensor) -> Eviction | None:

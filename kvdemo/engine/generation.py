@@ -39,8 +39,12 @@ class Run:
         controls: Controls | None = None,
         tracer: Tracer | None = None,
         context: Context | None = None,
+        keep_caches: bool = False,
     ) -> None:
-        """An earlier run's `context` saves the prefill if it serves. A `tracer` adds the page's data to events."""
+        """An earlier run's `context` saves the prefill if it serves. A `tracer` adds the page's data to events.
+
+        With `keep_caches`, the context keeps each lane's compressed cache for the runs of other questions.
+        """
         self.model, self.plan, self.controls = model, plan, controls or Controls()
         self.context = context if context and context.serves(model, plan) else None
         self.schedule = RatioSchedule(plan.ratio_changes, self.controls)
@@ -50,7 +54,7 @@ class Run:
         self.seen = len(plan.prompt.context)
         self.index = 0  # of the next new token
         self._ratio_may_change = controls is not None or bool(plan.ratio_changes)
-        self._tracer = tracer
+        self._tracer, self._keep_caches = tracer, keep_caches
         # A captured step must keep its shapes: rows are then neither shared nor dropped.
         self._fixed = step.captures(model.decoder) is not None
         self._sampler = Sampler(plan.decoding, model.decoder.device)
@@ -88,7 +92,7 @@ class Run:
             )
         if self._tracer:
             wanted = {(lane.recipe, lane.budget) for lane in plan.lanes}
-            self.context.refitted = {key: cache for key, cache in self.context.refitted.items() if key in wanted}
+            self.context.compressed = {key: cache for key, cache in self.context.compressed.items() if key in wanted}
         for lane in plan.lanes:
             self.lanes.append((yield from self._open_lane(lane, self.context)))
         if self._tracer:
@@ -105,7 +109,7 @@ class Run:
         lane.reference_row = 0 if plan.is_full or self.plan.drift else None
         lane.details = compressor.details(allocation)
         room = self.plan.prompt.length, self.horizon
-        if self._tracer and plan.recipe.refits and not memory.static:
+        if (self._keep_caches and not plan.is_full) or (self._tracer and plan.recipe.refits and not memory.static):
             lane.compressed = yield from compressor.build_once(allocation, *room)
         elif not plan.is_full:
             lane.compressed = yield from compressor.build(allocation, compressor.history(None), *room)

@@ -1,90 +1,157 @@
-"""Cases to evaluate on: generated retrieval tasks, or the user's own."""
+"""Data sets as they are published, and the user's own tables, read as cases. docs/evaluation.md lists the layouts."""
 
-import itertools
-import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
-from kvdemo.io.table import read_table
-from kvdemo.io.text import Source
+from kvdemo.errors import RequestError, brief, unknown
+from kvdemo.eval import longbench
+from kvdemo.eval.case import Case
+from kvdemo.io.table import Cells, Record, as_records, as_text, cell, read_records, text_cell
+from kvdemo.limits import MAX_DATA_BYTES, MAX_NEW_TOKENS
 
-KINDS = ("one fact", "several facts")
-DEPTHS = (0.1, 0.35, 0.65, 0.9)
-LENGTHS = (300, 600)
-DISTRACTORS = 3
-
-_WHO = (
-    "The night porter, A visiting botanist, The ferry captain, An old cartographer, The choir master, A young "
-    "apprentice, The harbour clerk, A travelling tailor, The school cook, A retired judge, The station master"
-).split(", ")
-_DID = (
-    "swept the long corridor, repaired a broken shutter, sorted the morning letters, watered the tomato plants, "
-    "sketched the distant hills, polished the brass railings, counted the empty crates, read the weekly paper, "
-    "carried firewood to the shed, painted the garden fence, tuned the upright piano, fed the stray cats"
-).split(", ")
-_WHEN = (
-    "before breakfast, while the rain fell, as the market closed, during a quiet afternoon, after the bells had rung, "
-    "late in the evening, on a windy morning, as the tide went out, without any hurry"
-).split(", ")
-_WORDS = "walnut lantern saffron compass velvet juniper anchor pepper marble falcon cinnamon harvest glacier".split()
-_NAMES = "Barnaby Clementine Ignatius Matilda Percival Rosalind Thaddeus Winifred Leopold Cordelia".split()
-# What a fact is about, what it can be of, and how its value is drawn.
-_FACTS: list[tuple[str, list[str], Callable[[random.Random], str]]] = [
-    ("code for the", ["north gate", "iron safe", "wine store", "tool shed"], lambda rng: str(rng.randint(1000, 9999))),
-    ("password for the", ["archive", "boathouse", "observatory", "laundry"], lambda rng: rng.choice(_WORDS)),
-    ("name of the", ["grey donkey", "pet raven", "oldest goat", "guard dog"], lambda rng: rng.choice(_NAMES)),
-]
+COLUMNS = {
+    "context": ["context"],
+    "question": ["question", "input"],
+    "answer": ["answer", "answers"],
+    "answer_prefix": ["answer_prefix"],
+}
+SQUAD_TOKENS, RULER_TOKENS = 32, 128
+_RULER_TASK = re.compile(r"(niah|vt|cwe|fwe|qa)(_\w+)?")
 
 
-@dataclass(frozen=True)
-class Case:
-    context: str
-    question: str
-    answer: str
-    answer_prefix: str = ""
-    kind: str = "own"
-    depth: float | None = None  # where the answer lies in the context, from 0 to 1
-    length: int | None = None  # the tokens aimed at
+def read_cases(data: Any, whole_articles: bool = False) -> list[Case]:
+    """From a file's path, a pandas DataFrame, or any rows that are dicts.
+
+    With `whole_articles`, rows that have one title share one context: all their paragraphs.
+    """
+    if isinstance(data, str | os.PathLike):
+        name, records = str(data), read_records(data, COLUMNS, ["answer_prefix"], MAX_DATA_BYTES)
+    else:
+        name, records = "the data", as_records(_python_rows(data), "the data")
+    rows = [_Row(cells, f"{place} of {name}") for place, cells in _flattened(records, name)]
+    if not rows:
+        raise RequestError(f"{name} has no rows.")
+    cases = [row.case() for row in rows]
+    if whole_articles:
+        cases = _joined(cases, [row.required("title", "to join paragraphs into whole articles") for row in rows])
+    return [replace(case, depth=_depth(case)) for case in cases]
 
 
-def generate(
-    count: int,
-    seed: int,
-    measure: Callable[[str], int],
-    lengths: Sequence[int] = LENGTHS,
-    depths: Sequence[float] = DEPTHS,
-) -> list[Case]:
-    """Cycle through depths, kinds and lengths. `measure` counts a text's tokens."""
-    cells = itertools.cycle(itertools.product(lengths, KINDS, depths))
-    return [_case(random.Random(f"{seed}/{index}"), measure, *next(cells)) for index in range(count)]
+def _python_rows(data: Any) -> list[Any]:
+    if hasattr(data, "notna"):  # a DataFrame, whose empty cells are NaN
+        data = data.astype(object).where(data.notna(), None).to_dict("records")
+    try:
+        return [data] if isinstance(data, dict) else list(data)
+    except TypeError:
+        raise RequestError(f"data must be a file's path or a list of rows, not {brief(data)}.") from None
 
 
-def _case(rng: random.Random, measure: Callable[[str], int], length: int, kind: str, depth: float) -> Case:
-    topics = rng.sample(
-        [(f"{about} {thing}", draw) for about, things, draw in _FACTS for thing in things], 1 + DISTRACTORS
-    )
-    topic, answer = topics[0][0], topics[0][1](rng)
-    others = []
-    for other, draw in topics[1:] if kind == "several facts" else []:
-        while (value := draw(rng)) == answer:
-            pass
-        others.append(f"The {other} is {value}.")
-    fact, sentences = f"The {topic} is {answer}.", []
-    room = length - measure(" ".join([fact, *others]))
-    while room > 0:
-        sentences.append(f"{rng.choice(_WHO)} {rng.choice(_DID)} {rng.choice(_WHEN)}.")
-        room -= measure(" " + sentences[-1])
-    for other in others:
-        sentences.insert(rng.randint(0, len(sentences)), other)
-    sentences.insert(round(depth * len(sentences)), fact)
-    return Case(" ".join(sentences), f"What is the {topic}?", answer, f"The {topic} is", kind, depth, length)
+def _flattened(records: list[Record], name: str) -> Iterator[Record]:
+    """SQuAD nests questions in paragraphs, those in articles, and those under `data`. Each gets its parents' cells."""
+    for place, cells in records:
+        for key, noun in (("data", "Article"), ("paragraphs", f"{place}, paragraph"), ("qas", f"{place}, question")):
+            if isinstance(children := _listed(dict(cells).get(key)), list):
+                inherited = [(header, value) for header, value in cells if header in ("title", "context")]
+                inner = enumerate(as_records(children, f"the {key} in {place.lower()} of {name}"), 1)
+                yield from _flattened([(f"{noun} {number}", inherited + own) for number, (_, own) in inner], name)
+                break
+        else:
+            yield place, cells
 
 
-def read_cases(path: Source) -> list[Case]:
-    columns = {name: [name] for name in ("context", "question", "answer", "answer_prefix")}
-    cases = []
-    for row in read_table(path, columns, optional=["answer_prefix"]):
-        found = row["context"].lower().find(row["answer"].lower())
-        quarter = None if found < 0 else (4 * found // len(row["context"]) + 0.5) / 4
-        cases.append(Case(row["context"], row["question"], row["answer"], row["answer_prefix"], depth=quarter))
-    return cases
+def _listed(value: Any) -> Any:
+    """pandas holds a list as an array."""
+    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
+
+
+class _Row:
+    def __init__(self, cells: Cells, place: str) -> None:
+        self._cells, self._place = [(header, _listed(value)) for header, value in cells], place
+
+    def _value(self, *headers: str) -> Any:
+        return cell(self._cells, headers, self._place)
+
+    def _text(self, *headers: str) -> str:
+        return text_cell(self._cells, headers, self._place)
+
+    def required(self, column: str, purpose: str = "") -> str:
+        if not (text := self._text(*COLUMNS.get(column, [column]))):
+            raise self._lacks(column, purpose)
+        return text
+
+    def _lacks(self, column: str, purpose: str = "") -> RequestError:
+        why = f"It needs one {purpose}." if purpose else "Each row needs: context, question, answer."
+        return RequestError(f"{self._place} has no {column}. {why}")
+
+    def _texts(self, values: Any, column: str) -> tuple[str, ...]:
+        texts = [as_text(one, column, self._place) for one in (values if isinstance(values, list) else [values])]
+        return tuple(filter(None, texts))
+
+    def case(self) -> Case:
+        context, answers = self.required("context"), self._value(*COLUMNS["answer"])
+        squad = isinstance(answers, dict) or self._value("is_impossible") is not None
+        if isinstance(answers, dict) and "text" in answers:
+            answers = _listed(answers["text"])
+        elif isinstance(answers, list) and answers and all(isinstance(one, dict) and "text" in one for one in answers):
+            squad, answers = True, [one["text"] for one in answers]
+        accepted = self._texts(answers, "answer")
+        case = Case(context, self._text(*COLUMNS["question"]), accepted, self._text("answer_prefix"))
+        case = replace(case, id=self._text("id", "_id"))
+        if squad:  # in SQuAD 2.0, the right reply to a question with no answer is an empty one
+            case = replace(case, answers=accepted or ("",), kind="squad", metric="f1", max_new_tokens=SQUAD_TOKENS)
+        elif isinstance(answers, list):
+            case = self._benchmark(case)
+        if not (case.question and case.answers):
+            raise self._lacks("answer" if case.question else "question")
+        return replace(case, max_new_tokens=self._max_new_tokens() or case.max_new_tokens)
+
+    def _benchmark(self, case: Case) -> Case:
+        name, published = self._text("dataset", "task"), self._value("input") is not None
+        if task := longbench.find(name):
+            # kvpress's copy of LongBench has the instructions in its rows already.
+            question = f"{case.question}\n{task.instruction}".strip() if published else case.question
+            classes = self._texts(self._value("all_classes"), "all_classes")
+            if task.metric == "first_line_class" and not classes:
+                raise self._lacks("all_classes", "for its metric")
+            answers = tuple(map(str, self._value(*COLUMNS["answer"])))  # with their spaces, which count in code
+            return replace(
+                case,
+                question=question or "Go on.",
+                answers=answers,
+                kind=name,
+                metric=task.metric,
+                max_new_tokens=task.max_new_tokens,
+                classes=classes,
+            )
+        if ruler := _RULER_TASK.fullmatch(name):
+            metric = "any_string" if ruler[1] == "qa" else "all_strings"
+            return replace(case, kind=name, metric=metric, max_new_tokens=RULER_TOKENS)
+        if name and published and any(header == "all_classes" for header, _ in self._cells):
+            raise RequestError(f"{self._place}: {unknown('LongBench task', name, longbench.TASKS)}")
+        return replace(case, kind=name or case.kind)
+
+    def _max_new_tokens(self) -> int | None:
+        if not (text := self._text("max_new_tokens")):
+            return None
+        if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_NEW_TOKENS):
+            raise RequestError(
+                f"{self._place} must give max_new_tokens from 1 to {MAX_NEW_TOKENS:,}, not {brief(text)}."
+            )
+        return int(text)
+
+
+def _joined(cases: list[Case], titles: list[str]) -> list[Case]:
+    paragraphs: dict[str, dict[str, None]] = {}
+    for case, title in zip(cases, titles, strict=True):
+        paragraphs.setdefault(title, {})[case.context] = None
+    articles = {title: "\n\n".join(own) for title, own in paragraphs.items()}
+    return [replace(case, context=articles[title]) for case, title in zip(cases, titles, strict=True)]
+
+
+def _depth(case: Case) -> float | None:
+    """The middle of the quarter in which the first answer lies."""
+    found = case.context.lower().find(case.answers[0].lower()) if case.answers[0] else -1
+    return None if found < 0 else (4 * found // len(case.context) + 0.5) / 4

@@ -1,123 +1,140 @@
-"""Accuracy, drift, ROUGE-L and sizes of many lanes over many cases."""
+"""Has many lanes answer many cases, one context after another."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import kvdemo
 from kvdemo.engine.plan import Plan, resolve
-from kvdemo.errors import RequestError
-from kvdemo.eval.datasets import Case
+from kvdemo.errors import RequestError, TooLong
+from kvdemo.eval.case import Case
 from kvdemo.eval.fingerprint import digest, model_digest, strategy_digest
 from kvdemo.eval.journal import Journal
-from kvdemo.eval.metrics import contains_answer, rouge_l, wilson
+from kvdemo.eval.processes import Processes
+from kvdemo.eval.scoring import is_correct
 from kvdemo.eval.shared_context import SharedContext, in_groups
 from kvdemo.models.model import Model
 from kvdemo.schema.lane import Lane
-from kvdemo.schema.request import FORMAT, Request
-from kvdemo.steps import finish
+from kvdemo.schema.report import LaneReport
+from kvdemo.schema.request import Request
 
 Record = dict[str, Any]
 
-LANES_AT_ONCE = 15
+LANES_AT_ONCE = 16
 
 
 class Evaluation:
-    """Each result is journalled under a key of all that decides it, so a rerun does only what is missing."""
+    """Each reply is journalled under a key of all that decides it, so a rerun does only what is missing."""
 
-    def __init__(self, model: Model, cases: list[Case], lanes: list[Lane], max_new_tokens: int, folder: Path) -> None:
-        self._model, self._cases, self._steps = model, cases, max_new_tokens
-        self._lanes = [Lane("full"), *(lane for lane in lanes if lane.strategy != "full")]
-        self._plans = [self._prepare(number, case) for number, case in enumerate(cases, 1)]
-        self._journal = Journal(folder / "journal.jsonl")
-        self._done: dict[str, Record] = {record["key"]: record for record in self._journal.records}
-        self._setting = digest(kvdemo.__version__, model.name, model_digest(model), max_new_tokens)
-        self._code = {lane.strategy: strategy_digest(lane) for lane in self._lanes}
+    def __init__(
+        self,
+        model: Model,
+        cases: list[Case],
+        lanes: list[Lane],
+        folder: Path | None,
+        processes: Processes,
+        only_right: bool = False,
+        seed: int = 0,
+    ) -> None:
+        """The first lane is the full cache. With `only_right`, the others answer only what it has got right."""
+        self.model, self.cases, self.lanes, self.only_right, self.seed = model, cases, lanes, only_right, seed
+        self.skipped: dict[int, str] = {}  # cases that do not fit the model, by their index
+        self._processes = processes
+        setting = digest(kvdemo.__version__, model.name, model_digest(model), model.weights_digest, seed)
+        code = {lane.settings: strategy_digest(lane) for lane in {lane.settings: lane for lane in lanes}.values()}
+        self._lane_keys = [digest(setting, code[lane.settings], dataclasses.asdict(lane)) for lane in lanes]
+        self._case_keys = [digest(c.context, c.question, c.answer_prefix, c.max_new_tokens) for c in cases]
+        self.contexts = self._check()
+        self._journal, earlier = _open_journals(folder, processes)
+        self._done: dict[str, Record] = {record["key"]: record for record in processes.gather(earlier)}
 
-    def _prepare(self, number: int, case: Case) -> Plan:
-        request = Request(context=case.context, question=case.question, answer_prefix=case.answer_prefix)
-        try:
-            plan = resolve(self._model, request.replace(max_new_tokens=self._steps))
-            SharedContext(self._model, plan, self._lanes)
-        except RequestError as error:
-            raise RequestError(f"Case {number}: {error}") from None
-        return plan
+    def _plan(self, index: int) -> Plan:
+        case = self.cases[index]
+        texts = {"context": case.context, "question": case.question, "answer_prefix": case.answer_prefix}
+        request = Request(lanes=[Lane("full")], max_new_tokens=case.max_new_tokens, seed=self.seed, **texts)  # type: ignore[arg-type]
+        return resolve(self.model, request)
 
-    def _key(self, case: Case, lane: Lane) -> str:
-        return digest(self._setting, self._code[lane.strategy], dataclasses.asdict(case), dataclasses.asdict(lane))
+    def _check(self) -> list[list[int]]:
+        """The indices of the cases that fit, by context. Every refusal comes from here, before any work."""
+        contexts: dict[str, list[int]] = {}
+        for index, case in enumerate(self.cases):
+            try:
+                plan = self._plan(index)
+                if case.context not in contexts:
+                    SharedContext(self.model, plan, self.lanes)
+            except TooLong as error:
+                self.skipped[index] = str(error)
+            except RequestError as error:
+                raise RequestError(f"Case {index + 1}: {error}") from None
+            else:
+                contexts.setdefault(case.context, []).append(index)
+        if not contexts:
+            raise RequestError(f"No case fits. Case 1: {self.skipped[0]}")
+        return list(contexts.values())
+
+    def _key(self, index: int, lane: int) -> str:
+        return self._lane_keys[lane] + self._case_keys[index]
+
+    def record(self, index: int, lane: int) -> Record | None:
+        return self._done.get(self._key(index, lane))
+
+    def counts(self, index: int) -> bool:
+        """Whether the lanes are to answer this case, as far as is known."""
+        full = self.record(index, 0)
+        return not (self.only_right and full) or is_correct(full["text"], self.cases[index])
+
+    @property
+    def own_contexts(self) -> list[list[int]]:
+        return self.contexts[self._processes.index :: self._processes.count]
 
     def run(self) -> Iterator[None]:
-        """Yield after each case."""
-        for case, plan in zip(self._cases, self._plans, strict=True):
-            missing = [lane for lane in self._lanes if self._key(case, lane) not in self._done]
-            shared = SharedContext(self._model, plan, missing)
-            for group in in_groups(missing, LANES_AT_ONCE):
-                records = [
-                    {
-                        "key": self._key(case, lane),
-                        "text": result.text,
-                        "drift": result.drift,
-                        "size": result.size,
-                        "held_bytes": result.held_bytes,
-                        "bytes": result.cache_bytes,
-                    }
-                    for lane, result in zip(group, finish(shared.run(group)).lanes, strict=True)
-                ]
-                self._journal.append(records)
-                self._done.update({str(record["key"]): record for record in records})
+        """Yield after each of this process's contexts. At the end it has every process's replies."""
+        fresh: list[Record] = []
+        for indices in self.own_contexts:
+            for records in self._answer(indices):
+                if self._journal:
+                    self._journal.append(records)
+                self._done.update({record["key"]: record for record in records})
+                fresh += records
             yield
+        self._done.update({record["key"]: record for record in self._processes.gather(fresh)})
 
-    def results(self) -> dict[str, Any]:
-        answers = [
-            [self._answer(number, case, lane) for number, case in enumerate(self._cases, 1)] for lane in self._lanes
-        ]
-        return {
-            "format": FORMAT,
-            "model": self._model.name,
-            "cases": len(self._cases),
-            "max_new_tokens": self._steps,
-            "summary": list(map(self._summary, self._lanes, answers)),
-            "answers": [answer for lane in answers for answer in lane],
-        }
+    def _missing(self, indices: list[int], lanes: list[int]) -> list[int]:
+        """The cases that some of these lanes have yet to answer. A repeated question is asked once."""
+        lacking = (
+            index for index in indices if self.counts(index) and not all(self.record(index, lane) for lane in lanes)
+        )
+        return list({self._case_keys[index]: index for index in lacking}.values())
 
-    def _answer(self, number: int, case: Case, lane: Lane) -> Record:
-        own, full = self._done[self._key(case, lane)], self._done[self._key(case, self._lanes[0])]
-        return {
-            "case": number,
-            "strategy": lane.strategy,
-            "ratio": lane.ratio or 0.0,
-            "target_size": lane.size,
-            "answer": case.answer,
-            "text": own["text"],
-            "correct": contains_answer(own["text"], case.answer),
-            "drift": own["drift"],
-            "rouge_l": rouge_l(own["text"], full["text"]),
-            "size": own["size"],
-            "held_bytes": own["held_bytes"],
-            "cache_bytes": own["bytes"],
-            "bytes_share": own["bytes"] / full["bytes"],
-        }
+    def _answer(self, indices: list[int]) -> Iterator[list[Record]]:
+        """One context's missing records, a question at a time."""
+        if not (lanes := [lane for lane in range(len(self.lanes)) if self._missing(indices, [lane])]):
+            return
+        plans = {index: self._plan(index) for index in indices}
+        shared = SharedContext(self.model, plans[indices[0]], [self.lanes[lane] for lane in lanes])
+        first = lanes[:1] if self.only_right and lanes[0] == 0 else []
+        for group in (first, *in_groups(lanes[len(first) :], LANES_AT_ONCE)):
+            if asked := self._missing(indices, group):
+                for at, report in shared.ask([plans[index] for index in asked], [self.lanes[lane] for lane in group]):
+                    replies = zip(group, report.lanes, strict=True)
+                    yield [
+                        _record(self._key(asked[at], lane), reply)
+                        for lane, reply in replies
+                        if not self.record(asked[at], lane)
+                    ]
 
-    def _summary(self, lane: Lane, answers: list[Record]) -> Record:
-        right = sum(answer["correct"] for answer in answers)
-        low, high = wilson(right, len(answers))
-        summary: Record = {
-            "strategy": lane.strategy,
-            "ratio": lane.ratio or 0.0,
-            "target_size": lane.size,
-            "correct": right,
-            "cases": len(answers),
-        }
-        summary |= {"accuracy": right / len(answers), "accuracy_low": low, "accuracy_high": high}
-        for name in ("drift", "rouge_l", "size", "held_bytes", "cache_bytes", "bytes_share"):
-            summary[name] = fmean(answer[name] for answer in answers)
-        for name in ("depth", "length", "kind"):
-            groups = defaultdict(list)
-            for case, answer in zip(self._cases, answers, strict=True):
-                if getattr(case, name) is not None:
-                    groups[getattr(case, name)].append(answer["correct"])
-            summary[f"by_{name}"] = {str(key): [sum(groups[key]), len(groups[key])] for key in sorted(groups)}
-        return summary
+
+def _record(key: str, reply: LaneReport) -> Record:
+    sizes = {"size": reply.size, "held_bytes": reply.held_bytes, "bytes": reply.cache_bytes}
+    return {"key": key, "text": reply.text, "drift": reply.drift, **sizes}
+
+
+def _open_journals(folder: Path | None, processes: Processes) -> tuple[Journal | None, list[Record]]:
+    """Each process writes its own. The main one also reads those that more processes have left."""
+    if folder is None:
+        return None, []
+    paths = [folder / (f"journal-{index}.jsonl" if index else "journal.jsonl") for index in range(processes.count)]
+    own = Journal(paths[processes.index])
+    left = sorted(set(folder.glob("journal-*.jsonl")) - set(paths)) if processes.is_main else []
+    return own, [record for journal in (own, *map(Journal, left)) for record in journal.records]

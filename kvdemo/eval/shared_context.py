@@ -1,7 +1,8 @@
 """Any number of lanes over one prefill."""
 
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -9,13 +10,19 @@ from kvdemo.cache.allocator import Memory
 from kvdemo.engine.analysis import Context, analyse
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.generation import Run
+from kvdemo.engine.memory import cache_bytes
 from kvdemo.engine.plan import Plan, check_lanes, resolve_lane
-from kvdemo.engine.scheduler import run_alone
+from kvdemo.engine.scheduler import Scheduler, run_alone
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.report import Report
-from kvdemo.steps import Steps
+from kvdemo.steps import Steps, finish
+
+T = TypeVar("T")
+
+ROWS_AT_ONCE = 64  # lanes × questions in one decoding step
+FORKS_BYTES = 4 * 10**9  # their caches, if nothing were removed
 
 
 class SharedContext:
@@ -44,6 +51,23 @@ class SharedContext:
             yield
         return report
 
+    def ask(self, plans: list[Plan], lanes: list[Lane]) -> Iterator[tuple[int, Report]]:
+        """Run plans that differ in their questions, and yield each's index as it ends. A lane compresses once."""
+        context, plans = finish(self.read()), [plan.vary(lanes=lanes) for plan in plans]
+        slots = min(ROWS_AT_ONCE // len(lanes), FORKS_BYTES // max(cache_bytes(self._model, plan) for plan in plans))
+        # With no end to its patience, one run has built the caches before the next one looks for them.
+        scheduler = Scheduler(self._model, max(1, slots), patience=math.inf)
+        runs = {Run(self._model, plan, context=context, keep_caches=True): at for at, plan in enumerate(plans)}
+        for run in runs:
+            scheduler.add(run)
+        while scheduler:
+            for run, event in scheduler.step():
+                if isinstance(event, Exception):
+                    raise event
+                if isinstance(event, Finished):
+                    yield runs.pop(run), event.report
+        context.compressed.clear()
 
-def in_groups(lanes: list[Lane], size: int) -> Iterator[list[Lane]]:
+
+def in_groups(lanes: list[T], size: int) -> Iterator[list[T]]:
     return (lanes[first : first + size] for first in range(0, len(lanes), size))

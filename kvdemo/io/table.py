@@ -1,22 +1,24 @@
-"""Data sets: rows with named columns, from JSON lines, a JSON array or CSV."""
+"""Data sets: rows with named columns, from JSON lines, a JSON array, CSV or Parquet."""
 
 import csv
 import io
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kvdemo.errors import RequestError, brief
 from kvdemo.io.json import parse_values
-from kvdemo.io.text import Source, read_text
+from kvdemo.io.parquet import MAGIC, parquet_rows
+from kvdemo.io.text import Source, decode, read_bytes
 from kvdemo.limits import MAX_FILE_BYTES
 
 # A column's name in the result, and the headers that may stand for it, best first.
 Columns = Mapping[str, Sequence[str]]
 Row = dict[str, str]
-Record = tuple[str, list[tuple[str, Any]]]  # its place in the file, and its cells under their headers
+Cells = list[tuple[str, Any]]  # under their headers
+Record = tuple[str, Cells]  # with its place in the file
 
 _HEADER_WITHIN = 20  # rows: titles and notes may stand above it
 _NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are part of its text
@@ -31,24 +33,39 @@ class _HeaderRow:
 
 
 def read_table(path: Source, columns: Columns, optional: Sequence[str] = ()) -> list[Row]:
-    return parse_table(read_text(path), path, columns, optional)
+    """Return every row's cells as stripped text. Columns named in `optional` may be missing or empty."""
+    return _rows(read_records(path, columns, optional), path, columns, optional)
 
 
 def parse_table(text: str, name: object, columns: Columns, optional: Sequence[str] = ()) -> list[Row]:
-    """Return every row's cells as stripped text. Columns named in `optional` may be missing or empty."""
+    return _rows(_text_records(text, name, columns, optional), name, columns, optional)
+
+
+def read_records(path: Source, columns: Columns, optional: Sequence[str], limit: int = MAX_FILE_BYTES) -> list[Record]:
+    """The rows as they are, with any nested values. The columns serve only to find a CSV file's header."""
+    data = read_bytes(path, limit)
+    if data.startswith(MAGIC):
+        return as_records(parquet_rows(data, path, limit), path)
+    return _text_records(decode(data, path), path, columns, optional)
+
+
+def _text_records(text: str, name: object, columns: Columns, optional: Sequence[str]) -> list[Record]:
     if not text.strip():
         raise RequestError(f"{name} is empty.")
     required = [column for column in columns if column not in optional]
     header = None if _JSON_OPENING.match(text) else _find_header(text, columns, required)
     if header:
-        records = _csv_records(text, name, header)
-    elif _JSON_OPENING.search(text):  # also under a comment or a title, which the JSON reader will point out
-        records = _json_records(text, name)
-    else:
-        raise RequestError(f"{name} needs a header row with the columns: {', '.join(required)}.")
-    rows = []
+        return _csv_records(text, name, header)
+    if _JSON_OPENING.search(text):  # also under a comment or a title, which the JSON reader will point out
+        values = parse_values(text, name)
+        return as_records(values[0] if len(values) == 1 and isinstance(values[0], list) else values, name)
+    raise RequestError(f"{name} needs a header row with the columns: {', '.join(required)}.")
+
+
+def _rows(records: list[Record], name: object, columns: Columns, optional: Sequence[str]) -> list[Row]:
+    required, rows = [column for column in columns if column not in optional], []
     for place, record in records:
-        row = {column: _cell(record, headers, f"{place} of {name}") for column, headers in columns.items()}
+        row = {column: text_cell(record, headers, f"{place} of {name}") for column, headers in columns.items()}
         if missing := [column for column in required if not row[column]]:
             raise RequestError(f"{place} of {name} has no {missing[0]}. Each row needs: {', '.join(required)}.")
         rows.append(row)
@@ -61,26 +78,34 @@ def _header(text: str) -> str:
     return re.sub(r"[\s_-]+", "_", text.strip().lower())
 
 
-def _cell(record: list[tuple[str, Any]], headers: Sequence[str], place: str) -> str:
+def cell(record: Cells, headers: Sequence[str], place: str) -> Any:
+    """The value under the first of the `headers` that has one, or None."""
     for header in headers:
         values = [value for key, value in record if key == header and value is not None]
         if any(value != values[0] for value in values):
             raise RequestError(f"{place} has two columns named {header!r}. Rename one.")
-        if values and isinstance(values[0], dict | list):
-            raise RequestError(f"{place} must give {header} as text, not {brief(values[0])}.")
         if values:
-            whole = isinstance(values[0], float) and values[0].is_integer()
-            return str(int(values[0]) if whole else values[0]).strip()
-    return ""
+            return values[0]
+    return None
 
 
-def _json_records(text: str, name: object) -> list[Record]:
-    values = parse_values(text, name)
+def text_cell(record: Cells, headers: Sequence[str], place: str) -> str:
+    return as_text(cell(record, headers, place), headers[0], place)
+
+
+def as_text(value: Any, column: str, place: str) -> str:
+    if isinstance(value, dict | list):
+        raise RequestError(f"{place} must give {column} as text, not {brief(value)}.")
+    whole = isinstance(value, float) and value.is_integer()
+    return "" if value is None else str(int(value) if whole else value).strip()
+
+
+def as_records(values: Iterable[Any], name: object) -> list[Record]:
     records = []
-    for number, value in enumerate(values[0] if len(values) == 1 and isinstance(values[0], list) else values, 1):
-        if not isinstance(value, dict):
+    for number, value in enumerate(values, 1):
+        if not isinstance(value, Mapping):
             raise RequestError(f"Record {number} of {name} must be an object, not {brief(value)}.")
-        records.append((f"Record {number}", [(_header(key), cell) for key, cell in value.items()]))
+        records.append((f"Record {number}", [(_header(str(key)), own) for key, own in value.items()]))
     return records
 
 
@@ -91,7 +116,7 @@ def _find_header(text: str, columns: Columns, required: list[str]) -> _HeaderRow
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         for cells in itertools.islice(reader, _HEADER_WITHIN):
-            names = [_header(cell) for cell in cells]
+            names = [_header(own) for own in cells]
             if all(set(columns[column]) & set(names) for column in required):
                 splits_at = delimiter if len(names) > 1 else _NO_DELIMITER
                 candidates.append(_HeaderRow(names, splits_at, reader.line_num))
@@ -106,12 +131,12 @@ def _csv_records(text: str, name: object, header: _HeaderRow) -> list[Record]:
     records: list[Record] = []
     for cells in reader:
         place = f"Line {header.line + reader.line_num}"
-        if any(cell.strip() for cell in cells[width:]):
+        if any(own.strip() for own in cells[width:]):
             raise RequestError(
                 f"{place} of {name} has {len(cells)} cells under {width} headers. "
                 f"Quote cells that hold {header.delimiter!r}."
             )
-        is_repeated_header = [_header(cell) for cell in cells] == header.names
-        if any(cell.strip() for cell in cells) and not is_repeated_header:
+        is_repeated_header = [_header(own) for own in cells] == header.names
+        if any(own.strip() for own in cells) and not is_repeated_header:
             records.append((place, list(zip(header.names, cells, strict=False))))
     return records

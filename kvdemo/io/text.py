@@ -22,11 +22,11 @@ def check_size(size: int, name: object, limit: int = MAX_FILE_BYTES) -> None:
         raise RequestError(f"{name} is larger than the limit of {limit // 10**6:,} MB.")
 
 
-def read_bytes(path: Source) -> bytes:
+def read_bytes(path: Source, limit: int = MAX_FILE_BYTES) -> bytes:
     """Read a file, or standard input for `-`."""
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).expanduser().open("rb") as file:
-            data, limit = file.read(MAX_FILE_BYTES + 1), MAX_FILE_BYTES
+            data = file.read(limit + 1)
             if len(data) > limit and _REPORT.match(data):
                 data, limit = data + file.read(MAX_REPORT_BYTES - limit), MAX_REPORT_BYTES
     except (OSError, ValueError, RuntimeError) as error:

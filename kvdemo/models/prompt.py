@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from kvdemo.errors import RequestError
+from kvdemo.errors import RequestError, TooLong
 from kvdemo.io.image import read_picture
 from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.catalogue import VISION_MODEL
@@ -40,7 +40,7 @@ def check_fits(model: Model, prompt: Prompt, steps: int, forced_ids: list[int] |
             raise RequestError(f"The id {wrong} in the {name} is outside the vocabulary, 0 to {model.vocabulary - 1}.")
     limit = min(model.max_positions, max_tokens)
     if (total := prompt.length + steps) > limit:
-        raise RequestError(
+        raise TooLong(
             f"Too many tokens: {prompt.length} in the prompt and {steps} new ones make {total}, "
             f"and {_state_limit(model, limit)}. Shorten the context or ask for fewer new tokens."
         )
@@ -118,7 +118,7 @@ def refuse_huge(model: Model, name: str, text: str, limit: int) -> None:
     for start in range(0, len(text), PIECE):
         tokens += max(0, len(model.tokenizer.encode(text[start : start + PIECE], literal=True)) - CUT_TOKENS)
         if tokens > 2 * limit:
-            raise RequestError(
+            raise TooLong(
                 f"Too many tokens: the {name} alone has over {2 * limit}, and {_state_limit(model, limit)}. Shorten it."
             )
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from kvdemo.cache.encoding import Encoding
-from kvdemo.errors import RequestError, unknown
+from kvdemo.errors import RequestError, TooLong, unknown
 from kvdemo.parts.allocator import Allocator
 from kvdemo.parts.base import NEEDS, Part
 from kvdemo.parts.policy import Policy
@@ -61,7 +61,7 @@ class Recipe:
         for need in needs.difference(NEEDS):
             raise unknown("need", need, NEEDS)
         if needs & {"replay", "gradients", "probes"} and spec.learned_positions and n + REPLAY_ROOM > limit:
-            raise RequestError(
+            raise TooLong(
                 f"It replays the context, which leaves this model room for {limit - REPLAY_ROOM:,} "
                 f"tokens of its {limit:,}; the context has {n:,}."
             )

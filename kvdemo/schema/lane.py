@@ -124,4 +124,4 @@ def naming_lane(index: int, name: object) -> Iterator[None]:
         yield
     except RequestError as error:
         which = f" ({name[:40]})" if isinstance(name, str) and name.isprintable() else ""
-        raise RequestError(f"Lane {index + 1}{which}: {error}") from None
+        raise type(error)(f"Lane {index + 1}{which}: {error}") from None

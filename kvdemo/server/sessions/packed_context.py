@@ -38,12 +38,12 @@ class PackedContext:
             (
                 [context.analyses[scorer] for scorer in lane.recipe.scorers],
                 context.rewriters.get(lane.recipe.rewrite) if lane.recipe.rewrite else None,
-                context.refitted.get((lane.recipe, lane.budget)),
+                context.compressed.get((lane.recipe, lane.budget)),
             )
             for lane in lanes
         ]
         file = io.BytesIO()
-        torch.save((replace(context, analyses={}, rewriters={}, refitted={}), by_lane), file)
+        torch.save((replace(context, analyses={}, rewriters={}, compressed={}), by_lane), file)
         return cls(context.identity, lanes, file.getvalue())
 
     def unpack(self) -> Context:
@@ -55,7 +55,7 @@ class PackedContext:
             if lane.recipe.rewrite and rewriter:
                 context.rewriters[lane.recipe.rewrite] = rewriter
             if refitted:
-                context.refitted[lane.recipe, lane.budget] = refitted
+                context.compressed[lane.recipe, lane.budget] = refitted
         return context
 
     @property

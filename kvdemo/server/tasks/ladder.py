@@ -88,7 +88,7 @@ class Ladder:
         moved, indices = self.plan.at_ratio(ratio), self.lanes_at(ratio)
         plan = moved.vary(lanes=[moved.lanes[index].lane for index in indices])
         tracer = Tracer(model.spec, plan, previews=False, detail_bytes=DETAIL_BYTES // len(RATIOS))
-        own = replace(context, refitted={})  # the visible run's refitted caches stay, for follow-up questions
+        own = replace(context, compressed={})  # the visible run's refitted caches stay, for follow-up questions
         events = list(stream_run(Run(model, plan, controls, tracer, own)))
         if _was_stopped(final_report(events)):
             raise Stopped("The rung gave way.")

@@ -1,0 +1,83 @@
+"""`kvdemo eval` and `kvdemo check`."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from kvdemo.cli import output
+from kvdemo.eval.grid import RATIOS, parse_grid
+from kvdemo.eval.study import Settings, Study
+from kvdemo.models.catalogue import CPU_MODELS
+
+_KINDS: dict[str, dict[str, Any]] = {
+    **{name: {"type": int} for name in ("max_new_tokens", "seed", "cases")},
+    **{name: {"action": "store_true", "default": None} for name in ("whole_articles", "only_right")},
+    "tolerance": {"type": float},
+    "lengths": {"type": int, "nargs": "+"},
+}
+
+
+def add_commands(commands: Any) -> None:
+    evaluate = commands.add_parser("eval", help="score strategies on a benchmark, your own data or generated tasks")
+    evaluate.set_defaults(handler=eval_command)
+    evaluate.add_argument("--model", default=CPU_MODELS[0])
+    evaluate.add_argument("--data", help="SQuAD, LongBench, RULER, or a table with context, question and answer")
+    evaluate.add_argument(
+        "--strategy", action="append", help="as for run, or a grid: 'snapkv:window=16|32'; all by default"
+    )
+    evaluate.add_argument("--ratios", nargs="+", help=f"shares removed; by default {' '.join(map(str, RATIOS))}")
+    evaluate.add_argument("--sizes", nargs="+", help="shares of the full cache's memory, such as 0.25 or 1/16")
+    for setting in dataclasses.fields(Settings):
+        flag, kind = f"--{setting.name.replace('_', '-')}", _KINDS.get(setting.name, {})
+        evaluate.add_argument(flag, help=setting.metadata["description"], **kind)
+    evaluate.add_argument("--out", type=Path, default=Path("kvdemo-eval"), help="a folder; run again to resume")
+
+    check = commands.add_parser("check", help="test a strategy against the contract that every strategy keeps")
+    check.set_defaults(handler=check_command)
+    check.add_argument("strategy", help="NAME or NAME:option=value,…")
+    check.add_argument("--model", help="by default a tiny one with random weights")
+
+
+def eval_command(arguments: argparse.Namespace) -> None:
+    ratios, sizes = (
+        [part for text in texts or () for part in text.split(",")] for texts in (arguments.ratios, arguments.sizes)
+    )
+    given = {setting.name: getattr(arguments, setting.name) for setting in dataclasses.fields(Settings)}
+    settings = {name: value for name, value in given.items() if value is not None}
+    study = Study.of(arguments.data, arguments.strategy, ratios, sizes, settings)
+    from kvdemo.eval import api, chart, export
+    from kvdemo.eval.processes import Processes
+    from kvdemo.eval.results_page import amount_of, interval
+
+    results = api.run_study(arguments.model, study, arguments.out)
+    if not Processes().is_main:
+        return
+    rows = [
+        [
+            output.printable(
+                row["strategy"]
+                + (f":{own}" if (own := ",".join(f"{k}={v}" for k, v in lane.options.items())[:60]) else "")
+            ),
+            amount_of(row).removesuffix(" removed").replace("nothing", "0%"),
+            f"{100 * row['score']:.1f}{interval(row, 'score', 100, 0)}",
+            f"{row['change_p']:.2g}" if row["lane"] else "",
+            f"{row['drift']:.3f}{interval(row, 'drift', 1, 3)}",
+            f"{row['size']:.1%}",
+            f"{row['held_bytes'] / 1e6:.2f} MB",
+        ]
+        for row, lane in zip(results, study.lanes, strict=True)
+    ]
+    score = f"{chart.score_title(results.data)} (95%)"
+    print(output.table(["strategy", "removed", score, "p against full", "drift (95%)", "size", "held"], rows))
+    print(f"\n{output.SIZE_NOTE}\n\n{output.printable(results.verdict)}")
+    output.note(f"Wrote {export.FILES} in {arguments.out}")
+
+
+def check_command(arguments: argparse.Namespace) -> None:
+    lanes = parse_grid(arguments.strategy)
+    from kvdemo.eval.contract import check_strategy
+
+    for lane in lanes:
+        for rule in check_strategy(lane["strategy"], arguments.model, **lane.get("options", {})):
+            print(f"{lane['strategy']} passes: {rule}")

@@ -1,0 +1,61 @@
+"""An evaluation's verdict: what to use, what it saves, and at what cost."""
+
+from typing import Any
+
+Row = dict[str, Any]
+
+TOLERANCE = 0.1  # the share of the full cache's score that may be lost
+FEW_CONTEXTS = 10  # with fewer, a bootstrap's intervals are too narrow
+
+
+def advice(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
+    """`lane` is the smallest that loses no more than `tolerance`, and `smaller` the best of at most half its size."""
+    full, *others = results["summary"]
+    lanes = [row for row in others if row["size"] < 1 - 1e-9]
+    if not full["score"] or not lanes:
+        why = (
+            "No lane is smaller than the full cache."
+            if full["score"]
+            else "The full cache itself scores 0, so no loss can show. Compare the drift, or use a stronger model."
+        )
+        return {"lane": None, "smaller": None, "tolerance": tolerance, "text": f"There is no verdict. {why}"}
+    passing = [row for row in lanes if row["score"] >= (1 - tolerance) * full["score"] - 1e-9]
+    # Lanes that were given one size differ from it by rounding alone.
+    best = min(passing, key=lambda row: (round(row["size"], 2), -row["score"], row["drift"]), default=None)
+    below = [row for row in lanes if not best or row["size"] <= best["size"] / 2 + 0.005]
+    smaller = max(below, key=lambda row: (row["score"], -row["drift"]), default=None)
+    if best:
+        sentences = [
+            f"Use {best['name']}. It saves {1 - best['size']:.0%} of the cache's memory, and {_cost(best, results)}."
+        ]
+        if best["change_low"] is not None and -best["change_low"] > tolerance * full["score"]:
+            sentences.append(
+                f"These questions cannot rule out that it loses more than {tolerance:.0%} of the full cache's score."
+            )
+    else:
+        sentences = [f"Keep the full cache: every smaller lane here loses more than {tolerance:.0%} of its score."]
+    if smaller:
+        lead = "To go much smaller, the best is" if best else "The nearest is"
+        sentences.append(
+            f"{lead} {smaller['name']}, which saves {1 - smaller['size']:.0%} and {_cost(smaller, results)}."
+        )
+    if (count := results["contexts"]) < FEW_CONTEXTS:
+        sentences.append(f"This rests on {count} {'context' if count == 1 else 'contexts'}, too few to be sure.")
+    lane, other = (row["lane"] if row else None for row in (best, smaller))
+    return {"lane": lane, "smaller": other, "tolerance": tolerance, "text": " ".join(sentences)}
+
+
+def _cost(row: Row, results: dict[str, Any]) -> str:
+    if results["only_right"] and results["metric"] == "Answers found":
+        share = f"{row['accuracy']:.0%}, 95% interval {row['accuracy_low']:.0%} to {row['accuracy_high']:.0%}"
+        return f"keeps {row['correct']} of the full cache's {row['cases']} right answers ({share})"
+    against = f"scores {100 * row['score']:.1f} against the full cache's {100 * results['summary'][0]['score']:.1f}"
+    return f"{against} ({points(row, 'change')}, p = {row['change_p']:.2g})"
+
+
+def points(row: Row, name: str) -> str:
+    """A difference of scores, with its interval if it has one."""
+    change, low, high = (row[name + part] for part in ("", "_low", "_high"))
+    return f"{100 * change:+.1f} points" + (
+        "" if low is None else f", 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
+    )

@@ -1,0 +1,59 @@
+"""Intervals and paired tests. Questions on one context are not independent, so contexts are what is resampled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+from kvdemo.eval.metrics import wilson
+
+RESAMPLES = 4999
+BATCH = 500  # resamples in memory at once
+Interval = tuple[float, float] | tuple[None, None]  # 95%; there is none with a single context
+
+
+def _by_context(values: Sequence[float], contexts: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each context's sum, and its number of questions."""
+    groups = np.unique(contexts, return_inverse=True)[1]
+    return np.bincount(groups, np.asarray(values, float)), np.bincount(groups)
+
+
+def mean_interval(values: Sequence[float], contexts: Sequence[int]) -> Interval:
+    """Of the mean over questions, by the percentile bootstrap."""
+    sums, counts = _by_context(values, contexts)
+    if len(sums) < 2:
+        return None, None
+
+    def mean(sums: NDArray[Any], counts: NDArray[Any], axis: int) -> Any:
+        return sums.sum(axis) / counts.sum(axis)
+
+    found = stats.bootstrap(
+        (sums, counts), mean, paired=True, n_resamples=RESAMPLES, batch=BATCH, method="percentile", rng=0
+    )
+    return float(found.confidence_interval.low), float(found.confidence_interval.high)
+
+
+def share_interval(values: Sequence[float], contexts: Sequence[int]) -> tuple[float, float]:
+    """For values of 0 or 1: Wilson's interval, widened to the bootstrap's where questions share contexts."""
+    low, high = wilson(round(sum(values)), len(values))
+    shared = mean_interval(values, contexts) if len(set(contexts)) < len(contexts) else (None, None)
+    return (low, high) if shared[0] is None else (min(low, shared[0]), max(high, shared[1]))
+
+
+def paired(first: Sequence[float], second: Sequence[float], contexts: Sequence[int]) -> dict[str, float | None]:
+    """The mean of first − second with its interval, and the two-sided p of swapping the two within whole contexts."""
+    differences = np.subtract(first, second, dtype=float).tolist()
+    sums, p = _by_context(differences, contexts)[0], 1.0
+    if len(sums := sums[np.abs(sums) > 1e-12]) > 1:
+        p = stats.permutation_test(
+            (sums,), np.sum, permutation_type="samples", n_resamples=RESAMPLES, batch=BATCH, rng=0
+        ).pvalue
+    low, high = mean_interval(differences, contexts)
+    return {"difference": float(np.mean(differences)), "low": low, "high": high, "p": float(p)}
+
+
+def adjusted(p_values: list[float]) -> list[float]:
+    """For testing them all at once, by Benjamini and Hochberg."""
+    return stats.false_discovery_control(p_values).tolist() if p_values else []
