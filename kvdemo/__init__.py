@@ -24,6 +24,8 @@ _EXPORTS = {
     "eval.api": ("evaluate", "Results", "sweep"),
     "eval.grid": ("grid",),
     "eval.contract": ("check_strategy",),
+    "display.figures": ("mask_figure", "attention_figure"),
+    "display.export": ("export_html",),
     "errors": ("KVDemoError", "RequestError"),
     "validation": ("option",),
 }

@@ -8,6 +8,7 @@ from typing import Any
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.generation import Run
 from kvdemo.engine.plan import Plan, resolve
+from kvdemo.engine.recording import recorded_run
 from kvdemo.engine.scheduler import Scheduler, stream_run
 from kvdemo.errors import KVDemoError, RequestError, explain
 from kvdemo.models.model import Model
@@ -43,15 +44,21 @@ def _plan(model: Model, request: Request) -> Plan:
     return resolve(model, request.replace(model=model.name))
 
 
-def stream(request: RequestLike, model: ModelLike | None = None, controls: Controls | None = None) -> Iterator[Event]:
-    """Run a request, yielding Progress, a Step per new token, and Finished. `model` replaces the request's."""
+def stream(
+    request: RequestLike, model: ModelLike | None = None, controls: Controls | None = None, *, attention: bool = False
+) -> Iterator[Event]:
+    """Run a request, yielding Progress, a Step per new token, and Finished. `model` replaces the request's.
+
+    With `attention`, the report keeps what every head attended to.
+    """
     request = with_files_read(request)
     model = as_model(request.model if model is None else model)
-    return stream_run(Run(model, _plan(model, request), controls))
+    plan = _plan(model, request)
+    return recorded_run(model, plan, controls) if attention else stream_run(Run(model, plan, controls))
 
 
-def run(request: RequestLike, model: ModelLike | None = None) -> Report:
-    return final_report(stream(request, model))
+def run(request: RequestLike, model: ModelLike | None = None, *, attention: bool = False) -> Report:
+    return final_report(stream(request, model, attention=attention))
 
 
 def final_report(events: Iterable[Event]) -> Report:

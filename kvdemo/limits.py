@@ -12,6 +12,7 @@ MAX_NEW_TOKENS = 4_096
 MAX_FILE_BYTES = 64_000_000
 MAX_DATA_BYTES = 1_000_000_000  # a data set for eval
 MAX_REPORT_BYTES = 2_000_000_000  # a report lists every kept position, and any that kvdemo wrote must open
+MAX_ATTENTION_BYTES = 4_000_000_000  # that a run keeps when it is asked to
 MAX_PIXELS = 120_000_000
 MAX_JSON_DEPTH = 32
 

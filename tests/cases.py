@@ -7,7 +7,8 @@ from kvdemo.schema.strategy import registered
 
 BUILT_IN = list(registered())
 SIZED = [name for name, cls in registered().items() if cls().follows_ratio]
-EVICTING = [name for name in SIZED if name != "auto"]  # whose ratio is of the memory, and not of the entries
+# Those whose ratio is of the entries, and not of the memory, the channels or the chunks.
+EVICTING = [name for name in SIZED if name not in ("auto", "think_keys", "chunkkv")]
 ROLLING = [name for name, cls in registered().items() if issubclass(cls, Rolling)]
 
 # A lane for each kind of storage and eviction, with the ratio moving both ways.

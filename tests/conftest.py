@@ -93,6 +93,15 @@ def picture(tmp_path_factory):
 
 
 @pytest.fixture
+def own_registry(monkeypatch):
+    """What the test registers or loads is forgotten afterwards."""
+    from kvdemo.schema import plugins, strategy
+
+    monkeypatch.setattr(strategy, "_registry", dict(strategy._registry))
+    monkeypatch.setattr(plugins, "_loaded", {})
+
+
+@pytest.fixture
 def command(capsys, folder, tmp_path, monkeypatch):
     """Runs in a scratch folder, on a tiny model. Gives the status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)

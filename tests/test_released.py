@@ -95,7 +95,7 @@ def test_saved_evaluation_results_still_draw(tmp_path):
     export.write_all(read(RELEASED / "eval" / "results.json"), tmp_path)
     assert list(losses(saved, read(tmp_path / "results.json"))) == []
     page = (tmp_path / "results.html").read_text(encoding="utf-8")
-    assert all(f"drift {row['drift']:.2f}" in page for row in saved["summary"])
+    assert all(f"drift {row['drift']:.3f}" in page for row in saved["summary"])
 
 
 def test_an_evaluation_resumes_in_a_saved_folder_with_the_same_results(smol, tmp_path, monkeypatch):

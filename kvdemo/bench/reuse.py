@@ -12,6 +12,8 @@ from kvdemo.api import run
 from kvdemo.bench.speed import FOUR, SHORT_RUN, our_times
 from kvdemo.bench.stock import Clock, token_times
 from kvdemo.bench.targets import Bench, Row, target
+from kvdemo.engine.plan import resolve
+from kvdemo.eval.shared_context import SharedContext
 from kvdemo.models.load import load_model
 from kvdemo.reuse.compressing import compress, load_cache
 from kvdemo.schema.lane import Lane
@@ -19,10 +21,12 @@ from kvdemo.schema.request import Request
 
 QUESTIONS, QUESTION_TOKENS, ANSWER_TOKENS = 10, 16, 16
 RATIO = 0.75
+ARTICLE, EVAL_TOKENS = 800, 12
 
 
 def measure(bench: Bench) -> list[Row]:
-    return [*_asking(bench), *_loading(bench), *_generating(bench), *_general_backend(bench), *_holding(bench)]
+    parts = _asking, _evaluating, _loading, _generating, _general_backend, _holding
+    return [row for part in parts for row in part(bench)]
 
 
 def _asking(bench: Bench) -> list[Row]:
@@ -44,6 +48,20 @@ def _asking(bench: Bench) -> list[Row]:
     before, runs, after = map(bench.seconds, (ask, run_each, ask))
     name = f"Ten runs / compress and ten questions, KVzip, {bench.middle:,} tokens"
     return target(name, [runs / before, runs / after], "≥", 6)
+
+
+def _evaluating(bench: Bench) -> list[Row]:
+    """What `kvdemo eval` does with one context: the full cache and KVzip answer, with drift."""
+    bench.note("an evaluation")
+    tokens, lanes = min(ARTICLE, bench.middle), [Lane("full"), Lane("kvzip", RATIO)]
+    request = Request(context_ids=bench.ids(tokens), max_new_tokens=bench.steps or EVAL_TOKENS, ignore_eos=True)
+    plans = [resolve(bench.model, request.replace(question_ids=bench.ids(QUESTION_TOKENS, seed))) for seed in range(12)]
+
+    def seconds(count: int) -> float:
+        return bench.seconds(lambda: list(SharedContext(bench.model, plans[0], lanes).ask(plans[:count], lanes)))
+
+    ratios = [seconds(12) / seconds(1) for _ in range(bench.repeats)]
+    return target(f"Evaluating twelve questions / one, KVzip, {tokens:,} tokens", ratios, "≤", 2)
 
 
 def _loading(bench: Bench) -> list[Row]:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from kvdemo.cli import output
@@ -47,6 +48,7 @@ def add_commands(commands: Any) -> None:
             group.add_argument(f"--{name.replace('_', '-')}", type=kind)
         for name in _SWITCHES:
             group.add_argument(f"--{name.replace('_', '-')}", action=argparse.BooleanOptionalAction)
+    run.add_argument("--html", type=Path, help="also write the run as one web page, with its maps")
     run.add_argument("--slots", type=int, default=16, help="requests of a JSON-lines file that decode at once")
     run.add_argument("--memory-mb", type=float, default=2000, help="the static cache for a JSON-lines file")
     commands.add_parser("strategies", help="list the strategies and their options").set_defaults(handler=list_command)
@@ -109,13 +111,23 @@ def run_command(arguments: argparse.Namespace) -> int:
         str(arguments.file).lower().endswith((".jsonl", ".ndjson"))
         or len(values := parse_values(text, arguments.file)) > 1
     ):
+        if arguments.html:
+            raise RequestError("--html goes with one request, not with a file of several.")
         return _run_lines(text, arguments)
     request = with_flags(values[0], arguments)
+    if arguments.html and (arguments.html.is_dir() or not arguments.html.parent.is_dir()):
+        raise RequestError(f"--html must name a file in a folder that exists, not {arguments.html}.")
     from kvdemo import api
 
-    events = api.stream(request, api.models.get(request.model, output.note if sys.stderr.isatty() else None))
+    model = api.models.get(request.model, output.note if sys.stderr.isatty() else None)
+    events = api.stream(request, model, attention=bool(arguments.html))
     report = api.final_report(output.follow(events, request.steps))
     print(report.to_json() if arguments.json else output.report_table(report))
+    if arguments.html:
+        from kvdemo.display.export import export_html
+
+        export_html(report, arguments.html)
+        output.note(f"Wrote {arguments.html}")
     return 0
 
 
@@ -175,13 +187,14 @@ def sweep_command(arguments: argparse.Namespace) -> None:
     from kvdemo.api import models
     from kvdemo.engine.controls import Controls
     from kvdemo.engine.plan import resolve
+    from kvdemo.eval.provenance import provenance
     from kvdemo.eval.sweep import Sweep, sweep, sweep_lanes
 
     sweep_lanes(request.lanes)  # refuses before the model is loaded
     model = models.get(request.model)
     *_, result = output.follow(sweep(model, resolve(model, request), Controls()), request.steps)
     assert isinstance(result, Sweep)
-    print(json.dumps(plain(result)) if arguments.json else output.sweep_table(result))
+    print(json.dumps(plain(result) | provenance(model)) if arguments.json else output.sweep_table(result))
 
 
 def list_command(arguments: argparse.Namespace) -> None:

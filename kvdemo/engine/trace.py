@@ -12,7 +12,8 @@ from kvdemo.engine.allocation import Allocation
 from kvdemo.engine.analysis import Context
 from kvdemo.engine.lane import LaneState
 from kvdemo.engine.plan import Plan
-from kvdemo.schema.events import ATTENTION_DECADES, LaneFrame, LaneStart, Preview
+from kvdemo.schema.attention_codes import ATTENTION_DECADES
+from kvdemo.schema.events import LaneFrame, LaneStart, Preview
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
 
@@ -34,12 +35,6 @@ _CODES = _code_table()
 
 def encode_attention(weights: Tensor) -> NDArray[np.uint8]:
     return _CODES.take(weights.to(torch.bfloat16).view(torch.uint16).cpu().numpy())
-
-
-def decode_attention(codes: NDArray[np.uint8]) -> NDArray[np.float32]:
-    weights = 10 ** ((np.arange(256, dtype=np.float32) - 255) * (ATTENTION_DECADES / 254))
-    weights[0] = 0
-    return weights[codes]
 
 
 class Tracer:

@@ -48,7 +48,7 @@ def _skipped(results: Results) -> str:
         return ""
     rows = [[own["case"], own["id"], own["reason"]] for own in skipped[:MOST_SHOWN]]
     title = f"Left out as too long: {len(skipped):,} of the cases. None was cut."
-    return _details(title, _plain(["Case", "Id", "Why"], rows) + _more(len(skipped), "results.json"))
+    return details(title, _plain(["Case", "Id", "Why"], rows) + _more(len(skipped), "results.json"))
 
 
 def _changes(results: Results) -> str:
@@ -77,7 +77,7 @@ def _changes(results: Results) -> str:
             if rows
             else "<p>No score changed.</p>"
         )
-        sections.append(_details(title, table + _more(len(pairs), "answers.csv"), lane in named[:1]))
+        sections.append(details(title, table + _more(len(pairs), "answers.csv"), lane in named[:1]))
     return f"<h3>The answers that changed</h3>{''.join(sections)}" if sections else ""
 
 
@@ -151,8 +151,8 @@ def _tests(results: Results) -> str:
     return (
         "<h3>Paired tests</h3><p>Each compares two lanes on the same questions. p is how often so large a difference "
         f"arises when the two are swapped at random within whole contexts.{bias}</p>"
-        + _details("Against the full cache", _plain(["Lane", "Score", "p", "p, adjusted for all lanes"], against_full))
-        + _details(
+        + details("Against the full cache", _plain(["Lane", "Score", "p", "p, adjusted for all lanes"], against_full))
+        + details(
             "Against the best lane of the same ratio or size",
             _plain(["Lane", "Against", "Score", "p", "Drift", "p"], between),
         )
@@ -165,23 +165,23 @@ def _maps(results: Results) -> str:
     maps = []
     if len(kinds := summary[0].get("score_by_kind", {})) > 1:
         rows = [[row["name"], *(f"{100 * score:.1f}" for score in row["score_by_kind"].values())] for row in summary]
-        maps.append(_details("Scores by task", _plain(["Lane", *kinds], rows)))
+        maps.append(details("Scores by task", _plain(["Lane", *kinds], rows)))
     if depths := summary[0]["by_depth"]:
         rows = [[row["name"], *(f"{right}/{total}" for right, total in row["by_depth"].values())] for row in summary]
         table = _plain(["Lane", *(f"{float(depth):.0%} in" for depth in depths)], rows)
-        maps.append(_details("Answers found, by how far into the context the answer lies", table))
+        maps.append(details("Answers found, by how far into the context the answer lies", table))
     return "".join(maps)
 
 
 def _settings(results: Results) -> str:
     rows = [[row["name"], json.dumps(row["options"], ensure_ascii=False)] for row in results["summary"]]
     counts = "{cases:,} questions on {contexts:,} contexts, up to {max_new_tokens} greedy tokens.".format(**results)
-    return f"<h3>How it was made</h3><p>{escape(chart.origin(results))} {counts}</p>" + _details(
+    return f"<h3>How it was made</h3><p>{escape(chart.origin(results))} {counts}</p>" + details(
         "Every option", _plain(["Lane", "Options"], rows)
     )
 
 
-def _details(title: str, body: str, opened: bool = False) -> str:
+def details(title: str, body: str, opened: bool = False) -> str:
     return f"<details{' open' * opened}><summary>{escape(title)}</summary>{body}</details>"
 
 

@@ -8,9 +8,6 @@ from numpy.typing import NDArray
 
 from kvdemo.schema.report import Report
 
-# Attention travels as one byte: 0 is none at all, and 1 to 255 span these powers of ten up to 1.
-ATTENTION_DECADES = 6
-
 
 @dataclass
 class Progress:

@@ -1,5 +1,6 @@
 """The report: what a run found, as plain data that saves to JSON."""
 
+import base64
 import json
 import os
 from collections.abc import Mapping
@@ -8,10 +9,12 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import ConfigDict, with_config
 
-from kvdemo.errors import RequestError
+from kvdemo.errors import RequestError, brief
 from kvdemo.io.json import read_json
+from kvdemo.schema.attention_codes import decode_attention
 from kvdemo.schema.migrations import first_release_sizes
 from kvdemo.schema.request import FORMAT, Request, check_format, read_request
 from kvdemo.schema.spec import Mask
@@ -58,6 +61,12 @@ class LaneReport:
         """Mean KL per new token."""
         return sum(self.kl) / len(self.kl) if self.kl else None
 
+    def __repr__(self) -> str:
+        size, drift = (
+            "" if own is None else f", {name} {own:.3f}" for name, own in (("size", self.size), ("drift", self.drift))
+        )
+        return f"<{self.strategy}, {self.achieved_ratio:.0%} removed{size}{drift}: {brief(self.text)}>"
+
 
 @_checked_on_opening
 @dataclass(kw_only=True)
@@ -72,7 +81,51 @@ class Report:
     context_bytes: int = 0
     full_cache_bytes: int = 0
     windows: list[int | None] = field(default_factory=list)  # per layer, if any has a sliding window of its own
-    view: dict[str, Any] | None = None  # the page's plots, in reports that the page saved
+    view: dict[str, Any] | None = None  # the page's plots, in reports that the page saved or that kept attention
+
+    def __repr__(self) -> str:
+        lanes = "".join(f"\n  {lane!r}" for lane in self.lanes)
+        return f"<kvdemo.Report of {self.request.model}, {len(self.context_ids):,} context tokens:{lanes}>"
+
+    def _repr_html_(self) -> str:
+        from kvdemo.display.notebook import report_html  # a notebook looks for this method here, below the verdict
+
+        return report_html(self)
+
+    def mask(self, lane: int, final: bool = False) -> Mask:
+        """[layer, kv_head, position]: what a lane kept of the context, or what it held of all tokens at the end."""
+        own = self._lane(lane)
+        table = [heads for heads in (own.final_kept if final else own.kept) if heads]  # the layers with attention
+        length = len(self.context_ids) + final * (len(self.question_ids) + len(own.token_ids) - 1)
+        mask = np.zeros((len(table), max(map(len, table)), length), bool)
+        for rows, heads in zip(mask, table, strict=True):
+            for row, positions in zip(rows, heads, strict=False):
+                row[positions] = True
+        return mask
+
+    def keep_attention(self, lanes: list[NDArray[np.float32]]) -> None:
+        self._attention = lanes  # not a field, as it is too large to save
+
+    def attention(self, lane: int) -> NDArray[np.float32]:
+        """[new token, layer, kv_head, position]. A report that was saved has only the mean, as one layer and head."""
+        own = self._lane(lane)
+        if hasattr(self, "_attention"):
+            weights = self._attention[lane]
+        else:
+            try:
+                rows = [
+                    np.frombuffer(base64.b64decode(row), np.uint8)
+                    for row in (self.view or {})["lanes"][lane]["attention"]
+                ]
+                weights = decode_attention(np.stack(rows))[:, None, None]
+            except (LookupError, TypeError, ValueError):
+                raise RequestError("This report holds no attention. Run it with attention=True.") from None
+        return weights[..., : len(self.context_ids) + len(self.question_ids) + len(own.token_ids) - 1]
+
+    def _lane(self, index: int) -> LaneReport:
+        if not (isinstance(index, int) and -len(self.lanes) <= index < len(self.lanes)):
+            raise RequestError(f"lane must be an index from 0 to {len(self.lanes) - 1}, not {brief(index)}.")
+        return self.lanes[index]
 
     def to_dict(self) -> dict[str, Any]:
         return cast(dict[str, Any], plain(self))

@@ -9,7 +9,8 @@ import gradio as gr
 import torch
 from starlette.middleware import Middleware
 
-from kvdemo.eval import export
+from kvdemo.display.export import STYLE_SHEETS
+from kvdemo.eval import results_style
 from kvdemo.models.catalogue import listed_models
 from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.hosts.zerogpu import ZeroGPUHost
@@ -32,8 +33,8 @@ def serve(host: str | None = None, port: int | None = None) -> None:
         server_port=port,
         prevent_thread_lock=True,
         theme=gr.themes.Default(primary_hue="blue", spacing_size="sm", font=["system-ui", "sans-serif"]),
-        css=export.STYLE,
-        head="".join(f'<link rel="stylesheet" href="kvdemo/styles/{sheet.name}">' for sheet in routes.STYLE_SHEETS),
+        css=results_style.STYLE,
+        head="".join(f'<link rel="stylesheet" href="kvdemo/styles/{sheet.name}">' for sheet in STYLE_SHEETS),
         app_kwargs={"routes": [routes.mount()], "middleware": [Middleware(Guard), Middleware(HangUps)]},
         footer_links=["api", "settings"],
         max_threads=THREADS,

@@ -12,6 +12,7 @@ import { endOrphanedTimer } from "./lib/gradio_timer.js";
 import { budgetsPanel } from "./panels/budgets.js";
 import { calculatorPanel } from "./panels/calculator.js";
 import { comparePanel } from "./panels/compare.js";
+import { evidencePanel } from "./panels/evidence.js";
 import { sweepPanel } from "./panels/sweep.js";
 import { thinkingPanel } from "./panels/thinking.js";
 import { persist, restore } from "./state/storage.js";
@@ -38,8 +39,6 @@ export async function mount(element, settings, gradio) {
   keepCounting(store, api);
   persist(store);
 
-  const evidence = h("div");
-  evidence.innerHTML = settings.evidence; // the package's own, escaped by the server
   const budgets = [
     h("h2", {}, "PrefixKV's budgets"),
     sliderView(store, comparing, "budgets-ratio"),
@@ -55,7 +54,7 @@ export async function mount(element, settings, gradio) {
     { id: "calculator", title: "Calculator", content: calculatorPanel(store, api, comparing) },
     { id: "budgets", title: "PrefixKV", content: budgets },
     { id: "thinking", title: "Deep-Thinking", content: thinkingPanel(store, api, studying) },
-    { id: "evidence", title: "Evidence", content: [h("h2", {}, "Every strategy on retrieval tasks"), evidence] },
+    { id: "evidence", title: "Evidence", content: evidencePanel(store) },
   ]);
   fill(
     element,

@@ -26,6 +26,7 @@ interface StrategyOption extends NumberRule {
 interface Strategy {
   name: string;
   title: string;
+  group: string;
   paper: string;
   summary: string;
   evicts: boolean;
@@ -38,7 +39,6 @@ interface Settings {
   home: string | null;
   examples: { title: string; note: string; request: RunRequest; own_model: boolean }[];
   numbers: Record<NumberField, NumberRule & { default: number }>;
-  evidence: string;
   /** Each is a list of kinds of layer, which only the server reads. */
   shapes: Record<string, object[]>;
   scaleLimits: Record<"tokens" | "batch", NumberRule>;

@@ -143,7 +143,7 @@ def test_eval_resumes_and_keeps_text_as_text(command, tmp_path, monkeypatch):
     answers = list(csv.DictReader((tmp_path / "whole/answers.csv").open(encoding="utf-8-sig")))
     assert len(answers) == 3 * 5 and {row["answer"] for row in answers} == {"'=1+1"}
     page = (tmp_path / "whole/results.html").read_text()
-    assert "By depth and ratio" in page and "http" not in page
+    assert "how far into the context" in page and not re.search(r'(src|href)="(?!#)', page)
 
 
 def test_the_sweeps_table_shows_what_its_json_holds(command):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from oracle import ids
 
 import kvdemo
-from kvdemo.schema.events import ATTENTION_DECADES
+from kvdemo.schema.attention_codes import ATTENTION_DECADES
 
 RATIOS = st.integers(0, 99).map(lambda percent: percent / 100)
 

@@ -3,20 +3,17 @@
 import csv
 import json
 import re
-from importlib import resources
-from statistics import fmean
 
 import pytest
+from cases import BUILT_IN
 
 import kvdemo
 from kvdemo import Lane, Request
 from kvdemo.cli import main
-from kvdemo.engine.plan import resolve
-from kvdemo.eval import datasets, export, metrics
-from kvdemo.eval.calculator.deployment import scale_lane
-from kvdemo.eval.calculator.shapes import SHAPES
-
-EVIDENCE = json.loads((resources.files("kvdemo") / "data/evidence.json").read_text("utf-8"))
+from kvdemo.eval import metrics, needles
+from kvdemo.eval.advice import advice
+from kvdemo.eval.results_style import STYLE
+from kvdemo.server.page.evidence import evidence_html, shipped
 
 
 def test_an_evaluation_shows_the_reports_sizes_everywhere(folder, tiny, tmp_path, capsys):
@@ -39,35 +36,30 @@ def test_an_evaluation_shows_the_reports_sizes_everywhere(folder, tiny, tmp_path
         assert f"size {lane.size:.0%}" in page and f"held {lane.held_bytes / 1e6:.2f} MB" in page
 
 
-def test_the_shipped_evidence_has_the_sizes_of_its_cases(smol):
-    cases = datasets.generate(EVIDENCE["cases"], 0, lambda text: len(smol.tokenizer.encode(text)))
-    requests = [Request(context=case.context, question=case.question) for case in cases]
-    lengths = [len(resolve(smol, request).prompt.context) for request in requests]
-    for row in EVIDENCE["summary"]:
-        lane = Lane(row["strategy"], row["ratio"] or None)
-        deployments = [scale_lane(lane, SHAPES["SmolLM2 135M"], length, 1) for length in lengths]
-        size = fmean(deployment.lane_bytes / deployment.full_bytes for deployment in deployments)
-        assert row["size"] == pytest.approx(size, abs=1 / min(lengths)), row["strategy"]
+def test_the_shipped_evidence_covers_every_strategy_and_holds_none_of_its_text():
+    assert {row["strategy"] for row in shipped()[0]["summary"]} == set(BUILT_IN)
+    for results in shipped():
+        assert "answers" not in results and results["verdict"] == advice(results, results["verdict"]["tolerance"])
 
 
 def test_every_result_of_the_evidence_is_in_view_on_a_phone(browser):
     with browser.new_context(viewport={"width": 320, "height": 640}) as phone:
         page = phone.new_page()
-        style = f"body {{ margin: 16px; font-family: system-ui }} {export.STYLE}"
-        page.set_content(f"<!doctype html><style>{style}</style>{export.fragment(EVIDENCE)}")
+        style = f"body {{ margin: 16px; font-family: system-ui }} {STYLE}"
+        page.set_content(f"<!doctype html><style>{style}</style>{evidence_html().replace('<details', '<details open')}")
         edges = page.locator("td:has(b)").evaluate_all("all => all.map((cell) => cell.getBoundingClientRect().right)")
-        assert len(edges) == len(EVIDENCE["summary"]) and max(edges) <= 320 - 16
+        assert len(edges) == sum(len(results["summary"]) for results in shipped()) and max(edges) <= 320 - 16
         assert page.evaluate("document.documentElement.scrollWidth") == 320
-        assert "full cache" in page.locator("dt:text('Drift') + dd").inner_text()
+        assert "full cache" in page.locator("dt:text('Drift') + dd").first.inner_text()
 
 
 def test_generated_cases_hold_their_answer_once_at_the_stated_depth():
-    cases = datasets.generate(16, 3, lambda text: len(text.split()))
-    assert cases == datasets.generate(16, 3, lambda text: len(text.split())) != datasets.generate(16, 4, len)
+    cases = needles.generate(16, 3, lambda text: len(text.split()))
+    assert cases == needles.generate(16, 3, lambda text: len(text.split())) != needles.generate(16, 4, len)
     assert len({(case.kind, case.depth, case.length) for case in cases}) == 16
     for case in cases:
-        assert case.context.count(case.answer) == 1
-        assert case.context.index(case.answer) / len(case.context) == pytest.approx(case.depth, abs=0.06)
+        assert case.context.count(case.answers[0]) == 1
+        assert case.context.index(case.answers[0]) / len(case.context) == pytest.approx(case.depth, abs=0.06)
 
 
 def test_scores():

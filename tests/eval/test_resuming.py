@@ -8,8 +8,6 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import kvdemo
-from kvdemo.eval.datasets import Case
-from kvdemo.eval.evaluate import Evaluation
 from kvdemo.eval.journal import Journal
 from kvdemo.eval.prefixkv_profile import Profiler
 from kvdemo.schema import plugins, strategy
@@ -31,10 +29,9 @@ PROMPTS = [{"context": text} for text in ("One prompt, long enough to prune.", "
 def evaluate(model, out, strategy="knorm"):
     """The lane's drift, and how many results had to be computed."""
     before = len(Journal(out / "journal.jsonl").records)
-    case = Case(context="Some text to prune, and more besides.", question="What?", answer="text")
-    evaluation = Evaluation(model, [case], [kvdemo.Lane(strategy, 0.5)], 2, out)
-    list(evaluation.run())
-    return evaluation.results()["summary"][1]["drift"], len(Journal(out / "journal.jsonl").records) - before
+    row = {"context": "Some text to prune, and more besides.", "question": "What?", "answer": "text"}
+    results = kvdemo.evaluate(model, [row], strategy, ratios=[0.5], max_new_tokens=2, out=out)
+    return results[1]["drift"], len(Journal(out / "journal.jsonl").records) - before
 
 
 @pytest.mark.parametrize("source", ["my_plugin.py", "my_plugin"])

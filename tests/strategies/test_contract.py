@@ -3,7 +3,7 @@
 import oracle
 import pytest
 import torch
-from cases import BUILT_IN, EVICTING, ROLLING
+from cases import BUILT_IN, EVICTING, ROLLING, SIZED
 from hypothesis import example, given
 from hypothesis import strategies as st
 from oracle import ids
@@ -25,6 +25,11 @@ def sizes(table):
 
 def mean_size(table):
     return sum(sizes(table)) / len(sizes(table))
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_check_that_authors_run(name):
+    assert len(kvdemo.check_strategy(name)) == (9 if name in SIZED else 4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -67,8 +72,11 @@ def test_tiny_contexts(name, n, tiny):
 # The first and the last tokens of the context that each strategy's paper keeps whatever their scores.
 PROTECTED = {
     **dict.fromkeys(["streaming_llm", "expected_attention", "kvzip", "attention_matching"], (4, 0)),
-    **dict.fromkeys(["snapkv", "pyramidkv", "adakv"], (0, 64)),
-    **dict.fromkeys(["window", "tova", "h2o"], (0, 1)),
+    **dict.fromkeys(["kvzip_plus", "kvgrad", "cur"], (4, 0)),
+    "lagkv": (4, 64),
+    "compactor": (8, 4),
+    **dict.fromkeys(["snapkv", "pyramidkv", "adakv", "merging"], (0, 64)),
+    **dict.fromkeys(["window", "tova", "h2o", "criticalkv"], (0, 1)),
     "prefixkv": (4, 1),
 }
 
@@ -81,8 +89,8 @@ def test_protected_tokens_stay(name, ratio, tiny):
     for head in (head for layer in lane.final_kept for head in layer):
         assert head[:sinks] == list(range(sinks))
     for head in (head for layer in lane.kept for head in layer):
-        assert head and {*range(sinks), *range(200 - min(newest, len(head)), 200)} <= set(head)
-    assert lane.achieved_ratio > ratio - 0.02
+        assert head and {*range(sinks), *range(200 - min(newest, len(head) - sinks), 200)} <= set(head)
+    assert lane.achieved_ratio >= min(ratio - 0.02, 1 - sinks / 200)
 
 
 @pytest.mark.parametrize("name", [name for name in EVICTING if name not in PROTECTED])
@@ -131,6 +139,9 @@ def test_the_slider_preview_equals_a_real_run(name, tiny):
     request = {"context_ids": ids(150), "question_ids": ids(3), "max_new_tokens": 9}
     events, _, _ = oracle.traced(tiny(), {**request, "lanes": [{"strategy": name}]})
     preview = next(event for event in events if hasattr(event, "lanes")).lanes[0].preview
+    if name == "compactor":  # each ratio has a ranking of its own, so any preview would be wrong
+        assert preview is None
+        return
     percents = (0, 7, 33, 90, 99)
     report = kvdemo.run({**request, "lanes": [{"strategy": name, "ratio": p / 100} for p in percents]}, tiny())
     for percent, lane in zip(percents, report.lanes, strict=True):

@@ -5,16 +5,14 @@ import torch
 from oracle import ids
 
 import kvdemo
-from kvdemo.schema import strategy
 
 OTHERS = [{"strategy": name} for name in ("full", "streaming_llm", "observed_attention", "keydiff")]
 REQUEST = {"context_ids": ids(60), "question_ids": ids(3, 1), "forced_ids": ids(4, 2)}
 
 
 @pytest.fixture
-def run_with(monkeypatch, tiny):
+def run_with(own_registry, tiny):
     """Runs a lane that scores with the given function, ahead of the others."""
-    monkeypatch.setattr(strategy, "_registry", dict(strategy._registry))
 
     def run(score):
         kvdemo.register(type("Mine", (kvdemo.Evicting,), {"name": "mine", "score": score, "__module__": __name__}))

@@ -38,6 +38,7 @@ def test_masks_tokens_and_log_probabilities(case, smol, monkeypatch):
         theirs = masks[own.recipe, own.budget] = torch.from_numpy(bits).view(ours.shape).bool()
         pool = (0, 1, 2) if run["lane"] in ("kvzip_plus", "kvgrad") else 2
         assert torch.equal(ours.sum(pool), theirs.sum(pool)), run["lane"]
+        scores = scores.clamp(max=1) if run["lane"] == "lagkv" else scores  # kvpress's sinks and newest all tie
         cut = scores.masked_fill(~ours, torch.inf).amin(pool, keepdim=True)
         tied = (scores - cut).abs() <= TIE * cut.abs()
         print(run["lane"], run["ratio"], int((ours != theirs).sum()), int(((ours != theirs) & ~tied).sum()))

@@ -45,8 +45,12 @@ def test_on_a_phone_the_answers_stand_together_and_maps_open_on_request(page_app
     expect(visitor["#lane-2 .kv-mask .main-svg"].first).to_be_visible()
     assert visitor["#lane-2 .kv-mask"].evaluate("plot => plot.layout.paper_bgcolor") == "#16181d"
     visitor.tab("evidence")
-    for cell in visitor["#evidence td[colspan]:not([colspan='1']) b"].all():
-        assert 0 <= cell.bounding_box()["x"] < 340
+    expect(visitor["#evidence"]).to_contain_text("These are small models")
+    label = visitor["#evidence svg text"].first
+    assert label.evaluate(
+        "text => getComputedStyle(text).fill === getComputedStyle(text).color"
+    )  # so it suits the dark
+    assert visitor.page.evaluate("document.documentElement.scrollWidth") == 375
 
 
 def test_the_keyboard_alone_runs_slides_and_changes_tabs(visitor):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from kvdemo.engine.recording import pack
 from kvdemo.errors import RequestError
 from kvdemo.eval.calculator.deployment import parse_memory, scale_lane
 from kvdemo.eval.calculator.shapes import read_shape
@@ -13,7 +14,6 @@ from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.prompt import encode
 from kvdemo.server.page import validation
 from kvdemo.server.page.lane_snippet import Setup, differences, lane_snippet
-from kvdemo.server.page.messages import pack
 from kvdemo.server.page.saved_reports import judge_packed
 from kvdemo.server.page.snippet import snippet
 from kvdemo.server.page.uploads import read_upload

@@ -4,20 +4,19 @@ A run sends `prompt`, `start`, a `step` per new token and `finished`. Each `rung
 from `start` on. web/types.d.ts lists every field.
 """
 
-import base64
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kvdemo.display.page_data import lane_facts
 from kvdemo.engine.plan import Plan
+from kvdemo.engine.recording import lane_view, pack, prompt_view
 from kvdemo.eval import deep_thinking
 from kvdemo.eval.lane_timing import Alone
 from kvdemo.eval.sweep import Point, Sweep, describe
 from kvdemo.eval.verdict.verdict import verdict
-from kvdemo.io.image import data_uri
 from kvdemo.models.model import Model
 from kvdemo.models.text_stream import label, pieces
 from kvdemo.schema.events import Finished, LaneStart, Progress, Started, Step, Token
@@ -29,20 +28,6 @@ from kvdemo.server.tasks.task import Result, Task
 from kvdemo.validation import plain
 
 Message = dict[str, Any]
-
-
-def pack(array: NDArray[Any]) -> str:
-    return base64.b64encode(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()).decode()
-
-
-def lane_facts(lane: Lane) -> Message:
-    """What the page must know of a lane, so that it need not know the strategies' rules."""
-    storage, packed = lane.storage, None
-    if storage.quantised:  # KIVI's formats leave the newest group whole
-        packed = {"reach": "groups" if "kivi" in (storage.keys, storage.values) else "all", "words": str(storage)}
-    elif lane.settings and lane.settings.chooses_bits:
-        packed = {"reach": "context", "words": "a few bits"}
-    return {"title": lane.title, "movable": lane.movable, "packed": packed}
 
 
 class Encoder:
@@ -82,8 +67,6 @@ class Encoder:
 
     def _prompt(self) -> Message:
         plan, tokenizer, spec = self._task.plan, self._model.tokenizer, self._model.spec
-        ids, picture = plan.prompt.context + plan.prompt.question, plan.prompt.picture
-        labels, shares = {token: label(tokenizer, token) for token in set(ids)}, pieces(tokenizer, ids)
         return {
             "type": "prompt",
             "request": plan.request.to_dict(),
@@ -91,10 +74,8 @@ class Encoder:
             "windows": spec.by_model_layer([layer.window for layer in spec.layers], lambda: None),
             "context_ids": plan.prompt.context,
             "question_ids": plan.prompt.question,
-            "pieces": shares,
-            "labels": {at: labels[token] for at, token in enumerate(ids) if labels[token] != shares[at]},
-            "picture": picture
-            and {"uri": data_uri(picture.seen), "positions": picture.positions, "grid": picture.grid},
+            "pieces": pieces(tokenizer, plan.prompt.context + plan.prompt.question),
+            **prompt_view(self._model, plan),
         }
 
     def _event(self, event: Started | Step | Finished, plan: Plan) -> Message:
@@ -134,14 +115,12 @@ def _why_recompressed(model: Model, plan: Plan) -> str:
 
 
 def _lane(spec: Lane, lane: LaneStart) -> Message:
-    preview = lane.preview
     return {
         "spec": plain(spec),
         **lane_facts(spec),
         "size": lane.size,
         "kept": pack(np.packbits(lane.kept)),
-        "preview": preview and {"rank": pack(preview.rank), "counts": pack(preview.counts), "sizes": preview.sizes},
-        "plot": lane.plot,
+        **lane_view(lane),
     }
 
 

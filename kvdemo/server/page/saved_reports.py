@@ -5,27 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from kvdemo.display.page_data import judgement
 from kvdemo.errors import RequestError
-from kvdemo.eval.verdict.verdict import verdict
 from kvdemo.schema.report import Positions, Report, to_positions
-from kvdemo.server.page.messages import Message, lane_facts
-from kvdemo.validation import plain
+from kvdemo.server.page.messages import Message
 
 MOST_ENTRIES = 2**26  # in all the masks of one report, which take eight bytes each as lists
 
 
 def judge(report: Report) -> Message:
-    """The request, the verdict, and each lane's facts and sizes."""
     kept, answers = report.lanes[0].kept, [lane.token_ids for lane in report.lanes]
     _require_room(sum(map(len, kept)), _mask_lengths(report.context_ids, report.question_ids, answers))
-    return {
-        "request": report.request.to_dict(),
-        "verdict": plain(verdict(report)),
-        "lanes": [
-            {**lane_facts(spec), "size": lane.size, "held_bytes": lane.held_bytes}
-            for spec, lane in zip(report.request.lanes, report.lanes, strict=True)
-        ],
-    }
+    return judgement(report)
 
 
 def judge_packed(report: dict[str, Any], layer_heads: list[int]) -> Message:

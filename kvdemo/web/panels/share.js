@@ -83,7 +83,7 @@ export function sharePanel(store, api, opening, board) {
 
   async function exportPage() {
     const { comparison, run, followUps, report } = await wholeReport();
-    const settings = { ...store.settings, models: [], examples: [], evidence: "" };
+    const settings = { ...store.settings, models: [], examples: [] };
     const saved = {
       report,
       judgements: knownJudgements(comparison, run),

@@ -11,8 +11,7 @@ export function lanePicker(store, api, editing) {
   const list = h("div", { class: "kv-row", id: "strategies" });
   const options = h("div", { class: "kv-lanes" });
   const { strategies } = store.settings;
-  /** @type {[string, string][]} */
-  const titles = Object.values(strategies).map(({ name, title }) => [name, title]);
+  const groups = [...new Set(Object.values(strategies).map(({ group }) => group))];
   /** Typing in an option or a list must not rebuild the control that is typed in. */
   let typing = false;
   /** @type {Map<string, LaneSpec["options"]>} */
@@ -45,16 +44,28 @@ export function lanePicker(store, api, editing) {
     const id = `strategy-${index}`;
     /** @param {{target: HTMLSelectElement}} event */
     const onchange = ({ target }) => choose(index, target.value);
-    const select = h("select", { id, "aria-label": `Strategy of lane ${index + 1}`, onchange });
+    /** @param {{name: string, title: string, summary?: string}} strategy */
+    const option = ({ name, title, summary }) =>
+      h("option", { value: name, title: summary, selected: name === lane.strategy }, title);
+    const select = h(
+      "select",
+      { id, "aria-label": `Strategy of lane ${index + 1}`, onchange },
+      groups.map((label) =>
+        h(
+          "optgroup",
+          { label },
+          Object.values(strategies)
+            .filter(({ group }) => group === label)
+            .map(option),
+        ),
+      ),
+      !(lane.strategy in strategies) && option({ name: lane.strategy, title: lane.strategy }),
+    );
     const remove = () => setLanes(store.state.draft.lanes.toSpliced(index, 1), "add-lane");
     return h(
       "span",
       { class: "kv-choice" },
-      setChoices(
-        select,
-        lane.strategy in strategies ? titles : [...titles, [lane.strategy, lane.strategy]],
-        lane.strategy,
-      ),
+      select,
       store.state.draft.lanes.length > 1 &&
         button("×", remove, { "aria-label": `Remove lane ${index + 1}`, id: `remove-${index}` }),
     );

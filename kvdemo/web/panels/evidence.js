@@ -1,0 +1,27 @@
+// The Evidence tab. The server draws it, when it is first opened.
+
+import { fill, h, hint } from "../lib/dom.js";
+
+/** @param {Store} store */
+export function evidencePanel(store) {
+  const body = h("div");
+  let asked = false;
+
+  async function load() {
+    asked = true;
+    fill(body, hint("Drawing the charts…"));
+    const response = await fetch(new URL("../evidence.html", import.meta.url)).catch(() => null);
+    if (response?.ok) {
+      body.innerHTML = await response.text(); // the package's own, escaped by the server
+    } else {
+      asked = false;
+      fill(body, hint("The server did not answer. Open this tab again to retry."));
+    }
+  }
+
+  store.watch(
+    ({ tab }) => [tab],
+    ({ tab }) => tab === "evidence" && !asked && load(),
+  );
+  return [h("h2", {}, "Every strategy on real questions"), body];
+}

@@ -1,0 +1,197 @@
+"""Each benchmark's layout, in each kind of file, and each one's metric against its own scorer."""
+
+import json
+
+import pandas as pd
+import pytest
+from conftest import DATA
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.data.metrics import squad_metrics
+
+from kvdemo import RequestError
+from kvdemo.eval import longbench, scoring
+from kvdemo.eval.case import Case
+from kvdemo.eval.datasets import read_cases
+
+SCORES = json.loads((DATA / "benchmark-scores.json").read_text(encoding="utf-8"))
+GATE, BINS = "The gate is green.", "The bins go out on Friday."
+NESTED = {
+    "version": "v2.0",
+    "data": [
+        {
+            "title": "House",
+            "paragraphs": [
+                {
+                    "context": GATE,
+                    "qas": [
+                        {
+                            "id": "a",
+                            "question": "Colour?",
+                            "answers": [{"text": "green", "answer_start": 12}, {"text": "is green", "answer_start": 9}],
+                        }
+                    ],
+                },
+                {"context": BINS, "qas": [{"id": "b", "question": "Who?", "answers": [], "is_impossible": True}]},
+            ],
+        }
+    ],
+}
+HUB = [
+    {
+        "id": "a",
+        "title": "House",
+        "context": GATE,
+        "question": "Colour?",
+        "answers": {"text": ["green", "is green"], "answer_start": [12, 9]},
+    },
+    {"id": "b", "title": "House", "context": BINS, "question": "Who?", "answers": {"text": [], "answer_start": []}},
+]
+LONGBENCH = [
+    {
+        "input": "Colour?",
+        "context": GATE,
+        "answers": ["green"],
+        "length": 4,
+        "dataset": "qasper_e",
+        "language": "en",
+        "all_classes": None,
+        "_id": "x",
+    },
+    {
+        "input": "",
+        "context": BINS,
+        "answers": ["Bins."],
+        "length": 6,
+        "dataset": "gov_report",
+        "language": "en",
+        "all_classes": None,
+        "_id": "y",
+    },
+    {
+        "input": "Type:",
+        "context": BINS,
+        "answers": ["Date"],
+        "length": 6,
+        "dataset": "trec",
+        "language": "en",
+        "all_classes": ["Date", "City"],
+        "_id": "z",
+    },
+]
+RULER = [
+    {
+        "context": GATE,
+        "question": "Which?",
+        "answer_prefix": "They are",
+        "answer": ["gate", "green"],
+        "task": "niah_multivalue",
+        "max_new_tokens": 30,
+    },
+    {
+        "context": BINS,
+        "question": "When?",
+        "answer_prefix": "Answer:",
+        "answer": ["Friday"],
+        "task": "qa_1",
+        "max_new_tokens": 32,
+    },
+]
+SAVE = {
+    "json": lambda rows, path: path.write_text(json.dumps(rows, indent=1)),
+    "jsonl": lambda rows, path: path.write_text("\n".join(map(json.dumps, rows))),
+    "parquet": lambda rows, path: pd.DataFrame(rows).to_parquet(path),
+}
+
+
+@pytest.mark.parametrize("kind", SAVE)
+@pytest.mark.parametrize("rows", [HUB, LONGBENCH, RULER], ids=["squad", "longbench", "ruler"])
+def test_every_kind_of_file_reads_alike(rows, kind, tmp_path):
+    SAVE[kind](rows, tmp_path / "data")
+    assert read_cases(tmp_path / "data") == read_cases(rows) == read_cases(pd.DataFrame(rows))
+    if kind == "parquet":  # its lists come back as arrays
+        assert read_cases(pd.read_parquet(tmp_path / "data")) == read_cases(rows)
+
+
+def test_squad(tmp_path):
+    SAVE["json"](NESTED, tmp_path / "dev.json")
+    first, second = read_cases(tmp_path / "dev.json")
+    assert [first, second] == read_cases(HUB)
+    assert (first.answers, first.metric, first.id, second.answers) == (("green", "is green"), "f1", "a", ("",))
+    assert [scoring.score(reply, second) for reply in ("", "Nobody")] == [1, 0]
+    assert {case.context for case in read_cases(NESTED, whole_articles=True)} == {f"{GATE}\n\n{BINS}"}
+
+
+def test_xquad_as_it_is_published(shared):
+    cases = read_cases(shared / "xquad-en-40.json", whole_articles=True)
+    assert len({case.context for case in cases}) == 40 and all(case.answers[0] in case.context for case in cases)
+
+
+def test_longbench_and_ruler():
+    asked, summary, typed = read_cases(LONGBENCH)
+    assert (asked.metric, asked.max_new_tokens, asked.id) == ("f1", 128, "x") and asked.question.startswith("Colour?\n")
+    assert (summary.metric, summary.max_new_tokens) == ("rouge_l", 512) and "Summarise" in summary.question
+    assert (typed.question, typed.classes) == ("Type:", ("Date", "City"))
+    several, one = read_cases(RULER)
+    assert (several.answer_prefix, several.max_new_tokens) == ("They are", 30)
+    assert scoring.score("the GATE", several) == 0.5 and not scoring.is_correct("the GATE", several)
+    assert scoring.is_correct("On Fridays.", one)
+
+
+def test_own_rows_may_accept_several_answers():
+    [case] = read_cases([{"context": GATE, "question": "Colour?", "answer": ["green", "verdant", 7.0]}])
+    assert case.answers == ("green", "verdant", "7") and scoring.score("It is verdant.", case) == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([], "has no rows"),
+        (7, "a file's path or a list of rows"),
+        ([LONGBENCH[0] | {"dataset": "qaspr"}], "Record 1 .* Did you mean 'qasper'"),
+        ([LONGBENCH[2] | {"all_classes": None}], "has no all_classes"),
+        ([RULER[0], RULER[0] | {"answer": []}], "Record 2 .* has no answer"),
+        ([LONGBENCH[0] | {"answers": []}], "has no answer"),
+        ([RULER[0] | {"max_new_tokens": -3}], "max_new_tokens from 1 to 4,096"),
+        ([HUB[0] | {"answers": {"start": 1}}], "must give answer as text"),
+        (
+            {"data": [{"paragraphs": [{"context": "a", "qas": [{"answers": [{"text": "a"}]}]}]}]},
+            "Article 1, paragraph 1, question 1 .* no question",
+        ),
+    ],
+)
+def test_a_bad_row_is_named(rows, message):
+    with pytest.raises(RequestError, match=message):
+        read_cases(rows)
+
+
+def test_a_damaged_or_swollen_parquet_file_is_refused(tmp_path, monkeypatch):
+    SAVE["parquet"]([RULER[0] | {"context": "a" * 100_000}], path := tmp_path / "data.parquet")
+    monkeypatch.setattr("kvdemo.eval.datasets.MAX_DATA_BYTES", 50_000)
+    with pytest.raises(RequestError, match=r"Unpacked, .* is larger than the limit"):
+        read_cases(path)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(RequestError, match="cut short or damaged"):
+        read_cases(path)
+
+
+def test_scores_equal_those_of_longbench_s_and_ruler_s_scorers():
+    assert {row[0] for row in SCORES["rows"]} > set(longbench.TASKS)
+    for task, reply, answers, percent in SCORES["rows"]:
+        [case] = read_cases(
+            [{"context": "c", "question": "q", "answers": answers, "task": task, "all_classes": SCORES["classes"]}]
+        )
+        assert 100 * scoring.score(reply, case) == pytest.approx(percent, abs=0.006), (task, reply, answers)
+
+
+WORDS = st.lists(st.sampled_from(["The", "a", "cat", "Cat,", "it's", "U.S.", "3", "(an)", "é", "-"]), max_size=6).map(
+    " ".join
+)
+
+
+@given(WORDS, WORDS.filter(squad_metrics.normalize_answer))
+def test_scores_equal_those_of_squad_s_scorer(reply, answer):
+    scores = [scoring.score(reply, Case("", "", (answer,), metric=name)) for name in ("f1", "exact_match")]
+    assert scores == pytest.approx(
+        [squad_metrics.compute_f1(answer, reply), squad_metrics.compute_exact(answer, reply)]
+    )

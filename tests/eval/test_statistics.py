@@ -1,0 +1,81 @@
+"""Intervals, paired tests, and the verdict that rests on them."""
+
+import numpy as np
+import pytest
+
+from kvdemo.eval import statistics
+from kvdemo.eval.advice import advice
+from kvdemo.eval.metrics import wilson
+
+
+def test_copies_of_a_question_add_no_certainty():
+    values = np.random.default_rng(0).random(12).tolist()
+    copied, contexts = np.repeat(values, 30).tolist(), np.repeat(range(12), 30).tolist()
+    assert statistics.mean_interval(copied, contexts) == pytest.approx(statistics.mean_interval(values, range(12)))
+    assert statistics.paired(copied, [0.4] * 360, contexts) == pytest.approx(
+        statistics.paired(values, [0.4] * 12, range(12))
+    )
+
+
+def test_intervals_cover_and_tests_hold_their_level_when_contexts_differ():
+    draw, contexts = np.random.default_rng(1), np.repeat(range(30), 8).tolist()
+    trials = [
+        statistics.paired(draw.normal(size=30).repeat(8) + draw.normal(size=240), [0] * 240, contexts)
+        for _ in range(100)
+    ]
+    assert 87 <= sum(trial["low"] < 0 < trial["high"] for trial in trials) < 100
+    assert 0 < sum(trial["p"] < 0.05 for trial in trials) <= 11
+
+
+def test_p_is_exact_for_a_few_contexts():
+    assert statistics.paired([1] * 6 + [0], [0] * 7, range(7))["p"] == 2 / 2**6
+    assert statistics.paired([1, 1], [0, 0], [5, 5]) == {"difference": 1, "low": None, "high": None, "p": 1}
+
+
+def test_a_share_s_interval_is_never_narrower_than_wilson_s():
+    assert statistics.share_interval([1] * 8, [0, 0, 1, 1, 2, 2, 3, 3]) == wilson(8, 8)
+    low, high = statistics.share_interval([1] * 40 + [0] * 40, np.repeat(range(4), 20).tolist())
+    assert low < wilson(40, 80)[0] - 0.1 and high > wilson(40, 80)[1] + 0.1
+
+
+def results(*lanes, contexts=20):
+    rows = [
+        {
+            "lane": at,
+            "name": name,
+            "size": size,
+            "score": score,
+            "drift": 0.1,
+            "change": score - lanes[0][2],
+            "change_p": 0.5,
+        }
+        for at, (name, size, score) in enumerate(lanes)
+    ]
+    summary = [row | {"change_low": row["change"] - 0.05, "change_high": row["change"] + 0.05} for row in rows]
+    return {"summary": summary, "only_right": False, "contexts": contexts}
+
+
+def test_the_verdict_names_the_smallest_lane_within_the_tolerance():
+    found = results(
+        ("full", 1, 0.8), ("A", 0.5, 0.8), ("B", 0.25, 0.73), ("C", 0.249, 0.72), ("D", 0.1, 0.5), ("E", 0.05, 0.4)
+    )
+    verdict = advice(found, 0.1)
+    assert (verdict["lane"], verdict["smaller"]) == (2, 4)
+    assert verdict["text"].startswith(
+        "Use B. It saves 75% of the cache's memory, and scores 73.0 against the full cache's 80.0 (-7.0 points"
+    )
+    assert "cannot rule out" in verdict["text"] and "cannot rule out" not in advice(found, 0.6)["text"]
+    assert advice(found, 0)["lane"] == 1
+
+
+@pytest.mark.parametrize(
+    ("lanes", "opening"),
+    [
+        ([("full", 1, 0.8), ("A", 0.5, 0.2)], "Keep the full cache"),
+        ([("full", 1, 0), ("A", 0.5, 0)], "There is no verdict. The full cache itself scores 0"),
+        ([("full", 1, 0.8), ("A", 1, 0.9)], "There is no verdict. No lane is smaller"),
+    ],
+)
+def test_the_verdict_recommends_nothing_without_grounds(lanes, opening):
+    verdict = advice(results(*lanes), 0.1)
+    assert verdict["lane"] is None and verdict["text"].startswith(opening)
