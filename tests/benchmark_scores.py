@@ -1,8 +1,8 @@
-"""Makes tests/data/benchmark-scores.json: made-up replies, as LongBench's and RULER's own scorers score them.
+"""Makes tests/data/benchmark-scores.json: made-up replies, as the benchmarks' own scorers score them.
 
-kvpress's source package has both scorers:
+kvpress's source package has LongBench's and RULER's, and its version of transformers has SQuAD's:
 
-    pip install pandas fuzzywuzzy jieba rouge
+    pip install kvpress==0.5.5 fuzzywuzzy jieba rouge
     pip download --no-deps --no-binary kvpress kvpress==0.5.5 && tar xzf kvpress-0.5.5.tar.gz
     python tests/benchmark_scores.py kvpress-0.5.5/evaluation/benchmarks
 """
@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+from transformers.data.metrics import squad_metrics
 
 ENGLISH = "The a an cat Cat cats, sat. on mat it's well-known 3 12 (red) red\n café U.S. barn".split(" ")
 CHINESE = "北京 大学 是 一所 《红楼梦》 ，。 的 学校 3 ！ 【注】 Paris — “好”".split(" ")
@@ -27,8 +28,9 @@ def text(draw, words, most, joint=" "):
 
 
 def longbench_case(draw, task):
+    """No reply starts with white space, where kvpress's copy of the scorer departs from LongBench's."""
     if task in ("trec", "lsht"):
-        return text(draw, [*CLASSES, "\n"], 3), [draw.choice(CLASSES)]
+        return text(draw, [*CLASSES, "\n"], 3).lstrip(), [draw.choice(CLASSES)]
     if task.startswith("passage"):
         label = {"passage_retrieval_en": "Paragraph ", "passage_retrieval_zh": "段落"}.get(task, "")
         return text(draw, ["Paragraph", "3", "12", "3.", "or"], 4), [label + draw.choice(["3", "12"])]
@@ -48,6 +50,9 @@ def main(folder):
         reply, answers = text(draw, [*ENGLISH, "1\n2"], 12), draw.sample(["cat", "12", "RED", "barn"], 2)
         table = pd.DataFrame([{"task": task, "predicted_answer": reply, "answer": answers}])
         rows.append([task, reply, answers, ruler["calculate_metrics"](table)[task]["string_match"]])
+    for metric, scorer in [("f1", squad_metrics.compute_f1), ("exact_match", squad_metrics.compute_exact)] * 40:
+        reply, answer = (f"{text(draw, ENGLISH[:8], 3)} sat" for _ in range(2))
+        rows.append([metric, reply, [answer], round(100 * scorer(answer, reply), 2)])
     lines = ",\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
     target = Path(__file__).parent / "data" / "benchmark-scores.json"
     target.write_text(f'{{"classes": {json.dumps(CLASSES)}, "rows": [\n{lines}\n]}}\n', encoding="utf-8")

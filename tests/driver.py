@@ -33,12 +33,16 @@ class App:
         return Path(self._log.name).read_text()
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 @contextlib.contextmanager
 def serve(models, mock=None, command=(sys.executable, "app.py"), cwd=ROOT, **environment):
     """With `mock`, a list of its flags, the app runs under the ZeroGPU mock."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     if mock is not None:
         command = [sys.executable, str(ROOT / "tests" / "zerogpu_mock.py"), *mock, "--", *command]
     environment = {**os.environ, "GRADIO_SERVER_PORT": str(port), "KVDEMO_MODELS": ",".join(models), **environment}

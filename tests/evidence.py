@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[1]
 def table(results):
     rows = sorted(results["summary"][1:], key=lambda row: (-round(row["size"] * 8), -row["correct"], row["drift"]))
     return [
-        f"| {row['name']} | {row['size']:.3f} | {row['correct']}, **{row['accuracy']:.0%}**{interval(row, 'accuracy', 100, 0)} "
+        f"| {row['name']} | {row['size']:.3f} "
+        f"| {row['correct']}, **{row['accuracy']:.0%}**{interval(row, 'accuracy', 100, 0)} "
         f"| {row['drift']:.3f}{interval(row, 'drift', 1, 3)} |"
         for row in rows
     ]

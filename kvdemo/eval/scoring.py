@@ -1,4 +1,4 @@
-"""Each benchmark's published metric, for one reply. tests/eval/test_scoring.py holds them to their scorers."""
+"""Each benchmark's published metric, for one reply. A test holds them to their scorers."""
 
 import difflib
 import logging

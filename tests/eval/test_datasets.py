@@ -1,17 +1,14 @@
 """Each benchmark's layout, in each kind of file, and each one's metric against its own scorer."""
 
 import json
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 from conftest import DATA
-from hypothesis import given
-from hypothesis import strategies as st
-from transformers.data.metrics import squad_metrics
 
 from kvdemo import RequestError
 from kvdemo.eval import longbench, scoring
-from kvdemo.eval.case import Case
 from kvdemo.eval.datasets import read_cases
 
 SCORES = json.loads((DATA / "benchmark-scores.json").read_text(encoding="utf-8"))
@@ -175,23 +172,11 @@ def test_a_damaged_or_swollen_parquet_file_is_refused(tmp_path, monkeypatch):
         read_cases(path)
 
 
-def test_scores_equal_those_of_longbench_s_and_ruler_s_scorers():
+def test_scores_equal_those_of_the_benchmarks_scorers():
     assert {row[0] for row in SCORES["rows"]} > set(longbench.TASKS)
     for task, reply, answers, percent in SCORES["rows"]:
         [case] = read_cases(
             [{"context": "c", "question": "q", "answers": answers, "task": task, "all_classes": SCORES["classes"]}]
         )
+        case = replace(case, metric=task) if task in scoring.METRICS else case  # SQuAD's two
         assert 100 * scoring.score(reply, case) == pytest.approx(percent, abs=0.006), (task, reply, answers)
-
-
-WORDS = st.lists(st.sampled_from(["The", "a", "cat", "Cat,", "it's", "U.S.", "3", "(an)", "é", "-"]), max_size=6).map(
-    " ".join
-)
-
-
-@given(WORDS, WORDS.filter(squad_metrics.normalize_answer))
-def test_scores_equal_those_of_squad_s_scorer(reply, answer):
-    scores = [scoring.score(reply, Case("", "", (answer,), metric=name)) for name in ("f1", "exact_match")]
-    assert scores == pytest.approx(
-        [squad_metrics.compute_f1(answer, reply), squad_metrics.compute_exact(answer, reply)]
-    )

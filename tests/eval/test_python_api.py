@@ -13,7 +13,7 @@ from kvdemo import Lane
 from kvdemo.engine.compression import Compressor
 from kvdemo.engine.prefill import ContextReader
 
-TEXTS = [f"Text {n}. The gate is green, and the bins go out on Friday. " * 2 for n in range(3)]
+TEXTS = [f"Text {n}. The gate is green, and the bins go out on Friday." * 2 for n in range(3)]
 ROWS = [
     {"context": text, "question": question, "answer": "green"} for question in ("Gate?", "Which day?") for text in TEXTS
 ]
@@ -31,10 +31,9 @@ def with_own_answers(model, rows, steps=3):
 def test_each_context_is_compressed_once_and_answers_as_a_run_does(tiny, monkeypatch):
     lanes = [Lane("kvzip", 0.5), Lane("h2o", 0.5), Lane("think_keys", 0.5), Lane("attention_matching", 0.7)]
     calls = []
-    for owner, name in ((ContextReader, "_feed"), (Compressor, "build")):
-        monkeypatch.setattr(
-            owner, name, lambda *given, own=getattr(owner, name), name=name: calls.append(name) or own(*given)
-        )
+    feed, build = ContextReader._feed, Compressor.build
+    monkeypatch.setattr(ContextReader, "_feed", lambda *given: calls.append("_feed") or feed(*given))
+    monkeypatch.setattr(Compressor, "build", lambda *given: calls.append("build") or build(*given))
     answers = kvdemo.evaluate(tiny(), ROWS, lanes, max_new_tokens=4).answers
     assert (calls.count("_feed"), calls.count("build")) == (3 * 2, 3 * 4)  # a prefill and a replay for each context
     for number, row in enumerate(ROWS, 1):

@@ -19,7 +19,7 @@ CONTEXT = ids(40)
 
 
 def watched(stock, tokens):
-    """Each attention's module, input and output, with the gradient of the last layer's squared output after the context."""
+    """Each attention's input and output, and the gradient of the last layer's squared output after the context."""
     attentions = [module for module in stock.modules() if type(module).__name__.endswith("Attention")]
     inputs, outputs, last = [], [], []
 

@@ -47,7 +47,7 @@ def test_narrowed_keys_free_their_bytes_and_later_keys_stay_whole(tiny):
     model = tiny("llama-wide")
     full, own = run(model, Lane("full"), Lane("think_keys", 0.75))
     assert full.held_bytes - own.held_bytes == model.spec.cache_bytes(90, 2) * 0.375
-    assert own.cache_bytes < 0.67 * full.cache_bytes and "8 of its 32 channels" in own.details["choice"]
+    assert own.cache_bytes < 0.67 * full.cache_bytes and "16 of its 64 channels" in own.details["choice"]
 
 
 @pytest.mark.parametrize("options", [{"bits": 8}, {"keys": "q8_0", "values": "q8_0"}])
