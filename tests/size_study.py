@@ -1,7 +1,7 @@
-"""Right answers kept, and drift, against size, on real questions. docs/evidence.md gives the method and the commands.
+"""Drift along the full cache's own replies, and right answers kept. docs/evidence.md gives the method.
 
 `measure` appends a line for each article and lane to a journal, so it goes on where it stopped. `report` prints the
-tables, and draws the chart.
+tables.
 """
 
 import argparse
@@ -161,43 +161,6 @@ def report(arguments):
     for model, lanes in found.items():
         print(f"\n{model}, {next(iter(lanes.values()))['articles']} articles")
         print("\n".join(table_row(lane, own) for lane, own in lanes.items()))
-    if arguments.chart:
-        draw(*max(found.items(), key=lambda item: len(item[1])), arguments.chart)
-
-
-def draw(model, lanes, path):
-    import matplotlib as mpl
-    from matplotlib.figure import Figure
-
-    series = defaultdict(list)
-    for name, own in lanes.items():
-        lane = kvdemo.Lane(**parse_grid(name)[0])
-        if lane.options.get("while_reading", True):
-            series[lane.title + (f", {lane.bits} bits" if lane.bits else "")].append((lane, own))
-    figure = Figure((8, 4.4), layout="constrained")
-    axes, colours = figure.subplots(), iter(["#E69F00", "#56B4E9", "#CC79A7", "#999999"] * 9)
-    shapes = iter("sD^vP" * 9)
-    for title, points in series.items():
-        lane, points = points[0][0], sorted((own for _, own in points), key=lambda own: own["size"])
-        style = {"color": "#333333", "marker": next(shapes), "linestyle": ""}
-        if lane.follows_ratio:
-            ours = lane.strategy == "auto"
-            style = {"color": "#009E73" if ours else next(colours), "marker": "o", "linewidth": 3 if ours else 1.5}
-        shares, low, high = (100 * torch.tensor([own["share"] for own in points])).T
-        sizes, errors = [own["size"] for own in points], torch.stack([shares - low, high - shares]).clamp(min=0)
-        axes.errorbar(sizes, shares.numpy(), errors.numpy(), label=title, elinewidth=0.6, **style)
-    axes.set(xscale="log", ylim=(0, 103), xlabel="Size, as a share of the 16-bit cache", ylabel="Right answers kept, %")
-    axes.set_xticks([2.0**-power for power in range(1, 6)], [f"1/{2**power}" for power in range(1, 6)])
-    axes.minorticks_off()
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    right = max(own["right"] for own in lanes.values())
-    axes.set_title(
-        f"{model.rpartition('/')[2]}: the {right} XQuAD questions that the full cache gets right", fontsize=10
-    )
-    figure.legend(loc="outside right upper", frameon=False)
-    with mpl.rc_context({"svg.hashsalt": "kvdemo", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 def main(words=None):
@@ -212,7 +175,6 @@ def main(words=None):
     measuring.add_argument("--lanes", nargs="+", default=LANES)
     reporting.set_defaults(command=report)
     reporting.add_argument("journals", nargs="+", type=Path)
-    reporting.add_argument("--chart", type=Path)
     arguments = parser.parse_args(words)
     arguments.command(arguments)
 

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import evidence
 import pytest
 import size_study
 import transformers
@@ -31,7 +32,7 @@ import kvdemo
 from kvdemo import api
 from kvdemo.cli import main
 from kvdemo.engine import scheduler
-from kvdemo.schema import plugins, strategy
+from kvdemo.server.page.evidence import shipped
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 MARKDOWN = [ROOT / "README.md", *PAGES, ROOT / "tests/data/README.md"]
@@ -110,7 +111,7 @@ def ask_a_server(arguments, environment, model_folder):
 
 
 @pytest.fixture
-def outcome(tiny, tmp_path, monkeypatch):
+def outcome(tiny, tmp_path, monkeypatch, own_registry):
     """Moves to an empty folder, puts the tiny model in place of any other, and collects the reports."""
     outcome, model, build_report = Outcome(), tiny(), scheduler.build_report
 
@@ -159,11 +160,15 @@ def check_development(outcome):
     assert tokens == [f"token {index} {piece!r}" for index, piece in enumerate(lane.pieces)]
 
 
+def check_evaluation(outcome):
+    results = kvdemo.Results.load("results")
+    rows = [(row["strategy"], row["options"].get("window"), row["ratio"]) for row in results[1:]]
+    assert rows == [(*own, ratio) for own in (("snapkv", 4), ("snapkv", 8), ("kvzip", None)) for ratio in (0.5, 0.8)]
+    assert {row["cases"] for row in results} == {3} and outcome.printed.endswith(results.verdict + "\n")
+
+
 def check_evidence(outcome):
-    summary = json.loads(Path("results/results.json").read_text())["summary"]
-    rows = {(row["strategy"], row["ratio"]) for row in summary}
-    assert rows == {("full", 0), ("keydiff", 0.5), ("keydiff", 0.8), ("kvzip", 0.5), ("kvzip", 0.8)}
-    assert {row["cases"] for row in summary} == {2} and Path("results/results.html").is_file()
+    assert [row["strategy"] for row in kvdemo.Results.load("results")] == ["full", "q4_0", "kvzip"]
 
 
 def check_files(outcome):
@@ -204,6 +209,7 @@ CHECKS = {
     "calculator.md": check_calculator,
     "development.md": check_development,
     "formats.md": check_formats,
+    "evaluation.md": check_evaluation,
     "evidence.md": check_evidence,
     "files.md": check_files,
     "models.md": check_models,
@@ -231,14 +237,14 @@ def test_the_opening_example(page, outcome, folder, capsys):
         CHECKS[page.name](outcome)
 
 
-def test_the_documented_plugin(outcome):
-    [code] = [block.code for block in blocks(read("strategies.md")) if block.language == "python"]
-    Path("mine.py").write_text(code)
-    flags = ["--context", "x" * 98, "--question", "y", "--strategy", "value_norm:sinks=7", "--max-new-tokens", "2"]
-    with mock.patch.dict(os.environ), mock.patch.dict(strategy._registry), mock.patch.dict(plugins._loaded):
-        assert main(["run", "--plugin", "mine.py", *flags]) == 0
-    kept = outcome.reports[0].lanes[0].kept[0][0]
-    assert len(code.splitlines()) <= 22 and len(kept) == 50 and kept[:7] == list(range(7))
+@pytest.mark.parametrize(("number", "name"), [(0, "value_norm:sinks=7"), (1, "everything")])
+def test_the_documented_plugins_pass_the_check(number, name, outcome, capsys):
+    Path("mine.py").write_text(
+        [block.code for block in blocks(read("plugins.md")) if block.language == "python"][number]
+    )
+    with mock.patch.dict(os.environ):
+        assert main(["check", name, "--plugin", "mine.py"]) == 0
+    assert capsys.readouterr().out.count(" passes: ") == 9
 
 
 @pytest.mark.slow
@@ -342,20 +348,12 @@ def test_the_paths_in_the_diagram_and_the_tables_of_the_layout_exist():
 
 
 def test_the_evidence_is_that_of_the_page():
-    rows = re.findall(r"^\| `(\w+)`[^|]*\| (\*\*.*)", read("evidence.md"), re.M)
-    written = {name: [cell.strip() for cell in cells.split("|")[:-1]] for name, cells in rows}
-    measured = {}
-    for row in json.loads((ROOT / "kvdemo/data/evidence.json").read_text(encoding="utf-8"))["summary"]:
-        interval = f"{100 * row['accuracy_low']:.0f}–{100 * row['accuracy_high']:.0f}"
-        cells = measured.setdefault(row["strategy"], [])
-        cells.append(f"**{row['accuracy']:.0%}** ({interval}) · {row['drift']:.2f}")
-        if not row["ratio"]:
-            cells.append(f"{row['size']:.0%}")
-    assert written == measured
+    measured = [row for results in shipped() for row in evidence.table(results)]
+    assert re.findall(r"^\|.*\*\*\d+%\*\*.*", read("evidence.md"), re.M) == measured
 
 
-def test_the_evidence_at_equal_size_is_that_of_its_journals():
-    text = section(read("evidence.md"), "Real questions at equal size")
+def test_the_evidence_on_auto_is_that_of_its_journals():
+    text = section(read("evidence.md"), "`auto` against `q4_0`")
     found = size_study.summaries(sorted((ROOT / "tests/data/size-study").glob("*M.jsonl")))
     measured = [size_study.table_row(lane, own) for lanes in found.values() for lane, own in lanes.items()]
     assert len(measured) > 10 and re.findall(r"^\| `.*\| \d+ of \d+, .*", text, re.M) == measured

@@ -22,8 +22,9 @@ def check_size(size: int, name: object, limit: int = MAX_FILE_BYTES) -> None:
         raise RequestError(f"{name} is larger than the limit of {limit // 10**6:,} MB.")
 
 
-def read_bytes(path: Source, limit: int = MAX_FILE_BYTES) -> bytes:
+def read_bytes(path: Source, limit: int | None = None) -> bytes:
     """Read a file, or standard input for `-`."""
+    limit = limit or MAX_FILE_BYTES
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).expanduser().open("rb") as file:
             data = file.read(limit + 1)

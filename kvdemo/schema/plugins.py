@@ -80,7 +80,7 @@ def source_code(cls: type) -> list[bytes]:
     files = [_module_file(base.__module__) for base in cls.__mro__]
     code = [file.read_bytes() for file in files if file and file.is_file()]
     if is_plugin(cls):
-        if cls.__module__ != "<run_path>" and not _module_file(cls.__module__):
+        if cls.__module__ not in ("<run_path>", *_loaded) and not _module_file(cls.__module__):
             code.append(uuid.uuid4().bytes)  # a notebook's code cannot be read, so it never counts as unchanged
         code += [file for plugin in _loaded.values() for file in plugin]
     return code

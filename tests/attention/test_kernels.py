@@ -63,7 +63,7 @@ def test_a_norm_or_gate_before_a_product_of_any_shape(rows, depth, size, gated):
     x = size * torch.randn(rows, 2 * depth if gated else depth)
     ready = F.silu(x[:, :depth]) * x[:, depth:] if gated else F.rms_norm(x, (depth,), gain, 1e-6)
     fused = linear.Linear([module], CPU, Gate(F.silu) if gated else RMSNorm(gain, 1e-6))
-    assert fused._first is None
+    assert fused._unfused is None
     torch.testing.assert_close(fused(x), module(ready), atol=1e-5 * max(1, gated * size**2), rtol=1e-5)
     assert torch.equal(fused(x[-1:]), fused(x)[-1:])
 

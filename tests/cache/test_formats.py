@@ -9,6 +9,7 @@ from kvdemo.attention.buffers import Buffers
 from kvdemo.attention.decode import bind
 from kvdemo.cache.allocator import Memory
 from kvdemo.cache.encoding import Encoding
+from kvdemo.cache.entries import KV
 from kvdemo.cache.formats.base import TokenFormat
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.layout import Layout
@@ -24,7 +25,7 @@ def feed(encoding, keys, values, evicting):
     layers = LayerGroup(LayerSpec(1, 1, keys.shape[1], values.shape[1]), (0,), (1.0,))
     layout = Layout(torch.tensor([[LOADED + 1 if evicting else GROWN]]), GROWN, torch.tensor([[LOADED]]), LOADED)
     cache = CacheGroup(layers, encoding, layout, torch.float32, CPU)
-    cache.load(0, torch.ones(1, LOADED, dtype=torch.bool), keys[None, :LOADED], values[None, :LOADED], None)
+    cache.load(0, torch.ones(1, LOADED, dtype=torch.bool), KV(keys[None, :LOADED], values[None, :LOADED]))
     buffers = Buffers.new(layers, 1, 1, torch.float32, CPU.device)
     for position in range(LOADED, END):
         if position == GROWN:

@@ -91,9 +91,16 @@ def test_keys_are_turned_as_the_model_turns_them(family, tiny, stock):
 
 
 LACKING = {
-    "deepseek_v3": {"attention_matching": "latent", "expected_attention": "positions", "deep_thinking": "positions"},
-    "qwen3_5": {"deep_thinking": "recurrent"},
-    "lfm2": {"deep_thinking": "recurrent"},
+    "deepseek_v3": {
+        "attention_matching": "latent",
+        "expected_attention": "positions",
+        "deep_thinking": "positions",
+        "merging": "latent",
+        "think_keys": "latent",
+        "compactor": "positions",
+    },
+    "qwen3_5": {"deep_thinking": "recurrent", "kvgrad": "recurrent"},
+    "lfm2": {"deep_thinking": "recurrent", "kvgrad": "recurrent"},
 }
 
 
@@ -103,11 +110,12 @@ def test_every_strategy_runs_or_is_refused_with_the_reason(family, tiny):
     for name, reason in refused.items():
         with pytest.raises(kvdemo.RequestError, match=reason):
             kvdemo.run({**PROMPT, "lanes": [Lane(name)]}, tiny(family))
-    lanes = [Lane(name) for name in ("full", *EVICTING) if name not in refused]
+    lanes = [Lane(name) for name in (*EVICTING, "chunkkv", "think_keys") if name not in refused]
     changes = [{"step": 2, "ratio": 0.7}, {"step": 5, "ratio": 0}]
-    request = {**PROMPT, "lanes": lanes, "forced_ids": ids(8, 2), "ratio_changes": changes}
-    report = kvdemo.run(request, tiny(family))
-    assert all(lane.kl[3] > 0 and lane.final_kept == report.lanes[0].final_kept for lane in report.lanes[1:])
+    for half in (lanes[::2], lanes[1::2]):
+        request = {**PROMPT, "lanes": [Lane("full"), *half], "forced_ids": ids(8, 2), "ratio_changes": changes}
+        full, *others = kvdemo.run(request, tiny(family)).lanes
+        assert all(lane.kl[3] > 0 and lane.final_kept == full.final_kept for lane in others)
     eight_bits = [Lane("kivi", options={"bits": 8}), Lane("q8_0"), *[Lane("auto", 0)] * (family != "deepseek_v3")]
     assert all(lane.drift < 2e-2 for lane in kvdemo.run({**PROMPT, "lanes": eight_bits}, tiny(family)).lanes)
 

@@ -5,7 +5,7 @@ import re
 
 import oracle
 import pytest
-from cases import SIZED
+from cases import EVICTING, SIZED
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import ids
@@ -26,7 +26,7 @@ def run(model, lanes, **changes):
 
 
 @pytest.mark.parametrize("family", ["llama-wide", "gpt_oss", "lfm2"])
-@pytest.mark.parametrize("name", SIZED)
+@pytest.mark.parametrize("name", [*EVICTING, "auto"])  # chunks and channels go in coarser steps
 def test_a_lane_keeps_as_much_as_fits_its_size(name, family, tiny):
     formats = [{}, {"keys": "q8_0", "values": "fp8"}]
     for lane in run(tiny(family), [Lane(name, size=0.2, options=options) for options in formats], drift=False):
