@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvdemo.cli import output
-from kvdemo.cli.run import AMOUNTS, amount_flags, read_context_file
+from kvdemo.cli.run import amount_flags, read_context_file
 from kvdemo.errors import RequestError
-from kvdemo.eval.grid import parse_grid
+from kvdemo.eval.grid import AMOUNTS, parse_grid
 from kvdemo.schema.request import DEFAULT_MODEL, Request
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from kvdemo.cli import output
-from kvdemo.cli.run import AMOUNTS, amount_flags
+from kvdemo.cli.run import amount_flags
 from kvdemo.errors import RequestError
 from kvdemo.eval.calculator.shapes import SHAPES, Shape, built_in
-from kvdemo.eval.grid import parse_grid
+from kvdemo.eval.grid import AMOUNTS, parse_grid
 from kvdemo.io.json import read_json
 from kvdemo.models.catalogue import CPU_MODELS
 from kvdemo.schema.lane import Lane

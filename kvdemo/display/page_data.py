@@ -4,6 +4,7 @@ from typing import Any
 
 from kvdemo import limits
 from kvdemo.cache.formats.kivi import GROUP
+from kvdemo.eval.calculator.shapes import SHAPES
 from kvdemo.eval.verdict.verdict import verdict
 from kvdemo.schema.attention_codes import ATTENTION_DECADES
 from kvdemo.schema.groups import described
@@ -18,6 +19,7 @@ def common_settings() -> dict[str, Any]:
         "numbers": {control["name"]: control for control in controls(Request) if control["low"] is not None},
         "maxPercent": round(100 * limits.MAX_RATIO),
         "strategies": described(),
+        "shapes": {name: plain(shape) for name, shape in SHAPES.items()},
         "group": GROUP,
         "decades": ATTENTION_DECADES,
     }

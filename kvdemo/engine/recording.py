@@ -70,7 +70,7 @@ def recorded_run(model: Model, plan: Plan, controls: Controls | None) -> Iterato
 
 
 def _events(model: Model, plan: Plan, controls: Controls | None) -> Iterator[Event]:
-    recorder, views = _Recorder(model, plan), []
+    recorder, views = _Recorder(model, plan), list[dict[str, Any]]()
     for event in stream_run(Run(model, plan, controls, recorder)):
         if isinstance(event, Started):
             views = [lane_view(lane) | {"labels": [], "attention": []} for lane in event.lanes]

@@ -55,7 +55,7 @@ def figure(results: dict[str, Any]) -> Figure:
 def _beaten(own: list[Row], rows: list[Row]) -> int:
     """By how many lanes of no greater size a setting is outscored, where it does best."""
     return min(
-        sum(other["size"] <= 1.05 * row["size"] and other["score"] > row["score"] for other in rows) for row in own
+        sum(other["size"] <= 1.1 * row["size"] and other["score"] > row["score"] for other in rows) for row in own
     )
 
 
@@ -63,7 +63,8 @@ def _draw(axes: Any, rows: list[Row], **style: Any) -> Any:
     sizes = [max(row["size"], 1e-4) for row in rows]
     for size, row in zip(sizes, rows, strict=True):
         if row["score_low"] is not None and style["color"] != GREY:
-            axes.vlines(size, 100 * row["score_low"], 100 * row["score_high"], style["color"], linewidth=0.7)
+            ends = [100 * row["score_low"], 100 * row["score_high"]]
+            axes.plot([size, size], ends, color=style["color"], linewidth=0.6, marker="_", markersize=6)
     return axes.plot(
         sizes, [100 * row["score"] for row in rows], markersize=3 if style["color"] == GREY else 5, **style
     )[0]

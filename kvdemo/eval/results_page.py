@@ -78,6 +78,8 @@ def _changes(results: Results) -> str:
             else "<p>No score changed.</p>"
         )
         sections.append(details(title, table + _more(len(pairs), "answers.csv"), lane in named[:1]))
+    if named and len(sections) > len(named) + 3:
+        sections[len(named) :] = [details("The other lanes", "".join(sections[len(named) :]))]
     return f"<h3>The answers that changed</h3>{''.join(sections)}" if sections else ""
 
 

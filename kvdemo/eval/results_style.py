@@ -18,6 +18,8 @@ STYLE = """
 .kv-evidence .chart svg { width: 100%; min-width: 560px; max-width: 860px; height: auto }
 .kv-evidence .plain { overflow-x: auto }
 .kv-evidence .plain :is(th, td) { text-align: left; vertical-align: top; white-space: pre-wrap }
+.kv-evidence details details { margin-left: 1.2em }
+.kv-evidence.kv-evidence h3 { margin: 1.4em 0 .5em }
 .kv-evidence summary { cursor: pointer; margin: 6px 0 }
 @media (max-width: 480px) {
   /* A strategy's name takes a line of its own, and its results share the width below. */

@@ -6,6 +6,7 @@ from driver import GATED, PROMPT, Gate, expect, wait_until
 import kvdemo
 from kvdemo.engine.plan import resolve
 from kvdemo.eval.sweep import sweep
+from kvdemo.schema.groups import GROUPS
 
 TWINS = [{"strategy": "knorm"}, {"strategy": "knorm", "options": {"bits": 8}}]
 
@@ -109,3 +110,10 @@ def test_the_calculator_scales_a_budget_as_a_budget_and_words_its_limits(visitor
     visitor["#scale-tokens"].fill("1e308")
     expect(visitor["#scale-status"]).to_contain_text("must be a whole number from 1 to 1,000,000,000")
     expect(visitor["#scale-results"]).to_be_empty()
+
+
+def test_the_strategies_are_grouped_by_idea_with_the_plugins_last(visitor):
+    groups = visitor["#strategy-1 optgroup"].evaluate_all(
+        "all => all.map((group) => [group.label, group.children.length])"
+    )
+    assert [label for label, _ in groups] == [*GROUPS, "Plug-ins"] and max(count for _, count in groups) <= 6

@@ -6,7 +6,6 @@ from typing import Any
 from kvdemo import limits
 from kvdemo.display.page_data import common_settings
 from kvdemo.eval.calculator.deployment import MAX_BATCH, MAX_TOKENS
-from kvdemo.eval.calculator.shapes import SHAPES
 from kvdemo.server.page.validation import short_name
 from kvdemo.server.service import Service
 from kvdemo.validation import plain
@@ -21,7 +20,6 @@ def page_settings(service: Service) -> dict[str, Any]:
         # Inside the Hub's frame a visitor keeps their GPU quota, so links lead there.
         "home": space and f"https://huggingface.co/spaces/{space}",
         "examples": plain(service.examples.examples),
-        "shapes": {name: plain(shape) for name, shape in SHAPES.items()},
         "scaleLimits": {"tokens": {"low": 1, "high": MAX_TOKENS}, "batch": {"low": 1, "high": MAX_BATCH}},
         "maxCharacters": limits.MAX_CHARACTERS,
         "maxFileBytes": limits.MAX_FILE_BYTES,
