@@ -19,7 +19,7 @@ from kvdemo.engine.compression import Compressor
 from kvdemo.engine.plan import resolve, resolve_lane
 from kvdemo.engine.resuming import Checkpoint
 from kvdemo.engine.step import Feed, Forward
-from kvdemo.eval.grid import parse_grid
+from kvdemo.eval.grid import parse_lanes
 from kvdemo.eval.journal import Journal
 from kvdemo.eval.metrics import contains_answer
 from kvdemo.eval.shared_context import SharedContext
@@ -114,7 +114,7 @@ def measure(arguments):
     done = {(row["model"], row["article"], row["lane"]) for row in journal.records}
     for number in range(*arguments.articles):
         names = [name for name in arguments.lanes if (model.name, number, name) not in done]
-        lanes = [kvdemo.Lane(**parse_grid(name)[0]) for name in names]
+        lanes = [kvdemo.Lane(**parse_lanes(name)[0]) for name in names]
         article = Article(model, articles[number], lanes) if lanes else None
         for name, lane in zip(names, lanes, strict=True):
             row = {"model": model.name, "article": number, "lane": name, **article.measure(lane)}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kvdemo.cli import output
-from kvdemo.eval.grid import RATIOS, parse_grid
+from kvdemo.eval.grid import RATIOS, parse_lanes
 from kvdemo.eval.study import Settings, Study
 from kvdemo.models.catalogue import CPU_MODELS
 
@@ -70,12 +70,14 @@ def eval_command(arguments: argparse.Namespace) -> None:
     ]
     score = f"{chart.score_title(results.data)} (95%)"
     print(output.table(["strategy", "removed", score, "p against full", "drift (95%)", "size", "held"], rows))
-    print(f"\n{output.SIZE_NOTE}\n\n{output.printable(results.verdict)}")
+    print(
+        f"\n{output.SIZE_NOTE}\n{output.printable(chart.origin(results.data))}\n\n{output.printable(results.verdict)}"
+    )
     output.note(f"Wrote {export.FILES} in {arguments.out}")
 
 
 def check_command(arguments: argparse.Namespace) -> None:
-    lanes = parse_grid(arguments.strategy)
+    lanes = parse_lanes(arguments.strategy)
     from kvdemo.eval.contract import check_strategy
 
     for lane in lanes:

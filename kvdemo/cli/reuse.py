@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kvdemo.cli import output
 from kvdemo.cli.run import amount_flags, read_context_file
 from kvdemo.errors import RequestError
-from kvdemo.eval.grid import AMOUNTS, parse_grid
+from kvdemo.eval.grid import AMOUNTS, parse_lanes
 from kvdemo.schema.request import DEFAULT_MODEL, Request
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def _compress(arguments: argparse.Namespace) -> "Cache":
     if not ((arguments.context or "").strip() or arguments.image):
         saved = "a saved cache, " * (arguments.command == "chat")
         raise RequestError(f"There is nothing to compress. Give {saved}--context, --context-file or --image.")
-    lanes = parse_grid(arguments.strategy or DEFAULT_STRATEGY)
+    lanes = parse_lanes(arguments.strategy or DEFAULT_STRATEGY)
     if len(lanes) > 1:
         raise RequestError("A cache has one strategy. Use kvdemo run to compare several.")
     given = {name: getattr(arguments, name) for name in ("model", "context", "image", "system", "seed")}

@@ -10,7 +10,7 @@ from typing import Any
 
 from kvdemo.cli import output
 from kvdemo.errors import KVDemoError, RequestError
-from kvdemo.eval.grid import AMOUNTS, parse_grid
+from kvdemo.eval.grid import AMOUNTS, parse_lanes
 from kvdemo.io.document import read_document
 from kvdemo.io.json import numbered_lines, parse_json, parse_values
 from kvdemo.io.text import read_bytes, read_text
@@ -75,7 +75,7 @@ def _with_flags(data: Any, arguments: argparse.Namespace) -> Request:
     data = {**data, **{name: value for name, value in given.items() if value is not None}}
     amount = amount_flags(arguments)
     if arguments.strategy or (amount and "lanes" not in data):
-        lanes = [lane for text in arguments.strategy or DEFAULT_STRATEGIES for lane in parse_grid(text)]
+        lanes = [lane for text in arguments.strategy or DEFAULT_STRATEGIES for lane in parse_lanes(text)]
         request = Request.from_dict({**data, "lanes": lanes})
         own = [any(name in lane for name in AMOUNTS) for lane in lanes]
     else:

@@ -9,7 +9,7 @@ from kvdemo.cli import output
 from kvdemo.cli.run import amount_flags
 from kvdemo.errors import RequestError
 from kvdemo.eval.calculator.shapes import SHAPES, Shape, built_in
-from kvdemo.eval.grid import AMOUNTS, parse_grid
+from kvdemo.eval.grid import AMOUNTS, parse_lanes
 from kvdemo.io.json import read_json
 from kvdemo.models.catalogue import CPU_MODELS
 from kvdemo.schema.lane import Lane
@@ -64,7 +64,7 @@ def size_command(arguments: argparse.Namespace) -> None:
 
 
 def _lane(arguments: argparse.Namespace) -> Lane:
-    lane, *others = parse_grid(arguments.strategy or "window")  # which protects no token
+    lane, *others = parse_lanes(arguments.strategy or "window")  # which protects no token
     if others:
         raise RequestError("The calculator takes one strategy at a time.")
     options = {name: given for name in ("keys", "values", "bits") if (given := getattr(arguments, name)) is not None}

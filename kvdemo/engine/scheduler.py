@@ -6,7 +6,7 @@ small steps. One that takes long shares the time equally with the decoding and t
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -184,3 +184,14 @@ def run_alone(run: Run) -> Iterator[Event | None]:
 
 def stream_run(run: Run) -> Iterator[Event]:
     return (event for event in run_alone(run) if event is not None)
+
+
+def stream_together(scheduler: Scheduler, runs: Iterable[Run]) -> Iterator[tuple[Run, Event]]:
+    """The events of runs that share each decoding step. One's failure ends all."""
+    for run in runs:
+        scheduler.add(run)
+    while scheduler:
+        for run, event in scheduler.step():
+            if isinstance(event, Exception):
+                raise event
+            yield run, event

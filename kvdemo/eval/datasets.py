@@ -19,6 +19,7 @@ COLUMNS = {
     "answer_prefix": ["answer_prefix"],
 }
 SQUAD_TOKENS, RULER_TOKENS = 32, 128
+_PRINTED_ANSWERS = re.compile(r"\{.text.:|\[['\"]")  # as a list or a dict comes out in CSV
 _RULER_TASK = re.compile(r"(niah|vt|cwe|fwe|qa)(_\w+)?")
 
 
@@ -53,7 +54,7 @@ def _flattened(records: list[Record], name: str) -> Iterator[Record]:
     """SQuAD nests questions in paragraphs, those in articles, and those under `data`. Each gets its parents' cells."""
     for place, cells in records:
         for key, noun in (("data", "Article"), ("paragraphs", f"{place}, paragraph"), ("qas", f"{place}, question")):
-            if isinstance(children := _listed(dict(cells).get(key)), list):
+            if isinstance(children := _listed(dict(cells).get(key)), list) and "question" not in dict(cells):
                 inherited = [(header, value) for header, value in cells if header in ("title", "context")]
                 inner = enumerate(as_records(children, f"the {key} in {place.lower()} of {name}"), 1)
                 yield from _flattened([(f"{noun} {number}", inherited + own) for number, (_, own) in inner], name)
@@ -92,6 +93,11 @@ class _Row:
 
     def case(self) -> Case:
         context, answers = self.required("context"), self._value(*COLUMNS["answer"])
+        if isinstance(answers, str) and _PRINTED_ANSWERS.match(answers) and self._text("title", "task", "dataset"):
+            raise RequestError(
+                f"{self._place} has its answers printed as one text, {brief(answers)}. "
+                "Save the data set as JSON or Parquet."
+            )
         squad = isinstance(answers, dict) or self._value("is_impossible") is not None
         if isinstance(answers, dict) and "text" in answers:
             answers = _listed(answers["text"])
@@ -99,7 +105,7 @@ class _Row:
             squad, answers = True, [one["text"] for one in answers]
         accepted = self._texts(answers, "answer")
         case = Case(context, self._text(*COLUMNS["question"]), accepted, self._text("answer_prefix"))
-        case = replace(case, id=self._text("id", "_id"))
+        case = replace(case, id="" if (name := self._value("id", "_id")) is None else str(name))
         if squad:  # in SQuAD 2.0, the right reply to a question with no answer is an empty one
             case = replace(case, answers=accepted or ("",), kind="squad", metric="f1", max_new_tokens=SQUAD_TOKENS)
         elif isinstance(answers, list):

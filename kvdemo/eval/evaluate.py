@@ -52,7 +52,7 @@ class Evaluation:
     def _plan(self, index: int) -> Plan:
         case = self.cases[index]
         texts = {"context": case.context, "question": case.question, "answer_prefix": case.answer_prefix}
-        request = Request(lanes=[Lane("full")], max_new_tokens=case.max_new_tokens, seed=self.seed, **texts)  # type: ignore[arg-type]
+        request = Request(lanes=[Lane("full")], max_new_tokens=case.max_new_tokens, seed=abs(self.seed), **texts)  # type: ignore[arg-type]
         return resolve(self.model, request)
 
     def _check(self) -> list[list[int]]:

@@ -27,8 +27,8 @@ def grid(strategy: str, /, **settings: Any) -> list[dict[str, Any]]:
     return lanes
 
 
-def parse_grid(text: str) -> list[dict[str, Any]]:
-    """`snapkv:window=16|32,ratio=0.8`, or plain names separated by commas."""
+def parse_lanes(text: str, several: bool = False) -> list[dict[str, Any]]:
+    """`snapkv:window=16,ratio=0.8`, or plain names separated by commas. With `several`, also `window=16|32`."""
     name, _, settings = text.partition(":")
     if not settings:
         return [{"strategy": part} for part in name.split(",")]
@@ -37,7 +37,8 @@ def parse_grid(text: str) -> list[dict[str, Any]]:
         key, equals, words = setting.partition("=")
         if not equals:
             raise RequestError(f"Write each option as name=value, not {brief(setting)}.")
-        given[key] = list(map(_value, words.split("|")))
+        quoted = words.startswith('"') and words.count('"') == 2
+        given[key] = list(map(_value, words.split("|") if several and not quoted else [words]))
     return grid(name, **given)
 
 
@@ -75,4 +76,4 @@ def _flat(strategies: Any) -> Iterable[Any]:
         return [lane for part in strategies for lane in _flat(part)]
     if isinstance(strategies, type) and hasattr(strategies, "name"):
         return [{"strategy": strategies.name}]
-    return parse_grid(strategies) if isinstance(strategies, str) else [strategies]
+    return parse_lanes(strategies, several=True) if isinstance(strategies, str) else [strategies]

@@ -12,7 +12,7 @@ from kvdemo.engine.controls import Controls
 from kvdemo.engine.generation import Run
 from kvdemo.engine.memory import cache_bytes
 from kvdemo.engine.plan import Plan, check_lanes, resolve_lane
-from kvdemo.engine.scheduler import Scheduler, run_alone
+from kvdemo.engine.scheduler import Scheduler, run_alone, stream_together
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished
 from kvdemo.schema.lane import Lane
@@ -58,14 +58,9 @@ class SharedContext:
         # With no end to its patience, one run has built the caches before the next one looks for them.
         scheduler = Scheduler(self._model, max(1, slots), patience=math.inf)
         runs = {Run(self._model, plan, context=context, keep_caches=True): at for at, plan in enumerate(plans)}
-        for run in runs:
-            scheduler.add(run)
-        while scheduler:
-            for run, event in scheduler.step():
-                if isinstance(event, Exception):
-                    raise event
-                if isinstance(event, Finished):
-                    yield runs.pop(run), event.report
+        for run, event in stream_together(scheduler, runs):
+            if isinstance(event, Finished):
+                yield runs.pop(run), event.report
         context.compressed.clear()
 
 

@@ -35,7 +35,7 @@ class Settings(Record):
     tolerance: float = option(
         TOLERANCE, "the share of the full cache's score that the verdict may give up", low=0, high=1
     )
-    seed: int = option(0, "of generated tasks, and of strategies that draw lots", low=0)
+    seed: int = option(0, "of generated tasks, and of strategies that draw lots")
     cases: int = option(48, "how many tasks to generate, if there is no data", low=1)
     lengths: Ids | None = option(None, "of generated contexts, in tokens; by default 300 600")
 

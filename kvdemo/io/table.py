@@ -79,9 +79,9 @@ def _header(text: str) -> str:
 
 
 def cell(record: Cells, headers: Sequence[str], place: str) -> Any:
-    """The value under the first of the `headers` that has one, or None."""
+    """The value under the first of the `headers` that has one, or None. NaN is how pandas writes an empty cell."""
     for header in headers:
-        values = [value for key, value in record if key == header and value is not None]
+        values = [value for key, value in record if key == header and value is not None and value == value]
         if any(value != values[0] for value in values):
             raise RequestError(f"{place} has two columns named {header!r}. Rename one.")
         if values:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from kvdemo.engine.generation import Run
 from kvdemo.engine.plan import Decoding, LanePlan, Plan
 from kvdemo.engine.resuming import Checkpoint, ResumedRun
-from kvdemo.engine.scheduler import Scheduler
+from kvdemo.engine.scheduler import Scheduler, stream_together
 from kvdemo.errors import RequestError, unknown
 from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.model import Model
@@ -45,15 +46,10 @@ def open_run(
 
 def answers(runs: list[ResumedRun], on_text: OnText | None = None) -> list[LaneReport]:
     """The runs share each decoding step."""
-    scheduler, found = Scheduler(runs[0].model, SLOTS), {}
-    for run in runs:
-        scheduler.add(run)
-    while scheduler:
-        for ended, event in scheduler.step():
-            if isinstance(event, Exception):
-                raise event
-            if isinstance(event, Step) and on_text:
-                on_text(event.tokens[0].text)
-            elif isinstance(event, Finished):
-                found[ended] = event.report.lanes[0]
+    found: dict[Run, LaneReport] = {}
+    for run, event in stream_together(Scheduler(runs[0].model, SLOTS), runs):
+        if isinstance(event, Step) and on_text:
+            on_text(event.tokens[0].text)
+        elif isinstance(event, Finished):
+            found[run] = event.report.lanes[0]
     return [found[run] for run in runs]

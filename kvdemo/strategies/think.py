@@ -13,11 +13,11 @@ from kvdemo.parts import (
     ModelSpec,
     Ranking,
     Reader,
-    RequestError,
     Rewrite,
     Rewriter,
     Steps,
 )
+from kvdemo.strategies.latent import refuse_latent
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,7 @@ class KeyChannels(Allocator):
         return budget.ratio
 
     def check(self, spec: ModelSpec, n: int, limit: int) -> None:
-        if any(layer.latent for layer in spec.layers):
-            raise RequestError(
-                "It removes channels of the keys alone, and this model's latent attention stores one vector "
-                "for keys and values. Choose another strategy."
-            )
+        refuse_latent(spec)
 
 
 @dataclass(frozen=True)

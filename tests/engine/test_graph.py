@@ -18,6 +18,7 @@ def plain(folder, monkeypatch):
 
 
 FORMATS = [{"strategy": name} for name in ("q8_0", "q4_0", "fp8", "turboquant")] + [{"strategy": "auto", "ratio": 0.6}]
+FORMATS += [{"strategy": "think_keys", "options": options} for options in ({}, {"keys": "q8_0"})]
 
 
 @pytest.mark.parametrize(

@@ -162,6 +162,18 @@ def test_a_bad_row_is_named(rows, message):
         read_cases(rows)
 
 
+@pytest.mark.parametrize("rows", [HUB, LONGBENCH, RULER], ids=["squad", "longbench", "ruler"])
+def test_a_benchmark_saved_as_csv_is_not_misread(rows, tmp_path):
+    pd.DataFrame(rows).to_csv(tmp_path / "data.csv")
+    with pytest.raises(RequestError, match="Save the data set as JSON or Parquet"):
+        read_cases(tmp_path / "data.csv")
+
+
+def test_empty_cells_and_other_columns_do_no_harm():
+    row = {"context": GATE, "question": "Colour?", "answer": "green"}
+    assert read_cases([row | {"answer_prefix": float("nan"), "data": [1, 2], "task": None}]) == read_cases([row])
+
+
 def test_a_damaged_or_swollen_parquet_file_is_refused(tmp_path, monkeypatch):
     SAVE["parquet"]([RULER[0] | {"context": "a" * 100_000}], path := tmp_path / "data.parquet")
     monkeypatch.setattr("kvdemo.eval.datasets.MAX_DATA_BYTES", 50_000)

@@ -13,7 +13,7 @@ from conftest import DATA
 import kvdemo
 from kvdemo.engine.allocation import Allocation
 from kvdemo.engine.plan import resolve, resolve_lane
-from kvdemo.eval.grid import parse_grid
+from kvdemo.eval.grid import parse_lanes
 from kvdemo.eval.shared_context import SharedContext
 from kvdemo.steps import finish
 
@@ -23,7 +23,7 @@ TIE = 1e-4  # scores this close to the cut, relative to it, can fall on either s
 
 @pytest.mark.parametrize("case", KVPRESS["cases"], ids=lambda case: case["name"])
 def test_masks_tokens_and_log_probabilities(case, smol, monkeypatch):
-    lanes = [kvdemo.Lane(**parse_grid(run["lane"])[0], ratio=run["ratio"]) for run in case["runs"]]
+    lanes = [kvdemo.Lane(**parse_lanes(run["lane"])[0], ratio=run["ratio"]) for run in case["runs"]]
     request = kvdemo.Request(
         context=case["context"], question_ids=case["question_ids"], max_new_tokens=8, ignore_eos=True
     )

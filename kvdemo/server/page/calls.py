@@ -87,7 +87,7 @@ class Calls:
 
     def _scale(self, lanes: list[Any], shape: Any, tokens: Any, batch: Any, memory: str = "") -> list[dict[str, Any]]:
         checked, room, figures = read_shape(shape), parse_memory(memory) if memory else None, []
-        for lane in validation.parse_grid(lanes):
+        for lane in validation.parse_lanes(lanes):
             try:
                 figures.append({"title": lane.title, **scale_lane(lane, checked, tokens, batch).figures(room)})
             except RequestError as error:

@@ -21,7 +21,7 @@ def refuse_paths(lanes: list[Lane]) -> list[Lane]:
     return lanes
 
 
-def parse_grid(lanes: list[Any]) -> list[Lane]:
+def parse_lanes(lanes: list[Any]) -> list[Lane]:
     return refuse_paths([read_lane(lane, index) for index, lane in enumerate(lanes)])
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvdemo.parts import KV, LOWEST_LOGIT, ModelSpec, Reader, Replay, RequestError, Rewrite, Rewriter, Steps
+from kvdemo.parts import KV, LOWEST_LOGIT, ModelSpec, Reader, Replay, Rewrite, Rewriter, Steps
+from kvdemo.strategies.latent import refuse_latent
 from kvdemo.strategies.reference_queries import TILE, ReferenceQueries
 
 RIDGE = 0.01
@@ -17,14 +18,6 @@ BLOCK = 256
 SWEEPS = 2
 ROWS = 1024  # queries in one product, so that it stays in the processor's cache however long the context is
 ROUNDING = 1e-5  # on the diagonal, so that float32's rounding cannot make the system indefinite
-
-
-def refuse_latent(spec: ModelSpec) -> None:
-    if any(layer.latent for layer in spec.layers):
-        raise RequestError(
-            "It refits values apart from their keys, and this model's latent attention stores one vector "
-            "for both. Choose another strategy."
-        )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvdemo.parts import KV, ModelSpec, Reader, Rewrite, Rewriter, Steps
-from kvdemo.strategies.rewrites.attention_matching import refuse_latent
+from kvdemo.strategies.latent import refuse_latent
 
 ROWS = 512  # removed entries that look for their survivor at once
 TINY = 1e-6

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from kvdemo.parts import KV, Grid, ModelSpec, Probed, Reader, Rewrite, Rewriter, Steps
+from kvdemo.strategies.latent import refuse_latent
 from kvdemo.strategies.probes import STRIDE, probe_tokens
 from kvdemo.strategies.reference_queries import TILE
-from kvdemo.strategies.rewrites.attention_matching import refuse_latent
 from kvdemo.strategies.rewrites.chunk_fit import KEYS, VALUES, ChunkFit, Queries
 
 CHUNK = 1024  # tokens, roughly
