@@ -23,7 +23,7 @@ from kvdemo.schema.strategy import Evicting, Strategy, is_plugin
 T = TypeVar("T")
 
 STEPPED = ("rescore", "analyse", "entries")  # the engine takes these as generators; a plug-in may simply return
-_ranking_copies: weakref.WeakKeyDictionary[Ranking, Ranking] = weakref.WeakKeyDictionary()
+_ranking_copies: weakref.WeakKeyDictionary[Ranking, dict[Strategy, Ranking]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,10 @@ class Guarded:
         if isinstance(argument, Layer):
             return argument.copy(self.needs)
         if isinstance(argument, Ranking):
-            if argument not in _ranking_copies:
-                _ranking_copies[argument] = copy.deepcopy(argument)
-            return _ranking_copies[argument]
+            copies = _ranking_copies.setdefault(argument, {})  # kept, as the slider's preview asks a hundred times
+            if self.owner not in copies:
+                copies[self.owner] = copy.deepcopy(argument)
+            return copies[self.owner]
         return _CopyingReader(argument, self.needs) if isinstance(argument, Reader) else argument
 
     def _checked(self, method: str, result: Any, *arguments: Any) -> Any:
