@@ -168,7 +168,8 @@ class Visitor:
 
     def wait_for_ladder(self):
         """Until the server has no more rungs to send. Returns each strip's outcomes by percent."""
-        self.page.wait_for_selector("#strips[aria-busy=false] i", state="attached")
+        # With a real model on one busy core, its thirteen runs take minutes.
+        self.page.wait_for_selector("#strips[aria-busy=false] i", state="attached", timeout=5 * PATIENCE)
         return self["#strips .kv-strip:not(.kv-marks):has(i)"].evaluate_all(
             "strips => strips.map((strip) => Object.fromEntries("
             "[...strip.querySelectorAll('i')].map(({dataset}) => [dataset.percent, dataset.outcome])))"
