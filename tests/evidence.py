@@ -9,6 +9,7 @@ from pathlib import Path
 
 import kvdemo
 from kvdemo.eval import chart
+from kvdemo.eval.advice import advice
 from kvdemo.eval.results_page import interval
 from kvdemo.server.page.evidence import shipped
 
@@ -28,6 +29,7 @@ def table(results):
 def main(folders):
     for folder in folders:
         results = kvdemo.Results.load(folder).data
+        results["verdict"] = advice(results, results["verdict"]["tolerance"])  # in today's words
         del results["answers"]  # they quote the data set
         path = ROOT / "kvdemo/data/evidence" / f"{results['model'].rpartition('/')[2]}.json"
         path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")

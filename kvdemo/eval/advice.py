@@ -9,7 +9,7 @@ FEW_CONTEXTS = 10  # with fewer, a bootstrap's intervals are too narrow
 
 
 def advice(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
-    """`lane` is the smallest that loses no more than `tolerance`, and `smaller` the best of at most half its size."""
+    """`lane` is the smallest within `tolerance` of the full cache. `smaller` is the best trade at half its size or less."""
     full, *others = results["summary"]
     lanes = [row for row in others if row["size"] < 1 - 1e-9]
     if not full["score"] or not lanes:
@@ -19,11 +19,9 @@ def advice(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
             else "The full cache itself scores 0, so no loss can show. Compare the drift, or use a stronger model."
         )
         return {"lane": None, "smaller": None, "tolerance": tolerance, "text": f"There is no verdict. {why}"}
-    passing = [row for row in lanes if row["score"] >= (1 - tolerance) * full["score"] - 1e-9]
-    # Lanes that were given one size differ from it by rounding alone.
-    best = min(passing, key=lambda row: (round(row["size"], 2), -row["score"], row["drift"]), default=None)
+    best = _smallest(lanes, (1 - tolerance) * full["score"])
     below = [row for row in lanes if not best or row["size"] <= best["size"] / 2 + 0.005]
-    smaller = max(below, key=lambda row: (row["score"], -row["drift"]), default=None)
+    smaller = _smallest(below, (1 - tolerance) * max((row["score"] for row in below), default=0))
     if best:
         sentences = [
             f"Use {best['name']}. It saves {1 - best['size']:.0%} of the cache's memory, and {_cost(best, results)}."
@@ -35,7 +33,7 @@ def advice(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
     else:
         sentences = [f"Keep the full cache: every smaller lane here loses more than {tolerance:.0%} of its score."]
     if smaller:
-        lead = "To go much smaller, the best is" if best else "The nearest is"
+        lead = "To go much smaller, try" if best else "If you must compress, try"
         sentences.append(
             f"{lead} {smaller['name']}, which saves {1 - smaller['size']:.0%} and {_cost(smaller, results)}."
         )
@@ -43,6 +41,12 @@ def advice(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
         sentences.append(f"This rests on {count} {'context' if count == 1 else 'contexts'}, too few to be sure.")
     lane, other = (row["lane"] if row else None for row in (best, smaller))
     return {"lane": lane, "smaller": other, "tolerance": tolerance, "text": " ".join(sentences)}
+
+
+def _smallest(rows: list[Row], least_score: float) -> Row | None:
+    """Lanes that were given one size differ from it by rounding alone, so then the better one wins."""
+    passing = (row for row in rows if row["score"] >= least_score - 1e-9)
+    return min(passing, key=lambda row: (round(row["size"], 2), -row["score"], row["drift"]), default=None)
 
 
 def _cost(row: Row, results: dict[str, Any]) -> str:

@@ -65,7 +65,7 @@ def test_the_verdict_names_the_smallest_lane_within_the_tolerance():
         "Use B. It saves 75% of the cache's memory, and scores 73.0 against the full cache's 80.0 (-7.0 points"
     )
     assert "cannot rule out" in verdict["text"] and "cannot rule out" not in advice(found, 0.6)["text"]
-    assert advice(found, 0)["lane"] == 1
+    assert [advice(found, tolerance)[key] for tolerance in (0, 0.25) for key in ("lane", "smaller")] == [1, 2, 2, 5]
 
 
 @pytest.mark.parametrize(
