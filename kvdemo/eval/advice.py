@@ -9,7 +9,7 @@ FEW_CONTEXTS = 10  # with fewer, a bootstrap's intervals are too narrow
 
 
 def advice(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
-    """`lane` is the smallest within `tolerance` of the full cache. `smaller` is the best trade at half its size or less."""
+    """`lane` is the smallest within `tolerance` of the full cache. `smaller` is the best of half its size."""
     full, *others = results["summary"]
     lanes = [row for row in others if row["size"] < 1 - 1e-9]
     if not full["score"] or not lanes:
