@@ -15,6 +15,8 @@ MAX_REPORT_BYTES = 2_000_000_000  # a report lists every kept position, and any 
 MAX_ATTENTION_BYTES = 4_000_000_000  # that a run keeps when it is asked to
 MAX_PIXELS = 120_000_000
 MAX_JSON_DEPTH = 32
+MAX_READER_SECONDS = 20  # to read a document, a picture or a Parquet file
+MAX_READER_BYTES = 1_000_000_000
 
 
 def megabytes(variable: str, default: int) -> int:

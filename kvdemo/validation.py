@@ -114,7 +114,12 @@ def convert(value: Any, kind: Any, name: str, *, strict: bool = True) -> Any:
 
 @functools.cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind, config=None if dataclasses.is_dataclass(kind) else ConfigDict(allow_inf_nan=False))
+    return TypeAdapter(
+        kind,
+        config=None
+        if dataclasses.is_dataclass(kind) or hasattr(kind, "__total__")
+        else ConfigDict(allow_inf_nan=False),
+    )
 
 
 def worded(error: ValidationError, owner: str, names: Iterable[str] = (), noun: str = "field") -> RequestError:

@@ -10,7 +10,6 @@ XQuAD (Artetxe, Ruder and Yogatama, 2019; CC BY-SA 4.0) holds questions and answ
 import argparse
 import gzip
 import json
-import random
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -22,19 +21,18 @@ from kvdemo.engine.scheduler import Scheduler
 from kvdemo.eval.metrics import contains_answer
 from kvdemo.eval.shared_context import SharedContext
 from kvdemo.schema.events import Finished
+from kvdemo.steps import finish
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FULL = Lane("full")
 LANES = [
-    Lane("snapkv", 0.4),
-    Lane("keydiff", 0.5),
-    Lane("kvzip", 0.8),
-    Lane("streaming_llm", 0.4),
-    Lane("kivi", options={"bits": 2}),
+    Lane("snapkv", 0.6),
+    Lane("h2o", 0.5),
+    Lane("expected_attention", 0.6),
+    Lane("kvzip", 0.9),
+    Lane("turboquant", options={"bits": 3}),
 ]
-NEW_TOKENS = 36
-ASKED = 12  # questions an article that the full cache is asked
-COMPARED = 4  # of those that it gets right, the most that the other lanes answer
+NEW_TOKENS = 48
 
 
 def is_right(reply, answers):
@@ -57,22 +55,21 @@ def run_together(model, requests, context):
     return [reports[run] for run in runs]
 
 
-def answer_article(model, article, seed):
+def answer_article(model, article):
     """One record a question: its published answers, and a report. Where the full cache is wrong it is the only lane."""
     text = "\n\n".join(paragraph["context"] for paragraph in article["paragraphs"])
     questions = [question for paragraph in article["paragraphs"] for question in paragraph["qas"]]
-    questions = random.Random(seed).sample(questions, min(ASKED, len(questions)))
     published = [[answer["text"] for answer in question["answers"]] for question in questions]
     requests = [
         Request(context=text, question=question["question"], lanes=[FULL], max_new_tokens=NEW_TOKENS, drift=False)
         for question in questions
     ]
     shared = SharedContext(model, resolve(model, requests[0]), LANES)
-    list(shared.read())
-    reports = run_together(model, requests, shared.context)
+    context = finish(shared.read())
+    reports = run_together(model, requests, context)
     right = [index for index, report in enumerate(reports) if is_right(report.lanes[0].text, published[index])]
-    compared = [requests[index].replace(lanes=[FULL, *LANES]) for index in right[:COMPARED]]
-    for index, report in zip(right, run_together(model, compared, shared.context), strict=False):
+    compared = [requests[index].replace(lanes=[FULL, *LANES]) for index in right]
+    for index, report in zip(right, run_together(model, compared, context), strict=True):
         reports[index] = report
     return [
         {"answers": answers, "report": report.to_dict()} for answers, report in zip(published, reports, strict=True)
@@ -85,7 +82,7 @@ def collect(source, folder):
     for number, article in enumerate(json.loads(source.read_text(encoding="utf-8"))["data"]):
         path = folder / f"{number:02}.json.gz"
         if not path.exists():
-            records = answer_article(model, article, seed=number)
+            records = answer_article(model, article)
             path.write_bytes(gzip.compress(json.dumps(records).encode(), compresslevel=1))
             print(path, flush=True)
 

@@ -10,11 +10,21 @@ from torch import Tensor
 from kvdemo.schema.spec import LayerSpec
 
 
+def cuda_has_bfloat16(device: torch.device) -> bool:
+    """A T4 does not. It can emulate some operations, so torch's `is_bf16_supported` says that it does."""
+    return torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def _sums_in_float32(queries: Tensor, keys: Tensor) -> bool:
+    narrow = queries.dtype == torch.float16 or (queries.dtype == torch.bfloat16 and cuda_has_bfloat16(queries.device))
+    return narrow and keys.dtype == queries.dtype
+
+
 def attention_logits(
     queries: Tensor, keys: Tensor, scale: float, softcap: float | None = None, *, out: Tensor | None = None
 ) -> Tensor:
-    """Queries [batch, q, d] against keys [batch, d, n], of any one precision."""
-    if queries.is_cuda and queries.dtype != torch.float32:  # a GPU sums in float32 without a wider copy of the keys
+    """Queries [batch, q, d] against keys [batch, d, n], each in any precision."""
+    if queries.is_cuda and _sums_in_float32(queries, keys):  # which needs no wider copy of the keys
         logits = torch.bmm(queries, keys, torch.float32, out=out).mul_(scale)
     else:
         logits = torch.bmm(queries.float() * scale, keys.float(), out=out)

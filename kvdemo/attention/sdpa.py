@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvdemo import kernels
 from kvdemo.attention import tiled
+from kvdemo.attention.logits import cuda_has_bfloat16
 from kvdemo.attention.mask import Visibility
 from kvdemo.schema.spec import LayerSpec
 from kvdemo.steps import Steps
@@ -21,7 +22,7 @@ def serves(spec: LayerSpec, device: torch.device, dtype: torch.dtype) -> bool:
     if spec.slopes or not spec.is_standard:  # it would round ALiBi's biases to the model's precision
         return False
     if device.type == "cuda":  # the limits of its memory-efficient kernel; beyond them it builds the matrix
-        return not spec.key_width % 8 and (dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] >= 8)
+        return not spec.key_width % 8 and (dtype != torch.bfloat16 or cuda_has_bfloat16(device))
     faster = (dtype == torch.bfloat16 and kernels.multiplies_bfloat16()) or not tiled.is_compiled(spec, device)
     return device.type == "cpu" and faster
 

@@ -59,7 +59,7 @@ class CacheGroup:
         """An empty cache."""
         self.layers, self.encoding, self.layout, self.dtype = layers, encoding, layout, dtype
         width = layers.spec.key_width
-        self.keys = _new_store(encoding.keys, Shape(layout, encoding.key_channels(width), dtype), memory)
+        self.keys = _new_store(encoding.keys, Shape(layout, encoding.key_channels(width), dtype, torch.float32), memory)
         if self.keys.width < width:
             self.keys = NarrowedKeys(self.keys, Shape(layout, width, dtype), memory)
         shape, latent = Shape(layout, layers.spec.value_width, dtype), layers.spec.latent

@@ -4,17 +4,32 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from kvdemo import __version__
 from kvdemo.cli import bench, evaluate, reuse, run, serve, size, studies
 from kvdemo.errors import KVDemoError, RequestError, explain
+from kvdemo.io.files import mark_input, protecting_inputs
 from kvdemo.schema.plugins import available
 
 
+class _StoreOnce(argparse.Action):
+    """argparse's own would let a second value drop the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if vars(namespace).setdefault("given", {}).setdefault(self.dest, values) != values:
+            parser.error(f"{option_string} is given twice, and takes one value")
+        setattr(namespace, self.dest, values)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.register("action", None, _StoreOnce)
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="kvdemo", description="See what KV-cache compression does to a language model."
-    )
+    parser = _Parser(prog="kvdemo", description="See what KV-cache compression does to a language model.")
     parser.add_argument("--version", action="version", version=f"kvdemo {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
     for module in (serve, run, reuse, evaluate, studies, size, bench):
@@ -38,7 +53,10 @@ def main(argv: Sequence[str] | None = None, *, ends_process: bool = False) -> in
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         available()  # so that a lane is checked against the plug-ins as soon as it is read
-        return int(arguments.handler(arguments) or 0)
+        with protecting_inputs():
+            for plugin in os.environ.get("KVDEMO_PLUGINS", "").split(","):
+                mark_input(plugin.strip())
+            return int(arguments.handler(arguments) or 0)
     except KeyboardInterrupt:
         print("kvdemo: interrupted.", file=sys.stderr)
         return 130

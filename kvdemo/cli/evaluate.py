@@ -14,7 +14,7 @@ _KINDS: dict[str, dict[str, Any]] = {
     **{name: {"type": int} for name in ("max_new_tokens", "seed", "cases")},
     **{name: {"action": "store_true", "default": None} for name in ("whole_articles", "only_right")},
     "tolerance": {"type": float},
-    "lengths": {"type": int, "nargs": "+"},
+    "lengths": {"type": int, "nargs": "+", "action": "extend"},
 }
 
 
@@ -26,8 +26,12 @@ def add_commands(commands: Any) -> None:
     evaluate.add_argument(
         "--strategy", action="append", help="as for run, or a grid: 'snapkv:window=16|32'; all by default"
     )
-    evaluate.add_argument("--ratios", nargs="+", help=f"shares removed; by default {' '.join(map(str, RATIOS))}")
-    evaluate.add_argument("--sizes", nargs="+", help="shares of the full cache's memory, such as 0.25 or 1/16")
+    evaluate.add_argument(
+        "--ratios", nargs="+", action="extend", help=f"shares removed; by default {' '.join(map(str, RATIOS))}"
+    )
+    evaluate.add_argument(
+        "--sizes", nargs="+", action="extend", help="shares of the full cache's memory, such as 0.25 or 1/16"
+    )
     for setting in dataclasses.fields(Settings):
         flag, kind = f"--{setting.name.replace('_', '-')}", _KINDS.get(setting.name, {})
         evaluate.add_argument(flag, help=setting.metadata["description"], **kind)
@@ -61,19 +65,20 @@ def eval_command(arguments: argparse.Namespace) -> None:
             ),
             amount_of(row).removesuffix(" removed").replace("nothing", "0%"),
             f"{100 * row['score']:.1f}{interval(row, 'score', 100, 0)}",
+            f"{row['lost']}, {row['gained']}" if row["lane"] else "",
             f"{row['change_p']:.2g}" if row["lane"] else "",
             f"{row['drift']:.3f}{interval(row, 'drift', 1, 3)}",
-            f"{row['size']:.1%}",
-            f"{row['held_bytes'] / 1e6:.2f} MB",
+            *output.memory_cells(row["held_bytes"], row["held_share"], row["size"]),
         ]
         for row, lane in zip(results, study.lanes, strict=True)
     ]
     score = f"{chart.score_title(results.data)} (95%)"
-    print(output.table(["strategy", "removed", score, "p against full", "drift (95%)", "size", "held"], rows))
+    header = ["strategy", "removed", score, "lost, gained", "p against full", "drift (95%)", *output.MEMORY_COLUMNS]
+    print(output.table(header, rows))
     print(
         f"\n{output.SIZE_NOTE}\n{output.printable(chart.origin(results.data))}\n\n{output.printable(results.verdict)}"
     )
-    output.note(f"Wrote {export.FILES} in {arguments.out}")
+    output.note(f"Wrote {', '.join(export.FILES)} in {arguments.out}")
 
 
 def check_command(arguments: argparse.Namespace) -> None:

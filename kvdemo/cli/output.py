@@ -11,7 +11,8 @@ if TYPE_CHECKING:  # here and below, what takes long to import waits until it is
     from kvdemo.schema.report import Report
 
 T = TypeVar("T")
-SIZE_NOTE = "Size is the compressed context's share of the full 16-bit cache. Held is all that a lane holds at the end."
+MEMORY_COLUMNS = ("held", "of full", "context's size")
+SIZE_NOTE = "Held is all that a lane holds at the end, at 16 bits. The context's size is a share of the full context."
 
 
 def note(text: str, fraction: float = 0) -> None:
@@ -73,12 +74,12 @@ def report_table(report: "Report") -> str:
     from kvdemo.eval.verdict.verdict import verdict
 
     judged = verdict(report)
-    header = ["strategy", "removed", "size", "held", "drift", "attention lost", "departs at", "outcome", "answer"]
+    header = ["strategy", "removed", *MEMORY_COLUMNS, "drift", "attention lost", "departs at", "outcome", "answer"]
     rows = [
         [
             lane.strategy,
             f"{lane.achieved_ratio:.1%}",
-            *_size_cells(lane.size, lane.held_bytes),
+            *memory_cells(lane.held_bytes, judgement.held_share, lane.size),
             "" if lane.drift is None else f"{lane.drift:.3f}",
             f"{sum(lane.attention_lost) / len(lane.attention_lost):.1%}" if lane.attention_lost else "",
             "" if lane.first_divergence is None else f"token {lane.first_divergence + 1}",
@@ -100,7 +101,7 @@ def _lane_notes(report: "Report", judged: "Verdict") -> str:
     """What a lane chose, and how to serve it if an engine can or it is the best. The verdict may say that already."""
     notes = []
     for index, (lane, own) in enumerate(zip(report.lanes, judged.lanes, strict=True)):
-        notes += [f"{own.name}: {choice}"] if (choice := lane.details.get("choice")) else []
+        notes += [f"{own.name}: {lane.details[key]}" for key in ("choice", "warning") if key in lane.details]
         if own.serving and (index == judged.best or not lane.achieved_ratio):
             notes.append(f"{own.name}: {own.serving.text}")
     return "".join(f"{printable(note)}\n" for note in [*notes, report.precision_note] if note not in judged.text)
@@ -109,11 +110,11 @@ def _lane_notes(report: "Report", judged: "Verdict") -> str:
 def sweep_table(sweep: "Sweep") -> str:
     from kvdemo.eval.sweep import describe  # imports torch, which a refused request should not wait for
 
-    header = ["lane", "size", "held", "drift", "perplexity", "outcome", "answer"]
+    header = ["lane", *MEMORY_COLUMNS, "drift", "perplexity", "outcome", "answer"]
     rows = [
         [
             describe(point.lane),
-            *_size_cells(point.size, point.held_bytes),
+            *memory_cells(point.held_bytes, point.held_share, point.size),
             f"{point.drift:.3f}",
             f"{point.perplexity:.2f}",
             point.outcome,
@@ -124,5 +125,6 @@ def sweep_table(sweep: "Sweep") -> str:
     return f"{table(header, rows)}\n\n{SIZE_NOTE}\n\n{printable(sweep.recommendation or '')}"
 
 
-def _size_cells(size: float | None, held_bytes: int | None) -> list[str]:
-    return ["" if size is None else f"{size:.1%}", "" if held_bytes is None else f"{held_bytes / 1e6:.2f} MB"]
+def memory_cells(held_bytes: int | None, *shares: float | None) -> list[str]:
+    held = "" if held_bytes is None else f"{held_bytes / 1e6:.2f} MB"
+    return [held, *("" if share is None else f"{share:.1%}" for share in shares)]

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvdemo.cli import output
-from kvdemo.cli.run import amount_flags, read_context_file
+from kvdemo.cli.run import CONTEXT_FILE_HELP, amount_flags, read_context_file, with_flags_added
 from kvdemo.errors import RequestError
-from kvdemo.eval.grid import AMOUNTS, parse_lanes
-from kvdemo.schema.request import DEFAULT_MODEL, Request
+from kvdemo.eval.grid import parse_lanes
+from kvdemo.io.files import check_output, mark_input
+from kvdemo.models.folder import mark_model_files
+from kvdemo.schema.request import DEFAULT_MODEL, Request, with_profiles_read
 
 if TYPE_CHECKING:
     from kvdemo.reuse.cache import Cache
@@ -38,7 +40,7 @@ def add_commands(commands: Any) -> None:
         parser.add_argument("--json", action="store_true", help="print JSON in place of text")
         group = parser.add_argument_group("what to compress")
         group.add_argument("--context")
-        group.add_argument("--context-file", help="text, Markdown, PDF, Word, RTF or HTML")
+        group.add_argument("--context-file", action="append", help=CONTEXT_FILE_HELP)
         group.add_argument("--image")
         group.add_argument("--system", help="a system prompt, which is never pruned")
         group.add_argument("--strategy", help=f"NAME or NAME:option=value,…; by default {DEFAULT_STRATEGY}")
@@ -47,12 +49,11 @@ def add_commands(commands: Any) -> None:
 
 
 def compress_command(arguments: argparse.Namespace) -> None:
-    out = Path(arguments.out).expanduser()
-    if out.is_dir() or not out.parent.is_dir():
-        raise RequestError(f"--out must name a file in a folder that exists, and {arguments.out} does not.")
-    if out.exists() and any(given and out.samefile(given) for given in (arguments.context_file, arguments.image)):
-        raise RequestError(f"--out would overwrite the input {arguments.out}. Choose another name.")
-    cache = _compress(arguments)
+    out, request = Path(arguments.out).expanduser(), _request(arguments)
+    mark_input(request.image or "")
+    mark_model_files(request.model)
+    check_output(out)
+    cache = _compress(request)
     cache.save(out)
     tokens = len(cache.context_ids)
     if arguments.json:
@@ -66,7 +67,7 @@ def compress_command(arguments: argparse.Namespace) -> None:
             print(output.printable(choice))
 
 
-def _compress(arguments: argparse.Namespace) -> "Cache":
+def _request(arguments: argparse.Namespace) -> Request:
     read_context_file(arguments)
     if not ((arguments.context or "").strip() or arguments.image):
         saved = "a saved cache, " * (arguments.command == "chat")
@@ -75,8 +76,11 @@ def _compress(arguments: argparse.Namespace) -> "Cache":
     if len(lanes) > 1:
         raise RequestError("A cache has one strategy. Use kvdemo run to compare several.")
     given = {name: getattr(arguments, name) for name in ("model", "context", "image", "system", "seed")}
-    lane = lanes[0] if any(name in lanes[0] for name in AMOUNTS) else lanes[0] | amount_flags(arguments)
-    request = Request.from_dict({**given, "lanes": [lane]})
+    request = Request.from_dict({**given, "lanes": [with_flags_added(lanes[0], amount_flags(arguments))]})
+    return request.replace(lanes=with_profiles_read(request.lanes))
+
+
+def _compress(request: Request) -> "Cache":
     from kvdemo.reuse.compressing import compress_request
 
     with output.stages() as notify:
@@ -86,19 +90,20 @@ def _compress(arguments: argparse.Namespace) -> "Cache":
 def _load(arguments: argparse.Namespace) -> "Cache":
     for name in (name for name in _COMPRESSING if getattr(arguments, name) is not None):
         raise RequestError(f"--{name.replace('_', '-')} cannot go with a saved cache, which is already compressed.")
-    from kvdemo.api import models
+    from kvdemo.models.load import load_model
     from kvdemo.reuse.compressing import load_cache
     from kvdemo.reuse.saving import read_header
 
-    made_with = read_header(arguments.cache).model.name
+    made_with = read_header(arguments.cache).model
+    name, revision = (arguments.model, None) if arguments.model else (made_with.name, made_with.revision)
     with output.stages() as notify:
-        return load_cache(arguments.cache, models.get(arguments.model or made_with, notify))
+        return load_cache(arguments.cache, load_model(name, notify=notify, revision=revision))
 
 
 def chat_command(arguments: argparse.Namespace) -> int:
     keywords = {name: getattr(arguments, name) for name in _DECODING if getattr(arguments, name) is not None}
     Request(context="checked before any work", **keywords)
-    cache = _load(arguments) if arguments.cache else _compress(arguments)
+    cache = _load(arguments) if arguments.cache else _compress(_request(arguments))
     asked, failed = cache if arguments.forget else cache.chat(), False
     for question in arguments.question or _typed_questions():
         try:

@@ -12,8 +12,10 @@ from kvdemo.cli import output
 from kvdemo.errors import KVDemoError, RequestError
 from kvdemo.eval.grid import AMOUNTS, parse_lanes
 from kvdemo.io.document import read_document
-from kvdemo.io.json import numbered_lines, parse_json, parse_values
-from kvdemo.io.text import read_bytes, read_text
+from kvdemo.io.files import check_output, mark_input, read_bytes
+from kvdemo.io.json import json_text, numbered_lines, parse_json, parse_values
+from kvdemo.limits import MAX_REPORT_BYTES
+from kvdemo.models.folder import mark_model_files
 from kvdemo.schema.groups import grouped
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import DEFAULT_STRATEGIES, Request, request_part, with_profiles_read
@@ -24,6 +26,7 @@ from kvdemo.validation import parse_ratio, parse_size, plain
 if TYPE_CHECKING:
     from kvdemo.schema.report import Report
 
+CONTEXT_FILE_HELP = "text, Markdown, PDF, Word, RTF or HTML; repeat it to join several by a blank line"
 _TEXTS = ("model", "dtype", "system", "context", "question", "answer_prefix", "image")
 _NUMBERS = {"max_new_tokens": int, "temperature": float, "top_p": float, "seed": int}
 _SWITCHES = ("question_visible", "ignore_eos", "drift")
@@ -39,7 +42,7 @@ def add_commands(commands: Any) -> None:
         group = parser.add_argument_group("request fields, which override the file's")
         for name in _TEXTS:
             group.add_argument(f"--{name.replace('_', '-')}")
-        group.add_argument("--context-file", help="text, Markdown, PDF, Word, RTF or HTML")
+        group.add_argument("--context-file", action="append", help=CONTEXT_FILE_HELP)
         group.add_argument("--expected", action="append", help="the right answer; repeat if several will do")
         group.add_argument("--strategy", action="append", help="a lane: NAME or NAME:option=value,…; repeat for more")
         group.add_argument("--ratio", help="the share removed, such as 0.5 or 50%%")
@@ -57,16 +60,26 @@ def add_commands(commands: Any) -> None:
 
 
 def read_context_file(arguments: argparse.Namespace) -> None:
-    """Put the file's text in place of `--context`, once for all the requests of a command."""
-    if arguments.context_file:
-        document = read_document(read_bytes(arguments.context_file), arguments.context_file)
-        for warning in document.warnings:
-            output.note(f"kvdemo: {output.printable(warning)}")
-        arguments.context = document.text
+    """Put the files' text in place of `--context`, once for all the requests of a command."""
+    if not arguments.context_file:
+        return
+    if arguments.context is not None:
+        raise RequestError("Give either --context or --context-file, not both.")
+    documents = [read_document(read_bytes(path), path) for path in arguments.context_file]
+    for warning in (warning for document in documents for warning in document.warnings):
+        output.note(f"kvdemo: {output.printable(warning)}")
+    arguments.context = "\n\n".join(document.text for document in documents)
+
+
+def _read_requests(arguments: argparse.Namespace) -> str:
+    return json_text(read_bytes(arguments.file, MAX_REPORT_BYTES), arguments.file) if arguments.file else "{}"
 
 
 def with_flags(data: Any, arguments: argparse.Namespace) -> Request:
     request = _with_flags(request_part(data), arguments)
+    mark_input(request.image or "")
+    if amount_flags(arguments) and not any(lane.follows_ratio for lane in request.lanes):
+        output.note("kvdemo: --ratio and --size have no effect here, as no lane removes anything.")
     return request.replace(lanes=with_profiles_read(request.lanes))
 
 
@@ -74,7 +87,9 @@ def _with_flags(data: Any, arguments: argparse.Namespace) -> Request:
     if not isinstance(data, Mapping):
         return Request.from_dict(data)
     given = {name: getattr(arguments, name) for name in (*_TEXTS, *_NUMBERS, *_SWITCHES, "expected")}
-    data = {**data, **{name: value for name, value in given.items() if value is not None}}
+    given = {name: value for name, value in given.items() if value is not None}
+    replaced_ids = {f"{name}_ids": None for name in ("context", "question") if name in given}  # they would win
+    data = {**data, **given, **replaced_ids}
     amount = amount_flags(arguments)
     if arguments.strategy or (amount and "lanes" not in data):
         lanes = [lane for text in arguments.strategy or DEFAULT_STRATEGIES for lane in parse_lanes(text)]
@@ -99,6 +114,13 @@ def amount_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     return {} if arguments.ratio is None else {"ratio": parse_ratio(arguments.ratio)}
 
 
+def with_flags_added(lane: dict[str, Any], amount: dict[str, Any]) -> dict[str, Any]:
+    """For a command with one lane, where a flag can have no other use."""
+    if amount and any(name in lane for name in AMOUNTS):
+        raise RequestError(f"--{next(iter(amount))} cannot go with a strategy that has an amount of its own.")
+    return lane | amount
+
+
 def _with_amount(lane: Lane, amount: dict[str, Any]) -> Lane:
     """Beside the lanes that take the size, those that remove nothing stay as they are."""
     if not amount or ("size" in amount and not lane.follows_ratio):
@@ -108,7 +130,7 @@ def _with_amount(lane: Lane, amount: dict[str, Any]) -> Lane:
 
 def run_command(arguments: argparse.Namespace) -> int:
     read_context_file(arguments)
-    text = read_text(arguments.file) if arguments.file else "{}"
+    text = _read_requests(arguments)
     if (
         str(arguments.file).lower().endswith((".jsonl", ".ndjson"))
         or len(values := parse_values(text, arguments.file)) > 1
@@ -117,8 +139,9 @@ def run_command(arguments: argparse.Namespace) -> int:
             raise RequestError("--html goes with one request, not with a file of several.")
         return _run_lines(text, arguments)
     request = with_flags(values[0], arguments)
-    if arguments.html and (arguments.html.is_dir() or not arguments.html.parent.is_dir()):
-        raise RequestError(f"--html must name a file in a folder that exists, not {arguments.html}.")
+    if arguments.html:
+        mark_model_files(request.model)
+        check_output(arguments.html)
     from kvdemo import api
 
     model = api.models.get(request.model, output.note if sys.stderr.isatty() else None, request.dtype)
@@ -185,7 +208,7 @@ def _results(lines: dict[int, str], arguments: argparse.Namespace) -> "Iterator[
 
 def sweep_command(arguments: argparse.Namespace) -> None:
     read_context_file(arguments)
-    request = with_flags(parse_json(read_text(arguments.file), arguments.file) if arguments.file else {}, arguments)
+    request = with_flags(parse_json(_read_requests(arguments), arguments.file), arguments)
     from kvdemo.api import models
     from kvdemo.engine.controls import Controls
     from kvdemo.engine.plan import resolve
@@ -193,6 +216,8 @@ def sweep_command(arguments: argparse.Namespace) -> None:
     from kvdemo.eval.sweep import Sweep, sweep, sweep_lanes
 
     sweep_lanes(request.lanes)  # refuses before the model is loaded
+    if request.temperature:
+        output.note("kvdemo: the temperature has no effect here, as a sweep always decodes greedily.")
     model = models.get(request.model, dtype=request.dtype)
     *_, result = output.follow(sweep(model, resolve(model, request), Controls()), request.steps)
     assert isinstance(result, Sweep)

@@ -6,10 +6,10 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from kvdemo.cli import output
-from kvdemo.cli.run import amount_flags
+from kvdemo.cli.run import amount_flags, with_flags_added
 from kvdemo.cli.without_torch import without_torch
 from kvdemo.errors import RequestError
-from kvdemo.eval.grid import AMOUNTS, parse_lanes
+from kvdemo.eval.grid import parse_lanes
 from kvdemo.io.json import read_json
 from kvdemo.models.catalogue import CPU_MODELS
 from kvdemo.schema.lane import Lane
@@ -30,6 +30,9 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--model", default=CPU_MODELS[0], help="a built-in shape, a Hub id, a folder or a config.json")
     parser.add_argument("--list", action="store_true", help="list the built-in shapes")
     parser.add_argument("--tokens", type=_number, default=32_768, help="in each context")
+    parser.add_argument(
+        "--new-tokens", type=_number, help="of questions and answers after each context; by default 256"
+    )
     parser.add_argument("--batch", type=_number, default=1, help="contexts at once, one for each user")
     parser.add_argument("--memory", help="such as 24GB: also say how many tokens or users fit in it")
     parser.add_argument("--strategy", help="as for run, such as q4_0 or snapkv:keys=q8_0")
@@ -63,7 +66,11 @@ def size_command(arguments: argparse.Namespace) -> None:
 
     memory = None if arguments.memory is None else parse_memory(arguments.memory)
     deployment = scale_lane(
-        lane, built_in(arguments.model) or _read_shape(arguments.model), arguments.tokens, arguments.batch
+        lane,
+        built_in(arguments.model) or _read_shape(arguments.model),
+        arguments.tokens,
+        arguments.batch,
+        arguments.new_tokens,
     )
     figures = deployment.figures(memory)
     print(json.dumps(figures) if arguments.json else _in_words(deployment, figures))
@@ -75,7 +82,9 @@ def _lane(arguments: argparse.Namespace) -> Lane:
         raise RequestError("The calculator takes one strategy at a time.")
     options = {name: given for name in ("keys", "values", "bits") if (given := getattr(arguments, name)) is not None}
     amount = amount_flags(arguments) or ({"ratio": 0} if options.keys() - {"bits"} and not arguments.strategy else {})
-    lane |= {} if any(name in lane for name in AMOUNTS) else amount
+    lane = with_flags_added(lane, amount)
+    for name in sorted(options.keys() & lane.get("options", {}).keys()):
+        raise RequestError(f"--{name} is also an option of the strategy. Give it once.")
     return with_profiles_read([build(Lane, lane | {"options": options | lane.get("options", {})}, "lane")])[0]
 
 
@@ -99,8 +108,9 @@ def _in_words(deployment: "Deployment", figures: dict[str, Any]) -> str:
     stored = f", at {lane.storage}" if lane.storage.quantised else ""
     rows = [[row["name"], _bytes(row["lane_bytes"]), _bytes(row["full_bytes"])] for row in figures["breakdown"]]
     paragraphs = [
-        f"{_bytes(deployment.lane_bytes)} against {_bytes(deployment.full_bytes)} for the full 16-bit cache, "
-        f"with {deployment.batch:,} × {tokens:,} tokens and {pruning}{stored}.",
+        f"{_bytes(figures['held_bytes'])} against {_bytes(figures['full_held_bytes'])} for the full 16-bit cache, "
+        f"with {deployment.batch:,} × ({tokens:,} + {deployment.new_tokens:,} new) tokens and {pruning}{stored}.\n"
+        f"The contexts alone take {_bytes(deployment.lane_bytes)} against {_bytes(deployment.full_bytes)}:",
         output.table(["layers (KV heads × width)", "this cache", "full cache"], rows),
     ]
     if "memory_bytes" in figures:

@@ -11,6 +11,7 @@ from pathlib import Path
 import plotly
 
 from kvdemo.display.page_data import common_settings, judgement
+from kvdemo.io.files import write_file
 from kvdemo.schema.report import Report
 
 WEB = Path(__file__).parents[1] / "web"
@@ -28,7 +29,7 @@ def export_html(report: Report, path: str | os.PathLike[str]) -> None:
         "settings": common_settings() | {"models": [], "examples": []},
     }
     text = json.dumps(saved).replace("<", "\\u003c")
-    Path(path).write_text(export_template().replace('id="saved">', f'id="saved">{text}', 1), encoding="utf-8")
+    write_file(path, export_template().replace('id="saved">', f'id="saved">{text}', 1).encode())
 
 
 @functools.cache

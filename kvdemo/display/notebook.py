@@ -25,10 +25,11 @@ def report_html(report: Report) -> str:
         with contextlib.suppress(RequestError):  # there is no attention
             weights = log_attention(report.attention(index).mean((1, 2)))
             maps += _picture(1 - weights / FAINTEST, ATTENTION_COLOURS, "Attention")
-        size, drift = ("" if value is None else f"{value:.3f}" for value in (lane.size, lane.drift))
-        cells = [*map(escape, (own.name, own.outcome, size, drift, lane.text)), maps]
+        figures = ("" if value is None else f"{value:.3f}" for value in (own.held_share, lane.size, lane.drift))
+        cells = [*map(escape, (own.name, own.outcome, *figures, lane.text)), maps]
         rows.append("".join(f"<td {CELL}>{cell}</td>" for cell in cells))
-    head = "".join(f"<th {CELL}>{name}</th>" for name in ("Lane", "Answer is", "Size", "Drift", "Answer", "Maps"))
+    columns = ("Lane", "Answer is", "Memory held", "Context's size", "Drift", "Answer", "Maps")
+    head = "".join(f"<th {CELL}>{name}</th>" for name in columns)
     attention = (
         "The lower one has each new token's attention, brighter for more."
         if report.view

@@ -74,6 +74,7 @@ class Run:
         """Read and compress the context, read the question, and choose the first token."""
         plan = self.plan
         self.timing.start()
+        self.model.check_unchanged()
         self._memory = memory
         self.horizon = plan.end if memory.static else min(plan.end, plan.prompt.length + GROWTH)
         self.positioning = yield from self._open_lanes()

@@ -4,13 +4,17 @@ from typing import Any
 
 from torch import Tensor
 
+from kvdemo.cache.formats.base import NUMBER_BYTES, Format
 from kvdemo.engine.generation import Run
 from kvdemo.engine.lane import LaneState
+from kvdemo.models.model import Model
 from kvdemo.models.text_stream import pieces
 from kvdemo.parts.recipe import Recipe
 from kvdemo.schema.report import LaneReport, Positions, Report, to_positions
 from kvdemo.schema.request import RatioChange
 from kvdemo.schema.spec import ModelSpec
+
+RESISTING = 0.3  # of a model's `key_drift`
 
 
 def build_report(run: Run) -> Report:
@@ -49,11 +53,12 @@ def _lane_report(run: Run, lane: LaneState) -> LaneReport:
         index_bytes=lane.final.index_bytes,
         size=lane.size,
         held_bytes=lane.final.held_bytes,
+        full_held_bytes=run.model.spec.cache_bytes(lane.final.mask.shape[2], NUMBER_BYTES),
         pieces=[token.text for token in tokens],
         first_divergence=next((index for index, token in enumerate(tokens) if token.departs), None),
         attention_lost=[token.attention_lost or 0.0 for token in tokens] if drift else None,
         finish=lane.finish,
-        details=lane.details | _format_details(run.model.spec, recipe),
+        details=lane.details | _format_details(run.model.spec, recipe) | _key_warning(run.model, recipe),
     )
 
 
@@ -63,6 +68,15 @@ def _format_details(spec: ModelSpec, recipe: Recipe) -> dict[str, Any]:
         return {}
     widths = {width for layer in spec.layers for width in (layer.key_width, layer.value_width)}
     return {"head_widths": sorted(widths), "latent": any(layer.latent for layer in spec.layers)}
+
+
+def _key_warning(model: Model, recipe: Recipe) -> dict[str, Any]:
+    """`auto` takes the keys' mean out before it rounds them, and so is spared."""
+    encoding = recipe.encoding
+    if encoding.keys == Format() or encoding.has_mixed_bits or model.key_drift < RESISTING:
+        return {}
+    cost = f"at 4 bits, they alone drift {model.key_drift:.2g} on a fixed text"
+    return {"warning": f"This model's keys resist quantising: {cost}. Try keys=f16, or auto."}
 
 
 def _positions(spec: ModelSpec, mask: Tensor) -> Positions:

@@ -5,13 +5,14 @@ from typing import Any
 Row = dict[str, Any]
 
 TOLERANCE = 0.1  # the share of the full cache's score that may be lost
+ALIKE = 1.1  # lanes within this factor of the least memory tie, as longer replies alone can make that much
 FEW_CONTEXTS = 10  # with fewer, a bootstrap's intervals are too narrow
 
 
 def advice(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
     """`lane` is the smallest within `tolerance` of the full cache. `smaller` is the best of half its size."""
     full, *others = results["summary"]
-    lanes = [row for row in others if row["size"] < 1 - 1e-9]
+    lanes = [row for row in others if row["held_share"] < 1 - 1e-9 and row["size"] < 1 - 1e-9]
     if not full["score"] or not lanes:
         why = (
             "No lane is smaller than the full cache."
@@ -20,13 +21,12 @@ def advice(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
         )
         return {"lane": None, "smaller": None, "tolerance": tolerance, "text": f"There is no verdict. {why}"}
     best = _smallest(lanes, (1 - tolerance) * full["score"])
-    below = [row for row in lanes if not best or row["size"] <= best["size"] / 2 + 0.005]
+    below = [row for row in lanes if not best or row["held_share"] <= ALIKE * best["held_share"] / 2]
     smaller = _smallest(below, (1 - tolerance) * max((row["score"] for row in below), default=0))
     if best:
-        sentences = [
-            f"Use {best['name']}. It saves {1 - best['size']:.0%} of the cache's memory, and {_cost(best, results)}."
-        ]
-        if best["change_low"] is not None and -best["change_low"] > tolerance * full["score"]:
+        saving = f"It saves {1 - best['held_share']:.0%} of the cache's memory"
+        sentences = [f"Use {best['name']}. {saving}, and {_cost(best, results)}."]
+        if best["change_low"] is None or -best["change_low"] > tolerance * full["score"]:
             sentences.append(
                 f"These questions cannot rule out that it loses more than {tolerance:.0%} of the full cache's score."
             )
@@ -35,7 +35,7 @@ def advice(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
     if smaller:
         lead = "To go much smaller, try" if best else "If you must compress, try"
         sentences.append(
-            f"{lead} {smaller['name']}, which saves {1 - smaller['size']:.0%} and {_cost(smaller, results)}."
+            f"{lead} {smaller['name']}, which saves {1 - smaller['held_share']:.0%} and {_cost(smaller, results)}."
         )
     if (count := results["contexts"]) < FEW_CONTEXTS:
         sentences.append(f"This rests on {count} {'context' if count == 1 else 'contexts'}, too few to be sure.")
@@ -44,9 +44,10 @@ def advice(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
 
 
 def _smallest(rows: list[Row], least_score: float) -> Row | None:
-    """Lanes that were given one size differ from it by rounding alone, so then the better one wins."""
-    passing = (row for row in rows if row["score"] >= least_score - 1e-9)
-    return min(passing, key=lambda row: (round(row["size"], 2), -row["score"], row["drift"]), default=None)
+    """Of those that tie, the one that stays closest to the full cache: their scores differ mostly by luck."""
+    passing = [row for row in rows if row["score"] >= least_score - 1e-9]
+    tied = (row for row in passing if row["held_share"] <= ALIKE * min(own["held_share"] for own in passing))
+    return min(tied, key=lambda row: (row["drift"], row["held_share"]), default=None)
 
 
 def _cost(row: Row, results: dict[str, Any]) -> str:

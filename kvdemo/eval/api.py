@@ -22,8 +22,9 @@ from kvdemo.eval.provenance import lane_fields, provenance
 from kvdemo.eval.results import by_lane, comparison, results_of, upgraded
 from kvdemo.eval.results_style import STYLE
 from kvdemo.eval.study import Study
-from kvdemo.io.json import parse_json
-from kvdemo.io.text import decode, read_bytes
+from kvdemo.eval.used_folder import UsedFolder
+from kvdemo.io.files import protecting_inputs
+from kvdemo.io.json import read_json
 from kvdemo.limits import MAX_REPORT_BYTES
 from kvdemo.validation import parse_ratio
 
@@ -41,7 +42,7 @@ class Results(list[Row]):
     def load(cls, folder: str | os.PathLike[str]) -> "Results":
         path = Path(folder, "results.json")
         try:
-            return cls(parse_json(decode(read_bytes(path, MAX_REPORT_BYTES), path), path))
+            return cls(read_json(path, MAX_REPORT_BYTES))
         except (KeyError, TypeError, IndexError, AttributeError):
             raise RequestError(f"{path} does not hold the results of an evaluation.") from None
 
@@ -93,15 +94,20 @@ def evaluate(
     **settings: Any,
 ) -> Results:
     """Score strategies on a data set. `settings` are the other flags of `kvdemo eval`: see docs/evaluation.md."""
-    return run_study(model, Study.of(data, strategies, ratios, sizes, settings), None if out is None else Path(out))
+    with protecting_inputs():
+        study = Study.of(data, strategies, ratios, sizes, settings)
+        return run_study(model, study, None if out is None else Path(out))
 
 
 def run_study(model: ModelLike, study: Study, out: Path | None) -> Results:
     """Every process gets the results, and the main one writes them."""
     processes, settings = Processes(), study.settings
+    folder = out and UsedFolder(out)
     loaded = as_model(model)
     cases = study.cases(lambda text: len(loaded.tokenizer.encode(text)))
     evaluation = Evaluation(loaded, cases, study.lanes, out, processes, settings.only_right, settings.seed)
+    if folder:
+        folder.check(evaluation)
     if evaluation.skipped and processes.is_main:
         first, why = next(iter(evaluation.skipped.items()))
         message = "Left out as too long: %d of the %d cases. The first is case %d. %s"
@@ -117,7 +123,8 @@ def run_study(model: ModelLike, study: Study, out: Path | None) -> Results:
         )
     )
     results = Results(results_of(evaluation, study.name, settings.tolerance))
-    if out and processes.is_main:
+    if out and folder and processes.is_main:
+        folder.keep_superseded(results.data)
         results.save(out)
     return results
 

@@ -1,4 +1,4 @@
-"""The chart of an evaluation: score against size."""
+"""The chart of an evaluation: score against the bytes held."""
 
 import io
 import itertools
@@ -30,7 +30,7 @@ def figure(results: dict[str, Any]) -> Figure:
     """The best few settings have a colour and intervals. The rest are grey, and the tables have their figures."""
     full, *rows = results["summary"]
     series: dict[str, list[Row]] = {}
-    for row in sorted(rows, key=lambda row: row["size"]):
+    for row in sorted(rows, key=lambda row: row["held_share"]):
         series.setdefault(row["setting"], []).append(row)
     fixed = [name for name, own in series.items() if own[0]["name"] == name][: len(MARKERS)]
     ranked = sorted(series.keys() - fixed, key=lambda name: (_beaten(series[name], rows), name))
@@ -55,12 +55,13 @@ def figure(results: dict[str, Any]) -> Figure:
 def _beaten(own: list[Row], rows: list[Row]) -> int:
     """By how many lanes of no greater size a setting is outscored, where it does best."""
     return min(
-        sum(other["size"] <= 1.1 * row["size"] and other["score"] > row["score"] for other in rows) for row in own
+        sum(other["held_share"] <= 1.1 * row["held_share"] and other["score"] > row["score"] for other in rows)
+        for row in own
     )
 
 
 def _draw(axes: Any, rows: list[Row], **style: Any) -> Any:
-    sizes = [max(row["size"], 1e-4) for row in rows]
+    sizes = [max(row["held_share"], 1e-4) for row in rows]
     for size, row in zip(sizes, rows, strict=True):
         if row["score_low"] is not None and style["color"] != GREY:
             ends = [100 * row["score_low"], 100 * row["score_high"]]
@@ -71,14 +72,14 @@ def _draw(axes: Any, rows: list[Row], **style: Any) -> Any:
 
 
 def _label(axes: Any, results: dict[str, Any]) -> None:
-    smallest = min(max(row["size"], 1e-4) for row in results["summary"])
+    smallest = min(max(row["held_share"], 1e-4) for row in results["summary"])
     axes.set_xscale("log", base=2)
     axes.set_xlim(min(0.45, smallest / 1.25), 1.15)
     axes.set_ylim(bottom=0)
     axes.xaxis.set_major_locator(LogLocator(base=2))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"1/{1 / size:.0f}" if size < 1 else "1"))
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set(xlabel="Size, as a share of the 16-bit cache", ylabel=f"{score_title(results)}, %")
+    axes.set(xlabel="Bytes held at the end, as a share of the full cache's", ylabel=f"{score_title(results)}, %")
     axes.set_title(f"{results['model'].rpartition('/')[2][-50:]}, {results['cases']:,} questions", fontsize=9)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
@@ -113,4 +114,6 @@ def inline(results: dict[str, Any]) -> str:
     """An svg element that suits a light page and a dark one."""
     text = rendered(results, "svg", transparent=True).decode()
     text = re.sub(r"<metadata>.*?</metadata>|<style.*?</style>", "", text[text.index("<svg") :], flags=re.DOTALL)
-    return text.replace(INK, "currentColor").replace("<svg", '<svg role="img" aria-label="Score against size"', 1)
+    return text.replace(INK, "currentColor").replace(
+        "<svg", '<svg role="img" aria-label="Score against the bytes held"', 1
+    )

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from kvdemo.errors import RequestError, brief, unknown
 from kvdemo.eval import longbench
 from kvdemo.eval.case import Case
+from kvdemo.eval.scoring import ABSTENTION
 from kvdemo.io.table import Cells, Record, as_records, as_text, cell, read_records, text_cell
 from kvdemo.limits import MAX_DATA_BYTES, MAX_NEW_TOKENS
 
@@ -18,7 +20,11 @@ COLUMNS = {
     "answer": ["answer", "answers"],
     "answer_prefix": ["answer_prefix"],
 }
-SQUAD_TOKENS, RULER_TOKENS = 32, 128
+SQUAD_TOKENS, RULER_TOKENS, CHOICE_TOKENS = 32, 128, 128
+MAY_ABSTAIN = f'If the text above does not say, reply with "{ABSTENTION}" alone.'
+CHOOSE = 'Reply in the form "The correct answer is (X)", with the letter of your choice for X.'
+# RULER's own files do not name their task. These words of its question do, and any other question is a qa.
+_RULER_QUESTIONS = {"special magic": "niah", "all variables": "vt", "common words": "cwe", "coded text": "fwe"}
 _PRINTED_ANSWERS = re.compile(r"\{.text.:|\[['\"]")  # as a list or a dict comes out in CSV
 _RULER_TASK = re.compile(r"(niah|vt|cwe|fwe|qa)(_\w+)?")
 
@@ -36,6 +42,8 @@ def read_cases(data: Any, whole_articles: bool = False) -> list[Case]:
     if not rows:
         raise RequestError(f"{name} has no rows.")
     cases = [row.case() for row in rows]
+    if any(case.answers == ("",) for case in cases):  # SQuAD 2.0
+        cases = [replace(case, question=f"{case.question}\n{MAY_ABSTAIN}") for case in cases]
     if whole_articles:
         cases = _joined(cases, [row.required("title", "to join paragraphs into whole articles") for row in rows])
     return [replace(case, depth=_depth(case)) for case in cases]
@@ -92,6 +100,8 @@ class _Row:
         return tuple(filter(None, texts))
 
     def case(self) -> Case:
+        if self._value("context") is None and isinstance(self._value("outputs"), list):
+            self._cells = self._as_kvpress_has_ruler()
         context, answers = self.required("context"), self._value(*COLUMNS["answer"])
         if isinstance(answers, str) and _PRINTED_ANSWERS.match(answers) and self._text("title", "task", "dataset"):
             raise RequestError(
@@ -106,26 +116,61 @@ class _Row:
         accepted = self._texts(answers, "answer")
         case = Case(context, self._text(*COLUMNS["question"]), accepted, self._text("answer_prefix"))
         case = replace(case, id="" if (name := self._value("id", "_id")) is None else str(name))
-        if squad:  # in SQuAD 2.0, the right reply to a question with no answer is an empty one
+        if squad:  # in SQuAD 2.0, a question with no answer has an empty one
             case = replace(case, answers=accepted or ("",), kind="squad", metric="f1", max_new_tokens=SQUAD_TOKENS)
         elif isinstance(answers, list):
             case = self._benchmark(case)
-        if not (case.question and case.answers):
-            raise self._lacks("answer" if case.question else "question")
+        elif self._text("choice_a"):
+            case = self._multiple_choice(case)
+        if not case.answers:
+            raise self._lacks("answer")
+        if not (case.question or longbench.find(case.kind)):  # some of its tasks are all in the context
+            raise self._lacks("question")
         return replace(case, max_new_tokens=self._max_new_tokens() or case.max_new_tokens)
+
+    def _as_kvpress_has_ruler(self) -> Cells:
+        """RULER's `input` is a whole prompt. Its question is on the last line that asks anything."""
+        prompt = self._text("input")
+        start = prompt.rfind("\n", 0, max(prompt.rfind("Question:"), prompt.rfind("?"), 0)) + 1
+        if not start:
+            raise RequestError(f"{self._place} has outputs, as RULER's rows do, but its input ends with no question.")
+        task = next((name for words, name in _RULER_QUESTIONS.items() if words in prompt[start:]), "qa")
+        split = {"context": prompt[:start], "question": prompt[start:], "answer": self._value("outputs"), "task": task}
+        return list((dict(self._cells) | split).items())
+
+    def _multiple_choice(self, case: Case) -> Case:
+        """LongBench v2. kvpress's copy has the choices and the instruction in its questions already."""
+        choices = {letter: self.required(f"choice_{letter.lower()}", "for each of four letters") for letter in "ABCD"}
+        if len(case.answers) != 1 or case.answers[0] not in choices:
+            raise RequestError(f"{self._place} has choices, so its answer must be A, B, C or D.")
+        if "The correct answer is" in case.question:
+            case = self._verbatim(case)
+        else:
+            listed = "".join(f"({letter}) {text}\n" for letter, text in choices.items())
+            case = replace(case, question=f"{case.question}\n{listed}{CHOOSE}")
+        return replace(case, kind=self._text("domain") or "choice", metric="choice", max_new_tokens=CHOICE_TOKENS)
+
+    def _verbatim(self, case: Case) -> Case:
+        """A published prompt keeps its spaces and newlines. The engine adds the last newline before a question."""
+        columns = ("context", "question", "answer_prefix")
+        context, question, prefix = (str(self._value(*COLUMNS[column]) or "") for column in columns)
+        if asked := question.lstrip("\n"):
+            context, question = (context + question.removesuffix(asked)).removesuffix("\n"), asked
+        return replace(case, context=sys.intern(context), question=question, answer_prefix=prefix)
 
     def _benchmark(self, case: Case) -> Case:
         name, published = self._text("dataset", "task"), self._value("input") is not None
         if task := longbench.find(name):
             # kvpress's copy of LongBench has the instructions in its rows already.
-            question = f"{case.question}\n{task.instruction}".strip() if published else case.question
+            case = self._verbatim(case)
+            question = "\n".join(filter(None, [case.question, task.instruction * published]))
             classes = self._texts(self._value("all_classes"), "all_classes")
             if task.metric == "first_line_class" and not classes:
                 raise self._lacks("all_classes", "for its metric")
             answers = tuple(map(str, self._value(*COLUMNS["answer"])))  # with their spaces, which count in code
             return replace(
                 case,
-                question=question or "Go on.",
+                question=question,
                 answers=answers,
                 kind=name,
                 metric=task.metric,
@@ -134,7 +179,7 @@ class _Row:
             )
         if ruler := _RULER_TASK.fullmatch(name):
             metric = "any_string" if ruler[1] == "qa" else "all_strings"
-            return replace(case, kind=name, metric=metric, max_new_tokens=RULER_TOKENS)
+            return replace(self._verbatim(case), kind=name, metric=metric, max_new_tokens=RULER_TOKENS)
         if name and published and any(header == "all_classes" for header, _ in self._cells):
             raise RequestError(f"{self._place}: {unknown('LongBench task', name, longbench.TASKS)}")
         return replace(case, kind=name or case.kind)
@@ -159,5 +204,5 @@ def _joined(cases: list[Case], titles: list[str]) -> list[Case]:
 
 def _depth(case: Case) -> float | None:
     """The middle of the quarter in which the first answer lies."""
-    found = case.context.lower().find(case.answers[0].lower()) if case.answers[0] else -1
+    found = case.context.lower().find(case.answers[0].lower()) if case.answers[0] and case.metric != "choice" else -1
     return None if found < 0 else (4 * found // len(case.context) + 0.5) / 4

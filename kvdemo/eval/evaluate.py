@@ -3,7 +3,9 @@
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NotRequired
+
+from typing_extensions import TypedDict
 
 import kvdemo
 from kvdemo.engine.plan import Plan, resolve
@@ -19,9 +21,18 @@ from kvdemo.schema.lane import Lane
 from kvdemo.schema.report import LaneReport
 from kvdemo.schema.request import Request
 
-Record = dict[str, Any]
-
 LANES_AT_ONCE = 16
+
+
+class Record(TypedDict):
+    """A reply, as it is journalled. The first release's have no sizes, and their keys match no longer."""
+
+    key: str
+    text: str
+    drift: float | None
+    bytes: int
+    size: NotRequired[float | None]
+    held_bytes: NotRequired[int | None]
 
 
 class Evaluation:
@@ -44,10 +55,12 @@ class Evaluation:
         setting = digest(kvdemo.__version__, model.name, model_digest(model), model.weights_digest, seed)
         code = {lane.settings: strategy_digest(lane) for lane in {lane.settings: lane for lane in lanes}.values()}
         self._lane_keys = [digest(setting, code[lane.settings], dataclasses.asdict(lane)) for lane in lanes]
-        self._case_keys = [digest(c.context, c.question, c.answer_prefix, c.max_new_tokens) for c in cases]
+        self.case_keys = [digest(c.context, c.question, c.answer_prefix, c.max_new_tokens) for c in cases]
         self.contexts = self._check()
         self._journal, earlier = _open_journals(folder, processes)
-        self._done: dict[str, Record] = {record["key"]: record for record in processes.gather(earlier)}
+        self._done: dict[str, Record] = {
+            record["key"]: record for record in processes.gather(earlier) if {"size", "held_bytes"} <= record.keys()
+        }
 
     def _plan(self, index: int) -> Plan:
         case = self.cases[index]
@@ -74,7 +87,7 @@ class Evaluation:
         return list(contexts.values())
 
     def _key(self, index: int, lane: int) -> str:
-        return self._lane_keys[lane] + self._case_keys[index]
+        return self._lane_keys[lane] + self.case_keys[index]
 
     def record(self, index: int, lane: int) -> Record | None:
         return self._done.get(self._key(index, lane))
@@ -105,7 +118,7 @@ class Evaluation:
         lacking = (
             index for index in indices if self.counts(index) and not all(self.record(index, lane) for lane in lanes)
         )
-        return list({self._case_keys[index]: index for index in lacking}.values())
+        return list({self.case_keys[index]: index for index in lacking}.values())
 
     def _answer(self, indices: list[int]) -> Iterator[list[Record]]:
         """One context's missing records, a question at a time."""
@@ -126,8 +139,14 @@ class Evaluation:
 
 
 def _record(key: str, reply: LaneReport) -> Record:
-    sizes = {"size": reply.size, "held_bytes": reply.held_bytes, "bytes": reply.cache_bytes}
-    return {"key": key, "text": reply.text, "drift": reply.drift, **sizes}
+    return Record(
+        key=key,
+        text=reply.text,
+        drift=reply.drift,
+        size=reply.size,
+        held_bytes=reply.held_bytes,
+        bytes=reply.cache_bytes,
+    )
 
 
 def _open_journals(folder: Path | None, processes: Processes) -> tuple[Journal | None, list[Record]]:
@@ -135,6 +154,6 @@ def _open_journals(folder: Path | None, processes: Processes) -> tuple[Journal |
     if folder is None:
         return None, []
     paths = [folder / (f"journal-{index}.jsonl" if index else "journal.jsonl") for index in range(processes.count)]
-    own = Journal(paths[processes.index])
+    own = Journal(paths[processes.index], Record)
     left = sorted(set(folder.glob("journal-*.jsonl")) - set(paths)) if processes.is_main else []
-    return own, [record for journal in (own, *map(Journal, left)) for record in journal.records]
+    return own, [record for journal in (own, *(Journal(path, Record) for path in left)) for record in journal.records]

@@ -1,32 +1,41 @@
 """An evaluation's results as files."""
 
 import csv
+import io
 import json
 from pathlib import Path
 from typing import Any
 
 from kvdemo.eval import chart, results_page
 from kvdemo.eval.results import upgraded
+from kvdemo.io.files import write_file
 
 Row = dict[str, Any]
 
-FILES = "results.html, results.json, summary.csv, answers.csv, comparisons.csv, chart.svg and chart.pdf"
+TABLES = ("summary", "answers", "comparisons")
+FILES = ("results.json", "results.html", *(f"{name}.csv" for name in TABLES), "chart.svg", "chart.pdf")
 PROVENANCE = ("model", "revision", "weights_digest", "dtype", "version")
 
 
 def write_all(results: dict[str, Any], folder: Path) -> None:
+    """All are made before the first is written."""
     results = upgraded(results)
+    contents = [
+        f"{json.dumps(results, indent=1)}\n".encode(),
+        results_page.page(results).encode(),
+        *(_csv(flat_rows(results, name)) for name in TABLES),
+        *(chart.rendered(results, format) for format in ("svg", "pdf")),
+    ]
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-    for name in ("summary", "answers", "comparisons"):
-        rows = flat_rows(results, name)
-        with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8-sig") as file:
-            writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
-            writer.writeheader()
-            writer.writerows({key: _as_text(cell) for key, cell in row.items()} for row in rows)
-    for format in ("svg", "pdf"):
-        (folder / f"chart.{format}").write_bytes(chart.rendered(results, format))
-    (folder / "results.html").write_text(results_page.page(results), encoding="utf-8")
+    for name, content in zip(FILES, contents, strict=True):
+        write_file(folder / name, content)
+
+
+def _csv(rows: list[Row]) -> bytes:
+    writer = csv.DictWriter(file := io.StringIO(), list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows({key: _as_text(cell) for key, cell in row.items()} for row in rows)
+    return file.getvalue().encode("utf-8-sig")
 
 
 def flat_rows(results: dict[str, Any], name: str) -> list[Row]:

@@ -37,6 +37,8 @@ def parse_lanes(text: str, several: bool = False) -> list[dict[str, Any]]:
         key, equals, words = setting.partition("=")
         if not equals:
             raise RequestError(f"Write each option as name=value, not {brief(setting)}.")
+        if key in given:
+            raise RequestError(f"The option {brief(key)} is given twice. Give it once.")
         quoted = words.startswith('"') and words.count('"') == 2
         given[key] = list(map(_value, words.split("|") if several and not quoted else [words]))
     return grid(name, **given)

@@ -6,14 +6,20 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from kvdemo.io.json import numbered_lines, parse_json
-from kvdemo.io.text import decode
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from kvdemo.errors import RequestError
+from kvdemo.io.files import check_output
+from kvdemo.io.json import json_text, numbered_lines, parse_json
+from kvdemo.validation import convert
 
 
 class Journal:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, kind: Any) -> None:
+        """`kind` is the type of its records."""
         self.path = path
         path.parent.mkdir(parents=True, exist_ok=True)
+        check_output(path)
         data = path.read_bytes() if path.exists() else b""
         last = data.rpartition(b"\n")[2]
         if last:
@@ -24,8 +30,13 @@ class Journal:
             except ValueError:  # the line that was being written
                 data = data[: -len(last)]
                 os.truncate(path, len(data))
-        lines = numbered_lines(decode(data, path))
-        self.records: list[Any] = [parse_json(line, f"Line {number} of {path}") for number, line in lines]
+        self.records: list[Any] = []
+        for number, line in numbered_lines(json_text(data, path)):
+            try:
+                self.records.append(convert(parse_json(line, "it"), kind, "it"))
+            except RequestError as error:
+                advice = "Delete that line, and its work is done again."
+                raise RequestError(f"Line {number} of {path} is damaged: {error} {advice}") from None
 
     def append(self, records: list[Any]) -> None:
         self._write("".join(json.dumps(record) + "\n" for record in records))
@@ -38,12 +49,18 @@ class Journal:
             os.fsync(file.fileno())
 
 
+class _Key(TypedDict):
+    key: str
+    index: int
+    record: Any
+
+
 class KeyedJournal(Journal):
     """For records whose format has no room for a key. The keys go into a second journal beside them."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._keys = Journal(path.with_suffix(".keys"))
+    def __init__(self, path: Path, kind: Any) -> None:
+        super().__init__(path, kind)
+        self._keys = Journal(path.with_suffix(".keys"), _Key)
 
     def add(self, key: str, record: Any) -> None:
         """The key goes first, and counts only once its record has followed."""

@@ -13,8 +13,9 @@ from kvdemo.eval.fingerprint import digest, model_digest
 from kvdemo.eval.journal import KeyedJournal
 from kvdemo.eval.shared_context import SharedContext
 from kvdemo.io.budgets import average, parse_samples
+from kvdemo.io.files import Source, check_output, write_file
 from kvdemo.io.table import parse_table
-from kvdemo.io.text import Source, read_text
+from kvdemo.io.text import read_text
 from kvdemo.models.model import Model
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import Request
@@ -44,12 +45,13 @@ class Profiler:
             if not self._plans[-1].prompt.context:
                 raise RequestError(f"Prompt {number} is a single token, which leaves nothing to prune.")
         self.budget_file = folder / f"prefixkv_{Path(model.name).name}_{lane.ratio}.json"
-        self.log = KeyedJournal(self.budget_file.with_suffix(".jsonl"))
+        self.log = KeyedJournal(self.budget_file.with_suffix(".jsonl"), list[float])
+        check_output(self.budget_file)
         if self.log.records and (layers := len(self._samples()[0])) != len(model.spec.layers):
             raise RequestError(f"{self.log.path} is for {layers} layers; this model has {len(model.spec.layers)}.")
 
     def _samples(self) -> list[list[float]]:
-        return parse_samples(read_text(self.log.path), self.log.path)
+        return parse_samples("\n".join(map(json.dumps, self.log.records)), self.log.path)
 
     def run(self) -> Iterator[None]:
         """Yield after each prompt. The budget file is the average of the whole log, earlier runs included."""
@@ -63,7 +65,7 @@ class Profiler:
             else:
                 self.log.add(key, self._search(plan))
             yield
-        self.budget_file.write_text(json.dumps(average(self._samples())), encoding="utf-8")
+        write_file(self.budget_file, json.dumps(average(self._samples())).encode())
 
     def _search(self, plan: Plan) -> list[float]:
         """The share that each layer removes."""

@@ -55,6 +55,7 @@ def _answer(evaluation: Evaluation, lane: int, index: int, context: int) -> Row:
     return {
         "case": index + 1,
         "id": case.id,
+        "prompt_digest": evaluation.case_keys[index],
         "context": context,
         "kind": case.kind,
         "lane": lane,
@@ -98,8 +99,19 @@ def _summary(evaluation: Evaluation, answers: list[Row]) -> Row:
     }
 
 
+def add_totals(summary: list[Row], answers: list[list[Row]]) -> None:
+    """Against the full cache: all the bytes that each lane holds, and the answers that it lost and gained."""
+    held = (
+        "held_bytes" if "held_bytes" in summary[0] else "cache_bytes"
+    )  # the first release has only what was allocated
+    for row, own in zip(summary, answers, strict=True):
+        changes = [one["correct"] - full["correct"] for one, full in zip(own, answers[0], strict=True)]
+        row |= {"held_share": row[held] / summary[0][held], "lost": changes.count(-1), "gained": changes.count(1)}
+
+
 def add_statistics(summary: list[Row], answers: list[list[Row]]) -> list[Row]:
     """Give each row its intervals and its test against the full cache. Return the tests between lanes."""
+    add_totals(summary, answers)
     contexts, full = [answer["context"] for answer in answers[0]], _column(answers[0], "score")
     binary = all(answer["score"] == answer["correct"] for own in answers for answer in own)
     for row, own in zip(summary, answers, strict=True):
@@ -149,11 +161,14 @@ def by_lane(results: dict[str, Any]) -> list[list[Row]]:
 
 
 def upgraded(results: dict[str, Any]) -> dict[str, Any]:
-    """Results that an earlier release saved, with what today's add. Each of their cases had a context of its own."""
-    if "verdict" in results:
+    """Results that an earlier release saved, with what today's add. In the first, each case had its own context."""
+    if "held_share" in results["summary"][0]:
         return results
     results = json.loads(json.dumps(results))
     summary, answers = results["summary"], by_lane(results)
+    if "verdict" in results:
+        add_totals(summary, answers)
+        return results
     for lane, (row, own) in enumerate(zip(summary, answers, strict=True)):
         fields = lane_fields(
             ForeignLane(row["strategy"], None if row.get("target_size") else row["ratio"], size=row.get("target_size"))

@@ -17,7 +17,8 @@ MOST_SHOWN = 50  # changed answers of one lane, or skipped cases
 TERMS = {
     "Drift": "How far compression moves the model's odds for each next word from what the full cache gives. "
     "0 is no change, and higher is further off. It is the mean KL divergence per token, in nats.",
-    "Size": "The compressed context's memory, as a share of the full cache's at 16 bits per number.",
+    "Holds": "All of a lane's bytes at the end of a reply, as a share of the full cache's, at 16 bits per number.",
+    "Context": "The same for the compressed context alone: its size.",
     "Intervals": "They are 95%, and allow for the questions on one context being alike.",
 }
 
@@ -124,8 +125,8 @@ def interval(row: Row, name: str, factor: int, digits: int) -> str:
 
 
 def _cell(row: Row) -> str:
-    figures = [f"drift {row['drift']:.3f}{interval(row, 'drift', 1, 3)}", f"size {row['size']:.0%}"]
-    figures += [f"held {row['held_bytes'] / 1e6:.2f} MB"] if "held_bytes" in row else []
+    held = f"holds {row['held_share']:.0%}" + (f", {row['held_bytes'] / 1e6:.2f} MB" if "held_bytes" in row else "")
+    figures = [f"drift {row['drift']:.3f}{interval(row, 'drift', 1, 3)}", held, f"context {row['size']:.0%}"]
     small = '<span class="between">&nbsp;·&nbsp;</span>'.join(f"<span>{figure}</span>" for figure in figures)
     score = f"<b>{100 * row['score']:.0f}</b> <span>{interval(row, 'score', 100, 0)}</span>"
     return f"<td {_shade(row['score'])}>{score}<small>{small}</small></td>"

@@ -13,6 +13,8 @@ from kvdemo.eval.metrics import contains_answer
 
 Compare = Callable[[str, str], float]  # a reply, and one accepted answer
 
+ABSTENTION = "unanswerable"  # how a model is told to give SQuAD 2.0's empty answer
+
 _ASCII_MARKS = dict.fromkeys(map(ord, string.punctuation))
 # What LongBench also drops from Chinese: most full-width and CJK punctuation. Its list lacks the opening 《.
 _CJK_RANGES = (
@@ -20,6 +22,7 @@ _CJK_RANGES = (
     *((0x3001, 0x3003), (0x300B, 0x3011), (0x3014, 0x301F), (0x3030, 0x3030), (0x303E, 0x303F)),
     *((0x2013, 0x2014), (0x2018, 0x2019), (0x201B, 0x201F), (0x2026, 0x2027)),
 )
+_LETTERS = (r"\(([A-D])\)", "([A-D])")
 _CJK_MARKS = _ASCII_MARKS | {code: None for first, last in _CJK_RANGES for code in range(first, last + 1)}
 
 
@@ -48,7 +51,14 @@ def _f1(reply: str, answer: str) -> float:
 
 
 def _exact_match(reply: str, answer: str) -> float:
-    return float(_english_words(reply) == _english_words(answer))
+    words = _english_words(reply)
+    return float(words == _english_words(answer) or (not answer and words[:1] == [ABSTENTION]))
+
+
+def _choice(reply: str, answer: str) -> float:
+    """LongBench v2 looks for a letter in brackets first."""
+    found = (re.search(f"The correct answer is {letter}", reply.replace("*", "")) for letter in _LETTERS)
+    return float(next((match[1] for match in found if match), None) == answer)
 
 
 def _rouge_l(reply: str, answer: str) -> float:
@@ -113,6 +123,7 @@ METRICS = {
     "f1_zh": Metric("F1", _best(lambda reply, answer: _overlap(_chinese_words(reply), _chinese_words(answer)))),
     "rouge_l": Metric("ROUGE-L", _best(_rouge_l)),
     "rouge_l_zh": Metric("ROUGE-L", _best(lambda *texts: _rouge_l(*(" ".join(_segmented(text)) for text in texts)))),
+    "choice": Metric("Accuracy", _best(_choice)),
     "number": Metric("Accuracy", _best(_number)),
     "code_similarity": Metric("Edit similarity", _best(_code_similarity)),
     "first_line_f1": Metric("F1", _best(_f1, _first_line)),

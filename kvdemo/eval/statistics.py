@@ -1,6 +1,6 @@
 """Intervals and paired tests. Questions on one context are not independent, so contexts are what is resampled."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,15 +43,28 @@ def share_interval(values: Sequence[float], contexts: Sequence[int]) -> tuple[fl
 
 
 def paired(first: Sequence[float], second: Sequence[float], contexts: Sequence[int]) -> dict[str, float | None]:
-    """The mean of first − second with its interval, and the two-sided p of swapping the two within whole contexts."""
+    """The mean of first − second, with the two-sided p of swapping the two within whole contexts.
+
+    Its interval is all the differences that this same test would accept, so it excludes 0 just when p is at most 0.05.
+    Its ends are means of the swapped contexts (Hartigan, 1969). With under six contexts, it has none.
+    """
     differences = np.subtract(first, second, dtype=float).tolist()
-    sums, p = _by_context(differences, contexts)[0], 1.0
-    if len(sums := sums[np.abs(sums) > 1e-12]) > 1:
-        p = stats.permutation_test(
-            (sums,), np.sum, permutation_type="samples", n_resamples=RESAMPLES, batch=BATCH, rng=0
-        ).pvalue
-    low, high = mean_interval(differences, contexts)
+    sums, counts = _by_context(differences, contexts)
+    swaps = (own[own.any(1)] for own in _swaps(len(sums)))
+    means = np.sort(np.concatenate([own @ sums / (own @ counts) for own in swaps])).round(12)
+    total = len(means) + 1  # with the outcome as it is
+    p = min(1.0, 2 * (1 + min((means <= 0).sum(), (means >= 0).sum())) / total)
+    low, high = (float(means[rank - 1]), float(means[-rank])) if (rank := total // 40) else (None, None)
     return {"difference": float(np.mean(differences)), "low": low, "high": high, "p": float(p)}
+
+
+def _swaps(contexts: int) -> Iterator[NDArray[Any]]:
+    """Rows that say which contexts are swapped: all that there are, or a sample."""
+    if 2**contexts <= RESAMPLES:
+        yield np.arange(2**contexts)[:, None] >> np.arange(contexts) & 1
+    else:
+        draw = np.random.default_rng(0)
+        yield from (draw.integers(2, size=(min(BATCH, left), contexts)) for left in range(RESAMPLES, 0, -BATCH))
 
 
 def adjusted(p_values: list[float]) -> list[float]:

@@ -58,7 +58,11 @@ class Study:
     ) -> "Study":
         checked, lanes = build(Settings, settings, "settings"), expand(strategies, ratios, sizes)
         if data is None:
+            if checked.whole_articles:
+                raise RequestError("whole_articles joins the paragraphs of a data set, and there is no data.")
             return cls("generated retrieval tasks", None, lanes, checked)
+        for unused in sorted(settings.keys() & {"cases", "lengths"}):
+            raise RequestError(f"{unused} is for generated tasks. To take a part of your data, use contexts.")
         name = Path(data).name if isinstance(data, str | os.PathLike) else "rows from Python"
         name += ", whole articles" * checked.whole_articles + (
             f", contexts {checked.contexts}" if checked.contexts else ""

@@ -12,8 +12,7 @@ from kvdemo.engine.plan import Plan, check_lane
 from kvdemo.errors import RequestError
 from kvdemo.eval.shared_context import SharedContext, in_groups
 from kvdemo.eval.verdict.names import amount
-from kvdemo.eval.verdict.records import Caveat, Outcome, Serving
-from kvdemo.eval.verdict.serving import serving
+from kvdemo.eval.verdict.records import Caveat, LaneVerdict, Outcome, Serving
 from kvdemo.eval.verdict.verdict import smallest_keeper, verdict
 from kvdemo.eval.verdict.wording import CAVEATS, ONLY_WORDING_TO_JUDGE, share_of_memory
 from kvdemo.models.model import Model
@@ -41,6 +40,7 @@ class Point:
     text: str  # this and the rest are as a plain run of the lane gives them
     size: float
     held_bytes: int
+    held_share: float  # of the full cache's
     outcome: Outcome
     serving: Serving | None
 
@@ -97,14 +97,16 @@ def sweep(
     yield from shared.read()
     baseline = yield from shared.run([Lane("full")], **GREEDY)
     answer, judged = baseline.lanes[0], verdict(baseline)
-    full = _point(Lane("full"), answer, answer, judged.lanes[0].outcome)
+    full = _point(Lane("full"), answer, answer, judged.lanes[0])
     # A forced run reserves room for the answer alone; count the full cache likewise.
     full.cache_bytes = full_cache_bytes(model, plan, plan.prompt.length + len(answer.token_ids) - 1)
     points: list[Point] = []
     for group in in_groups(lanes, LANES_AT_ONCE):
         yield Sweep(answer.text, full, points, len(points) / len(lanes))
         points = points + (yield from _measure(shared, baseline, group))
-    best = smallest_keeper({index: point for index, point in enumerate(points) if point.size < 1})
+    best = smallest_keeper(
+        {index: point for index, point in enumerate(points) if max(point.size, point.held_share) < 1}
+    )
     yield Sweep(answer.text, full, points, 1.0, _advice(points, best, judged.caveat), best)
 
 
@@ -119,11 +121,11 @@ def _measure(shared: SharedContext, baseline: Report, lanes: list[Lane]) -> Step
             free[index] = result
     request = baseline.request.replace(lanes=[Lane("full"), *lanes])
     judged = verdict(replace(baseline, request=request, lanes=[full, *free]))
-    return list(map(_point, lanes, forced, free, [lane.outcome for lane in judged.lanes[1:]]))
+    return list(map(_point, lanes, forced, free, judged.lanes[1:]))
 
 
-def _point(lane: Lane, forced: LaneReport, free: LaneReport, outcome: Outcome) -> Point:
-    assert free.size is not None and free.held_bytes is not None
+def _point(lane: Lane, forced: LaneReport, free: LaneReport, judged: LaneVerdict) -> Point:
+    assert free.size is not None and free.held_bytes is not None and judged.held_share is not None
     return Point(
         lane=lane,
         achieved_ratio=forced.achieved_ratio,
@@ -134,8 +136,9 @@ def _point(lane: Lane, forced: LaneReport, free: LaneReport, outcome: Outcome) -
         text=free.text,
         size=free.size,
         held_bytes=free.held_bytes,
-        outcome=outcome,
-        serving=serving(lane, free),
+        held_share=judged.held_share,
+        outcome=judged.outcome,
+        serving=judged.serving,
     )
 
 
@@ -155,15 +158,40 @@ def _advice(points: list[Point], best: int | None, caveat: Caveat | None) -> str
     by_wording = caveat in ONLY_WORDING_TO_JUDGE
     passes = "matches the full cache word for word" if by_wording else "keeps the answer"
     if best is not None:
-        lane, share = describe(points[best].lane), share_of_memory(points[best].size)
+        lane, share = describe(points[best].lane), share_of_memory(points[best].held_share)
         sentences.append(f"Use {lane}: at {share}, it is the smallest cache in this sweep that {passes}.")
+        sentences += _luck(points, points[best], passes)
         if (chosen := points[best].serving) and any(point.serving and point.serving.engine for point in points):
             sentences.append(chosen.text)
     elif caveat:  # the full cache is then no safe advice either
         sentences.append(f"No smaller cache in this sweep {passes}.")
     else:
         sentences.append("Keep the full cache: no smaller one in this sweep is known to keep the answer.")
-    limit = 1 if best is None else points[best].size
-    if not by_wording and (unsure := sum(point.outcome == "unsure" and point.size < limit for point in points)):
+    limit = 1 if best is None else points[best].held_share
+    if not by_wording and (unsure := sum(point.outcome == "unsure" and point.held_share < limit for point in points)):
         sentences.append(f"The verdict is unsure about {unsure} smaller {'one' if unsure == 1 else 'ones'}.")
     return " ".join(sentences)
+
+
+def _luck(points: list[Point], best: Point, passes: str) -> list[str]:
+    """If the best point's strategy fails with more memory, say so, and name the smallest point with no such doubt."""
+
+    def failures_above(point: Point) -> list[Point]:
+        alike = (own for own in points if _line(own.lane) == _line(point.lane))
+        return [own for own in alike if own.size > point.size and own.outcome != "kept"]
+
+    if not (failed := failures_above(best)):
+        return []
+    sentences = [
+        f"That may be luck: with more memory, {describe(min(failed, key=lambda own: own.size).lane)} does not."
+    ]
+    steady = {at: point for at, point in enumerate(points) if point.held_share < 1 and not failures_above(point)}
+    if (safer := smallest_keeper(steady)) is not None:
+        lane, share = describe(points[safer].lane), share_of_memory(points[safer].held_share)
+        sentences.append(f"{lane}, at {share}, {passes} at every larger setting too.")
+    return sentences
+
+
+def _line(lane: Lane) -> object:
+    """Equal for the points of one strategy that differ only in their amount."""
+    return lane.settings if lane.follows_ratio else lane.strategy

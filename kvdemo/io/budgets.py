@@ -1,8 +1,8 @@
 """PrefixKV budget files, in the authors' format: the share that each layer removes, layer 0 first."""
 
 from kvdemo.errors import RequestError
-from kvdemo.io.json import parse_values
-from kvdemo.io.text import Source, read_text
+from kvdemo.io.files import Source, read_bytes
+from kvdemo.io.json import json_text, parse_values
 from kvdemo.validation import convert
 
 
@@ -29,4 +29,4 @@ def average(samples: list[list[float]]) -> list[float]:
 
 
 def read_budgets(path: Source) -> list[float]:
-    return average(parse_samples(read_text(path), path))
+    return average(parse_samples(json_text(read_bytes(path), path), path))

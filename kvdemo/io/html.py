@@ -1,9 +1,11 @@
 """The text that a browser would show for an HTML page."""
 
+import copy
 import re
 
 import lxml.etree
 import lxml.html
+import roman
 from inscriptis.css_profiles import STRICT_CSS_PROFILE
 from inscriptis.html_engine import Inscriptis
 from inscriptis.html_properties import Display
@@ -12,38 +14,30 @@ from inscriptis.model.html_element import HtmlElement
 from lxml.html.builder import SPAN
 
 from kvdemo.errors import RequestError
+from kvdemo.io.scripts import lowered, raised
 
-MAX_ELEMENTS = 100_000
-
-_CSS = {
-    **STRICT_CSS_PROFILE,
-    **{tag: HtmlElement(display=Display.block) for tag in "section dt dd hr caption summary details form".split()},
-    "ul": HtmlElement(display=Display.block, padding_inline=2),
-    "ol": HtmlElement(display=Display.block, padding_inline=3),
-    "unseen": HtmlElement(display=Display.none),
-}
-# Elements, and the tag that each is laid out as. A table's row becomes a line with bars between its cells, because
-# inscriptis would align the columns with spaces, and those cost tokens.
+_BLOCKS = "section dt dd hr caption summary details form".split()
+_CSS = {**STRICT_CSS_PROFILE, **{tag: HtmlElement(display=Display.block) for tag in _BLOCKS}}
+_CSS |= {"list": HtmlElement(display=Display.block), "nested": HtmlElement(display=Display.block, padding_inline=2)}
+_STYLE = "translate(@style, ' ', '')"
+_UNSEEN = (
+    "//body//*[@hidden or self::template or self::noscript or self::svg or self::del or self::s or self::strike"
+    f" or contains({_STYLE}, 'display:none') or contains({_STYLE}, 'line-through')]"
+)
+# A table's row becomes a line with bars between its cells. inscriptis would align them with spaces, which cost tokens.
 _LAID_OUT_AS = {
-    "//tr/*[count(*) = 1]/p": "span",
-    "//*[self::td or self::th]": "span",
-    "//*[self::table or self::tr]": "div",
-    "//body//*[@hidden or self::template or self::noscript or self::svg]": "unseen",
-    "//body//*[contains(translate(@style, ' ', ''), 'display:none')]": "unseen",
+    "//td | //th | //tr/*[not(.//table)]//*[self::p or self::div or self::br] | //li/*[1][self::p]": "span",
+    "//li//ol | //li//ul": "nested",
+    "//ol | //ul | //li | //table | //tr": "list",
 }
 _END_OF_PAGE = re.compile(r"</(body|html)\s*>", re.IGNORECASE)  # lxml stops here, where a browser reads on
 
 
-def html_to_text(html: str, name: object) -> str:
+def to_text(html: str, name: str) -> str:
     # A saved page may hold a picture of many megabytes in one attribute, which lxml only reads as a huge tree.
     parser = lxml.html.HTMLParser(encoding="utf-8", huge_tree=True, remove_comments=True, remove_pis=True)
-    try:
-        page = lxml.html.document_fromstring(_END_OF_PAGE.sub("", html).encode(), parser)
-    except lxml.etree.ParserError:  # there is no element at all
-        return ""
-    if sum(1 for _ in page.iter()) > MAX_ELEMENTS:
-        raise RequestError(f"{name} has more than the limit of {MAX_ELEMENTS:,} elements. Save it as plain text.")
-    _prepare_layout(page)
+    page = lxml.html.document_fromstring(f"{_END_OF_PAGE.sub('', html)}<br>".encode(), parser)
+    _spell_out(page)
     try:
         text = Inscriptis(page, ParserConfig(css=_CSS)).get_text()
     except RecursionError:
@@ -51,12 +45,58 @@ def html_to_text(html: str, name: object) -> str:
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.split("\n")))
 
 
-def _prepare_layout(page: lxml.html.HtmlElement) -> None:
-    for cell in page.xpath("//tr/*[self::td or self::th][position() > 1]"):
-        cell.addprevious(SPAN(" | "))
+def _spell_out(page: lxml.html.HtmlElement) -> None:
+    """Put what the layout shows into the text."""
+    for element in page.xpath(_UNSEEN):
+        element.drop_tree()
+    for path, spell in (("sup", raised), ("sub", lowered)):
+        for element in page.xpath(f"//{path} | //span[contains({_STYLE}, 'vertical-align:{path}')]"):
+            element.text, element[:] = spell(element.text_content()), []
+    for field in page.xpath("//input[not(@type='hidden' or @type='password')]"):
+        field.text = "☐☒"[field.checked] if field.checkable else field.get("value")
+    for menu in page.xpath("//select"):
+        menu[:] = menu.xpath(".//option[@selected]") or menu.xpath("(.//option)[1]")
+    for element in page.xpath("//ol | //ul"):
+        _label_items(element)
+    for block in page.xpath("//tr/*//*[self::p or self::div or self::br][preceding-sibling::node()]"):
+        block.text = f" {block.text or ''}"
+    for rows in page.xpath("//*[tr]"):
+        _fill_merged_cells(rows)
     for path, tag in _LAID_OUT_AS.items():
         for element in page.xpath(path):
             element.tag = tag
     lxml.etree.strip_attributes(page, "style")  # margins would turn into any number of spaces and blank lines
     for element in page.xpath("//*[ancestor::pre]"):  # inscriptis does not pass this on from a parent
         element.set("style", "white-space: pre")
+
+
+def _number(element: lxml.html.HtmlElement, attribute: str, default: int) -> int:
+    return int(found[0]) if (found := re.search(r"-?\d{1,9}", element.get(attribute, ""))) else default
+
+
+def _label_items(element: lxml.html.HtmlElement) -> None:
+    items, kind, step = element.findall("li"), element.get("type", "1"), -1 if "reversed" in element.attrib else 1
+    number = _number(element, "start", 1 if step > 0 else len(items)) - step
+    for item in items:
+        label = str(number := _number(item, "value", number + step))
+        if kind.lower() in ("a", "i") and 0 < number < 4000:
+            letters = chr(ord("A") + (number - 1) % 26) * ((number + 25) // 26)
+            label = letters if kind.lower() == "a" else roman.toRoman(number)
+        label = item.get("data-label") or (
+            "*" if element.tag == "ul" else f"{label.lower() if kind.islower() else label}."
+        )
+        item.text = f"{label} {item.text or ''}"
+
+
+def _fill_merged_cells(rows: lxml.html.HtmlElement) -> None:
+    """A cell is repeated in each row that it spans, and leaves its other columns empty."""
+    above: dict[int, tuple[lxml.html.HtmlElement, int]] = {}  # by column: a cell, and the first row that it lacks
+    for number, row in enumerate(rows.findall("tr")):
+        cells = {column: copy.deepcopy(cell) for column, (cell, end) in above.items() if number < end}
+        column = 0
+        for cell in row.xpath("td | th"):
+            for part in [cell, *(SPAN() for _ in range(min(_number(cell, "colspan", 1), 1000) - 1))]:
+                while column in cells:
+                    column += 1
+                cells[column], above[column] = part, (part, number + _number(cell, "rowspan", 1))
+        row[:] = [own for at in range(max(cells, default=-1) + 1) for own in (SPAN(" | "), cells.get(at, SPAN()))][1:]

@@ -3,14 +3,13 @@
 import base64
 import binascii
 import io
-import warnings
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from kvdemo.errors import RequestError
-from kvdemo.io.filetype import UNKNOWN, describe, identify
-from kvdemo.io.text import check_size, read_bytes
+from kvdemo.io.capped import Abandoned, capped
+from kvdemo.io.files import check_size, read_bytes
+from kvdemo.io.text import describe
 from kvdemo.limits import MAX_PIXELS
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
@@ -32,41 +31,33 @@ def read_picture(source: str) -> Image.Image:
         raise RequestError(f"The picture's data URI is not valid base64: {error}.") from None
 
 
-def parse_picture(data: bytes, name: object) -> Image.Image:
+def parse_picture(data: bytes, name: object, abandoned: Abandoned = bool) -> Image.Image:
     if not data:
         raise RequestError(f"{name} is empty.")
-    too_large = RequestError(f"{name} has more than the limit of {MAX_PIXELS // 10**6} million pixels.")
+    return capped(_parse, data, name, abandoned)
+
+
+def _parse(data: bytes, name: str) -> Image.Image:
+    Image.MAX_IMAGE_PIXELS = None  # this process reads nothing else
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise too_large
-        image.draft(None, (LONGEST_EDGE, LONGEST_EDGE))
-        image = _to_rgb(ImageOps.exif_transpose(image))
-    except RequestError:
-        raise
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except (OSError, ValueError, SyntaxError):
-        raise RequestError(f"{name} is {_why_unreadable(data)}. Use one of: {', '.join(FORMATS)}.") from None
-    image.thumbnail((LONGEST_EDGE, LONGEST_EDGE))
-    return image
-
-
-def _why_unreadable(data: bytes) -> str:
-    media_type = identify(data).media_type
-    family, _, subtype = media_type.partition("/")
-    if media_type == UNKNOWN or subtype.upper() in FORMATS:
-        return "damaged or not a picture"
-    return describe(data, media_type) + (", which cannot be read" if family == "image" else ", not a picture")
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError:
+        kind = describe(data)
+        if kind == "binary data" or kind.split()[-2:-1] in [[format] for format in FORMATS]:
+            kind = "damaged or not a picture"
+        else:
+            kind += ", which cannot be read" if kind.endswith("picture") else ", not a picture"
+        raise RequestError(f"{name} is {kind}. Use one of: {', '.join(FORMATS)}.") from None
+    if image.width * image.height > MAX_PIXELS:
+        raise RequestError(f"{name} has more than the limit of {MAX_PIXELS // 10**6} million pixels.")
+    image.draft(None, (LONGEST_EDGE, LONGEST_EDGE))
     if image.mode.startswith("I"):  # 16-bit greyscale, which Pillow would clip to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        image = image.convert("I").point(lambda level: level / 256)
+    if image.mode != (mode := "RGBA" if image.has_transparency_data else "RGB"):
+        image = image.convert(mode)
+    image.thumbnail((LONGEST_EDGE, LONGEST_EDGE))
+    image = ImageOps.exif_transpose(image).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
 def data_uri(image: Image.Image) -> str:

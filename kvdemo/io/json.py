@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvdemo.errors import RequestError, brief
-from kvdemo.io.text import Source, read_text
-from kvdemo.limits import MAX_JSON_DEPTH
+from kvdemo.io.files import Source, read_bytes
+from kvdemo.io.text import decode_as
+from kvdemo.limits import MAX_FILE_BYTES, MAX_JSON_DEPTH
 
 _COMMENT_MARKS = ("#", "//", "/*")
 
@@ -45,8 +46,13 @@ def parse_json(text: str, name: object) -> Any:
     raise too_deep
 
 
-def read_json(path: Source) -> Any:
-    return parse_json(read_text(path), path)
+def json_text(data: bytes, name: object) -> str:
+    """JSON is Unicode, and its first bytes show in which form."""
+    return decode_as(data, json.detect_encoding(data), name, "Use a JSON file.")
+
+
+def read_json(path: Source, limit: int = MAX_FILE_BYTES) -> Any:
+    return parse_json(json_text(read_bytes(path, limit), path), path)
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:

@@ -1,24 +1,18 @@
 """Parquet tables."""
 
+import io
+import sys
 from typing import Any
-
-from kvdemo.errors import RequestError, brief
-from kvdemo.io.text import check_size
 
 MAGIC = b"PAR1"
 
 
-def parquet_rows(data: bytes, name: object, limit: int) -> list[dict[str, Any]]:
-    """`limit` is on its bytes once they are unpacked."""
-    import pyarrow
+def parquet_rows(data: bytes, name: str) -> list[dict[str, Any]]:
+    """A few rows are unpacked at a time, and equal texts are held once: many questions may share a long context."""
     from pyarrow import parquet
 
-    try:
-        file = parquet.ParquetFile(pyarrow.BufferReader(data))
-        groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
-        check_size(sum(group.total_byte_size for group in groups), f"Unpacked, {name}", limit)
-        return file.read().to_pylist()
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise RequestError(
-            f"{name} is a Parquet file that is cut short or damaged: {brief(str(error), 120)}."
-        ) from None
+    return [
+        {column: sys.intern(cell) if isinstance(cell, str) else cell for column, cell in row.items()}
+        for batch in parquet.ParquetFile(io.BytesIO(data)).iter_batches(batch_size=32)
+        for row in batch.to_pylist()
+    ]

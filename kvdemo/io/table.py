@@ -4,14 +4,17 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kvdemo.errors import RequestError, brief
+from kvdemo.io.capped import capped
+from kvdemo.io.files import Source, read_bytes
 from kvdemo.io.json import parse_values
 from kvdemo.io.parquet import MAGIC, parquet_rows
-from kvdemo.io.text import Source, decode, read_bytes
+from kvdemo.io.text import decode, logged
 from kvdemo.limits import MAX_FILE_BYTES
 
 # A column's name in the result, and the headers that may stand for it, best first.
@@ -32,12 +35,8 @@ class _HeaderRow:
     line: int
 
 
-def read_table(path: Source, columns: Columns, optional: Sequence[str] = ()) -> list[Row]:
-    """Return every row's cells as stripped text. Columns named in `optional` may be missing or empty."""
-    return _rows(read_records(path, columns, optional), path, columns, optional)
-
-
 def parse_table(text: str, name: object, columns: Columns, optional: Sequence[str] = ()) -> list[Row]:
+    """Every row's cells as stripped text. Columns named in `optional` may be missing or empty."""
     return _rows(_text_records(text, name, columns, optional), name, columns, optional)
 
 
@@ -45,8 +44,8 @@ def read_records(path: Source, columns: Columns, optional: Sequence[str], limit:
     """The rows as they are, with any nested values. The columns serve only to find a CSV file's header."""
     data = read_bytes(path, limit)
     if data.startswith(MAGIC):
-        return as_records(parquet_rows(data, path, limit), path)
-    return _text_records(decode(data, path), path, columns, optional)
+        return as_records(capped(parquet_rows, data, path), path)
+    return _text_records(logged(decode(data, path, "Use JSON, CSV or Parquet.")), path, columns, optional)
 
 
 def _text_records(text: str, name: object, columns: Columns, optional: Sequence[str]) -> list[Record]:
@@ -97,7 +96,7 @@ def as_text(value: Any, column: str, place: str) -> str:
     if isinstance(value, dict | list):
         raise RequestError(f"{place} must give {column} as text, not {brief(value)}.")
     whole = isinstance(value, float) and value.is_integer()
-    return "" if value is None else str(int(value) if whole else value).strip()
+    return "" if value is None else sys.intern(str(int(value) if whole else value).strip())  # rows share contexts
 
 
 def as_records(values: Iterable[Any], name: object) -> list[Record]:
@@ -124,13 +123,25 @@ def _find_header(text: str, columns: Columns, required: list[str]) -> _HeaderRow
     return max(candidates, key=lambda header: len(header.names), default=None)
 
 
-def _csv_records(text: str, name: object, header: _HeaderRow) -> list[Record]:
+def _csv_rows(text: str, name: object, header: _HeaderRow) -> Iterator[tuple[str, list[str]]]:
+    """Each row under the header, with the line on which it starts."""
     body = itertools.islice(io.StringIO(text), header.line, None)
-    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True)
+    reader, line = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True), header.line + 1
+    try:
+        for cells in reader:
+            yield f"Line {line}", cells
+            line = header.line + reader.line_num + 1
+    except csv.Error:
+        raise RequestError(
+            f"Line {line} of {name} has a cell that opens with a quote and does not end with one. "
+            'Put quotes around the whole cell, and write each quote inside it as "".'
+        ) from None
+
+
+def _csv_records(text: str, name: object, header: _HeaderRow) -> list[Record]:
     width = len(header.names)
     records: list[Record] = []
-    for cells in reader:
-        place = f"Line {header.line + reader.line_num}"
+    for place, cells in _csv_rows(text, name, header):
         if any(own.strip() for own in cells[width:]):
             raise RequestError(
                 f"{place} of {name} has {len(cells)} cells under {width} headers. "

@@ -3,6 +3,7 @@
 They run on torch's own threads: a second pool would compete with those while they spin.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -34,10 +35,14 @@ def allowed(kernel: str) -> bool:
     return kernel in os.environ.get("KVDEMO_KERNELS", "numba,fbgemm,onednn").split(",")
 
 
+@functools.cache
 def multiplies_bfloat16() -> bool:
     """Whether this CPU has instructions for it, which torch uses and these kernels do not."""
-    found = torch.cpu.get_capabilities()
-    return any(found.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    from llvmlite.binding import get_host_cpu_features  # torch can tell only from 2.11 on
+
+    with contextlib.suppress(RuntimeError):  # LLVM cannot tell on every system
+        return any(map(get_host_cpu_features().get, ("avx512bf16", "amx-bf16")))
+    return False
 
 
 def load() -> Kernels | None:

@@ -11,6 +11,7 @@ from kvdemo.errors import RequestError, brief, unknown
 from kvdemo.models import check
 from kvdemo.models.check import Unsupported
 from kvdemo.models.decoder import Decoder
+from kvdemo.models.fingerprint import fingerprint
 from kvdemo.models.general.decoder import GeneralDecoder
 from kvdemo.models.general.vision import GeneralVision, check_pictures
 from kvdemo.models.identity import weights_digest
@@ -18,7 +19,7 @@ from kvdemo.models.model import Model
 from kvdemo.models.native import families
 from kvdemo.models.native.decoder import NativeDecoder
 from kvdemo.models.native.vision import NativeVision
-from kvdemo.models.sharing import sharing_weights
+from kvdemo.models.sharing import sharing_weights, with_own_weights
 from kvdemo.models.tokenizer import Tokenizer
 
 BACKENDS = ("auto", "native", "transformers")
@@ -40,8 +41,10 @@ def build(
     backend: str = "auto",
     processor: Any = None,
     mapped: bool = False,
+    borrowed: bool = False,
 ) -> Model:
     """`new_stock` gives a model that may be used up. A `mapped` one is known to suit the native decoder.
+    A `borrowed` one shares its weights with the user's.
 
     The checks run where the stock model is, before it moves: a ZeroGPU Space has no GPU while it starts.
     """
@@ -55,12 +58,13 @@ def build(
         raise RequestError(f"The native backend does not know {name}, of the family {stock.config.model_type!r}.")
 
     def wrap(decoder: Decoder, weight_bytes: int) -> Model:
-        return Model(name, decoder, tokenizer, positions, config.vocab_size, eos, weight_bytes, digest)
+        return Model(name, decoder, tokenizer, positions, config.vocab_size, eos, weight_bytes, digest, found)
 
     with _refusing(name, stock.config.model_type):
-        reference = check.stock_logits(stock, check.some_ids(config.vocab_size))
+        reference, found = check.stock_logits(stock, check.some_ids(config.vocab_size)), fingerprint(stock)
         if known and backend != "transformers":
             try:
+                stock = with_own_weights(stock) if borrowed else stock  # or only the packed ones would stay as they are
                 native = _native(stock, device, reference)
             except _FAILURES as error:
                 if backend == "native" or _is_out_of_memory(error):
@@ -74,6 +78,7 @@ def build(
         general = GeneralDecoder(sharing_weights(stock))
         check.compare(general, reference)
     model = wrap(general, general.linear_bytes)
+    model.borrowed = stock if borrowed else None
     if processor:
         _add_vision(model, general, stock, processor)
     general.move_to(device)

@@ -12,8 +12,9 @@ CPU_MODELS = (
     VISION_MODEL,
     "openai-community/gpt2",
 )
-# None is gated, and all fit one GPU slice together. The examples were checked on SmolLM2-135M, so it stays.
+# None is gated, and all fit one GPU slice together. The first is the largest that has run with real weights.
 GPU_MODELS = (
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "Qwen/Qwen2.5-1.5B-Instruct",
     "Qwen/Qwen3-1.7B",
     DEFAULT_MODEL,

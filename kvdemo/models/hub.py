@@ -1,71 +1,86 @@
 """Finds a model's files, in a folder or on the Hub, and words what can go wrong."""
 
 import contextlib
-import fnmatch
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from httpx2 import HTTPError
 from huggingface_hub import errors
 
 from kvdemo.errors import RequestError, brief
 from kvdemo.io.json import read_json
+from kvdemo.validation import convert
 
 Notify = Callable[[str, float], None]
 
 _SMALL_FILES = ("*.json", "*.model", "*.jinja", "merges.txt")  # never *.py: remote code is not even fetched
 
 
-def read_config(name: str) -> dict[str, Any]:
+def read_config(name: str, revision: str | None = None) -> dict[str, Any]:
     """The raw config, so that a family is refused before its weights are fetched."""
-    path = Path(name).expanduser()
-    if path.is_dir():
+    if (path := Path(name).expanduser()).is_dir():
         if not (path / "config.json").is_file():
-            raise RequestError(f"The model folder {name} has no config.json.")
+            raise _no_config(name, [file.name for file in path.iterdir()], path.joinpath)
         config = read_json(path / "config.json")
+    elif name.lower().endswith(".gguf"):
+        raise _no_config(name, [name], Path)
     else:
+        download = functools.partial(hub.hf_hub_download, name, revision=revision)
         with _worded(name):
-            config = read_json(hub.hf_hub_download(name, "config.json"))
+            try:
+                config = read_json(download("config.json"))
+            except errors.RemoteEntryNotFoundError:
+                raise _no_config(name, hub.list_repo_files(name, revision=revision), download) from None
     if not isinstance(config, dict):
         raise RequestError(f"The config.json of {name} is not a JSON object.")
     return config
 
 
-def fetch(name: str, notify: Notify) -> Path:
-    """The folder that holds the model, downloaded if need be."""
+def _no_config(name: str, files: list[str], path_of: Callable[[str], str | Path]) -> RequestError:
+    """Says what it is instead."""
+    if "adapter_config.json" in files:
+        base = convert(read_json(path_of("adapter_config.json")), dict, name).get("base_model_name_or_path")
+        return RequestError(
+            f"{name} is an adapter, not a whole model. Use its base model{f' {brief(base, 200)}' * bool(base)}, "
+            "or load both with PEFT and give the result to kvdemo.load_model."
+        )
+    if not any(file.lower().endswith(".gguf") for file in files):
+        return RequestError(f"The model {name} has no config.json, so it is not in transformers' format.")
+    base = None
+    with contextlib.suppress(OSError, ValueError):
+        base = (hub.metadata_load(path_of("README.md")) or {}).get("base_model") if "README.md" in files else None
+    named = f", {brief(base[0] if isinstance(base, list) else base, 200)}" if base else ""
+    return RequestError(f"{name} is in llama.cpp's format, GGUF. Use the base model that it was made from{named}.")
+
+
+def fetch(name: str, notify: Notify, revision: str | None = None) -> Path:
+    """The folder that holds the model, downloaded if need be. Offline, the Hub's own cache serves."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
+    notify(f"Fetching {name}", 0.0)
     with _worded(name):
-        try:
-            files = [file for file in hub.list_repo_files(name) if "/" not in file]
-        except (errors.OfflineModeIsEnabled, HTTPError, OSError):
-            folder = Path(hub.hf_hub_download(name, "config.json", local_files_only=True)).parent
-            if any(folder.glob("*.safetensors")) or any(folder.glob("*.bin")):
-                return folder
-            raise
-        weights = fnmatch.filter(files, "model*.safetensors") or fnmatch.filter(files, "pytorch_model*.bin")
-        small = [file for pattern in _SMALL_FILES for file in fnmatch.filter(files, pattern)]
-        for index, file in enumerate(weights):
-            if not isinstance(hub.try_to_load_from_cache(name, file), str):
-                notify(f"Downloading {name}, file {index + 1} of {len(weights)}", index / len(weights))
-                hub.hf_hub_download(name, file)
-        wanted = small + weights
-        cached = [hub.try_to_load_from_cache(name, file) for file in wanted]
-        if all(isinstance(path, str) for path in cached):
-            return Path(str(cached[0])).parent
-        return Path(hub.snapshot_download(name, allow_patterns=wanted))
+        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+            wanted = [*_SMALL_FILES, weights]
+            folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
+            if any(folder.glob(weights)):
+                break
+    return folder
 
 
 @contextlib.contextmanager
 def _worded(name: str) -> Iterator[None]:
+    from httpx2 import HTTPError  # only the Hub needs it
+
     try:
         yield
     except errors.GatedRepoError:
         raise RequestError(
             f"The model {name} is gated. Accept its terms on huggingface.co and set HF_TOKEN, or choose another model."
         ) from None
+    except errors.RevisionNotFoundError:
+        raise RequestError(f"The model {name} has no such revision on the Hub.") from None
     except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError, errors.HFValidationError):
         raise RequestError(
             f"Unknown model {brief(name, 200)}: it is neither a folder nor a public model on the Hub. Check the name."

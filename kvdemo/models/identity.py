@@ -1,5 +1,6 @@
 """Tells models apart, so that a cache is only ever used with the model that made it."""
 
+import contextlib
 import hashlib
 import json
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ import torch
 from torch import Tensor
 
 from kvdemo.errors import RequestError
+from kvdemo.models.chat_template import Turn
+from kvdemo.models.fingerprint import Fingerprint
+from kvdemo.models.tokenizer import Tokenizer
 from kvdemo.schema.spec import LayerSpec, ModelSpec
 
 SAMPLES = 256  # from each tensor of weights; reading all of a large model would take seconds
@@ -19,27 +23,44 @@ class Identity:
     name: str
     revision: str | None  # the Hub's commit
     shape: list[str]  # each kind of layer, in words
-    weights: str  # a digest
-
-    @classmethod
-    def of(cls, name: str, revision: str | None, spec: ModelSpec, weights: str) -> "Identity":
-        shape = [f"{len(group.layers)} layers of {_in_words(group.spec)}" for group in spec.groups]
-        shape += [f"a recurrent state of {spec.state_numbers:,} numbers"] * bool(spec.state_shapes)
-        return cls(name, revision, shape, weights)
+    weights: str  # a digest, by which a cache that was saved without the next two is checked
+    fingerprint: Fingerprint | None = None
+    prompts: str | None = None  # a digest of how it writes a conversation; None without a tokenizer
 
     def require(self, other: "Identity", subject: str) -> None:
-        """Refuse to use what this model made with `other`. The same weights may go by another name."""
+        """Refuse to use what this model made with `other`, which may have another name, revision or precision."""
         made = f"{subject} was made with {self.name}"
         if self.shape != other.shape:
             raise RequestError(
                 f"{made}, and {other.name} has another shape: {'; '.join(other.shape)}, "
                 f"where the cache has {'; '.join(self.shape)}."
             )
-        if self.name == other.name and self.revision and other.revision and self.revision != other.revision:
-            raise RequestError(f"{made} at revision {self.revision}, not {other.revision}. Compress the text again.")
-        if self.weights != other.weights:
-            which = "it has changed since: it now has" if self.name == other.name else f"{other.name} is another model:"
-            raise RequestError(f"{made}, and {which} other weights or rotary settings. Compress the text again.")
+        ours, theirs = self.fingerprint, other.fingerprint
+        if not (ours.matches(theirs) if ours and theirs else self.weights == other.weights):
+            difference = "other weights, adapters or settings"
+        elif self.prompts and other.prompts and self.prompts != other.prompts:
+            difference = "another tokenizer or chat template"
+        else:
+            return
+        which = "it has changed since: it now has" if self.name == other.name else f"{other.name} is another model:"
+        earlier = f", or load the model with revision={self.revision!r}" * (self.revision not in (None, other.revision))
+        raise RequestError(f"{made}, and {which} {difference}. Compress the text again{earlier}.")
+
+
+def shape_in_words(spec: ModelSpec) -> list[str]:
+    shape = [f"{len(group.layers)} layers of {_in_words(group.spec)}" for group in spec.groups]
+    return shape + [f"a recurrent state of {spec.state_numbers:,} numbers"] * bool(spec.state_shapes)
+
+
+def prompts_digest(tokenizer: Tokenizer) -> str | None:
+    if not tokenizer.reads_text:
+        return None
+    template, text = tokenizer.template, "Where is the 3rd key, Zoë?\n\n  鍵 (31.5%)"
+    turns = [Turn("user", text), Turn("assistant", "Here."), Turn("user", "Thanks.")]
+    with contextlib.suppress(RequestError):  # a template may allow only one turn
+        text = tokenizer.chat.render(None, turns) if tokenizer.chat else text
+    ids = [*template.opening_ids, *tokenizer.encode(template.opening + text + template.closing), *template.closing_ids]
+    return hashlib.sha256(json.dumps(ids).encode()).hexdigest()
 
 
 def _in_words(layer: LayerSpec) -> str:

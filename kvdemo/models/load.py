@@ -11,6 +11,7 @@ import transformers
 from safetensors import SafetensorError
 from transformers.models.auto import modeling_auto
 
+from kvdemo.attention.logits import cuda_has_bfloat16
 from kvdemo.errors import KVDemoError, RequestError, brief
 from kvdemo.io.json import read_json
 from kvdemo.models import backends, hub
@@ -41,9 +42,9 @@ def _device(device: str | torch.device | None, dtype: str | torch.dtype | None) 
 
 
 def precision_of(device: str | torch.device | None = None, dtype: str | torch.dtype | None = None) -> str:
-    """bfloat16 on CUDA and float32 elsewhere, unless the arguments or the environment say otherwise."""
-    place = _device(device, dtype).type
-    usual = "bfloat16" if place == "cuda" and torch.version.cuda else "float32"
+    """bfloat16 on a CUDA card that has it, and else float32, unless the arguments or the environment say otherwise."""
+    place = (chosen := _device(device, dtype)).type
+    usual = "bfloat16" if place == "cuda" and torch.version.cuda and cuda_has_bfloat16(chosen) else "float32"
     name = str(dtype or os.environ.get("KVDEMO_DTYPE") or usual).removeprefix("torch.")
     if name not in DTYPES:
         raise RequestError(f"The dtype must be one of {', '.join(DTYPES)}, not {brief(name)}.")
@@ -64,9 +65,9 @@ def is_vision_family(family: object) -> bool:
     return family in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
-def read_family(name: str) -> dict[str, Any]:
+def read_family(name: str, revision: str | None = None) -> dict[str, Any]:
     """The raw config of a model that transformers can load as a causal language model."""
-    raw = hub.read_config(name)
+    raw = hub.read_config(name, revision)
     family = raw.get("model_type")
     causal = isinstance(family, str) and (
         family in MAPPED or family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or is_vision_family(family)
@@ -88,19 +89,23 @@ def load_model(
     *,
     tokenizer: Any = None,
     backend: str = "auto",
+    revision: str | None = None,
 ) -> Model:
     """Load a Hub id or a folder, or take a loaded transformers model, which stays usable and unchanged.
 
     `tokenizer` is transformers' own, or a vision model's processor. `notify(stage, fraction)` hears of progress.
+    `revision` is a Hub model's branch, tag or commit.
     """
     backends.check_backend(backend)
+    if revision and (not isinstance(name, str | os.PathLike) or Path(name).expanduser().is_dir()):
+        raise RequestError("revision goes with a Hub id, not with a folder or a loaded model.")
     if not isinstance(name, str | os.PathLike):
         return _adopt(language_model(name), device, dtype, tokenizer, backend)
     name = os.fspath(name)
     notify = notify or (lambda stage, fraction: None)
     (place, precision), wanted = placement(device, dtype), precision_of(device, dtype)
-    raw = read_family(name)
-    folder = hub.fetch(name, notify)
+    raw = read_family(name, revision)
+    folder = hub.fetch(name, notify, revision)
     notify(f"Loading {name}", 0.0)
     try:
         if raw["model_type"] in MAPPED:
@@ -139,7 +144,9 @@ def _adopt(stock: Any, device: Any, dtype: Any, tokenizer: Any, backend: str) ->
     if backend == "auto" and place.type != "cpu":  # the native decoder would hold most weights a second time
         backend = "transformers"
     text, processor = _readers(tokenizer)
-    model = backends.build(name_of(stock), lambda: sharing_weights(stock), text, stock.device, backend, processor)
+    new_stock = functools.partial(sharing_weights, stock)
+    model = backends.build(name_of(stock), new_stock, text, stock.device, backend, processor, borrowed=True)
+    model.adopted = True
     if not processor and is_vision_family(stock.config.model_type):
         model.no_pictures_reason = "load_model needs its processor as `tokenizer`"
     if precision != torch.float32 or dtype == INT8:

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+from kvdemo.errors import RequestError
 from kvdemo.models.decoder import Decoder
-from kvdemo.models.identity import Identity
-from kvdemo.models.precision import Float32Odds
+from kvdemo.models.fingerprint import Fingerprint, current_fingerprint
+from kvdemo.models.identity import Identity, prompts_digest, shape_in_words
+from kvdemo.models.precision import Float32Odds, key_drift
 from kvdemo.models.tokenizer import Tokenizer
 from kvdemo.models.vision import Picture, Vision
 from kvdemo.schema.request import INT8
@@ -22,10 +25,13 @@ class Model:
     eos: frozenset[int]
     weight_bytes: int
     weights_digest: str
+    fingerprint: Fingerprint
     revision: str | None = None
     vision: Vision | None = None
     no_pictures_reason: str | None = None  # why it reads no pictures here, if it is a vision model
     float32_odds: Float32Odds | None = None  # if it runs in a lower precision
+    adopted: bool = False  # whether it was given as a loaded model, and not by name
+    borrowed: Any = None  # a transformers model on the same weights, if the user can still change those
 
     @property
     def precision(self) -> str:
@@ -37,13 +43,25 @@ class Model:
         """Measured when it is first wanted, because a ZeroGPU Space has no GPU while it loads its models."""
         return self.float32_odds.drift(self.decoder) if self.float32_odds else None
 
+    @cached_property
+    def key_drift(self) -> float:
+        return key_drift(self.decoder, self.tokenizer, self.max_positions)
+
     @property
     def backend(self) -> str:
         return "native" if self.decoder.reads_tables else "transformers"
 
     @property
     def identity(self) -> Identity:
-        return Identity.of(self.name, self.revision, self.spec, self.weights_digest)
+        shape, prompts = shape_in_words(self.spec), prompts_digest(self.tokenizer)
+        return Identity(self.name, self.revision, shape, self.weights_digest, self.fingerprint, prompts)
+
+    def check_unchanged(self) -> None:
+        if self.borrowed is not None and not self.fingerprint.matches(current_fingerprint(self.borrowed)):
+            raise RequestError(
+                f"The weights of {self.name} have changed since load_model, which shares them. "
+                "Call load_model again, and compress again any cache that it made."
+            )
 
     def spec_for(self, picture: Picture | None) -> ModelSpec:
         """Tokens whose positions have several axes cannot be turned along one."""

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils import parametrize
+from torch import Tensor
 
 from kvdemo import kernels
 from kvdemo.attention.prefill import Layer
+from kvdemo.cache.formats.base import TokenFormat
+from kvdemo.cache.formats.ggml import KEY_ROTATION, Q4
 from kvdemo.errors import RequestError
 from kvdemo.models.decoder import Batch, Decoder, Positioning
 from kvdemo.models.native.decoder import NativeDecoder
-from kvdemo.models.sharing import sharing_weights
+from kvdemo.models.sharing import with_weights_as
 from kvdemo.models.tokenizer import Tokenizer
 from kvdemo.steps import Steps, finish
 
@@ -39,42 +40,44 @@ class Float32Odds:
     ids: Tensor  # [token]
     logprobs: Tensor  # [token, vocabulary], on the CPU
 
-    @torch.inference_mode()
     def drift(self, decoder: Decoder) -> float:
-        """Mean KL per token, as a lane's drift is."""
-
-        def attend(index: int, projected: Tensor) -> Steps[Tensor]:
-            return Layer.from_projected(decoder.spec.layers[index], index, projected).rows()
-
-        ids = self.ids.to(decoder.device)
-        positions, positioning = torch.arange(len(ids), device=ids.device), Positioning.of(decoder, len(ids), None)
-        logits = finish(
-            decoder.forward(Batch(decoder.tokens(ids), positions, [positioning], [{}]), attend, slice(None))
-        )
-        gaps = (self.logprobs - logits.log_softmax(-1).cpu()) * self.logprobs.exp()
-        return max(0.0, float(gaps.nan_to_num().sum(1).mean()))
+        return _drift(self.logprobs, _logprobs(decoder, self.ids))
 
 
-class _Widened(nn.Module):
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight.float()
+def key_drift(decoder: Decoder, tokenizer: Tokenizer, most: int) -> float:
+    """What q4_0 on the keys alone costs. Large biases, as Qwen2.5's keys have, leave its few levels too far apart."""
+    if not tokenizer.reads_text:
+        return 0.0
+    ids = torch.tensor(tokenizer.encode(TEXT)[: min(MOST_TOKENS, most)])
+    return _drift(_logprobs(decoder, ids), _logprobs(decoder, ids, Q4(rotation=KEY_ROTATION)))
+
+
+@torch.inference_mode()
+def _logprobs(decoder: Decoder, ids: Tensor, keys: TokenFormat | None = None) -> Tensor:
+    def attend(index: int, projected: Tensor) -> Steps[Tensor]:
+        layer = Layer.from_projected(decoder.spec.layers[index], index, projected)
+        layer.keys = keys.round_trip(layer.keys) if keys else layer.keys
+        return layer.rows()
+
+    ids = ids.to(decoder.device)
+    positions, positioning = torch.arange(len(ids), device=ids.device), Positioning.of(decoder, len(ids), None)
+    batch = Batch(decoder.tokens(ids), positions, [positioning], [{}])
+    return finish(decoder.forward(batch, attend, slice(None))).log_softmax(-1).cpu()
+
+
+def _drift(truth: Tensor, logprobs: Tensor) -> float:
+    """Mean KL per token, as a lane's drift is."""
+    return max(0.0, float(((truth - logprobs) * truth.exp()).nan_to_num().sum(1).mean()))
 
 
 @torch.no_grad()
 def float32_odds(stock: Any, tokenizer: Tokenizer) -> Float32Odds | None:
-    """Each weight is widened only while it is used, so this takes little memory. None where it cannot be done."""
+    """None where it cannot be done."""
     config = stock.config.get_text_config(decoder=True)
     if getattr(stock.config, "quantization_config", None) or not tokenizer.reads_text:
         return None
-    wide, most = (
-        sharing_weights(stock),
-        min(MOST_TOKENS, getattr(config, "max_position_embeddings", None) or MOST_TOKENS),
-    )
-    ids = torch.tensor(tokenizer.encode(TEXT)[:most])
-    for module in list(wide.modules()):
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if weight.is_floating_point() and weight.dtype != torch.float32:
-                parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
+    most = min(MOST_TOKENS, getattr(config, "max_position_embeddings", None) or MOST_TOKENS)
+    wide, ids = with_weights_as(stock, Tensor.float), torch.tensor(tokenizer.encode(TEXT)[:most])
     try:
         logits = wide.forward(input_ids=ids[None].to(stock.device), use_cache=False, return_dict=True).logits[0]
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

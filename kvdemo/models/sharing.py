@@ -1,10 +1,12 @@
 """A second handle on a transformers model, so that kvdemo never changes the user's own."""
 
 import copy
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvdemo.errors import RequestError
@@ -50,6 +52,33 @@ def sharing_weights(stock: Any) -> Any:
 
     twin = own(stock)
     vars(twin).pop("forward", None)  # a stand-in, as `for_generate` sets, would lead back to the user's model
+    return twin
+
+
+class _Converted(nn.Module):
+    def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.forward = convert
+
+
+def with_weights_as(stock: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    """As `sharing_weights`. Each unquantised weight is converted only while it is used, so this takes little memory."""
+    twin = sharing_weights(stock)
+    for module in list(twin.modules()):
+        for name, weight in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if weight.is_floating_point() and type(weight) in (nn.Parameter, Tensor):
+                if isinstance(weight, nn.Parameter):
+                    parametrize.register_parametrization(module, name, _Converted(convert), unsafe=True)
+                else:
+                    setattr(module, name, convert(weight))
+    return twin
+
+
+def with_own_weights(stock: Any) -> Any:
+    """As `sharing_weights`, but later changes to `stock` do not reach it."""
+    twin = sharing_weights(stock)
+    for weight in twin.parameters():
+        weight.data = weight.data.clone()
     return twin
 
 

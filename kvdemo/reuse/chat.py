@@ -1,5 +1,6 @@
 """A conversation about a compressed context."""
 
+import threading
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,6 +28,7 @@ class Chat:
     def __init__(self, cache: "Cache") -> None:
         self._cache = cache
         self._turns: list[Turn] = []
+        self._lock, self._answering = threading.RLock(), False
         self._latest: Checkpoint | None = None  # after the last answer
         self._settled: Checkpoint | None = None  # where the conversation last differed from what had been read
 
@@ -37,7 +39,19 @@ class Chat:
 
     @torch.inference_mode()
     def ask(self, question: str, *, on_text: OnText | None = None, **keywords: Any) -> LaneReport:
-        """As `Cache.ask`, and the turn is remembered. One that fails or is interrupted is not."""
+        """As `Cache.ask`, and the turn is remembered. One that fails or is interrupted is not. Threads take turns."""
+        with self._lock:
+            if self._answering:
+                raise RequestError(
+                    "The chat is still answering. Ask the next question after this answer, not during it."
+                )
+            self._answering = True
+            try:
+                return self._ask(question, on_text, keywords)
+            finally:
+                self._answering = False
+
+    def _ask(self, question: str, on_text: OnText | None, keywords: dict[str, Any]) -> LaneReport:
         if not isinstance(question, str):
             raise RequestError(f"A chat takes one question at a time, as a text, not {type(question).__name__}.")
         cache, model, request = self._cache, self._cache.model, as_request(question, keywords)

@@ -76,6 +76,7 @@ def compress_request(request: Request, model: ModelLike | None = None, notify: N
 @torch.inference_mode()
 def _compress(model: Model, plan: Plan, system: str | None) -> Steps[Cache]:
     memory, prompt, [lane] = Memory(model.decoder.device), plan.prompt, plan.lanes
+    model.check_unchanged()
     prefill = not (lane.recipe.rewrite and lane.recipe.rewrite.replaces_prefill)
     context = (yield from analyse(model, plan, [lane.recipe], memory, Controls(), prefill))[0]
     compressor = Compressor(model, context, lane, memory)

@@ -23,7 +23,8 @@ from kvdemo.engine.step import LONGEST_PASS, Cache, Feed, Forward
 from kvdemo.errors import RequestError
 from kvdemo.models.backends import general_decoder
 from kvdemo.models.decoder import Decoder
-from kvdemo.models.identity import Identity, weights_digest
+from kvdemo.models.fingerprint import current_fingerprint
+from kvdemo.models.identity import Identity, shape_in_words
 from kvdemo.models.load import name_of
 from kvdemo.models.model import Model
 from kvdemo.models.sharing import language_model
@@ -40,12 +41,12 @@ def _refuse(what: str) -> NoReturn:
 class GenerateCache(StockCache):
     """Its length is the tokens seen. Each sequence that `generate` asks for gets a fork of the checkpoint."""
 
-    def __init__(self, decoder: Decoder, start: Checkpoint, max_positions: int) -> None:
+    def __init__(self, decoder: Decoder, start: Checkpoint, prompt_end: int, max_positions: int) -> None:
         super().__init__(layers=[])
         self._decoder, self._start, self._max_positions = decoder, start, max_positions
         self._forks = [start.compressed]
         self._forward: Forward | None = None
-        self._seen = len(start.ids)
+        self._seen, self._prompt_end = len(start.ids), prompt_end
 
     @property
     def nbytes(self) -> int:
@@ -100,12 +101,18 @@ class GenerateCache(StockCache):
             raise RequestError(f"Too many tokens: {total} pass this model's limit of {self._max_positions} positions.")
 
     def _read(self, ids: Tensor) -> Tensor:
-        """Logits [row, vocabulary] after `ids` [row, token]. As in a run, nothing is evicted before their end."""
+        """Logits [row, vocabulary] after `ids` [row, token]. As in a run, nothing is evicted within the prompt."""
         end = self._seen + ids.shape[1]
-        if ids.shape[1] > 1 or end > self._forks[0].cache.horizon or len(ids) != len(self._forks):
+        if (
+            self._seen < self._prompt_end
+            or ids.shape[1] > 1
+            or end > self._forks[0].cache.horizon
+            or len(ids) != len(self._forks)
+        ):
             sources = self._forks if len(ids) == len(self._forks) else self._forks[:1] * len(ids)
             memory = Memory(self._decoder.device)
-            self._forks, self._forward = [fork.fork(end, end + GROWTH, memory) for fork in sources], None
+            unevicted = max(end, self._prompt_end)  # `generate` may read the prompt in chunks
+            self._forks, self._forward = [fork.fork(unevicted, unevicted + GROWTH, memory) for fork in sources], None
         caches: list[Cache] = [fork.cache for fork in self._forks]
         while self._seen < end:
             limit = self._forks[0].cache.groups[0].encoding.longest_pass(self._seen) or LONGEST_PASS
@@ -116,7 +123,7 @@ class GenerateCache(StockCache):
             self._seen += block.shape[1]
             for fork in self._forks:
                 fork.cache.commit()
-                if fork.eviction and self._seen == end:
+                if fork.eviction and self._seen >= max(end, self._prompt_end):
                     fork.eviction.apply(fork.cache)
         self._forward = forward if block.shape[1] == 1 else None  # it serves every later step
         return output.logits
@@ -165,14 +172,15 @@ def generate_inputs(
     stock = language_model(hf_model)
     name = name_of(stock)
     decoder = general_decoder(name, stock, model.decoder.dtype)
-    model.identity.require(Identity.of(name, None, decoder.spec, weights_digest(stock)), "The cache")
+    given = Identity(name, model.revision, shape_in_words(decoder.spec), "", current_fingerprint(stock))
+    model.identity.require(given, "The cache")
     if decoder.device != model.decoder.device:
         raise RequestError(
             f"The cache is on {model.decoder.device}, and the model on {decoder.device}. Move the model."
         )
     start = checkpoint(decoder.spec)
     ids = torch.tensor([start.ids + following], device=decoder.device)
-    cache = GenerateCache(decoder, start, model.max_positions)
+    cache = GenerateCache(decoder, start, ids.shape[1], model.max_positions)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "cache": cache}
     if "position_ids" in inspect.signature(stock.forward).parameters:  # or a vision model would note offsets of its own
         inputs["position_ids"] = torch.arange(ids.shape[1], device=ids.device)[None]

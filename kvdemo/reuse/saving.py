@@ -4,15 +4,15 @@ import dataclasses
 import hashlib
 import json
 import os
-import uuid
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from kvdemo.cache.packed import Packed
 from kvdemo.errors import RequestError, brief
+from kvdemo.io.files import write_file
 from kvdemo.reuse.header import FORMAT, Header
 from kvdemo.validation import convert
 
@@ -20,27 +20,10 @@ VERSION_KEY, HEADER_KEY, CHECKSUM_KEY = "kvdemo_cache_format", "header", "sha256
 
 
 def write(path: str | os.PathLike[str], header: Header, tensors: Packed) -> None:
-    """The file appears whole or not at all, and an earlier one stays until then."""
-    target, text = Path(path).expanduser(), json.dumps(dataclasses.asdict(header), separators=(",", ":"))
+    text = json.dumps(dataclasses.asdict(header), separators=(",", ":"))
     tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
-    draft = target.parent / f".kvdemo-{uuid.uuid4().hex}.part"
-    try:
-        draft.touch()
-        try:
-            mode = draft.stat().st_mode  # as the user's umask has it; safetensors would set its own
-            save_file(
-                tensors, draft, {VERSION_KEY: str(FORMAT), HEADER_KEY: text, CHECKSUM_KEY: _checksum(text, tensors)}
-            )
-            draft.chmod(mode)
-            with draft.open("r+b") as file:
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except (OSError, SafetensorError) as error:
-        raise RequestError(
-            f"The cache cannot be saved to {path}: {getattr(error, 'strerror', None) or error}."
-        ) from None
+    metadata = {VERSION_KEY: str(FORMAT), HEADER_KEY: text, CHECKSUM_KEY: _checksum(text, tensors)}
+    write_file(path, save(tensors, metadata))
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Header, Packed]:

@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -13,7 +12,9 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, with_config
 
 from kvdemo.errors import RequestError, brief
+from kvdemo.io.files import write_file
 from kvdemo.io.json import read_json
+from kvdemo.limits import MAX_REPORT_BYTES
 from kvdemo.schema.attention_codes import decode_attention
 from kvdemo.schema.migrations import first_release_sizes
 from kvdemo.schema.request import FORMAT, Request, check_format, read_request
@@ -50,6 +51,7 @@ class LaneReport:
     index_bytes: int = 0
     size: float | None = None
     held_bytes: int | None = None
+    full_held_bytes: int | None = None
     pieces: list[str] = field(default_factory=list)
     first_divergence: int | None = None
     attention_lost: list[float] | None = None
@@ -104,6 +106,13 @@ class Report:
             f"That precision itself {cost}, which is no cost of compression."
         )
 
+    def held_share(self, lane: int) -> float | None:
+        """All that a lane holds at the end, against the full lane or else a full cache after the longest answer."""
+        full = [own.held_bytes for own in self.lanes if own.strategy == "full"][:1]
+        whole = max(filter(None, full or [own.full_held_bytes for own in self.lanes]), default=0)
+        held = self._lane(lane).held_bytes
+        return held / whole if held is not None and whole else None
+
     def mask(self, lane: int, final: bool = False) -> Mask:
         """[layer, kv_head, position]: what a lane kept of the context, or what it held of all tokens at the end."""
         own = self._lane(lane)
@@ -146,11 +155,11 @@ class Report:
         return json.dumps(self.to_dict(), separators=(",", ":"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.to_json() + "\n", encoding="utf-8")
+        write_file(path, f"{self.to_json()}\n".encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
-        return cls.from_dict(read_json(path))
+        return cls.from_dict(read_json(path, MAX_REPORT_BYTES))
 
     @classmethod
     def from_dict(cls, data: Any) -> "Report":

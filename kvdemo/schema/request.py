@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, ValidationInfo, field_validator
 from kvdemo.errors import RequestError, brief
 from kvdemo.io.budgets import read_budgets
 from kvdemo.io.json import read_json
-from kvdemo.limits import MAX_CHARACTERS, MAX_LANES, MAX_NEW_TOKENS
+from kvdemo.limits import MAX_CHARACTERS, MAX_LANES, MAX_NEW_TOKENS, MAX_REPORT_BYTES
 from kvdemo.schema.lane import Lane, naming_lane, read_lane
 from kvdemo.validation import Ids, Ratio, Record, Whole, as_list, build, convert, option, plain, record
 
@@ -110,7 +110,7 @@ class Request(Record):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Request":
-        return cls.from_dict(read_json(path))
+        return cls.from_dict(read_json(path, MAX_REPORT_BYTES))  # it may be inside a report
 
     def to_dict(self) -> dict[str, Any]:
         return cast(dict[str, Any], plain(self))

@@ -43,7 +43,7 @@ interface Settings {
   numbers: Record<NumberField, NumberRule & { default: number }>;
   /** Each is a list of kinds of layer, which only the server reads. */
   shapes: Record<string, object[]>;
-  scaleLimits: Record<"tokens" | "batch", NumberRule>;
+  scaleLimits: Record<"tokens" | "newTokens" | "batch", NumberRule>;
   maxPercent: number;
   maxCharacters: number;
   maxFileBytes: number;
@@ -111,6 +111,7 @@ interface ScaleDraft {
   shape: string;
   uploaded: Record<string, object[]>;
   tokens: string;
+  newTokens: string;
   batch: string;
   /** Gigabytes, or empty. */
   memory: string;
@@ -120,6 +121,8 @@ type Fits = { tokens: number | null; users: number | null };
 interface ScaleFigures {
   title: string;
   refusal?: string;
+  held_bytes: number;
+  full_held_bytes: number;
   lane_bytes: number;
   full_bytes: number;
   breakdown: { name: string; lane_bytes: number; full_bytes: number }[];
@@ -197,7 +200,7 @@ type Serving = { engine: string | null; flags: string | null; text: string };
 interface Verdict {
   text: string;
   caveat: string | null;
-  lanes: { name: string; outcome: Outcome; serving?: Serving | null }[];
+  lanes: { name: string; outcome: Outcome; held_share?: number | null; serving?: Serving | null }[];
   best: number | null;
   place: Place | null;
 }
@@ -237,6 +240,7 @@ interface SweepPoint {
   perplexity: number;
   size: number;
   held_bytes: number;
+  held_share: number;
 }
 interface SweepMessage {
   answer: string;

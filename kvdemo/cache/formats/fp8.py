@@ -17,7 +17,12 @@ class FP8(TokenFormat):
         return width
 
     def encode(self, vectors: Tensor) -> Tensor:
-        return vectors.float().clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn).view(torch.uint8)
+        """By arithmetic, because a Mac's GPU has no such type."""
+        vectors = vectors.float().contiguous()
+        sizes = vectors.abs().clamp(max=LARGEST)
+        exponents = (sizes.view(torch.int32) >> 23).clamp(min=127 - 6)  # as float32 biases them
+        steps = (sizes / (exponents - 3 << 23).view(torch.float32)).round().int()  # 8 to 16, or fewer if it is denormal
+        return ((exponents - (127 - 6)) * 8 + steps + 128 * (vectors.view(torch.int32) < 0)).to(torch.uint8)
 
     def decode(self, codes: Tensor, width: int) -> Tensor:
         return _numbers(codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
@@ -26,4 +31,4 @@ class FP8(TokenFormat):
 @functools.cache
 def _numbers(device: torch.device) -> Tensor:
     """Of each byte. On a CPU, looking them up is faster than torch's own conversion."""
-    return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().to(device)
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().to(device)

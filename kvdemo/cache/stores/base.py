@@ -17,6 +17,8 @@ class Shape:
     layout: Layout
     width: int
     dtype: torch.dtype
+    # Of what `read` decodes. Keys get float32: with a large bias, rounding one again would undo its fit or its codes.
+    decoded: torch.dtype | None = None
 
 
 class Store:

@@ -21,7 +21,7 @@ class EncodedStore(Store):
     ) -> None:
         """`origin` is a position that has the ring's first place."""
         super().__init__(format, shape, memory)
-        self._ring_size, self.origin = ring, origin
+        self._ring_size, self.origin, self._decoded = ring, origin, shape.decoded or shape.dtype
         self._spare_row = self.layout.rows  # takes the writes for entries that are not held
         self.tensors["codes"] = memory.zeros((self.layout.rows + 1, row_bytes), torch.uint8)
         # [layer, kv_head, place, width]
@@ -53,7 +53,7 @@ class EncodedStore(Store):
     def expect(self, length: int) -> None:
         self._starts = self.layout.starts.to(self.device)[..., None]
         widest = int(self.layout.capacity.sum(1).max())
-        self._scratch = torch.zeros((widest + 1, self.width), dtype=self.dtype, device=self.device)
+        self._scratch = torch.zeros((widest + 1, self.width), dtype=self._decoded, device=self.device)
         self._fresh_rows = torch.zeros((*self._starts.shape[:2], length), dtype=torch.long, device=self.device)
         self._fresh_places = torch.zeros(length, dtype=torch.long, device=self.device)
         self.ring_start = torch.zeros((), dtype=torch.long)  # during the pass; on the CPU
@@ -93,7 +93,9 @@ class EncodedStore(Store):
     def read(self, layer: int) -> list[Tensor]:
         rows = self.layout.layer_rows(layer)
         self._scratch[: rows.stop - rows.start] = self.format.unrotated(self._decode(rows))
-        self._scratch.index_copy_(0, self._ring_targets[layer].flatten(), self._ring[layer].flatten(0, 1))
+        self._scratch.index_copy_(
+            0, self._ring_targets[layer].flatten(), self._ring[layer].flatten(0, 1).to(self._decoded)
+        )
         return self._views[layer]
 
 

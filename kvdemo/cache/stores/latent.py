@@ -14,7 +14,7 @@ class LatentValues(Store):
         self._keys = keys
 
     def read(self, layer: int) -> list[Tensor]:
-        return [keys[..., : self.width] for keys in self._keys.read(layer)]
+        return [keys[..., : self.width].to(self.dtype) for keys in self._keys.read(layer)]
 
     def held_bytes(self, positions: Tensor, seen: int) -> int:
         return 0

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ByteSize
 
+from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.formats.base import NUMBER_BYTES
 from kvdemo.engine.lane_plan import LanePlan, resolve_lane
 from kvdemo.engine.sizes import budget_within, check_reachable, estimated_bytes, mean_kept
@@ -20,16 +21,18 @@ from kvdemo.validation import convert
 
 MAX_TOKENS = 1_000_000_000
 MAX_BATCH = 1_000_000
+NEW_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """`batch` contexts of `tokens` each, just after compression, counted as a report's `size` is."""
+    """`batch` contexts of `tokens` each, and `new_tokens` after each, counted as a report's sizes are."""
 
     shape: Shape
     tokens: int
     batch: int
     plan: LanePlan
+    new_tokens: int
 
     @cached_property
     def budget(self) -> Budget:
@@ -55,6 +58,24 @@ class Deployment:
     def lane_bytes(self) -> int:
         return sum(self._bytes(layers, self.plan.recipe, self.budget) for layers in self.shape)
 
+    @cached_property
+    def held_bytes(self) -> int:
+        """With the new tokens."""
+        recipe, end = self.plan.recipe, replace(self, tokens=self.tokens + self.new_tokens)
+        if recipe.policy or not recipe.scorer:  # it treats them as it does the context
+            return sum(end._bytes(layers, recipe, self.budget) for layers in self.shape)
+        formats = Encoding(biased=recipe.encoding.biased) if recipe.encoding.has_mixed_bits else recipe.encoding
+        held = 0.0
+        for layers in self.shape:
+            held += (state := self.batch * layers.count * layers.state * NUMBER_BYTES)
+            if head := layers.head:
+                context = self._bytes(layers, recipe, self.budget) - state
+                unpruned = end._bytes(layers, Recipe(encoding=formats), Budget()) - state
+                before, after = max(1, head.visible(self.tokens)), max(1, head.visible(end.tokens))
+                new = min(self.new_tokens, after)  # within a sliding window, they push the context out
+                held += context * (after - new) / before + unpruned * new / after
+        return round(held)
+
     @property
     def most_kept(self) -> int:
         """Entries per head, in the layers that keep most."""
@@ -64,7 +85,7 @@ class Deployment:
     def most_tokens(self, memory: int) -> int | None:
         """The longest contexts of which `batch` fit. None if the cache stops growing before it fills the memory."""
         lengths = range(1, MAX_TOKENS + 1)
-        most = bisect.bisect(lengths, memory, key=lambda tokens: replace(self, tokens=tokens).lane_bytes)
+        most = bisect.bisect(lengths, memory, key=lambda tokens: replace(self, tokens=tokens).held_bytes)
         return None if most == MAX_TOKENS else most
 
     def figures(self, memory: int | None = None) -> dict[str, Any]:
@@ -79,21 +100,23 @@ class Deployment:
             }
             for layers in self.shape
         ]
-        figures = {"full_bytes": self.full_bytes, "lane_bytes": self.lane_bytes, "breakdown": breakdown}
+        full = replace(self, plan=resolve_lane(Lane("full")))
+        figures = {"held_bytes": self.held_bytes, "full_held_bytes": full.held_bytes, "breakdown": breakdown}
+        figures |= {"full_bytes": self.full_bytes, "lane_bytes": self.lane_bytes}
         if memory is None:
             return figures
-        full = replace(self, plan=resolve_lane(Lane("full")))
         return figures | {"memory_bytes": memory, "full_fits": full._fits(memory), "lane_fits": self._fits(memory)}
 
     def _fits(self, memory: int) -> dict[str, int | None]:
-        users = memory * self.batch // self.lane_bytes if self.lane_bytes else None
+        users = memory * self.batch // self.held_bytes if self.held_bytes else None
         return {"tokens": self.most_tokens(memory), "users": users}
 
 
-def scale_lane(lane: Lane, shape: Shape, tokens: Any, batch: Any) -> Deployment:
+def scale_lane(lane: Lane, shape: Shape, tokens: Any, batch: Any, new_tokens: Any = None) -> Deployment:
     """`tokens`, `batch` and the lane's size are checked here."""
     tokens, batch = whole_number(tokens, "tokens", MAX_TOKENS), whole_number(batch, "batch", MAX_BATCH)
-    deployment = Deployment(shape, tokens, batch, resolve_lane(lane))
+    new_tokens = NEW_TOKENS if new_tokens is None else new_tokens and whole_number(new_tokens, "new tokens", MAX_TOKENS)
+    deployment = Deployment(shape, tokens, batch, resolve_lane(lane), int(new_tokens or 0))
     recipe = deployment.plan.recipe
     if recipe.rewrite and recipe.scorer and (heads := tuple(filter(None, (layers.head for layers in shape)))):
         recipe.check(ModelSpec(heads), tokens, MAX_TOKENS)

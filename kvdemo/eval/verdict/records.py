@@ -44,6 +44,8 @@ class LaneVerdict:
     size: float | None
     place_kept: float | None  # the share of the entries at the place that the lane held for answering
     serving: Serving | None = None
+    held_bytes: int | None = None
+    held_share: float | None = None  # of the full cache's
 
 
 @dataclass
@@ -52,7 +54,7 @@ class Verdict:
     basis: Basis
     caveat: Caveat | None
     lanes: list[LaneVerdict]
-    best: int | None  # the smallest lane, other than the full cache, that kept the answer
+    best: int | None  # the lane with the fewest bytes, other than the full cache, that kept the answer
     place: Place | None
 
 
@@ -64,11 +66,13 @@ class LaneTally:
     lost: list[int]
     unsure: list[int]
     text: str  # such as "kept 2 of 3"
+    held_bytes: int | None = None  # this and the next are means over the counted questions
+    held_share: float | None = None
 
 
 @dataclass
 class Tally:
     text: str
     lanes: list[LaneTally]
-    best: int | None  # the smallest lane, other than the full cache, that kept every answer
+    best: int | None  # the lane with the fewest bytes, other than the full cache, that kept every answer
     not_counted: list[str | None]  # for each question, why it is left out

@@ -37,7 +37,10 @@ def _llama_cpp(storage: Storage, widths: list[int], late: bool) -> Serving:
         return Serving(None, None, f"llama.cpp cannot {task} heads of width {odd[0]}, so {OWN_CODE}")
     flags = f"--cache-type-k {storage.keys} --cache-type-v {storage.values}"
     flags += "" if storage.values == UNQUANTISED else " --flash-attn on"
-    return _with_flags("llama.cpp", flags, late, ", and set LLAMA_ATTN_ROT_DISABLE=1" * (storage.rotate is False))
+    more = ", and set LLAMA_ATTN_ROT_DISABLE=1" * (storage.rotate is False)
+    if storage.keys != storage.values:  # or else its attention falls back to the CPU
+        more += ". On CUDA, build it with -DGGML_CUDA_FA_ALL_QUANTS=ON: a default build is quick only with equal types"
+    return _with_flags("llama.cpp", flags, late, more)
 
 
 def _with_flags(engine: str, flags: str, late: bool, more: str = "") -> Serving:

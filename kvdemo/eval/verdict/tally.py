@@ -18,6 +18,7 @@ NOT_COUNTED: dict[Caveat | None, str] = {
     "open-ended": NO_ANSWER,
     "cut off": NO_ANSWER,
     "no answer": NO_ANSWER,
+    "unsupported": "the full cache's answer was not found in the context",
     "full cache wrong": "even the full cache does not give the expected answer",
     "full cache unsure": "it is unclear whether the full cache gives the expected answer",
     "ratio moved": "the ratio moved during the run",
@@ -44,8 +45,6 @@ def tally(verdicts: Sequence[Verdict | None], strategies: Sequence[str], questio
     overall = {index: _overall(lane) for index, lane in compressed.items()}
 
     sentences = _result(list(compressed.values()), len(counted)) + _left_out(reasons)
-    if unsupported := [one.number for one in counted if one.verdict.caveat == "unsupported"]:
-        sentences.append(f"For {_questions(unsupported)}, the full cache's answer was not found in the context.")
     if any(one.verdict.caveat == "sampled" for one in counted):
         sentences.append(CAVEATS["sampled"])
     if question_visible:
@@ -59,13 +58,20 @@ def _lane_tally(lane: LaneVerdict, index: int, counted: list[_Counted]) -> LaneT
 
     kept = numbers("kept", "reference")
     text = f"kept {len(kept)} of {len(counted)}" if counted else ""
-    return LaneTally(lane.name, lane.size, kept, numbers("lost"), numbers("unsure"), text)
+    own = [one.verdict.lanes[index] for one in counted]
+    held, share = _mean([one.held_bytes for one in own]), _mean([one.held_share for one in own])
+    held_bytes = None if held is None else round(held)
+    return LaneTally(lane.name, lane.size, kept, numbers("lost"), numbers("unsure"), text, held_bytes, share)
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    return sum(filter(None, values)) / len(values) if values and None not in values else None
 
 
 def _overall(lane: LaneTally) -> LaneVerdict:
     """A lane keeps the answers only if it keeps every one."""
     outcome: Outcome = "lost" if lane.lost else "unsure" if lane.unsure or not lane.kept else "kept"
-    return LaneVerdict(lane.name, outcome, lane.size, None)
+    return LaneVerdict(lane.name, outcome, lane.size, None, None, lane.held_bytes, lane.held_share)
 
 
 def _result(lanes: list[LaneTally], counted: int) -> list[str]:

@@ -19,13 +19,14 @@ class Judged(Protocol):
     def outcome(self) -> Outcome: ...
 
     @property
-    def size(self) -> float | None: ...
+    def held_bytes(self) -> int | None: ...
 
 
 def verdict(report: Report) -> Verdict:
     """Which lanes kept the answer, and which of those is smallest. See docs/verdict.md."""
     judge = Judge(report)
     reference, place = judge.reference, judge.reference.place
+    names = lane_names(report.request.lanes)
     lanes = [
         LaneVerdict(
             name,
@@ -33,8 +34,10 @@ def verdict(report: Report) -> Verdict:
             lane.size,
             share_held(report, lane, place) if place else None,
             serving(spec, lane),
+            lane.held_bytes,
+            report.held_share(index),
         )
-        for name, spec, lane in zip(lane_names(report.request.lanes), report.request.lanes, report.lanes, strict=True)
+        for index, (name, spec, lane) in enumerate(zip(names, report.request.lanes, report.lanes, strict=True))
     ]
     compressed = {index: lane for index, lane in enumerate(lanes) if report.lanes[index].strategy != "full"}
     caveat = _caveat(report, reference, lanes)
@@ -56,9 +59,9 @@ def _how_to_serve(lanes: Mapping[int, LaneVerdict], best: int) -> list[str]:
 
 
 def smallest_keeper(lanes: Mapping[int, Judged]) -> int | None:
-    """The index of the smallest lane that kept the answer. Of equals, the first."""
-    sizes = {index: lane.size for index, lane in lanes.items() if lane.outcome == "kept" and lane.size is not None}
-    return min(sizes, key=sizes.__getitem__, default=None)
+    """The index of the lane that kept the answer with the fewest bytes. Of equals, the first."""
+    held = {at: lane.held_bytes for at, lane in lanes.items() if lane.outcome == "kept" and lane.held_bytes is not None}
+    return min(held, key=held.__getitem__, default=None)
 
 
 def _caveat(report: Report, reference: Reference, lanes: list[LaneVerdict]) -> Caveat | None:

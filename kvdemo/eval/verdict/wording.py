@@ -24,7 +24,7 @@ CAVEATS: dict[Caveat, str] = {
     "full cache wrong": "Even the full cache does not give the expected answer.",
     "full cache unsure": "It is unclear whether even the full cache gives the expected answer.",
     "unsupported": "The full cache's answer was not found in the context, so it may be wrong too.",
-    "ratio moved": "The ratio moved during the run, and sizes are those at the start.",
+    "ratio moved": "The ratio moved during the run, so the answers were not all written from the caches at the end.",
     "sampled": "Sampling is on, so another seed may end differently.",
 }
 AFTERTHOUGHTS = ("ratio moved", "sampled")  # these follow the result; the others change how it reads, and come first
@@ -88,16 +88,21 @@ def _closest(lanes: list[LaneVerdict], drifts: list[float | None]) -> list[str]:
 def keepers(lanes: list[LaneVerdict], verb: str, what: str) -> str:
     """Who kept the answer, and which of them is smallest. Sizes that read the same are a tie."""
     sentence = f"{subject(lanes, verb)} {what}"
-    sizes = [lane.size for lane in lanes if lane.size is not None]
-    if len(sizes) < len(lanes):
+    if any(lane.held_bytes is None for lane in lanes):
         return sentence
-    if min(sizes) >= 1:
+    least = min(lanes, key=lambda lane: lane.held_bytes or 0)
+    if (least.held_share or 0) >= 1:
         return f"{sentence}, but {'saves' if len(lanes) == 1 else 'save'} no memory"
-    share = share_of_memory(min(sizes))
-    smallest = [lane for lane, size in zip(lanes, sizes, strict=True) if share_of_memory(size) == share]
+    share = _memory(least)
+    smallest = [lane for lane in lanes if _memory(lane) == share]
     if len(smallest) == len(lanes):
         return f"{sentence} in {share}" if len(lanes) == 1 else f"{sentence}, each in {share}"
     return f"{sentence}; {_listed(smallest)} {'is' if len(smallest) == 1 else 'are'} the smallest, at {share}"
+
+
+def _memory(lane: LaneVerdict) -> str:
+    """A report that an earlier release saved with no full lane has nothing to take a share of."""
+    return f"{(lane.held_bytes or 0) / 1e6:.2f} MB" if lane.held_share is None else share_of_memory(lane.held_share)
 
 
 def _cause(lost: list[LaneVerdict], place: Place | None) -> str:

@@ -5,6 +5,8 @@ import unicodedata
 from functools import lru_cache
 from typing import NamedTuple
 
+import snowballstemmer
+
 # Thai, Lao, Burmese, Khmer, kana and Han have no spaces, and Korean joins its particles on: each character is a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _MARKS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff"  # letters' marks, which \w leaves out
@@ -80,7 +82,7 @@ def _normalise(spelling: str) -> tuple[str, bool]:
     if not _ONE_UNSPACED.match(word):
         word = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", word)) or word
     if not filler and "_" not in word:  # an identifier is right only as it is spelt
-        word = re.sub(r"(?<=\w{3})(?:ies|ied|ing|ed|es|(?<!s)s|e|y)$", "", word)
+        word = snowballstemmer.stemmer("english").stemWord(word)  # a stemmer has state, so threads cannot share one
     return word, filler
 
 

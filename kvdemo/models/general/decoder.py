@@ -173,7 +173,9 @@ class GeneralDecoder:
             current.hooks([last], after=end),
         ):
             current.run(self.model, differentiable=True, **inputs)
-        return [gradient.flatten(0, 1) for gradient in torch.autograd.grad(objective, zeros)]
+        # A GPU has one autograd thread for all runs, and a pause on it would hold up the others for good.
+        with torch.autograd.set_multithreading_enabled(False):
+            return [gradient.flatten(0, 1) for gradient in torch.autograd.grad(objective, zeros)]
 
     def _new_pass(self, batch: Batch, attend: Callable[[int, Tensor], Tensor]) -> tuple[Pass, dict[str, Any]]:
         """With the model's inputs for it."""

@@ -37,6 +37,7 @@ from kvdemo.server.tasks.task import Result, Results, Task
 
 SEATS = 4
 OURS = "kvdemo"  # the title of errors that are already worded
+_BUSY_OR_RUNS = re.compile("(?P<busy>No GPU was available)|runs limit")  # ZeroGPU titles both "quota exceeded"
 LAST_SECONDS = 1  # of a call, in which no rung goes on
 
 
@@ -189,7 +190,8 @@ def _packed(run: Run) -> Iterator[PackedContext]:
 
 
 def _is_about_quota(error: gr.Error) -> bool:
-    return "quota" in error.title.lower() or "illegal duration" in error.title
+    """Whether a shorter call might be admitted."""
+    return "illegal duration" in error.title or ("quota" in error.title and not _BUSY_OR_RUNS.search(error.message))
 
 
 def _reworded(error: gr.Error) -> KVDemoError:
@@ -202,6 +204,11 @@ def _reworded(error: gr.Error) -> KVDemoError:
     if "illegal duration" in error.title:
         advice = "Shorten the context, ask for fewer new tokens or lanes, or sign in to Hugging Face for more."
         return KVDemoError(f"The request needs more GPU time than you can get in one call. {advice}")
+    if other := _BUSY_OR_RUNS.search(text):
+        if other["busy"]:
+            return KVDemoError("All of ZeroGPU's GPUs are busy. Try again in a moment.")
+        advice = "Sign in to Hugging Face for more, wait, or run kvdemo locally."
+        return KVDemoError(f"ZeroGPU limits the number of runs as well as their time, and yours are used up. {advice}")
     if _is_about_quota(error):
         advice = "Sign in to Hugging Face for more, wait, or run kvdemo locally."
         return KVDemoError(f"The GPU quota is spent. {advice} ({text}.)")

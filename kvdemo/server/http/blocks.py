@@ -8,7 +8,7 @@ import gradio as gr
 
 from kvdemo.errors import KVDemoError
 from kvdemo.server.http.guard import forbid_fetching
-from kvdemo.server.http.hangups import hang_up_of
+from kvdemo.server.http.hangups import call_of, hang_up_of
 from kvdemo.server.page.calls import Calls
 from kvdemo.server.page.settings import page_settings
 from kvdemo.server.service import Service
@@ -24,8 +24,8 @@ import(new URL("kvdemo/main.js", document.baseURI).href).then((main) =>
 def build(service: Service) -> gr.Blocks:
     calls = Calls(service)
 
-    def call(data: dict[str, Any]) -> str:
-        return calls.answer(data["name"], data["arguments"])
+    def call(data: dict[str, Any], request: gr.Request) -> str:
+        return calls.answer(data["name"], data["arguments"], call_of(request).hung_up.done)
 
     def work(event: gr.EventData, request: gr.Request) -> None:
         if service.host.metered:  # ZeroGPU finds the visitor's token in this event

@@ -10,13 +10,14 @@ import json
 import re
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
+from typing import Any
 from weakref import WeakSet
 
 import gradio as gr
 from starlette.datastructures import QueryParams
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-ANSWERED_DIRECTLY = re.compile(r"/gradio_api/(run|api)/[^/]+/?$")
+ANSWERED_DIRECTLY = re.compile(r"/gradio_api/((run|api)/[^/]+|component_server)/?$")
 QUEUED = re.compile(r"/gradio_api/(queue/join|call(/v2)?/run)/?$")
 STREAM = re.compile(r"/gradio_api/(queue/data|call(/v2)?/run/(?P<event_id>[^/]+))$")
 SCOPE_KEY = "kvdemo.call"
@@ -45,9 +46,14 @@ class Call:
             self.hung_up.set_result(None)
 
 
+def call_of(request: Any) -> Call:
+    """Of Starlette's request."""
+    return (request and request.scope.get(SCOPE_KEY)) or Call()
+
+
 def hang_up_of(caller: gr.Request) -> Future[None]:
     """Completes if the client of this call hangs up."""
-    call: Call = (caller.request and caller.request.scope.get(SCOPE_KEY)) or Call()
+    call = call_of(caller.request)
     if caller.session_hash:
         call.expect_stream(caller.session_hash)
     return call.hung_up

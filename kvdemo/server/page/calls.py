@@ -10,6 +10,7 @@ from kvdemo.eval.calculator.deployment import parse_memory, scale_lane
 from kvdemo.eval.calculator.shapes import read_shape
 from kvdemo.eval.verdict.records import Verdict
 from kvdemo.eval.verdict.tally import tally
+from kvdemo.io.capped import Abandoned
 from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.prompt import encode
 from kvdemo.server.page import validation
@@ -36,14 +37,15 @@ class Calls:
             "scale": self._scale,
             "stop": lambda task: self._stream(task).stop(),
             "tally": _tally,
-            "upload": read_upload,
         }
 
-    def answer(self, name: str, arguments: dict[str, Any]) -> str:
+    def answer(self, name: str, arguments: dict[str, Any], abandoned: Abandoned = bool) -> str:
         """JSON with either a result or an error."""
         try:
             if name == "pull":  # its messages are JSON already
                 return f'{{"result":{self._pull(**arguments)}}}'
+            if name == "upload":
+                return json.dumps({"result": read_upload(**arguments, abandoned=abandoned)})
             return json.dumps({"result": self._calls[name](**arguments)})
         except Exception as error:
             return json.dumps({"error": worded(error)})
@@ -85,11 +87,15 @@ class Calls:
         counts = {"context": len(prompt.context), "protected": prompt.protected, "question": len(prompt.question)}
         return counts | {"new": request.steps, "limit": limit}
 
-    def _scale(self, lanes: list[Any], shape: Any, tokens: Any, batch: Any, memory: str = "") -> list[dict[str, Any]]:
+    def _scale(
+        self, lanes: list[Any], shape: Any, tokens: Any, batch: Any, memory: str = "", new_tokens: Any = None
+    ) -> list[dict[str, Any]]:
         checked, room, figures = read_shape(shape), parse_memory(memory) if memory else None, []
         for lane in validation.parse_lanes(lanes):
             try:
-                figures.append({"title": lane.title, **scale_lane(lane, checked, tokens, batch).figures(room)})
+                figures.append(
+                    {"title": lane.title, **scale_lane(lane, checked, tokens, batch, new_tokens).figures(room)}
+                )
             except RequestError as error:
                 figures.append({"title": lane.title, "refusal": str(error)})
         return figures

@@ -21,7 +21,11 @@ def page_settings(service: Service) -> dict[str, Any]:
         # Inside the Hub's frame a visitor keeps their GPU quota, so links lead there.
         "home": space and f"https://huggingface.co/spaces/{space}",
         "examples": plain(service.examples.examples),
-        "scaleLimits": {"tokens": {"low": 1, "high": MAX_TOKENS}, "batch": {"low": 1, "high": MAX_BATCH}},
+        "scaleLimits": {
+            "tokens": {"low": 1, "high": MAX_TOKENS},
+            "batch": {"low": 1, "high": MAX_BATCH},
+            "newTokens": {"low": 0, "high": MAX_TOKENS},
+        },
         "maxCharacters": limits.MAX_CHARACTERS,
         "maxFileBytes": limits.MAX_FILE_BYTES,
     }

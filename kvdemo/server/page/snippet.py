@@ -18,7 +18,7 @@ def snippet(request: Request) -> str:
     return (
         f"import kvdemo\n\nreport = kvdemo.run({{\n{lines}}})\n"
         "for lane in report.lanes:\n"
-        '    print(lane.strategy, f"size {lane.size:.0%}", repr(lane.text))\n'
+        '    print(lane.strategy, f"holds {lane.held_bytes / 1e6:.2f} MB", repr(lane.text))\n'
         "print(kvdemo.verdict(report).text)\n"
     )
 

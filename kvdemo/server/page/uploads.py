@@ -9,10 +9,12 @@ from kvdemo.errors import RequestError
 from kvdemo.eval.calculator.configs import shape_of
 from kvdemo.eval.deep_thinking import parse_examples
 from kvdemo.io.budgets import average, parse_samples
+from kvdemo.io.capped import Abandoned
 from kvdemo.io.document import read_document
+from kvdemo.io.files import check_size
 from kvdemo.io.image import data_uri, parse_picture
-from kvdemo.io.json import parse_json
-from kvdemo.io.text import check_size, decode_with_warnings
+from kvdemo.io.json import json_text, parse_json
+from kvdemo.io.text import decode
 from kvdemo.schema.report import Report
 from kvdemo.schema.request import request_part
 from kvdemo.server.page.saved_reports import judge
@@ -20,12 +22,6 @@ from kvdemo.server.page.validation import parse_request
 from kvdemo.validation import convert, plain
 
 PICTURE_EDGE = 1024  # twice what any supported model reads, and small enough to go into every request
-
-
-def _picture(data: bytes, name: str) -> str:
-    picture = parse_picture(data, name)
-    picture.thumbnail((PICTURE_EDGE, PICTURE_EDGE))
-    return data_uri(picture)
 
 
 def _saved(text: str, name: str) -> dict[str, Any]:
@@ -37,15 +33,14 @@ def _saved(text: str, name: str) -> dict[str, Any]:
     return {"judgement": judge(report), "report": report.to_dict()}
 
 
-DATA_READERS: dict[str, Callable[[str, str], Any]] = {
+JSON_READERS: dict[str, Callable[[str, str], Any]] = {
     "saved": _saved,
     "budgets": lambda text, name: average(parse_samples(text, name)),
-    "examples": lambda text, name: plain(parse_examples(text, name)),
     "config": lambda text, name: plain(shape_of(convert(parse_json(text, name), dict, name))),
 }
 
 
-def read_upload(kind: str, name: str, content: str) -> dict[str, Any]:
+def read_upload(kind: str, name: str, content: str, abandoned: Abandoned = bool) -> dict[str, Any]:
     """The file's `content`, which arrives as base64, and any `warnings` about it."""
     name = name[:200]
     check_size(len(content) * 3 // 4 - 2, name)
@@ -54,9 +49,13 @@ def read_upload(kind: str, name: str, content: str) -> dict[str, Any]:
     except binascii.Error:
         raise RequestError(f"{name} did not arrive whole. Try again.") from None
     if kind == "picture":
-        return {"content": _picture(data, name), "warnings": []}
+        picture = parse_picture(data, name, abandoned)
+        picture.thumbnail((PICTURE_EDGE, PICTURE_EDGE))
+        return {"content": data_uri(picture), "warnings": []}
     if kind == "document":
-        document = read_document(data, name)
+        document = read_document(data, name, abandoned)
         return {"content": document.text, "warnings": document.warnings}
-    text, warnings = decode_with_warnings(data, name)
-    return {"content": DATA_READERS[kind](text, name), "warnings": warnings}
+    if kind == "examples":
+        table = decode(data, name, "Use JSON or CSV.")
+        return {"content": plain(parse_examples(table.text, name)), "warnings": table.warnings}
+    return {"content": JSON_READERS[kind](json_text(data, name), name), "warnings": []}

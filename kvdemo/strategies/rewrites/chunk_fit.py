@@ -134,17 +134,21 @@ class ChunkFit:
                 yield
 
     def round_keys(self, bits: Tensor, centre: Tensor) -> Tensor:
-        """Returns their steps. Each bias takes up the error that its key's own queries see on average."""
+        """Returns their steps."""
+        rounded, steps = KEYS.rounded(self.keys, bits, centre)
+        self.move_keys(rounded)
+        return steps
+
+    def move_keys(self, rounded: Tensor) -> None:
+        """Each bias takes up the error that its key's own queries see on average."""
         queries, sums, totals = self._queries, torch.zeros_like(self.keys), torch.zeros_like(self.bias)
         for tile in self._tiles:
             squares = self._weights(tile)[0].square_()
             sums.addmm_(squares.T, tile.vectors)
             totals += squares.sum(0)
-        rounded, steps = KEYS.rounded(self.keys, bits, centre)
         if not queries.spec.softcap:
             self.bias += queries.spec.scale * ((self.keys - rounded) * sums).sum(1) / totals.clamp(min=1e-20)
         self.keys, self._attention = rounded, totals
-        return steps
 
     def round_values(self, bits: Tensor, centre: Tensor) -> Tensor:
         """After `round_keys`. Returns their steps. Those whose errors would weigh most are rounded first."""

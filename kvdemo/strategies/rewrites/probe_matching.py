@@ -69,6 +69,8 @@ class _Fitter(Rewriter):
                     yield
                     grids[1].steps[head, at] = fit.round_values(grids[1].bits[head, at], grids[1].centres[head])
                 else:
+                    if full.keys.dtype != torch.float32:
+                        fit.move_keys(fit.keys.to(full.keys.dtype).float())
                     fit.solve_values()
                 keys[head, at], values[head, at], bias[head, at] = fit.keys, fit.values, fit.bias
                 yield

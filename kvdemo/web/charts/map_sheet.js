@@ -26,7 +26,7 @@ export function mapSheet(columns, frame) {
   const data = [];
   for (const column of columns) {
     const domain = [(column.index + 0.06) / columns.length, (column.index + 0.96) / columns.length];
-    const size = column.size !== null && `size ${sizeShare(column.size)}`;
+    const size = column.size !== null && `context ${sizeShare(column.size)}`;
     const text = plain([column.name, amountOf(column, frame.settings), size].filter(Boolean).join(" · "));
     layout.annotations.push({
       text,

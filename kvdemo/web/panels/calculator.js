@@ -8,7 +8,7 @@ import { lanesOf, readNumber, sliderOf } from "../state/draft.js";
 import { sliderView } from "../views/slider.js";
 import { statusLine } from "../views/status.js";
 
-const LABELS = { tokens: "Tokens in each context", batch: "Contexts at once", memory: "Memory for caches, GB" };
+const LABELS = { tokens: "Tokens in each context", newTokens: "Tokens of questions and answers", batch: "Contexts at once", memory: "Memory for caches, GB" };
 
 /** @param {ScaleFigures[]} figures */
 function breakdownTable(figures) {
@@ -16,7 +16,7 @@ function breakdownTable(figures) {
     name,
     ...figures.map((own) => bytes(own.breakdown[at].lane_bytes)),
   ]);
-  return rows && table(["Layers (KV heads × width)", ...figures.map((own) => own.title)], rows);
+  return rows && table(["Contexts alone, by layers (KV heads × width)", ...figures.map((own) => own.title)], rows);
 }
 
 /** @param {Store} store @param {Api} api @param {Comparing} comparing */
@@ -26,10 +26,10 @@ export function calculatorPanel(store, api, comparing) {
   const edit = (changes) => store.update({ scale: { ...store.state.scale, ...changes } });
   const shapes = () => ({ ...settings.shapes, ...store.state.scale.uploaded });
   const model = h("select", { id: "scale-model", onchange: ({ target }) => edit({ shape: target.value }) });
-  const numbers = /** @type {const} */ (["tokens", "batch", "memory"]).map((name) => {
+  const numbers = /** @type {const} */ (["tokens", "newTokens", "batch", "memory"]).map((name) => {
     const input = numberInput({
       id: `scale-${name}`,
-      ...(name === "memory" ? { min: 0, step: "any" } : { min: 1 }),
+      ...(name === "memory" ? { min: 0, step: "any" } : { min: settings.scaleLimits[name].low }),
       oninput: ({ target }) => edit({ [name]: typed(target) }),
     });
     store.watch(
@@ -45,25 +45,25 @@ export function calculatorPanel(store, api, comparing) {
   const compute = store.guard("scale", async () => {
     const [{ draft, scale }, mine] = [store.state, ++asked];
     const lanes = lanesOf(draft, settings);
-    const [tokens, batch] = /** @type {const} */ (["tokens", "batch"]).map((name) =>
+    const [tokens, new_tokens, batch] = /** @type {const} */ (["tokens", "newTokens", "batch"]).map((name) =>
       readNumber(`“${LABELS[name]}”`, scale[name], { type: "int", ...settings.scaleLimits[name] }),
     );
     if (scale.memory) readNumber(`“${LABELS.memory}”`, scale.memory, { low: 0.001, high: 1e9, type: "float" });
     const memory = scale.memory && `${(+scale.memory).toFixed(9)} GB`;
     /** @type {ScaleFigures[]} */
-    const figures = await api.call("scale", { lanes, shape: shapes()[scale.shape], tokens, batch, memory });
+    const figures = await api.call("scale", { lanes, shape: shapes()[scale.shape], tokens, new_tokens, batch, memory });
     if (mine !== asked) return;
     const rows = figures.map((own, at) => {
       const name = [own.title, h("small", {}, describeAmount(lanes[at], sliderOf(lanes[at]), settings))];
       if (own.refusal) return [name, own.refusal];
       const fits = own.lane_fits ? [own.lane_fits.tokens, own.lane_fits.users] : [];
-      const sizes = [bytes(own.lane_bytes), sizeShare(own.lane_bytes / own.full_bytes), bytes(own.full_bytes)];
+      const sizes = [bytes(own.held_bytes), sizeShare(own.held_bytes / own.full_held_bytes), sizeShare(own.lane_bytes / own.full_bytes), bytes(own.full_held_bytes)];
       return [name, ...sizes, ...fits.map((most) => (most === null ? "any number" : whole(most)))];
     });
     const fitting = memory
       ? [`Tokens that fit, in each of ${whole(batch)}`, `Users that fit, with ${whole(tokens)} tokens`]
       : [];
-    fill(results, table(["Lane", "Cache", "Size", "Full cache", ...fitting], rows));
+    fill(results, table(["Lane", "Holds", "Of the full cache", "Context's size", "Full cache", ...fitting], rows));
     fill(breakdown, breakdownTable(figures.filter((own) => !own.refusal)));
     for (const part of [results, breakdown]) part.classList.remove("kv-stale");
     store.say("scale");

@@ -10,7 +10,7 @@ import { studyControls } from "./study_controls.js";
 
 /** @type {[string, string, (point: SweepPoint) => number, string][]} */
 const MEASURES = [
-  ["Sweep: size", "% of the full cache", (point) => 100 * point.size, "linear"],
+  ["Sweep: memory held", "% of the full cache", (point) => 100 * point.held_share, "linear"],
   ["Sweep: drift", "KL from the full cache", (point) => point.drift, "linear"],
   ["Sweep: perplexity", "of the full cache's answer", (point) => point.perplexity, "log"],
 ];
@@ -84,8 +84,8 @@ export function sweepPanel(store, studying, editing, comparing) {
       setText(advice, sweep.recommendation ?? "");
       setText(answer, `The full cache's answer: ${sweep.answer}`);
       /** @param {SweepPoint} point */
-      const describe = ({ name, size, held_bytes, outcome }) =>
-        `${name}: size ${sizeShare(size)}, ${bytes(held_bytes)}, ${OUTCOMES[outcome].words}`;
+      const describe = ({ name, held_share, held_bytes, outcome }) =>
+        `${name}: ${bytes(held_bytes)}, ${sizeShare(held_share)} of the full cache, ${OUTCOMES[outcome].words}`;
       setChoices(
         choice,
         sweep.points.map((point, at) => [at, describe(point)]),

@@ -42,7 +42,7 @@ export function stripsOf(comparison, maxPercent) {
     });
 }
 
-/** The lanes that the slider does not move, each at the share of the memory that it saves. @param {Comparison} comparison */
+/** The lanes that the slider does not move, each at its context's size. @param {Comparison} comparison */
 export function marksOf(comparison) {
   const run = comparison.nearest(0, (one) => one.whole && one.verdict);
   return (run?.lanes ?? []).flatMap(({ index, start: { movable, size } }) => {

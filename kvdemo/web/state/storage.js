@@ -18,6 +18,7 @@ export function restore() {
         }); // an older page's
     }
     if (stored.scale?.memory === undefined) delete stored.scale; // whose shapes had another form
+    else stored.scale.newTokens ??= "256";
     return stored;
   } catch {
     return {}; // the browser forbids storage

@@ -1,4 +1,4 @@
-// The numbers on a card: the lane's size, and how far it strayed from the full cache.
+// The numbers on a card: the memory that the lane holds, and how far it strayed from the full cache.
 
 import { h } from "../lib/dom.js";
 import { bytes, percent, sizeShare, sliderWords } from "../lib/format.js";
@@ -11,26 +11,28 @@ export function laneFigures(column) {
   const { lane, size, previewed } = column;
   const moved = previewed === null && lane.ratio !== null && lane.ratio !== onSlider(sliderOf(lane.start.spec) ?? 0);
   const held = previewed === null && lane.result?.held_bytes;
+  const share = previewed === null ? (lane.run.verdict?.lanes[lane.index].held_share ?? null) : null;
   const counted = outgrowsWindow(lane.run) ? " within their layer's window" : "";
   const removed = `${percent(column.mask.removed, 1)} of the context's entries${counted} were removed`;
   return [
     h(
       "div",
       {},
-      h(
-        "span",
-        { title: removed },
-        h("b", { class: "kv-size" }, size === null ? "?" : sizeShare(size)),
-        moved ? " of full size at first" : " of full size",
-      ),
       held &&
         h(
           "span",
-          { class: "kv-bytes", title: "At 16 bits, with the question and the answer" },
-          `${bytes(held)} at the end`,
+          { title: "At 16 bits, with the question and the answer" },
+          share !== null && [h("b", { class: "kv-held" }, sizeShare(share)), " of the memory, "],
+          h("span", { class: "kv-bytes" }, bytes(held)),
         ),
+      h(
+        "span",
+        { title: removed },
+        moved ? "context at first " : "context ",
+        h("span", { class: "kv-size" }, size === null ? "?" : sizeShare(size)),
+      ),
     ),
-    h("div", { class: "kv-bar" }, h("i", { style: `width:${Math.min(100, 100 * (size ?? 0))}%` })),
+    h("div", { class: "kv-bar" }, h("i", { style: `width:${Math.min(100, 100 * (share ?? size ?? 0))}%` })),
     h(
       "div",
       { class: "kv-quality" },
@@ -42,9 +44,11 @@ export function laneFigures(column) {
 /** What the lane chose, and how to serve it. @param {Column} column */
 export function laneNotes({ lane, exact }) {
   const [choice, serving] = [lane.result?.details?.choice, lane.run.verdict?.lanes[lane.index].serving];
+  const warning = lane.result?.details?.warning;
   const [before, after] = serving?.flags ? serving.text.split(serving.flags) : [serving?.text];
   return [
     exact && typeof choice === "string" && h("p", { class: "kv-hint kv-chosen" }, choice),
+    typeof warning === "string" && h("p", { class: "kv-hint kv-warning" }, warning),
     serving && h("p", { class: "kv-hint kv-serving" }, before, serving.flags && h("code", {}, serving.flags), after),
   ];
 }

@@ -105,7 +105,7 @@ export function lanePicker(store, api, editing) {
     }
     return [
       field("Own share removed, %", own),
-      field(["Own size, %", h("small", {}, "of the full cache's memory")], size),
+      field(["Own size, %", h("small", {}, "of the full context's memory")], size),
       field(["Entries per head", h("small", {}, "in place of a share")], budget),
     ];
   }

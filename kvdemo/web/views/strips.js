@@ -34,7 +34,7 @@ export function stripsView(store, comparing) {
     );
   }
 
-  /** Pressing one gives the other lanes the same memory. @param {ReturnType<typeof marksOf>[number]} mark */
+  /** Pressing one gives the other lanes' contexts the same size. @param {ReturnType<typeof marksOf>[number]} mark */
   function markView({ name, size, percent, outcome }) {
     const onclick = () => {
       comparing.slide(Math.min(maxPercent, Math.ceil(percent)));

@@ -1,0 +1,114 @@
+"""Reading and writing files. A file appears whole or not at all, and never in place of its command's input."""
+
+import contextlib
+import glob
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path
+
+from kvdemo.errors import RequestError
+from kvdemo.limits import MAX_FILE_BYTES
+
+Source = str | os.PathLike[str]
+
+_inputs: ContextVar[list[os.stat_result]] = ContextVar("kvdemo_inputs")
+
+
+def check_size(size: int, name: object, limit: int = MAX_FILE_BYTES) -> None:
+    if size > limit:
+        raise RequestError(f"{name} is larger than the limit of {limit // 10**6:,} MB.")
+
+
+def read_bytes(path: Source, limit: int = MAX_FILE_BYTES) -> bytes:
+    """Read a file, or standard input for `-`."""
+    mark_input(path)
+    try:
+        if path == "-":
+            data = sys.stdin.buffer.read(limit + 1)
+        else:
+            with Path(path).expanduser().open("rb") as file:
+                check_size(size := os.fstat(file.fileno()).st_size, path, limit)
+                data = file.read(size or limit + 1)  # a pipe has no size
+    except RequestError:
+        raise
+    except (OSError, ValueError, RuntimeError) as error:
+        raise RequestError(f"Cannot read {str(path)[:200]}: {getattr(error, 'strerror', error)}.") from None
+    check_size(len(data), path, limit)
+    return data
+
+
+@contextlib.contextmanager
+def protecting_inputs() -> Iterator[None]:
+    """Within it, no file that has been read or marked can be written, under any name."""
+    token = _inputs.set(_inputs.get([]))
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def mark_input(path: Source) -> None:
+    """For a file that another library reads, or that is read only later."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError, AttributeError):  # whoever reads it will say why
+        _inputs.get([]).append(os.fstat(sys.stdin.fileno()) if path == "-" else Path(path).expanduser().stat())
+
+
+def check_output(path: Source) -> None:
+    """Refuse what `write_file` would, before the work that comes first."""
+    target = Path(path).expanduser()
+    if os.path.isdir(target) or not os.path.isdir(target.parent):
+        raise RequestError(f"Cannot write {path}: name a file in a folder that exists.")
+    if os.path.isfile(target) and any(os.path.samestat(target.stat(), own) for own in _inputs.get([])):
+        raise RequestError(f"Writing {path} would overwrite an input of this command. Choose another name.")
+
+
+def write_file(path: Source, data: bytes) -> None:
+    """An earlier file stays until the new one is whole, and passes on its permissions."""
+    check_output(path)
+    target = Path(path).expanduser()
+    try:
+        if target.exists() and not target.is_file():  # such as /dev/stdout
+            target.write_bytes(data)
+        else:
+            _replace(target.resolve(), data)
+    except OSError as error:
+        raise RequestError(f"Cannot write {path}: {error.strerror or error}.") from None
+
+
+def _replace(target: Path, data: bytes) -> None:
+    _remove_abandoned_drafts(target.parent)
+    draft = target.with_name(f".kvdemo-{os.getpid()}-{threading.get_ident()}.part")
+    try:
+        _write_draft(draft, data)
+        if target.exists():
+            draft.chmod(stat.S_IMODE(target.stat().st_mode))
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write_draft(draft: Path, data: bytes) -> None:
+    """On Linux it has no name until it is whole, so a process that is killed leaves nothing behind."""
+    unnamed = None
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # not every file system has such files
+            unnamed = os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    with open(draft if unnamed is None else unnamed, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+        if unnamed is not None:  # only with a folder's descriptor does Python follow the link, and any will do
+            os.link(f"/proc/self/fd/{unnamed}", draft, src_dir_fd=unnamed)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    import psutil
+
+    for name in glob.glob(".kvdemo-*-*.part", root_dir=folder):
+        if (writer := name.split("-")[1]).isdecimal() and not psutil.pid_exists(int(writer)):
+            with contextlib.suppress(OSError):  # it may be another user's
+                (folder / name).unlink()

@@ -1,0 +1,81 @@
+"""What a model computes on a few fixed tokens: some of its logits, keys and values.
+
+It is computed in float32, from weights that are rounded to 16 bits. So precision and device do not change it.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdemo.models.check import BANNED
+from kvdemo.models.sharing import sharing_weights, with_weights_as
+
+TOKENS, SAMPLES = 24, 8
+FURTHEST = 1000  # position, so that slow rotary frequencies show too
+# The mean difference that is allowed, as a share of the numbers' size. Another processor makes up to 3e-5.
+TOLERANCE = 3e-4
+ROUNDED_TWICE = 0.08  # a float32 checkpoint that was loaded in float16 makes 0.03
+ROUNDED_PRODUCTS = 0.02  # with quantised weights or TF32, each kernel rounds in its own way
+MOST_REMEMBERED = 16
+
+_remembered: dict[bytes, "Fingerprint"] = {}
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    rows: list[list[float]]
+    rounding: str  # "float16" or "products", if either has rounded in a way that cannot be repeated
+
+    def matches(self, other: "Fingerprint") -> bool:
+        if list(map(len, self.rows)) != list(map(len, other.rows)):
+            return False
+        if "products" in (roundings := {self.rounding, other.rounding}):
+            return self.distance(other) <= ROUNDED_PRODUCTS
+        return self.distance(other) <= (TOLERANCE if len(roundings) == 1 else ROUNDED_TWICE)
+
+    def distance(self, other: "Fingerprint") -> float:
+        ours, theirs = (torch.tensor(own.rows, dtype=torch.float64) for own in (self, other))
+        return float(((ours - theirs).norm(dim=1) / ours.norm(dim=1).clamp(min=1e-9)).mean())
+
+
+def fingerprint(stock: Any) -> Fingerprint:
+    """It takes a pass that converts every weight."""
+    coarse = getattr(stock.config, "quantization_config", None) or torch.get_float32_matmul_precision() != "highest"
+    rounding = "products" if coarse else "float16" if stock.dtype == torch.float16 else ""
+    rows = _observe(with_weights_as(stock, lambda weight: weight.bfloat16().half().float().nan_to_num()))
+    return Fingerprint([[float(f"{number:.7g}") for number in row] for row in rows.tolist()], rounding)
+
+
+def current_fingerprint(stock: Any) -> Fingerprint:
+    """For a model that its owner may change. While it computes the very same bits, this takes only a plain pass."""
+    key = hashlib.sha256(_observe(sharing_weights(stock)).numpy().tobytes()).digest()
+    if not (found := _remembered.get(key)):
+        if len(_remembered) >= MOST_REMEMBERED:
+            _remembered.clear()
+        found = _remembered[key] = fingerprint(stock)
+    return found
+
+
+@torch.inference_mode()
+def _observe(model: Any) -> Tensor:
+    """[row, SAMPLES]: a row of logits for each token, and then the last token's key and value in each layer."""
+    config = model.config.get_text_config(decoder=True)
+    switch = getattr(config, "original_max_position_embeddings", None) or 0  # past it, LongRoPE has other frequencies
+    last = min(max(FURTHEST, switch), (getattr(config, "max_position_embeddings", None) or FURTHEST) - 1)
+    steps = torch.arange(TOKENS, device=model.device)
+    ids = (steps * 1237 + 101) % min(config.vocab_size, 30_000)
+    positions = steps.clamp(max=last).maximum(steps**4 * last // (TOKENS - 1) ** 4)
+    inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
+    with torch.autocast(model.device.type, enabled=False):
+        output = model.forward(**{name: own[None] for name, own in inputs.items()}, use_cache=True, return_dict=True)
+    logits = output.logits[0, :, ids[:SAMPLES]].float()
+    logits = logits.where(logits > BANNED, 0)
+    rows = list(logits - logits.mean(1, keepdim=True))
+    for layer in output.cache.layers:
+        for vectors in (getattr(layer, side, None) for side in ("keys", "values")):
+            if vectors is not None and vectors.ndim == 4 and len(last_entry := vectors[0, :, -1:].flatten()):
+                rows.append(last_entry[steps[:SAMPLES] * 37 % len(last_entry)].float())
+    return torch.stack(rows).nan_to_num().cpu()
