@@ -107,7 +107,12 @@ def command(capsys, folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = folder()
     capsys.readouterr()
-    return lambda name, *arguments: (main([name, "--model", model, *map(str, arguments)]), *capsys.readouterr())
+
+    def run(name, *arguments):
+        named = [] if "--model" in arguments else ["--model", model]
+        return main([name, *named, *map(str, arguments)]), *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="module")

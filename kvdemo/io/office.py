@@ -25,7 +25,8 @@ _LIST_TYPES = {"lower_alpha": "a", "upper_alpha": "A", "lower_roman": "i", "uppe
 
 
 def is_word(data: bytes) -> bool:
-    return anydoc.format_from_bytes(data) == "docx"
+    """Also one that is cut short, and so has lost its list of parts."""
+    return data.startswith(b"PK") and b"word/document" in data
 
 
 def from_word(data: bytes) -> str:

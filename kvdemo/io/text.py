@@ -69,7 +69,8 @@ def decode_as(data: bytes, encoding: str, name: object, advice: str) -> str:
             return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").removesuffix("\x1a")
         line = text.count("\n", 0, text.index("\0")) + 1
         fault = f"is binary data, or text with a NUL character in line {line:,}. {advice}"
-    raise RequestError(f"{name} {fault}" if (kind := describe(data)) == "text" else f"{name} is {kind}. {advice}")
+    is_text = (kind := describe(data)) == "text" or (kind == "binary data" and "NUL" in fault)
+    raise RequestError(f"{name} {fault}" if is_text else f"{name} is {kind}. {advice}")
 
 
 def describe(data: bytes) -> str:
@@ -77,7 +78,7 @@ def describe(data: bytes) -> str:
     import anydoc
     import chardet
 
-    media_type = chardet.detect(data.replace(b"\0", b"", 1) if data.isascii() else data)["mime_type"] or ""
+    media_type = chardet.detect(data)["mime_type"] or ""
     family, _, subtype = media_type.partition("/")
     if family in ("text", "image"):
         return "text" if family == "text" else f"a {subtype.upper()} picture"

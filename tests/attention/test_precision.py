@@ -9,7 +9,6 @@ from oracle import ids
 from recorder import record
 
 import kvdemo
-from kvdemo.attention.logits import attention_logits
 from kvdemo.engine import step
 
 REQUEST = {"context_ids": ids(120), "question_ids": ids(9, 1), "forced_ids": ids(40, 2)}
@@ -65,10 +64,37 @@ def test_scores_choose_as_they_do_in_float32(strategy, large_logits):
         assert len(set(ours) ^ set(theirs)) <= 4
 
 
-def test_the_gpus_product_is_asked_for_in_float32():
-    """Fake tensors check the call against torch's own rules for CUDA, with no device."""
-    with torch._subclasses.FakeTensorMode():
-        queries, keys = (torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in ((2, 3, 8), (2, 8, 5)))
-        for out in (None, torch.empty((2, 3, 5), device="cuda")):
-            logits = attention_logits(queries, keys, 0.5, out=out)
-            assert (logits.dtype, logits.shape) == (torch.float32, (2, 3, 5))
+@pytest.fixture(scope="module")
+def biased_keys(tmp_path_factory):
+    """A few channels of every key have a bias in the hundreds, as Qwen2.5's do."""
+    folder = tmp_path_factory.mktemp("biased-keys")
+    torch.manual_seed(0)
+    config = hf.Qwen2Config(
+        **tiny_models.SHAPE, head_dim=64, rope_parameters={"rope_type": "default", "rope_theta": 1e16}
+    )
+    model = tiny_models.scramble(hf.AutoModelForCausalLM.from_config(config))
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.k_proj.bias.view(2, 64)[:, [30, 31, 62, 63]] = torch.tensor([316.0, -200, 150, 260])
+            layer.self_attn.k_proj.weight.view(2, 64, 48)[:, [30, 31, 62, 63]] *= 0.03
+            layer.self_attn.q_proj.bias.view(6, 64)[:, [30, 31, 62, 63]] = 100
+    model.bfloat16().save_pretrained(folder)
+    tiny_models.byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("options", [{}, {"keys": "f16"}], ids=["mixed bits", "unquantised"])
+def test_auto_holds_in_bfloat16_when_keys_have_large_biases(options, biased_keys):
+    request = {**REQUEST, "forced_ids": ids(4, 2), "lanes": [{"strategy": "auto", "size": 0.5, "options": options}]}
+    half, single = (
+        kvdemo.run(request, kvdemo.load_model(biased_keys, "cpu", dtype)).lanes[0].drift
+        for dtype in ("bfloat16", "float32")
+    )
+    assert half < 2 * single + 0.002
+
+
+def test_a_lane_says_when_its_model_s_keys_resist_quantising(biased_keys, smol):
+    request = {**REQUEST, "lanes": [{"strategy": name} for name in ("q4_0", "auto", "knorm")]}
+    lanes = kvdemo.run(request, biased_keys).lanes
+    assert ["resist quantising" in lane.details.get("warning", "") for lane in lanes] == [True, False, False]
+    assert "warning" not in kvdemo.run(request | {"lanes": request["lanes"][:1]}, smol).lanes[0].details

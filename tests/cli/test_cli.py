@@ -29,7 +29,8 @@ def test_flags_a_file_and_a_saved_report_all_give_the_same_run(command, tmp_path
         (tmp_path / "saved.json").write_text(json.dumps(saved))
         assert json.loads(command("run", "saved.json", "--json")[1])["lanes"] == report["lanes"]
     lane = report["lanes"][1]
-    cells = f"snapkv {lane['achieved_ratio']:.1%} {lane['size']:.1%} {lane['held_bytes'] / 1e6:.2f} MB"
+    cells = f"snapkv {lane['achieved_ratio']:.1%} {lane['held_bytes'] / 1e6:.2f} MB"
+    cells += f" {lane['held_bytes'] / report['lanes'][0]['held_bytes']:.1%} {lane['size']:.1%}"
     assert cells in " ".join(command("run", "saved.json")[1].split())
 
 
@@ -64,7 +65,7 @@ def test_a_context_file_is_read_once_and_its_warnings_go_to_stderr(command, tmp_
         (["--strategy", "snapkb"], "Did you mean 'snapkv'"),
         (["--strategy", "snapkv:windows=3"], "Did you mean 'window'"),
         (["--max-new-tokens", "4096"], "Too many tokens"),
-        (["--context-file", "nowhere.txt"], "Cannot read nowhere.txt"),
+        (["nowhere.json"], "Cannot read nowhere.json"),
         (["--model", "./no such/folder"], "Unknown model"),
     ],
 )
@@ -109,7 +110,7 @@ def test_profile_writes_a_budget_file_that_a_lane_loads(command, tmp_path):
     status, out, _ = command("profile", "prompts.txt", "--ratio", 0.5)
     assert status == 0 and re.fullmatch(r"prefixkv_llama\d*_0\.5\.json\n", out)
     budgets = json.loads((tmp_path / out.strip()).read_text())
-    log = Journal(tmp_path / (out.strip() + "l")).records
+    log = Journal(tmp_path / (out.strip() + "l"), list).records
     assert len(log) == 4 and budgets == pytest.approx([sum(layer) / 4 for layer in zip(*log, strict=True)])
     run = command(
         "run", "--context", "x" * 98, "--question", "y", "--strategy", f"prefixkv:profile={out.strip()}", "--json"
@@ -154,8 +155,8 @@ def test_the_sweeps_table_shows_what_its_json_holds(command):
     for point, line in zip(result["points"], lines[3:10], strict=True):
         assert point["size"] == pytest.approx(1 - point["lane"]["ratio"], abs=0.02)
         assert " ".join(line.split()).startswith(
-            f"Key norm with {point['lane']['ratio']:.0%} removed {point['size']:.1%} "
-            f"{point['held_bytes'] / 1e6:.2f} MB {point['drift']:.3f} {point['perplexity']:.2f} {point['outcome']}"
+            f"Key norm with {point['lane']['ratio']:.0%} removed {point['held_bytes'] / 1e6:.2f} MB "
+            f"{point['held_share']:.1%} {point['size']:.1%} {point['drift']:.3f} {point['perplexity']:.2f} {point['outcome']}"
         )
     assert result["full"]["outcome"] == "lost" and lines[-1] == result["recommendation"]
 
@@ -167,7 +168,7 @@ def test_a_sweep_of_no_strategy_is_refused_before_the_model_is_loaded(command):
 
 def test_think_and_size(command):
     assert len(json.loads(command("think", "--steps", 2, "--json")[1])["steps"]) == 2
-    assert command("size", "--model", "Llama 3.1 8B", "--tokens", 8192)[1].startswith("536.9 MB against 1.07 GB")
+    assert command("size", "--model", "Llama 3.1 8B", "--tokens", 8192)[1].startswith("553.6 MB against 1.11 GB")
 
 
 def test_the_benchmarks_targets_follow_from_its_measures(command):

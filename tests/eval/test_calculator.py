@@ -62,6 +62,14 @@ def test_where_the_scores_decide_what_is_quantised_the_calculator_is_close(name,
     assert computed == pytest.approx(measured, rel=0.03)
 
 
+@pytest.mark.parametrize("name", ["full", "snapkv", "streaming_llm", "h2o", "auto", "q4_0", "kivi", "think_keys"])
+def test_the_calculator_counts_the_question_and_the_answer_as_a_run_does(name, tiny):
+    lane = Lane(name, 0.75)
+    request = Request(context_ids=ids(200), question_ids=ids(41), forced_ids=ids(60), lanes=[lane], drift=False)
+    [real] = kvdemo.run(request, tiny("llama-wide")).lanes
+    assert scale_lane(lane, WIDE, 200, 1, new_tokens=100).held_bytes == pytest.approx(real.held_bytes, rel=0.01)
+
+
 def test_a_profile_sets_the_size_in_place_of_the_ratio_on_any_shape(tiny):
     lane = Lane("prefixkv", 0.1, options={"profile": [0.9, 0.5, 0.85]})
     computed, measured = computed_and_measured(lane, 200, tiny("llama-wide"))
@@ -77,7 +85,12 @@ def test_a_budget_does_not_grow_with_the_context(tokens, capsys):
     )
     text = capsys.readouterr().out
     assert "any number" in text
-    assert text.startswith("2.6 MB against") and "20 kept per head" in text and "removed" not in text
+    assert (
+        text.startswith("36.2 MB against")
+        and "alone take 2.6 MB" in text
+        and "20 kept per head" in text
+        and "removed" not in text
+    )
 
 
 @pytest.mark.parametrize("number", [1e308, 10**400, float("inf"), float("nan"), 0, -1, 1.5, "", None, "many", True, []])
@@ -231,7 +244,7 @@ def test_one_more_token_or_user_than_fits_does_not(name, capsys):
     for key, lane in (("full_fits", Lane("full")), ("lane_fits", Lane("q8_0", options={"values": "q4_0"}))):
         tokens, users = figures[key]["tokens"], figures[key]["users"]
         sizes = [(tokens, 3), (9000, users), (tokens + 1, 3), (9000, users + 1)]
-        fits = [scale_lane(lane, SHAPES[name], *size).lane_bytes <= 7.5 * 2**30 for size in sizes]
+        fits = [scale_lane(lane, SHAPES[name], *size).held_bytes <= 7.5 * 2**30 for size in sizes]
         assert fits == [True, True, False, False]
 
 
@@ -243,7 +256,10 @@ def test_the_size_command_lists_its_shapes_and_words_its_refusals(capsys):
         (["--memory", "lots"], "such as 24GB"),
         (["--strategy", "q4_0", "--size", "0.1"], "0.281"),
     ]:
-        assert main(["size", "--model", "Mistral 7B", *flags]) == 2 and words in capsys.readouterr().err
+        assert (
+            main(["size", *["--model", "Mistral 7B"] * ("--model" not in flags), *flags]) == 2
+            and words in capsys.readouterr().err
+        )
 
 
 def test_a_layer_of_an_unknown_type_is_refused_and_not_guessed():

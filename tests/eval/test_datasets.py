@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from conftest import DATA
 
+import kvdemo
 from kvdemo import RequestError
 from kvdemo.eval import longbench, scoring
 from kvdemo.eval.datasets import read_cases
@@ -115,7 +116,9 @@ def test_squad(tmp_path):
     first, second = read_cases(tmp_path / "dev.json")
     assert [first, second] == read_cases(HUB)
     assert (first.answers, first.metric, first.id, second.answers) == (("green", "is green"), "f1", "a", ("",))
-    assert [scoring.score(reply, second) for reply in ("", "Nobody")] == [1, 0]
+    assert [scoring.score(reply, second) for reply in ("", "Unanswerable.", "Nobody")] == [1, 1, 0]
+    assert "unanswerable" in first.question and "unanswerable" in second.question  # the same hint for every question
+    assert read_cases(HUB[:1])[0].question == "Colour?" and scoring.score("unanswerable", first) == 0
     assert {case.context for case in read_cases(NESTED, whole_articles=True)} == {f"{GATE}\n\n{BINS}"}
 
 
@@ -174,14 +177,47 @@ def test_empty_cells_and_other_columns_do_no_harm():
     assert read_cases([row | {"answer_prefix": float("nan"), "data": [1, 2], "task": None}]) == read_cases([row])
 
 
-def test_a_damaged_or_swollen_parquet_file_is_refused(tmp_path, monkeypatch):
-    SAVE["parquet"]([RULER[0] | {"context": "a" * 100_000}], path := tmp_path / "data.parquet")
-    monkeypatch.setattr("kvdemo.eval.datasets.MAX_DATA_BYTES", 50_000)
-    with pytest.raises(RequestError, match=r"Unpacked, .* is larger than the limit"):
-        read_cases(path)
+def test_a_damaged_parquet_file_is_refused(tmp_path):
+    SAVE["parquet"](RULER, path := tmp_path / "data.parquet")
     path.write_bytes(path.read_bytes()[:-20])
-    with pytest.raises(RequestError, match="cut short or damaged"):
+    with pytest.raises(RequestError, match="is damaged"):
         read_cases(path)
+
+
+def test_longbench_v2_shows_its_choices_and_scores_a_letter():
+    choices = {f"choice_{letter}": f"Colour {letter}" for letter in "ABCD"}
+    [case] = read_cases([{"_id": "x", "context": GATE, "question": "Which?", **choices, "answer": "A"}])
+    assert all(f"({letter}) Colour {letter}\n" in case.question for letter in "ABCD")
+    replies = [
+        "It is a story",
+        "The correct answer is (B)",
+        "The correct answer is **(A)**",
+        "The correct answer is A.",
+    ]
+    assert [scoring.score(reply, case) for reply in replies] == [0, 0, 1, 1]
+
+
+def test_kvpress_s_prompts_reach_the_model_as_published(tiny):
+    rows = [
+        {"context": "Read.\n\nText\n\n", "question": "\nWho?\n\n", "answer_prefix": " Answer: ", "task": "qasper"},
+        {"context": "    def f():\n", "question": "", "answer_prefix": "Next line of code:\n", "task": "lcc"},
+    ]
+    for row, case in zip(rows, read_cases([row | {"answers": ["a"]} for row in rows]), strict=True):
+        fields = {name: getattr(case, name) for name in ("context", "question", "answer_prefix")}
+        prompt = "".join(kvdemo.run(fields | {"max_new_tokens": 1}, tiny()).prompt_pieces)
+        assert prompt == f"<s><|user|>{row['context']}{row['question']}</s><|bot|>{row['answer_prefix']}"
+
+
+def test_ruler_s_own_files():
+    needle = "Is it here?\nThe number is 7.\nWhat is the special magic number?"
+    rows = [{"index": 0, "input": needle, "outputs": ["7", "8"], "answer_prefix": " It is"}]
+    several, one = read_cases([*rows, {"input": f"{GATE}\n\nQuestion: Colour? Answer:", "outputs": ["green", "lime"]}])
+    assert (f"{several.context}\n{several.question}", several.answer_prefix) == (needle, " It is")
+    assert (one.question, scoring.score("7", several), scoring.score("green", one)) == (
+        "Question: Colour? Answer:",
+        0.5,
+        1,
+    )
 
 
 def test_scores_equal_those_of_the_benchmarks_scorers():

@@ -32,8 +32,9 @@ def test_an_evaluation_shows_the_reports_sizes_everywhere(folder, tiny, tmp_path
         assert [(float(row["size"]), float(row["held_bytes"])) for row in rows] == sizes
     table, page = capsys.readouterr().out, (tmp_path / "results.html").read_text("utf-8")
     for lane in report.lanes:
-        assert re.search(rf"^{lane.strategy} .* {lane.size:.1%} +{lane.held_bytes / 1e6:.2f} MB$", table, re.MULTILINE)
-        assert f"size {lane.size:.0%}" in page and f"held {lane.held_bytes / 1e6:.2f} MB" in page
+        held, share = f"{lane.held_bytes / 1e6:.2f} MB", lane.held_bytes / report.lanes[0].held_bytes
+        assert re.search(rf"^{lane.strategy} .* {held} +{share:.1%} +{lane.size:.1%}$", table, re.MULTILINE)
+        assert f"context {lane.size:.0%}" in page and f"holds {share:.0%}, {held}" in page
 
 
 def test_the_shipped_evidence_covers_every_strategy_and_holds_none_of_its_text():

@@ -28,10 +28,10 @@ PROMPTS = [{"context": text} for text in ("One prompt, long enough to prune.", "
 
 def evaluate(model, out, strategy="knorm"):
     """The lane's drift, and how many results had to be computed."""
-    before = len(Journal(out / "journal.jsonl").records)
+    before = len(Journal(out / "journal.jsonl", dict).records)
     row = {"context": "Some text to prune, and more besides.", "question": "What?", "answer": "text"}
     results = kvdemo.evaluate(model, [row], strategy, ratios=[0.5], max_new_tokens=2, out=out)
-    return results[1]["drift"], len(Journal(out / "journal.jsonl").records) - before
+    return results[1]["drift"], len(Journal(out / "journal.jsonl", dict).records) - before
 
 
 @pytest.mark.parametrize("source", ["my_plugin.py", "my_plugin"])
@@ -66,22 +66,19 @@ def test_another_version_evaluates_again(tiny, tmp_path, monkeypatch):
 def test_new_weights_in_the_same_folder_are_evaluated_again(folder, tmp_path):
     copy = shutil.copytree(folder(), tmp_path / "model")
     drift, _ = evaluate(kvdemo.load_model(copy), copy)
-    (copy / "results.json").write_text("{}")
     assert evaluate(kvdemo.load_model(copy), copy) == (drift, 0)
     weights = {name: weight * 1.5 for name, weight in load_file(copy / "model.safetensors").items()}
     save_file(weights, copy / "model.safetensors", {"format": "pt"})
     retrained, computed = evaluate(kvdemo.load_model(copy), copy)
-    assert retrained != drift and computed == 2
+    [earlier] = copy.glob("results-*.json")
+    assert retrained != drift == json.loads(earlier.read_text())["summary"][1]["drift"] and computed == 2
 
 
-def test_a_new_revision_on_the_hub_is_evaluated_again(tiny, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+def test_a_new_revision_on_the_hub_is_evaluated_again(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(tiny(), "name", "some/model")
-    cached, computed = tmp_path / "models--some--model", []
-    (cached / "refs").mkdir(parents=True)
+    computed = []
     for revision in ("a" * 40, "a" * 40, "b" * 40):
-        shutil.copytree(folder(), cached / "snapshots" / revision, dirs_exist_ok=True)
-        (cached / "refs" / "main").write_text(revision)
+        monkeypatch.setattr(tiny(), "revision", revision)
         computed.append(evaluate(tiny(), tmp_path)[1])
     assert computed == [2, 0, 2]
 

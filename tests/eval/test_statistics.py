@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from kvdemo.eval import statistics
 from kvdemo.eval.advice import advice
@@ -32,6 +34,13 @@ def test_p_is_exact_for_a_few_contexts():
     assert statistics.paired([1, 1], [0, 0], [5, 5]) == {"difference": 1, "low": None, "high": None, "p": 1}
 
 
+@given(st.lists(st.lists(st.sampled_from([-1, 0, 0, 1, 1, 1]), min_size=1, max_size=3), min_size=1, max_size=16))
+def test_an_interval_excludes_zero_just_when_its_test_rejects(changes):
+    contexts = [number for number, own in enumerate(changes) for _ in own]
+    found = statistics.paired([change for own in changes for change in own], [0] * len(contexts), contexts)
+    assert (found["low"] is not None and not found["low"] <= 0 <= found["high"]) == (found["p"] <= 0.05)
+
+
 def test_a_share_s_interval_is_never_narrower_than_wilson_s():
     assert statistics.share_interval([1] * 8, [0, 0, 1, 1, 2, 2, 3, 3]) == wilson(8, 8)
     low, high = statistics.share_interval([1] * 40 + [0] * 40, np.repeat(range(4), 20).tolist())
@@ -43,9 +52,10 @@ def results(*lanes, contexts=20):
         {
             "lane": at,
             "name": name,
-            "size": size,
+            "size": size / 2,
+            "held_share": size,
             "score": score,
-            "drift": 0.1,
+            "drift": at / 10,
             "change": score - lanes[0][2],
             "change_p": 0.5,
         }
@@ -79,3 +89,8 @@ def test_the_verdict_names_the_smallest_lane_within_the_tolerance():
 def test_the_verdict_recommends_nothing_without_grounds(lanes, opening):
     verdict = advice(results(*lanes), 0.1)
     assert verdict["lane"] is None and verdict["text"].startswith(opening)
+
+
+def test_lanes_of_about_one_size_are_told_apart_by_drift_and_not_by_luck():
+    found = results(("full", 1, 0.8), ("Auto", 0.27, 0.75), ("KVzip", 0.26, 0.85))
+    assert advice(found, 0.1)["lane"] == 1

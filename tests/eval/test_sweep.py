@@ -1,6 +1,7 @@
 """The sweep: its points are what plain runs give, and its advice is the verdict's."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 from oracle import ids
@@ -9,7 +10,7 @@ import kvdemo
 from kvdemo import Controls, Lane, Request, RequestError
 from kvdemo.engine.plan import resolve
 from kvdemo.eval import shared_context
-from kvdemo.eval.sweep import describe, sweep, sweep_lanes
+from kvdemo.eval.sweep import _advice, describe, sweep, sweep_lanes
 
 NOTES = (
     "Notes for whoever looks after the house. The bins go out on Friday. The gate squeaks, so lift it as you push. "
@@ -39,7 +40,7 @@ def test_a_sweep_prefills_once_and_its_points_hold_in_plain_runs(tiny, monkeypat
     assert result.full.perplexity == pytest.approx(math.exp(-sum(full.logprobs) / 3), rel=1e-4)
     assert {point.same_answer for point in result.points} == {True, False}
     best = result.points[result.best]
-    assert best.size == min(point.size for point in result.points if point.same_answer)
+    assert best.held_bytes == min(point.held_bytes for point in result.points if point.same_answer)
     assert result.recommendation.startswith("The text is open-ended")
     assert f"Use {describe(best.lane)}:" in result.recommendation
 
@@ -76,3 +77,16 @@ def test_a_real_answer_in_other_words_is_recommended(smol):
     best = result.points[result.best]
     assert [point.outcome == "kept" for point in result.points] == ["Biscuit" in point.text for point in result.points]
     assert best.text != result.answer and result.recommendation.startswith(f"Use {describe(best.lane)}:")
+
+
+def test_the_advice_says_when_its_strategy_lost_the_answer_with_more_memory():
+    def point(ratio, outcome):
+        held = {"size": 1 - ratio, "held_share": 1.05 - ratio, "held_bytes": 105 - round(100 * ratio)}
+        return SimpleNamespace(lane=Lane("kvzip", ratio), outcome=outcome, serving=None, **held)
+
+    points = [point(0.5, "kept"), point(0.6, "lost"), point(0.7, "kept")]
+    assert _advice(points, 2, None).endswith(
+        "That may be luck: with more memory, KVzip with 60% removed does not. "
+        "KVzip with 50% removed, at 55% of the memory, keeps the answer at every larger setting too."
+    )
+    assert "luck" not in _advice(points[::2], 1, None)

@@ -44,6 +44,7 @@ def report(*lanes, context=NOTES, question=WHERE, **request):
 
     def result(spec, text, heads=10, final_heads=None, finish="eos", **rest):
         kept, final_kept = mask(heads), mask(heads if final_heads is None else final_heads)
+        rest.setdefault("held_bytes", rest["size"] and round(1000 * rest["size"]))
         fixed = {
             "achieved_ratio": 0,
             "token_ids": [1] * 8,
@@ -227,6 +228,27 @@ def test_the_smallest_and_ties(sizes, best, ending):
     assert judged.best == best and judged.text.startswith(f"SnapKV, KVzip and TOVA keep the answer{ending} H2O loses")
 
 
+def test_smallest_means_all_that_a_lane_holds():
+    lanes = full(held_bytes=7_000_000), lane(RIGHT, "auto", size=1 / 16, held_bytes=3_040_000)
+    judged = verdict(*lanes, lane(RIGHT, "q4_0", size=0.28, held_bytes=2_030_000))
+    assert judged.best == 2 and "q4_0 is the smallest, at 29% of the memory" in judged.text
+    alone = lane(RIGHT, held_bytes=300, full_held_bytes=900)
+    assert "in a third of the memory" in verdict(alone, expected="flowerpot").text
+
+
+@pytest.mark.parametrize(
+    ("expected", "reply", "outcome"),
+    [
+        *((word, f"On {word}s.", "kept") for word in ("Monday", "railing", "holiday")),
+        ("stop", "It stopped.", "kept"),
+        ("Mary", "Mars.", "lost"),
+        ("win", "Wine.", "lost"),
+    ],
+)
+def test_english_endings(expected, reply, outcome):
+    assert outcomes(verdict(lane(reply), expected=expected)) == [outcome]
+
+
 def test_lanes_of_one_strategy_are_told_apart():
     lanes = [lane("", ratio=0.5), lane("", ratio=0.9), lane("", "kivi", options={"bits": 2}), lane("", "kivi")]
     names = ["SnapKV (50% removed)", "SnapKV (90% removed)", "KIVI (2 bits)", "KIVI (4 bits)"]
@@ -255,12 +277,12 @@ def test_the_place_is_the_one_that_the_question_is_about():
         ([lane(RIGHT), lane(WRONG)], {}, "no reference", "add the full cache", "unsure unsure"),
         ([lane(RIGHT, kl=[0.1], first_divergence=0)], {}, "no reference", "add the full cache", "unsure"),
         ([lane(WRONG, kl=[0.9], first_divergence=4), lane(RIGHT, kl=[0.1])], {}, None, "keeps the", "lost kept"),
-        ([full(), lane(RIGHT)], {"ratio_changes": MOVED}, "ratio moved", "start", "reference kept"),
+        ([full(), lane(RIGHT)], {"ratio_changes": MOVED}, "ratio moved", "ratio moved", "reference kept"),
         ([full(), lane(RIGHT)], {"ratio_changes": [{"step": 8, "ratio": 0.1}]}, None, "keeps the", "reference kept"),
         ([full("Red."), lane("Blue.")], {"context": "", "image": "a.png"}, None, "loses the answer.", "reference lost"),
         ([full("Quill.")], {"expected": "Nora Quill"}, "full cache unsure", "It is unclear", "unsure"),
         ([full()], {"expected": "flowerpot"}, None, "gives the expected answer", "kept"),
-        ([full(WRONG), lane(WRONG)], {"ratio_changes": MOVED}, "unsupported", "at the start", "reference kept"),
+        ([full(WRONG), lane(WRONG)], {"ratio_changes": MOVED}, "unsupported", "ratio moved", "reference kept"),
         ([full()], {}, None, "No compressed lane", "reference"),
     ],
 )  # fmt: skip

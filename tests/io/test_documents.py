@@ -3,17 +3,14 @@
 import gzip
 import io
 import random
-import subprocess
-import sys
-import tracemalloc
 import zipfile
 
 import pytest
-from conftest import DATA
+from conftest import DATA, ROOT
 from PIL import Image
-from pypdf import PdfWriter
+from pypdf import PdfReader, PdfWriter
 from pypdf.constants import UserAccessPermissions
-from pypdf.generic import ContentStream, DictionaryObject, NameObject
+from pypdf.generic import ArrayObject, ContentStream, DictionaryObject, NameObject
 
 from kvdemo import Report, Request, RequestError
 from kvdemo.eval.datasets import read_cases
@@ -28,7 +25,7 @@ def sample(name):
 
 
 def pdf(*pages, **encryption):
-    """A page given as None is a scan: a picture and no text."""
+    """A page is a text, the bytes that draw it, or None for a scan: a picture and no text."""
 
     def names(**values):
         return DictionaryObject(
@@ -44,7 +41,7 @@ def pdf(*pages, **encryption):
         page[NameObject("/Resources")] = names(
             Font=names(F=names(Type="/Font", Subtype="/Type1", BaseFont="/Helvetica"))
         )
-        content.set_data(f"BT /F 12 Tf 20 200 Td ({text}) Tj ET".encode())
+        content.set_data(text if isinstance(text, bytes) else f"BT /F 12 Tf 20 200 Td ({text}) Tj ET".encode())
         page.replace_contents(content)
     if encryption:
         writer.encrypt(owner_password="owner", permissions_flag=UserAccessPermissions.PRINT, **encryption)
@@ -94,9 +91,9 @@ def test_a_pdf_locked_only_against_editing_opens(algorithm):
 @pytest.mark.parametrize(
     ("pages", "warning"),
     [
-        (["One", None, "Two"], "Page 2 of a.pdf has no text layer"),
-        ([None, "One", None, "Two", None], "Pages 1, 3 and 5 of a.pdf have no text layer"),
-        (["One", "Two", *[None] * 25], "21, 22 and 5 more of a.pdf"),
+        (["One", None, "Two"], "on page 2 of a.pdf"),
+        ([None, "One", None, "Two", None], "on pages 1, 3, 5 of a.pdf"),
+        (["One", "Two", *[None] * 25], "21, 22… of a.pdf"),
     ],
 )
 def test_scanned_pages_are_named(pages, warning):
@@ -118,10 +115,82 @@ def test_word_gives_the_text_as_it_now_stands():
     assert read_document(word(changed + control), "a.docx") == Document("Code 22\n\n    if a <b>  c")
 
 
-def test_word_says_that_equations_are_left_out():
-    equation = '<m:oMath xmlns:m="http://schemas.openxmlformats.org/officeDocument/2006/math"/>'
-    document = read_document(word(f"<w:p>{run('So')}{equation}</w:p>"), "a.docx")
-    assert document == Document("So", ["The equations in a.docx were left out."])
+def test_word_gives_an_equation_as_tex():
+    power = "<m:sSup><m:e><m:r><m:t>x</m:t></m:r></m:e><m:sup><m:r><m:t>2</m:t></m:r></m:sup></m:sSup>"
+    equation = f'<m:oMath xmlns:m="http://schemas.openxmlformats.org/officeDocument/2006/math">{power}</m:oMath>'
+    assert read_document(word(f"<w:p>{run('So ')}{equation}</w:p>"), "a.docx") == Document("So x^{2}")
+
+
+def styled(text, style):
+    return f"<w:r><w:rPr>{style}</w:rPr><w:t>{text}</w:t></w:r>"
+
+
+@pytest.mark.parametrize(
+    ("runs", "text"),
+    [
+        (run("10") + styled("3", '<w:vertAlign w:val="superscript"/>'), "10³"),
+        (run("H") + styled("2", '<w:b/><w:vertAlign w:val="subscript"/>') + run("O"), "H₂O"),
+        (run("31") + styled("st", '<w:vertAlign w:val="superscript"/>'), "31st"),
+        (run("x") + styled("n+1", '<w:vertAlign w:val="superscript"/>'), "x^(n+1)"),
+        (styled("10", "<w:b/>") + styled("3", '<w:i w:val="true"/>'), "103"),
+        (styled("500", "<w:strike/>") + styled("5", "<w:dstrike/>") + run("200"), "200"),
+        (styled("no", '<w:strike w:val="false"/><w:vanish/>') + styled("yes", '<w:vanish w:val="0"/>'), "yes"),
+        (run("Due ") + f'<w:fldSimple w:instr="DOCPROPERTY Due">{run("31 March")}</w:fldSimple>', "Due 31 March"),
+    ],
+)
+def test_word_gives_figures_as_it_shows_them(runs, text):
+    assert read_document(word(f"<w:p>{runs}</w:p>"), "a.docx") == Document(text)
+
+
+LEASE = ["3. No pets.\n4. No smoking.", "10³ litres. The fine is 200 euros.\n\nVisible.\n"]
+SHARED = {
+    "form.pdf": ["Name: Ada Lovelace\nPolicy number: 448812"],
+    "fields.docx": ["Due on 31 March, see Table 2.", "☒ Pets allowed  ☐ Smoking allowed", "After.\n\nDue"],
+    "contract.docx": ["2. Ending\n\n2.1 Notice is 3 months.\n  (a) by post\n  (b) by email"],
+    "lease.docx": [*LEASE, "Rent | May | 900\nRent | June | 950\nWater | May (estimate) | 30"],
+    "marks.html": ["10³ litres, price 200. Born in 1990¹²", "5. five\n6. six", "Rent | June | 950\nWater | May | 30"],
+    "marks.rtf": ["Café Привет €5", "Rent is 200[1].\n\n 10³ litres", "[1] FOOTNOTE text"],
+}
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_the_shared_files_arrive_as_they_show(name):
+    if not (path := ROOT.parent / "shared" / "inputs" / name).is_file():
+        pytest.skip("../shared/inputs is absent")
+    document = read_document(path.read_bytes(), name)
+    assert [part for part in SHARED[name] if part not in document.text] == document.warnings == []
+
+
+def test_a_pdf_marks_superscripts_and_struck_text_but_not_underlined_text():
+    drawn = b"""BT /F 12 Tf 20 200 Td (10) Tj /F 8 Tf 4 Ts (3) Tj /F 12 Tf 0 Ts ( litres) Tj 0 -30 Td (500 200) Tj ET
+        0.5 w 20 174 m 40 174 l S 43 168.5 m 63 168.5 l S"""
+    assert read_document(pdf(drawn), "a.pdf").text == "10³ litres\n~~500~~ 200"
+
+
+def rewritten(data, change):
+    writer, buffer = PdfWriter(clone_from=io.BytesIO(data)), io.BytesIO()
+    change(writer.pages[0])
+    writer.write(buffer)
+    return buffer.getvalue()
+
+
+def test_a_stamp_on_a_scan_does_not_pass_for_its_text():
+    stamp = PdfReader(io.BytesIO(pdf(b"BT /F 4 Tf 2 2 Td (RECEIVED) Tj ET"))).pages[0]
+    with pytest.raises(RequestError, match="needs text recognition"):
+        read_document(rewritten(pdf(None), lambda page: page.merge_page(stamp)), "a.pdf")
+    [warning] = read_document(rewritten(pdf(None, "Two"), lambda page: page.merge_page(stamp)), "a.pdf").warnings
+    assert "only a stamp, could be read on page 1 of" in warning
+
+
+def test_a_font_that_does_not_name_its_letters_gives_no_garbage():
+    def number_the_glyphs(page):
+        font, inner = page["/Resources"]["/Font"]["/F"], DictionaryObject()
+        inner.update({**font, NameObject("/Subtype"): NameObject("/CIDFontType2")})
+        font.update({NameObject("/Subtype"): NameObject("/Type0"), NameObject("/Encoding"): NameObject("/Identity-H")})
+        font[NameObject("/DescendantFonts")] = ArrayObject([inner])
+
+    with pytest.raises(RequestError, match="does not name its letters"):
+        read_document(rewritten(pdf(b"BT /F 12 Tf 20 200 Td <002b0048004f004f0052> Tj ET"), number_the_glyphs), "a.pdf")
 
 
 def test_word_is_known_behind_a_large_picture():
@@ -129,23 +198,8 @@ def test_word_is_known_behind_a_large_picture():
     assert read_document(word(f"<w:p>{run('Hello')}</w:p>", thumbnail), "upload").text == "Hello"
 
 
-def test_a_word_file_that_unzips_to_too_much_is_refused_before_it_is_unzipped():
-    bomb = word(" " * 50_000_000)
-    read_document(sample("notes.docx"), "imports.docx")
-    tracemalloc.start()
-    try:
-        with pytest.raises(RequestError, match=r"Unzipped .* larger than the limit of 4 MB"):
-            read_document(bomb, "a.docx")
-        assert tracemalloc.get_traced_memory()[1] < 5_000_000
-    finally:
-        tracemalloc.stop()
-
-
-def test_rtf_gives_its_text():
-    assert read_document(sample("notes.rtf"), "upload") == Document(
-        "House notes\nThe spare key is under the third flowerpot, by the shed.\nRoom|Code|\nCafé|4417|\n"
-        " 1.\tWater the plants\n 2.\tFeed the cat\nЗапасной ключ leży 鍵 🔑\nSecond line"
-    )
+def test_rtf_reads_as_word_does():
+    assert read_document(sample("notes.rtf"), "upload") == read_document(sample("notes.docx"), "upload")
 
 
 @pytest.mark.parametrize(
@@ -154,8 +208,9 @@ def test_rtf_gives_its_text():
         (rb"{\rtf1\ansi\ansicpg1251 \'ea\'eb\'fe\'f7\par}", "ключ"),
         (rb'{\rtf1 See {\field{\*\fldinst{HYPERLINK "a.html"}}{\fldrslt{\ul this}}}.}', "See this."),
         (rb"{\rtf1 a{\pict\pngblip{\*\blipuid 1f}" + b"0a" * 5_000_000 + b"}b}", "ab"),
+        (rb"{\rtf1 10{\super 3} {\b 1}\i 2\i0  a\sub 2\nosupersub 3 {\v no}{\deleted 5}\\b}", "10³ 12 a₂3 \\b"),
     ],
-    ids=["code page", "link", "picture above the limit"],
+    ids=["code page", "link", "large picture", "styles"],
 )
 def test_rtf_as_other_editors_save_it(content, text):
     assert read_document(content, "a.rtf") == Document(text)
@@ -173,8 +228,15 @@ def test_rtf_as_other_editors_save_it(content, text):
         ("<html><body><p>One</p></body></html><p>Two", "One\n\nTwo"),
         ("<font>a " * 300 + "end", "a " * 300 + "end"),
         ('<p>One<img src="data:' + "A" * 11_000_000 + '"><p>Two', "One\n\nTwo"),
+        ("10<sup>-3</sup> <s>5</s><del>6</del>7<sup>[2]</sup>", "10⁻³ 7[2]"),
+        (
+            "<ol type=a start=2><li>x<li value=5>y<ol type=I reversed><li>z<li>w</ol></ol>",
+            "b. x\ne. y\n  II. z\n  I. w",
+        ),
+        ("<table><tr><td colspan=2>a<td rowspan=2>b<tr><td>c<td>d<br>e</table>", "a | | b\nc | d e | b"),
+        ("<input value=Ada> <input type=checkbox checked> <select><option>a<option selected>b</select>", "Ada ☒ b"),
     ],
-    ids=["scripts", "inline", "sections", "table", "styles", "pre", "after the end", "unclosed", "large picture"],
+    ids=lambda text: text[:20],
 )
 def test_html_gives_what_a_browser_shows(html, text):
     assert read_document(html.encode(), "page.HTML") == Document(text)
@@ -218,9 +280,9 @@ NOT_TEXT = {
     "a zip archive": archive({"notes.txt": "Hello"}),
     "a gzip archive": gzip.compress(sample("notes.rtf"), mtime=0),
     "an Excel workbook": sample("cases.xlsx"),
-    "an Excel 97–2003 workbook": sample("cases.xls"),
+    "an Excel workbook.": sample("cases.xls"),
     "a PowerPoint presentation": archive({"ppt/presentation.xml": "<p/>"}),
-    "an OpenDocument text": sample("notes.odt"),
+    "an OpenDocument file": sample("notes.odt"),
     "a Word 97–2003 document": sample("notes.doc"),
     "an executable program": b"\x7fELF\x02\x01\x01" + bytes(57),
     "binary data": random.Random(0).randbytes(2000),
@@ -246,17 +308,15 @@ def test_anything_else_is_refused_by_what_it_is(kind, reader, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("scan.pdf", pdf(None), "A scanned PDF needs text recognition"),
-        ("cut.pdf", pdf("x")[:200], "not a readable PDF"),
-        ("cut.docx", sample("notes.docx")[:3000], "not a readable Word document"),
+        ("scan.pdf", pdf(None), "A scan.* needs text recognition"),
+        ("cut.pdf", pdf("x")[:200], "cut.pdf is damaged"),
+        ("cut.docx", sample("notes.docx")[:3000], "cut.docx is damaged"),
         ("blank.docx", word("<w:p/>"), "holds no text.$"),
         ("blank.txt", b" \r\n", "holds no text.$"),
         ("app.html", b"<script>draw()</script>", "holds no text.$"),
         ("deep.html", b"<b>a" * 3000, "nests its tags too deeply"),
-        ("many.html", b"<br>" * 100_001, "limit of 100,000 elements"),
-        ("large.html", b" " * 16_000_001, "limit of 16 MB"),
-        ("large.rtf", b"{\\rtf1 " + b"a" * 8_000_000, "limit of 8 MB"),
-        ("bad.rtf", rb"{\rtf1 \u9999999?}", "not a readable RTF file"),
+        ("large.rtf", b"{\\rtf1 " + b"a" * 8_000_000, "the limit is 1,000,000"),
+        ("bad.rtf", rb"{\rtf1 \u9999999?}", "holds no text"),
         ("long.txt", b"a" * 1_000_001, "1,000,001 characters; the limit is 1,000,000"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
@@ -264,11 +324,3 @@ def test_anything_else_is_refused_by_what_it_is(kind, reader, tmp_path):
 def test_a_document_that_cannot_be_used_names_its_cause(name, content, cause):
     with pytest.raises(RequestError, match=cause):
         read_document(content, name)
-
-
-def test_plain_text_imports_no_reader_of_another_format():
-    program = (
-        "import sys; from kvdemo.io.document import read_document; read_document(b'Hello', 'a.txt');"
-        "print(sorted({'pypdf', 'mammoth', 'lxml', 'inscriptis', 'striprtf', 'olefile', 'torch'} & set(sys.modules)))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

@@ -1,15 +1,13 @@
 """Bytes to text: encodings old and new, long files, and the warning where the encoding is a guess."""
 
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvdemo import Request, RequestError
+from kvdemo import RequestError
 from kvdemo.eval.datasets import read_cases
 from kvdemo.io.document import Document, read_document
-from kvdemo.io.text import decode
+from kvdemo.io.text import decode, logged
 
 RUSSIAN = "Запасной ключ лежит под третьим цветочным горшком."
 POLISH = "Zapasowy klucz leży pod trzecią doniczką, tuż obok drzwi."
@@ -48,17 +46,15 @@ def test_a_document_arrives_whole(encoding, text):
 
 
 @pytest.mark.parametrize(("encoding", "text"), [("cp1251", RUSSIAN), ("cp932", JAPANESE), ("cp1252", FRENCH)])
-def test_requests_and_tables_arrive_whole(encoding, text, tmp_path):
-    (tmp_path / "request.json").write_bytes(json.dumps({"context": text}, ensure_ascii=False).encode(encoding))
+def test_tables_arrive_whole(encoding, text, tmp_path):
     (tmp_path / "cases.csv").write_bytes(f'context,question,answer\n"{text}",Where?,3\n'.encode(encoding))
-    assert Request.load(tmp_path / "request.json").context == text
     assert read_cases(tmp_path / "cases.csv")[0].context == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_first_accent_may_come_late(encoding):
     text = FILLER * 10_000 + FRENCH
-    assert decode(text.encode(encoding), "notes") == text
+    assert decode(text.encode(encoding), "notes").text == text
 
 
 @pytest.mark.parametrize("shift", range(3))
@@ -84,14 +80,14 @@ def test_utf_8_that_looks_like_something_else_stays_as_typed(text):
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff")))
 def test_any_utf_8_stays_as_typed(text):
-    assert decode(text.encode(), "notes") == text
+    assert decode(text.encode(), "notes").text == text
 
 
 def test_a_guess_is_named(caplog):
     data = "Запасной ключ".encode("cp1251")
     warning = "a.txt is not valid UTF-8, and was read as Windows-1251. If letters look wrong, save it as UTF-8."
     assert read_document(data, "a.txt").warnings == [warning]
-    decode(data, "a.txt")
+    logged(decode(data, "a.txt"))
     assert caplog.messages == [warning]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 
 import pytest
 from conftest import DATA
@@ -12,7 +13,6 @@ from PIL import Image
 
 from kvdemo import Lane, Report, Request, RequestError, limits
 from kvdemo.eval.datasets import read_cases
-from kvdemo.io import text as text_files
 from kvdemo.io.budgets import parse_samples, read_budgets
 from kvdemo.io.document import read_document
 from kvdemo.io.image import parse_picture
@@ -63,6 +63,10 @@ def write(tmp_path):
     ids=["request", "budgets", "table", "document"],
 )
 def test_every_way_of_saving_reads_alike(read, text, save, write):
+    if read == Request.load and save == "windows":  # JSON is Unicode, so its encoding is never guessed
+        with pytest.raises(RequestError, match=r"not valid utf-8 text at byte 18\. Save it as UTF-8"):
+            read(write(SAVES[save](text)))
+        return
     assert read(write(SAVES[save](text))) == read(write(text))
 
 
@@ -186,11 +190,11 @@ def test_a_file_that_is_no_readable_picture_is_refused_by_what_it_is(content, ca
         parse_picture(content, "photo")
 
 
-def test_only_a_report_may_pass_the_limit_on_files(write, monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_FILE_BYTES", 1000)
-    assert Report.load(DATA / "report-format-1.json").lanes
-    with pytest.raises(RequestError, match="larger than the limit"):
-        Request.load(write(json.dumps({"context": "a" * 1000})))
+def test_a_file_past_its_limit_is_refused_unread(write):
+    for read, limit in ((read_budgets, limits.MAX_FILE_BYTES), (Report.load, limits.MAX_REPORT_BYTES)):
+        os.truncate(path := write("["), limit + 1)
+        with pytest.raises(RequestError, match="larger than the limit"):
+            read(path)
     with pytest.raises(RequestError, match="limit is 1,000,000"):
         Request(context="a" * (limits.MAX_CHARACTERS + 1))
 

@@ -1,5 +1,7 @@
 """Conversations, against stock transformers on the same messages."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 import tiny as tiny_models
 import torch
@@ -130,3 +132,18 @@ def test_what_a_template_cannot_do_is_refused(template, system, message, stock):
         chat = kvdemo.compress(with_template(stock(), template)[0], CONTEXT, "full", system=system).chat()
         for question in QUESTIONS:
             chat.ask(question, max_new_tokens=2)
+
+
+def test_threads_take_turns_and_no_turn_is_forgotten(tiny):
+    chat, second = kvdemo.compress(tiny(), "Some text.", "knorm").chat(), []
+
+    def ask_meanwhile(text):
+        if not second:
+            with pytest.raises(kvdemo.RequestError, match="still answering"):
+                chat.ask("Inside?")
+            second.append(pool.submit(chat.ask, "Two?", max_new_tokens=1))
+            wait(second, 0.2)
+
+    with ThreadPoolExecutor(1) as pool:
+        chat.ask("One?", max_new_tokens=2, on_text=ask_meanwhile)
+    assert [message["content"] for message in chat.messages[::2]] == ["One?", "Two?"]

@@ -148,3 +148,10 @@ def test_inputs_are_refused_outside_their_block_and_another_model_by_name(tiny, 
         stock().generate(**inputs, **GREEDY)
     with pytest.raises(kvdemo.RequestError, match=f"{folder('llama-yarn')} is another model"):
         generate(cache, stock("llama-yarn"))
+
+
+@pytest.mark.parametrize("chunk", [1, 4])
+@pytest.mark.parametrize("name", ["h2o", "tova", "streaming_llm"])
+def test_reading_the_question_in_chunks_changes_no_token(name, chunk, tiny, stock):
+    cache = kvdemo.compress(tiny(), CONTEXT, name, 0.7)
+    assert generate(cache, stock(), prefill_chunk_size=chunk) == [asked(cache).token_ids]

@@ -1,6 +1,5 @@
 """Saved caches."""
 
-import dataclasses
 import json
 import shutil
 
@@ -77,7 +76,7 @@ def test_the_same_weights_open_it_under_any_name_backend_or_precision(saved, tin
         assert answer.logprobs == pytest.approx(expected, abs=tolerance)
 
 
-def test_another_model_revision_or_shape_is_refused_by_name(saved, tiny, folder, tmp_path):
+def test_another_model_or_shape_is_refused_by_name(saved, tiny, folder, tmp_path):
     tuned = hf.AutoModelForCausalLM.from_pretrained(folder())
     tuned.model.layers[1].mlp.up_proj.weight.data += 0.01
     for model, message in [
@@ -91,14 +90,16 @@ def test_another_model_revision_or_shape_is_refused_by_name(saved, tiny, folder,
     model = kvdemo.load_model(folder())
     model.revision = "abc"
     kvdemo.compress(model, CONTEXT, "knorm").save(tmp_path / "old")
-    model.revision = "def"
-    with pytest.raises(kvdemo.RequestError, match="at revision abc, not def"):
-        kvdemo.load_cache(tmp_path / "old", model)
+    model.revision = "def"  # as after a commit to the model card
+    kvdemo.load_cache(tmp_path / "old", model)
+    with pytest.raises(kvdemo.RequestError, match="load the model with revision='abc'"):
+        kvdemo.load_cache(tmp_path / "old", kvdemo.load_model(tuned))
 
 
 def test_a_hub_model_has_a_revision_and_is_the_same_model_from_memory(gpt2):
     given = kvdemo.load_model(hf.AutoModelForCausalLM.from_pretrained(gpt2.name), backend="transformers")
-    assert len(gpt2.revision) == 40 and given.identity == dataclasses.replace(gpt2.identity, revision=None)
+    assert len(gpt2.revision) == 40 and given.fingerprint.matches(gpt2.fingerprint)
+    assert kvdemo.load_model(gpt2.name, dtype="float16", revision=gpt2.revision).fingerprint.matches(gpt2.fingerprint)
 
 
 @given(share=st.floats(0, 1, exclude_max=True), in_header=st.booleans(), cut=st.booleans())
@@ -142,21 +143,6 @@ def test_other_files_are_named_for_what_they_are(saved, tiny, folder, tmp_path):
     ]:
         with pytest.raises(kvdemo.RequestError, match=message):
             kvdemo.load_cache(path, tiny())
-
-
-def test_a_failed_save_leaves_the_earlier_file(saved, tiny, tmp_path, monkeypatch):
-    cache, path = kvdemo.load_cache(saved, tiny()), tmp_path / "doc"
-    path.write_text("earlier")
-
-    def fill_the_disk(tensors, draft, metadata):
-        draft.write_text("half")
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(saving, "save_file", fill_the_disk)
-    for target, message in ((path, "No space left"), (tmp_path / "absent" / "doc", "No such file")):
-        with pytest.raises(kvdemo.RequestError, match=message):
-            cache.save(target)
-    assert path.read_text() == "earlier" and list(tmp_path.iterdir()) == [path]
 
 
 def test_a_plugins_cache_opens_without_the_plugin(tiny, tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.http import blocks
 from kvdemo.server.http.guard import Guard
 from kvdemo.server.http.hangups import HangUps
+from kvdemo.server.page import uploads
 from kvdemo.server.service import Service
 
 pytestmark = pytest.mark.slow
@@ -33,7 +34,8 @@ def server(folder):
     guarded = {"middleware": [Middleware(Guard), Middleware(HangUps)]}
     demo.launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True, ssr_mode=False, app_kwargs=guarded)
     [index] = (event["id"] for event in demo.config["dependencies"] if event["api_name"] == "run")
-    yield SimpleNamespace(queue=service.host.queue, port=demo.server_port, url=demo.local_url, index=index)
+    [page] = (part["id"] for part in demo.config["components"] if part["type"] == "html")
+    yield SimpleNamespace(page=page, queue=service.host.queue, port=demo.server_port, url=demo.local_url, index=index)
     demo.close(verbose=False)
 
 
@@ -87,3 +89,18 @@ def test_hanging_up_stops_a_run_that_is_computing(server, monkeypatch):
 def test_a_client_that_closes_each_finished_stream_loses_no_later_run(server):
     with closing(gradio_client.Client(server.url, verbose=False, analytics_enabled=False)) as client:
         assert [client.predict(REQUEST, api_name="/run")["lanes"][0]["finish"] for _ in range(5)] == ["length"] * 5
+
+
+def test_a_visitor_who_leaves_ends_the_reading_of_their_upload(server, monkeypatch):
+    watches = []
+    monkeypatch.setattr(
+        uploads, "read_document", lambda data, name, abandoned: wait_until(watches.append(abandoned) or abandoned)
+    )
+    upload = {"name": "upload", "arguments": {"kind": "document", "name": "a.pdf", "content": "YQ=="}}
+    body = {"data": upload, "component_id": server.page, "fn_name": "call", "session_hash": "a"}
+    with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
+        connection.request(
+            "POST", "/gradio_api/component_server/", json.dumps(body), {"Content-Type": "application/json"}
+        )
+        assert not wait_until(lambda: watches)[0]()
+    wait_until(watches[0])

@@ -330,3 +330,26 @@ def test_spent_quota_says_what_to_do(folder):
         assert re.search("quota is spent.*Sign in", caller.of("error")[0]["text"])
         assert caller.call("count", request=PLAIN)["result"]["context"] == 40
         caller.close()
+
+
+@pytest.mark.parametrize(
+    ("message", "words"),
+    [
+        ("No GPU was available after 60s. Try re-running outside of examples", "GPUs are busy"),
+        ("You have exceeded your ZeroGPU runs limit. ", "number of runs"),
+    ],
+)
+def test_not_all_that_zerogpu_titles_so_is_a_spent_quota(message, words):
+    import gradio as gr
+
+    from kvdemo.server.hosts import zerogpu
+
+    error = gr.Error(message, title="ZeroGPU quota exceeded")
+    assert words in str(zerogpu._reworded(error)) and not zerogpu._is_about_quota(error)
+
+
+def test_zerogpu_runs_auto_and_q4_0_in_bfloat16(folder):
+    lanes = [{"strategy": name} for name in ("full", "q4_0", "auto")]
+    with serve([folder("llama-wide")], [], KVDEMO_DTYPE="bfloat16") as app, closing(Caller(app.url)) as caller:
+        caller.start(PLAIN | {"lanes": lanes, "context_ids": ids(200)}).finish()
+        assert caller.of("finished")[0]["results"]["timing"]["dtype"] == "bfloat16"

@@ -150,7 +150,7 @@ def test_a_failed_download_says_what_to_do_and_the_next_run_works(error, message
 def test_a_model_loads_only_for_a_run_which_shows_it_and_can_stop_waiting(folder, monkeypatch):
     begun, may_end, fetch = threading.Event(), threading.Event(), hub.fetch
 
-    def slow_fetch(name, notify):
+    def slow_fetch(name, notify, revision):
         notify(f"Downloading {name}", 0.0)
         begun.set()
         may_end.wait(60)
