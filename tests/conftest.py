@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import kvdemo
+from kvdemo import kernels
 from kvdemo.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -23,6 +24,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"smol", "gpt2", "smolvlm", "browser"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("kernels") and (torch.__version__ < "2.10" or not kernels.allowed("numba")):
+            item.add_marker(pytest.mark.skip(reason="the kernels need torch 2.10, and numba in KVDEMO_KERNELS"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 

@@ -24,7 +24,6 @@ from unittest import mock
 
 import evidence
 import pytest
-import size_study
 import transformers
 from conftest import ROOT, SMOL
 
@@ -350,10 +349,3 @@ def test_the_paths_in_the_diagram_and_the_tables_of_the_layout_exist():
 def test_the_evidence_is_that_of_the_page():
     measured = [row for results in shipped() for row in evidence.table(results)]
     assert re.findall(r"^\|.*\*\*\d+%\*\*.*", read("evidence.md"), re.M) == measured
-
-
-def test_the_evidence_on_auto_is_that_of_its_journals():
-    text = section(read("evidence.md"), "`auto` against `q4_0`")
-    found = size_study.summaries(sorted((ROOT / "tests/data/size-study").glob("*M.jsonl")))
-    measured = [size_study.table_row(lane, own) for lanes in found.values() for lane, own in lanes.items()]
-    assert len(measured) > 10 and re.findall(r"^\| `.*\| \d+ of \d+, .*", text, re.M) == measured

@@ -45,6 +45,7 @@ def test_the_default_precision_is_one_that_the_card_has(card, usual, monkeypatch
         (T4, torch.bfloat16, [torch.float32, torch.float32]),
     ],
 )
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="its fake tensors lack this product")
 def test_a_card_is_asked_only_for_products_that_it_has(card, keys, multiplied, monkeypatch):
     """Fake tensors check the call against torch's own rules for CUDA, with no device."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)

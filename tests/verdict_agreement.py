@@ -18,7 +18,7 @@ from kvdemo import Lane, Report, Request
 from kvdemo.engine.generation import Run
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.scheduler import Scheduler
-from kvdemo.eval.metrics import contains_answer
+from kvdemo.eval.metrics import contains_answer, words
 from kvdemo.eval.shared_context import SharedContext
 from kvdemo.schema.events import Finished
 from kvdemo.steps import finish
@@ -38,6 +38,10 @@ NEW_TOKENS = 48
 def is_right(reply, answers):
     """The yardstick, which shares no code with the verdict: the reply holds a published answer word for word."""
     return any(contains_answer(reply, answer) for answer in answers)
+
+
+def overlap(quote, answer):
+    return bool(set(words(quote)) & set(words(answer)) - {"a", "an", "and", "in", "of", "the", "to"})
 
 
 def run_together(model, requests, context):
@@ -101,6 +105,10 @@ def count(paths):
     for answers, report, verdict in judged(paths):
         full_cache = "right" if is_right(report.lanes[0].text, answers) else "wrong"
         counts[full_cache].update(questions=1, doubted=verdict.caveat is not None, compared=len(report.lanes) > 1)
+        if "“" in verdict.text:
+            counts[full_cache].update(
+                blames=1, wrong_words=not any(overlap(verdict.place.text, own) for own in answers)
+            )
         for lane, judgement in zip(report.lanes[1:], verdict.lanes[1:], strict=True):
             right = is_right(lane.text, answers)
             for row in (lane.strategy, "all"):
@@ -132,6 +140,11 @@ def score(folder):
         for full_cache in ("right", "wrong"):
             row = counts[full_cache]
             print(f"The full cache is {full_cache} on {row['questions']} questions; {row['doubted']} get a caveat.")
+        print(
+            "Of {blames} verdicts that blame words, {wrong_words} quote none of the answer's.".format_map(
+                counts["right"]
+            )
+        )
 
 
 if __name__ == "__main__":

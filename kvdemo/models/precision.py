@@ -91,8 +91,8 @@ def quantised(model: "Model") -> "Model":
     decoder = model.decoder
     if not isinstance(decoder, NativeDecoder) or not kernels.load():
         raise RequestError(
-            f"int8 needs the native backend and the compiled kernels, and {model.name} lacks one of them here. "
-            "Use float32 or bfloat16."
+            "int8 needs the native backend and the compiled kernels, which need torch 2.10. "
+            f"{model.name} lacks one of them here. Use float32 or bfloat16."
         )
     before = decoder.linear_bytes
     decoder.quantise()

@@ -32,7 +32,6 @@ from kvdemo.models.rope import turn
 from kvdemo.schema.spec import LayerGroup, LayerSpec
 from kvdemo.schema.storage import Storage
 
-compiled = pytest.mark.skipif(not kernels.allowed("numba"), reason="KVDEMO_KERNELS leaves the compiled kernels out")
 CPU = torch.device("cpu")
 STORED = torch.float32, torch.float16, torch.bfloat16, torch.int8
 STEPS = 4
@@ -60,7 +59,7 @@ def three_threads():
     torch.set_num_threads(before)
 
 
-@compiled
+@pytest.mark.kernels
 @given(
     st.integers(0, 40) | st.just(300), st.integers(1, 300), st.integers(1, 200), st.sampled_from(STORED), st.booleans()
 )
@@ -83,7 +82,7 @@ def test_products_of_any_shape(rows, depth, count, stored, biased):
     assert torch.equal(product(x[-1:]), product(x)[-1:])  # a row's result does not depend on its company
 
 
-@compiled
+@pytest.mark.kernels
 @pytest.mark.parametrize("threads", [1, 2, 3, 5, 8])
 def test_threads_with_unequal_shares_cover_a_whole_product_of_any_shape(threads):
     torch.set_num_threads(threads)
@@ -96,7 +95,7 @@ def test_threads_with_unequal_shares_cover_a_whole_product_of_any_shape(threads)
             torch.testing.assert_close(product(x), F.linear(x, weight), atol=1e-4, rtol=0)
 
 
-@compiled
+@pytest.mark.kernels
 @pytest.mark.parametrize("instructions", [False, True])
 @pytest.mark.parametrize("gated", [False, True])
 def test_bfloat16_products_with_and_without_instructions_for_them(gated, instructions, monkeypatch):
@@ -112,7 +111,7 @@ def test_bfloat16_products_with_and_without_instructions_for_them(gated, instruc
         torch.testing.assert_close(product(x), expected.bfloat16(), atol=0.02, rtol=0.01)
 
 
-@compiled
+@pytest.mark.kernels
 @given(st.integers(0, 20) | st.just(700), st.integers(1, 300), st.sampled_from([0, 1e-4, 1, 200]), st.booleans())
 def test_a_norm_or_gate_before_a_product_of_any_shape(rows, depth, size, gated):
     torch.manual_seed(depth)
@@ -125,7 +124,7 @@ def test_a_norm_or_gate_before_a_product_of_any_shape(rows, depth, size, gated):
     assert torch.equal(fused(x[-1:]), fused(x)[-1:])
 
 
-@compiled
+@pytest.mark.kernels
 @given(st.integers(1, 5), st.integers(1, 40), st.integers(0, 9), st.sampled_from([torch.float32, torch.bfloat16]))
 def test_rotary_positions_of_any_shape(rows, half, unturned, dtype):
     torch.manual_seed(half)
@@ -179,13 +178,13 @@ def steps_in_both_ways(n, rows, group, dim, seed, encoding=None, dtype=torch.flo
     return results[True], results[False]
 
 
-@compiled
+@pytest.mark.kernels
 @given(st.integers(0, 70), st.integers(1, 4), st.integers(1, 9), st.sampled_from([8, 24]), st.integers(0, 99))
 def test_attention_of_any_shape(n, rows, group, dim, seed):
     torch.testing.assert_close(*steps_in_both_ways(n, rows, group, dim, seed), atol=1e-4, rtol=0)
 
 
-@compiled
+@pytest.mark.kernels
 @pytest.mark.parametrize("name", ENCODINGS)
 @pytest.mark.parametrize(("n", "group", "seed"), [(0, 1, 3), (30, 3, 1), (63, 7, 15), (94, 2, 6), (200, 5, 10)])
 def test_quantised_attention_of_any_shape(name, n, group, seed):
@@ -193,7 +192,7 @@ def test_quantised_attention_of_any_shape(name, n, group, seed):
     torch.testing.assert_close(*steps_in_both_ways(n, 1, group, dim, seed, encoding), atol=3e-4, rtol=0)
 
 
-@compiled
+@pytest.mark.kernels
 @pytest.mark.parametrize("name", ["q8_0", "q4_0", "kivi", "kivi, 2 bits, rotated", "mixed bits"])
 @pytest.mark.parametrize(("n", "group", "seed"), [(63, 7, 15), (94, 1, 6), (200, 3, 10), (400, 2, 1)])
 def test_heads_in_pieces_of_any_shape(name, n, group, seed, monkeypatch):
@@ -206,14 +205,15 @@ def test_heads_in_pieces_of_any_shape(name, n, group, seed, monkeypatch):
     assert made[0]["pieces"].min() > 1
 
 
-@compiled
+@pytest.mark.kernels
 @pytest.mark.parametrize("name", ["plain", "q4_0", "kivi", "mixed bits"])
 def test_bfloat16_attention_of_any_shape(name):
     dim, encoding = ENCODINGS.get(name, (24, None))
     torch.testing.assert_close(*steps_in_both_ways(62, 3, 3, dim, 6, encoding, torch.bfloat16), atol=0.05, rtol=0.02)
 
 
-@compiled
+@pytest.mark.kernels
+@pytest.mark.kernels
 def test_which_lanes_the_steps_kernel_serves(tiny, monkeypatch):
     served = ("full", "h2o", "adakv", "attention_matching", "q8_0", "q4_0", "kivi", "auto")
     lanes = [{"strategy": name} for name in (*served, "fp8", "turboquant", "think_keys")]
@@ -224,7 +224,7 @@ def test_which_lanes_the_steps_kernel_serves(tiny, monkeypatch):
     assert sizes == {8, 5}
 
 
-@compiled
+@pytest.mark.kernels
 def test_fused_lanes_equal_those_in_torch(tiny, monkeypatch):
     report = kvdemo.run(REQUEST, tiny())
     monkeypatch.setenv("KVDEMO_KERNELS", "plain")

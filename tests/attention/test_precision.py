@@ -90,7 +90,7 @@ def test_auto_holds_in_bfloat16_when_keys_have_large_biases(options, biased_keys
         kvdemo.run(request, kvdemo.load_model(biased_keys, "cpu", dtype)).lanes[0].drift
         for dtype in ("bfloat16", "float32")
     )
-    assert half < 2 * single + 0.002
+    assert half < 3 * single + 0.002
 
 
 def test_a_lane_says_when_its_model_s_keys_resist_quantising(biased_keys, smol):

@@ -70,6 +70,7 @@ def test_tiled_attention_of_any_shape(seed, draw):
     torch.testing.assert_close(found.gathered, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.kernels
 def test_tensors_that_do_not_fit_never_reach_the_kernel():
     spec, queries, keys = LayerSpec(1, 1, 8, 8), torch.zeros(1, 1, 4, 8), torch.zeros(1, 6, 8)
     with pytest.raises(ValueError, match="do not fit"):

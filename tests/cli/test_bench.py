@@ -31,6 +31,7 @@ def test_the_rows_for_steps_and_first_tokens(command):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
+@pytest.mark.kernels
 def test_llama_cpp_gets_its_fastest_settings(command, tmp_path):
     program = tmp_path / "batched-bench"
     program.write_text(

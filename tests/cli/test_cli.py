@@ -156,7 +156,8 @@ def test_the_sweeps_table_shows_what_its_json_holds(command):
         assert point["size"] == pytest.approx(1 - point["lane"]["ratio"], abs=0.02)
         assert " ".join(line.split()).startswith(
             f"Key norm with {point['lane']['ratio']:.0%} removed {point['held_bytes'] / 1e6:.2f} MB "
-            f"{point['held_share']:.1%} {point['size']:.1%} {point['drift']:.3f} {point['perplexity']:.2f} {point['outcome']}"
+            f"{point['held_share']:.1%} {point['size']:.1%} {point['drift']:.3f} {point['perplexity']:.2f} "
+            f"{point['outcome']}"
         )
     assert result["full"]["outcome"] == "lost" and lines[-1] == result["recommendation"]
 

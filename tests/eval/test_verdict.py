@@ -425,3 +425,24 @@ def test_an_answer_from_the_system_prompt_is_supported():
     lanes, question = [full("The password is swordfish."), lane("It is swordfish.")], "What is the password?"
     assert kvdemo.verdict(report(*lanes, question=question)).caveat == "unsupported"
     assert kvdemo.verdict(report(*lanes, question=question, system="The password is swordfish.")).caveat is None
+
+
+def test_a_guess_at_the_answer_is_not_blamed_where_the_context_is_about_something_else():
+    note = "The release has moved from Tuesday to Thursday. Marta will write the release notes. Jon is away."
+    asked = {"context": note, "question": "Who will write the release notes?"}
+    rambling = verdict(full("We will write the release notes on Tuesday."), lane("Nobody.", heads=0), **asked)
+    assert (rambling.place, rambling.text) == (None, "SnapKV loses the answer.")
+    reply = "As it has moved from Tuesday to Thursday, Marta will."
+    assert verdict(full(reply), lane("On Tuesday.", heads=0), **asked).text.endswith("it dropped “Marta”.")
+
+
+def test_a_reply_s_padding_need_not_be_in_the_context():
+    asked = {"context": "The door code is 9042.", "question": "What is the door code?"}
+    judged = verdict(full("The door code is indeed 9042."), lane("9042"), **asked)
+    assert (judged.caveat, outcomes(judged)) == (None, ["reference", "kept"])
+    assert verdict(full("The door code is indeed 9043."), **asked).caveat == "unsupported"
+
+
+def test_a_question_whose_reference_is_made_up_marks_no_lane_down():
+    count = tally([asked(CODE, *["5831"] * 4), asked(WHERE, WRONG, RIGHT, WRONG, WRONG)], STRATEGIES)
+    assert count.lanes[1].text == "kept 1 of 1" and "not found in the context" in count.not_counted[1]

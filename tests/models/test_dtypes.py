@@ -28,6 +28,7 @@ def logprobs(stock, tokens):
     return stock(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
 
 
+@pytest.mark.kernels
 def test_int8_is_the_model_with_q8_0_weights_and_reports_its_own_drift(folder, stock, tiny):
     report = kvdemo.run({**REQUEST, "model": folder(), "dtype": "int8"})
     rounded, forced = rounded_to_8_bits(stock()), REQUEST["forced_ids"]
@@ -42,6 +43,7 @@ def test_int8_is_the_model_with_q8_0_weights_and_reports_its_own_drift(folder, s
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
+@pytest.mark.kernels
 def test_a_lanes_drift_leaves_out_that_of_the_precision(dtype, folder, tmp_path):
     lanes = [{"strategy": "knorm", "ratio": 0}, {"strategy": "knorm", "ratio": 0.5}]
     report = kvdemo.run({**REQUEST, "lanes": lanes, "model": folder(), "dtype": dtype})
@@ -62,6 +64,7 @@ def test_a_loaded_model_keeps_its_precision_and_the_report_says_which(tiny):
     assert report.request.dtype == report.timing["dtype"] == "float32"
 
 
+@pytest.mark.kernels
 def test_int8_from_a_loaded_model_leaves_that_model_alone(stock, folder):
     before = copy.deepcopy(stock().state_dict())
     adopted, loaded = (kvdemo.run(REQUEST, kvdemo.load_model(source, "cpu", "int8")) for source in (stock(), folder()))

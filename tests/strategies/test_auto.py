@@ -4,7 +4,6 @@ import json
 
 import oracle
 import pytest
-import size_study
 import torch
 from conftest import DATA
 from hypothesis import given, settings
@@ -162,17 +161,6 @@ def test_it_finds_every_needle_in_a_thirty_second_of_the_memory(smol):
 
 
 @torch.inference_mode()
-def test_the_study_measures_what_plain_runs_give(tiny):
-    asked = [{"question": question, "answers": [{"text": "x"}]} for question in ("Where?", "And who is it?")]
-    lane, text = Lane("kvzip", size=0.3), "go go stop " * 9
-    article = size_study.Article(tiny(), {"paragraphs": [{"context": text, "qas": asked}]}, [lane])
-    reports = [
-        kvdemo.run({"context": text, "question_ids": question, "lanes": [lane], "forced_ids": answer}, tiny())
-        for question, answer in zip(article.questions, article.answers, strict=True)
-    ]
-    assert article.measure(lane)["drifts"] == pytest.approx([report.lanes[0].drift for report in reports], abs=1e-3)
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_it_and_the_formats_run_in_a_batchers_fixed_memory(dtype, folder):
     model, changes = kvdemo.load_model(folder("llama-wide"), "cpu", dtype), [{"step": 2, "ratio": 0}]

@@ -9,6 +9,7 @@ from kvdemo.eval.verdict.words import Word, split_words
 
 PHRASE_WORDS = 4  # an answer picked out of a reply has at most this many words that count
 LATER_PHRASE = 0.8  # each phrase of a reply is this much less likely to be the answer than the one before
+_DAYS = frozenset("monday tuesday wednesday thursday friday saturday sunday".split())  # capitals, but no names
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def stated_answer(reply: Reply, question: Question, relevance: Callable[[Word], 
     fitting = [[word for word in phrase if _fits(word, reply, question)] for phrase in phrases]
     if question.kind == "yes or no" and not any(fitting):
         return None
-    candidates = [_opening(phrase) for phrase in [phrase for phrase in fitting if phrase] or phrases]
+    phrases = [phrase for phrase in fitting if phrase] or phrases
+    candidates = [_opening(_borne_out(phrase, reply, relevance)) for phrase in phrases]
     scores = [LATER_PHRASE**order * sum(map(relevance, words)) / len(words) for order, words in enumerate(candidates)]
     words = candidates[scores.index(max(scores))]
     return Answer(reply.text[words[0].start : words[-1].stop], words)
@@ -57,10 +59,16 @@ def stated_answer(reply: Reply, question: Question, relevance: Callable[[Word], 
 
 def _fits(word: Word, reply: Reply, question: Question) -> bool:
     if question.kind == "name":
-        return reply.text[word.start].isupper()
+        return reply.text[word.start].isupper() and word.key not in _DAYS
     if question.kind == "yes or no":
         return word.key in ("yes", "no")
     return question.kind == "number" and word.is_number
+
+
+def _borne_out(phrase: list[Word], reply: Reply, relevance: Callable[[Word], float]) -> list[Word]:
+    """Without the reply's own padding, such as "indeed". A number or a name that the context lacks is no padding."""
+    own = [word for word in phrase if relevance(word) or word.is_number or not reply.text[word.start].islower()]
+    return own if 2 * len(own) >= len(phrase) and not phrase[0].is_unspaced else phrase
 
 
 def _opening(phrase: list[Word]) -> list[Word]:

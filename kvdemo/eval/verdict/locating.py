@@ -7,12 +7,14 @@ from itertools import accumulate
 
 from kvdemo.eval.verdict.answers import Answer
 from kvdemo.eval.verdict.records import Place
+from kvdemo.eval.verdict.replies import SENTENCE_END
 from kvdemo.eval.verdict.words import Word, split_words
 from kvdemo.schema.report import LaneReport, Positions, Report
 from kvdemo.schema.spec import first_visible
 
 NEARBY_WORDS = 10  # on each side of a place, searched for the question's words
 ANYWHERE = 0.1  # the relevance of a word that the context holds, though nowhere near the question's
+NEARLY = 0.7
 MOST_WORDS = 40  # in a place, however long the expected answer is
 LONGEST_QUOTE = 60  # characters
 LONGEST_QUESTION = 500
@@ -30,6 +32,8 @@ class ContextText:
         self.text = text if pieces else request.context
         self.words = [word for word in split_words(self.text) if not word.filler]
         self._keys = [word.key for word in self.words]
+        ends = [end.start() for end in SENTENCE_END.finditer(self.text)]
+        self._sentence_of = [bisect_right(ends, word.start) for word in self.words]
         self._indices: dict[str, list[int]] = defaultdict(list)
         for index, key in enumerate(self._keys):
             self._indices[key].append(index)
@@ -63,6 +67,14 @@ class ContextText:
         """The share of the question's words that stand near a word of the context."""
         nearby = self._keys[max(0, index - NEARBY_WORDS) : index + NEARBY_WORDS + 1]
         return len(question_keys.intersection(nearby)) / max(1, len(question_keys))
+
+    def is_about(self, word: Word, question_keys: frozenset[str]) -> bool:
+        """Whether a word of the context is in a sentence that matches the question nearly as well as any does."""
+        matches: dict[int, float] = defaultdict(float)
+        for key in question_keys:
+            for sentence in (sentences := {self._sentence_of[index] for index in self._indices[key]}):
+                matches[sentence] += 1 / len(sentences) ** 0.5  # a rare word says more
+        return matches[self._sentence_of[self.words.index(word)]] >= NEARLY * max(matches.values())
 
     def place(self, words: list[Word]) -> Place | None:
         if not self._token_ends:  # a report without its prompt's pieces

@@ -72,7 +72,12 @@ class Judge:
         in_system = set(answer.keys) <= {word.key for word in split_words(self._request.system or "")}
         unsupported = checkable and not self._context.find(answer, self._question.echo)
         unsupported = unsupported and not (answer.words and in_system)
-        return Reference("full cache", "unsupported" if unsupported else None, [answer], full, self._locate([answer]))
+        return Reference("full cache", "unsupported" if unsupported else None, [answer], full, self._sure_place(answer))
+
+    def _sure_place(self, answer: Answer) -> Place | None:
+        """The phrase is only a guess at the answer. It is pointed at only where the context bears the guess out."""
+        found = self._context.find(answer, self._question.echo)
+        return self._context.place(found) if found and self._context.is_about(found[0], self._question.echo) else None
 
     def _stated_answer(self, lane: LaneReport) -> Answer | None:
         relevance = partial(self._context.relevance, question_keys=self._question.echo)

@@ -8,7 +8,12 @@ import { lanesOf, readNumber, sliderOf } from "../state/draft.js";
 import { sliderView } from "../views/slider.js";
 import { statusLine } from "../views/status.js";
 
-const LABELS = { tokens: "Tokens in each context", newTokens: "Tokens of questions and answers", batch: "Contexts at once", memory: "Memory for caches, GB" };
+const LABELS = {
+  tokens: "Tokens in each context",
+  newTokens: "Tokens of questions and answers",
+  batch: "Contexts at once",
+  memory: "Memory for caches, GB",
+};
 
 /** @param {ScaleFigures[]} figures */
 function breakdownTable(figures) {
@@ -57,7 +62,12 @@ export function calculatorPanel(store, api, comparing) {
       const name = [own.title, h("small", {}, describeAmount(lanes[at], sliderOf(lanes[at]), settings))];
       if (own.refusal) return [name, own.refusal];
       const fits = own.lane_fits ? [own.lane_fits.tokens, own.lane_fits.users] : [];
-      const sizes = [bytes(own.held_bytes), sizeShare(own.held_bytes / own.full_held_bytes), sizeShare(own.lane_bytes / own.full_bytes), bytes(own.full_held_bytes)];
+      const sizes = [
+        bytes(own.held_bytes),
+        sizeShare(own.held_bytes / own.full_held_bytes),
+        sizeShare(own.lane_bytes / own.full_bytes),
+        bytes(own.full_held_bytes),
+      ];
       return [name, ...sizes, ...fits.map((most) => (most === null ? "any number" : whole(most)))];
     });
     const fitting = memory

@@ -17,7 +17,8 @@ export function restore() {
           bySize: draft.bySize ?? false,
         }); // an older page's
     }
-    if (stored.scale?.memory === undefined) delete stored.scale; // whose shapes had another form
+    if (stored.scale?.memory === undefined)
+      delete stored.scale; // whose shapes had another form
     else stored.scale.newTokens ??= "256";
     return stored;
   } catch {

@@ -15,7 +15,14 @@ export class Store {
     /** @type {State} */
     this.state = {
       study: { options: { steps: "12" }, file: null },
-      scale: { shape: Object.keys(settings.shapes)[0], uploaded: {}, tokens: "32768", newTokens: "256", batch: "8", memory: "24" },
+      scale: {
+        shape: Object.keys(settings.shapes)[0],
+        uploaded: {},
+        tokens: "32768",
+        newTokens: "256",
+        batch: "8",
+        memory: "24",
+      },
       replaced: [],
       link: "",
       tab: "compare",
