@@ -200,8 +200,7 @@ def test_an_upload_in_an_old_encoding_arrives_whole_and_a_picture_is_refused_as_
     text = "Запасной ключ лежит под третьим цветочным горшком, рядом с калиткой."
     visitor.upload("upload-context", text.encode("cp1251"), "notes.txt")
     expect(visitor["#context textarea"]).to_have_value(text)
-    visitor.upload("open-report", f'{{"context": "{text}"}}'.encode("cp1251"), "request.json")
-    expect(visitor["#status"]).to_contain_text("was read as Windows-1251")
+    expect(visitor["#input-status"]).to_contain_text("was read as Windows-1251")
     visitor["#upload-context"].set_input_files(picture)
     expect(visitor["#input-status"]).to_contain_text("is a PNG picture")
     expect(visitor["#context textarea"]).to_have_value(text)

@@ -106,6 +106,8 @@ def test_the_calculator_scales_a_budget_as_a_budget_and_words_its_limits(visitor
     visitor.load({**page_request, "lanes": [{"strategy": "knorm", "ratio": 0.75}, {"strategy": "knorm", "budget": 20}]})
     visitor.tab("calculator")
     visitor["#scale-batch"].fill("1")
+    expect(visitor["#scale-results td:nth-child(2)"]).to_have_text(["1.11 GB", "36.2 MB"])
+    visitor["#scale-newTokens"].fill("0")
     expect(visitor["#scale-results td:nth-child(2)"]).to_have_text(["1.07 GB", "2.6 MB"])
     visitor["#scale-tokens"].fill("1e308")
     expect(visitor["#scale-status"]).to_contain_text("must be a whole number from 1 to 1,000,000,000")

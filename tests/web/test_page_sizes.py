@@ -55,5 +55,5 @@ def test_the_calculator_shows_each_kind_of_layer_and_what_fits(visitor, page_req
     expect(visitor["#scale-results"]).to_contain_text("latent attention stores one vector")
     visitor["#scale-model"].select_option("gpt-oss 20B")
     expect(visitor["#scale-breakdown"]).to_contain_text("12 sliding layers")
-    each_user = 12 * 8 * (32_768 + 127) * 72
+    each_user = 12 * 8 * (32_768 + 256 + 127) * 72
     expect(visitor["#scale-results tr:has(td)"].first).to_contain_text(f"{24 * 10**9 // each_user}")
