@@ -3,6 +3,7 @@ BIN := .venv/bin
 NODE_BIN := node_modules/.bin
 # Two workers with a thread each: most tests wait on imports, a browser or tiny models, which use one core anyway.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+BENCH := PYTHONPATH=tests $(BIN)/python  # the benchmarks that open the page share the tests' driver
 
 .PHONY: run test quick lint format soak bench page-bench recording gpu
 
@@ -28,16 +29,16 @@ format: .venv/ready-to-test node_modules/ready
 	$(NODE_BIN)/prettier --write --log-level warn kvdemo/web
 
 soak: .venv/ready-to-test
-	$(BIN)/python tests/soak.py
+	$(BENCH) benchmarks/soak.py
 
 bench: .venv/ready
 	$(BIN)/python -m kvdemo bench --parts speed steps first-token memory waiting reuse startup
 
 recording: .venv/ready-to-test
-	$(BIN)/python tests/recording.py
+	$(BENCH) benchmarks/recording.py
 
 page-bench: .venv/ready-to-test
-	$(BIN)/python tests/page_bench.py
+	$(BENCH) benchmarks/page_bench.py
 
 # With the machine's own CUDA build of torch, and its transformers, chardet, pydantic and pytest. It needs no download and no gradio.
 gpu:

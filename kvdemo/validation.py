@@ -44,6 +44,10 @@ def option(
     return dataclasses.field(default=default, metadata={key: rule for key, rule in rules.items() if rule is not None})
 
 
+def choices_of(field: dataclasses.Field[Any]) -> list[Any]:
+    return field.metadata.get("json_schema_extra", {}).get("enum", [])
+
+
 def _whole(value: Any) -> Any:
     """Some writers of JSON give 3 as 3.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -68,8 +72,7 @@ class Record:
     @field_validator("*")
     @classmethod
     def _check_choices(cls, value: Any, info: ValidationInfo) -> Any:
-        rules = vars(cls)["__dataclass_fields__"][info.field_name].metadata
-        choices = rules.get("json_schema_extra", {}).get("enum")
+        choices = choices_of(vars(cls)["__dataclass_fields__"][info.field_name])
         if choices and value is not None and value not in choices:
             raise RequestError(f"{info.field_name} must be one of {', '.join(map(str, choices))}, not {brief(value)}.")
         return value

@@ -2,21 +2,28 @@
 
 from oracle import ids
 
-from kvdemo.schema.catalogue import Rolling
-from kvdemo.schema.strategy import registered
+from kvdemo.schema.registry import available, named_formats
+from kvdemo.strategies.common.bases import Rolling
 
-BUILT_IN = list(registered())
-SIZED = [name for name, cls in registered().items() if cls().follows_ratio]
+
+def kivi(bits):
+    """The options that store a lane's survivors in KIVI's format."""
+    return {"keys": "kivi", "values": "kivi", "bits": bits} if bits else {}
+
+
+FORMAT_NAMES = ["f16", *named_formats()]
+BUILT_IN = list(available())
+SIZED = [name for name, cls in available().items() if cls().follows_ratio]
 # Those whose ratio is of the entries, and not of the memory, the channels or the chunks.
 EVICTING = [name for name in SIZED if name not in ("auto", "think_keys", "chunkkv")]
-ROLLING = [name for name, cls in registered().items() if issubclass(cls, Rolling)]
+ROLLING = [name for name, cls in available().items() if issubclass(cls, Rolling)]
 
 # A lane for each kind of storage and eviction, with the ratio moving both ways.
 NAMES = ("full", "streaming_llm", "h2o", "prefixkv", "adakv", "attention_matching", "kivi")
 REQUEST = {
     "context_ids": ids(80),
     "question_ids": ids(4, 1),
-    "lanes": [*({"strategy": name} for name in NAMES), {"strategy": "window", "options": {"bits": 4}}],
+    "lanes": [*({"strategy": name} for name in NAMES), {"strategy": "window", "options": kivi(4)}],
     "max_new_tokens": 24,
     "ignore_eos": True,
     "ratio_changes": [{"step": 7, "ratio": 0.8}, {"step": 15, "ratio": 0.2}],

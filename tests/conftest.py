@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"smol", "gpt2", "smolvlm", "browser"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("kernels") and (torch.__version__ < "2.10" or not kernels.allowed("numba")):
+        if item.get_closest_marker("kernels") and (torch.__version__ < "2.10" or not kernels.allowed()):
             item.add_marker(pytest.mark.skip(reason="the kernels need torch 2.10, and numba in KVDEMO_KERNELS"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
@@ -98,9 +98,10 @@ def picture(tmp_path_factory):
 @pytest.fixture
 def own_registry(monkeypatch):
     """What the test registers or loads is forgotten afterwards."""
-    from kvdemo.schema import plugins, strategy
+    from kvdemo.schema import plugins, registry
 
-    monkeypatch.setattr(strategy, "_registry", dict(strategy._registry))
+    registry.available()
+    monkeypatch.setattr(registry, "_registry", dict(registry._registry))
     monkeypatch.setattr(plugins, "_loaded", {})
 
 
@@ -180,3 +181,37 @@ def visit(browser):
     for visitor in visitors:
         assert visitor.errors == []
         assert [url for url in visitor.requested if url.startswith("http") and "//127.0.0.1:" not in url] == []
+
+
+@pytest.fixture
+def same_codes(monkeypatch):
+    """A vector that all but equals an earlier one gets that one's codes.
+
+    Two ways to compute a vector sum in different orders, and that can tip a number into the next code. With those ties
+    settled, quantised lanes can be held to the tolerance of plain ones.
+    """
+    from kvdemo.attention import fused
+    from kvdemo.cache.formats.base import TokenFormat
+
+    def settle_ties(cls):
+        encode, earlier = cls.encode, {}
+
+        def settled(format, vectors):
+            codes, vectors = encode(format, vectors), vectors.float()
+            known, known_codes = earlier.get((format, vectors.shape[1]), (vectors, codes))
+            if len(known) and len(vectors):
+                distances, nearest = torch.cdist(vectors, known, compute_mode="donot_use_mm_for_euclid_dist").min(1)
+                alike = distances <= 1e-4 * vectors.norm(dim=1)
+                codes = torch.where(alike[:, None], known_codes[nearest], codes)
+            earlier[format, vectors.shape[1]] = torch.cat([known, vectors]), torch.cat([known_codes, codes])
+            return codes
+
+        monkeypatch.setattr(cls, "encode", settled)
+
+    def encoders(cls):
+        return [cls] * ("encode" in vars(cls)) + [found for child in cls.__subclasses__() for found in encoders(child)]
+
+    kvdemo.Lane("full")  # loads the built-in formats
+    for cls in encoders(TokenFormat):
+        settle_ties(cls)
+    monkeypatch.setattr(fused, "serves", lambda part: False)  # the compiled step has its own encoder, and its own tests

@@ -9,7 +9,7 @@ import torch
 
 import kvdemo
 from kvdemo.parts import Policy, Scorer
-from kvdemo.parts.recipe import Recipe
+from kvdemo.parts.recipes import Recipe
 
 FOLDER = Path(os.environ["GATE_FOLDER"])
 

@@ -1,4 +1,4 @@
-"""The slow, obvious way: stock transformers over the whole sequence, with dropped entries masked."""
+"""The slow, obvious way: transformers over the whole sequence, with dropped entries masked."""
 
 import random
 import sys
@@ -9,12 +9,12 @@ import transformers as hf
 from transformers.masking_utils import eager_mask
 
 from kvdemo.engine.allocation import Allocation
-from kvdemo.engine.generation import Run
+from kvdemo.engine.decode import Run
 from kvdemo.engine.lane_plan import resolve_lane
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.scheduler import stream_run
-from kvdemo.engine.trace import Tracer
-from kvdemo.eval.shared_context import SharedContext
+from kvdemo.engine.shared_context import SharedContext
+from kvdemo.engine.tracer import Tracer
 from kvdemo.parts.ranking import Budget, Ranking
 from kvdemo.schema.events import Step
 from kvdemo.schema.lane import Lane
@@ -113,9 +113,9 @@ def prefixkv_mask(scores, ratio, **options):
 
 
 @torch.inference_mode()
-def refits(model, context_ids, ratios):
+def refits(model, context_ids, ratios, strategy="attention_matching"):
     """For each ratio, every layer's refitted entries. test_recipes.py checks the fit itself."""
-    lane = Lane("attention_matching")
+    lane = Lane(strategy)
     plan = resolve(model, Request(context_ids=context_ids, question_ids=[5], lanes=[lane]))
     context, recipe = finish(SharedContext(model, plan, [lane]).read()), plan.recipes[0]
     fitted = {}
@@ -143,10 +143,10 @@ def stepped_run(model, tokens, visible, n, rewrites):
     hooks = [m.register_forward_pre_hook(hide, with_kwargs=True) for m in modules]
     for position, layers in zip(range(n, len(tokens)), rewrites, strict=True):
         for index, entries in enumerate(layers):
-            own = slice(n - entries.bias.shape[1], n)
+            own = slice(n - entries.values.shape[1], n)
             cache.layers[index].values[0, :, own] = entries.values
             bias[index] = torch.where(visible[index, :, position, : position + 1], 0, -torch.inf)
-            bias[index][:, own] += entries.bias
+            bias[index][:, own] += 0 if entries.bias is None else entries.bias
         output = model(torch.tensor([[tokens[position]]]), cache=cache, output_attentions=True)
         logprobs.append(output.logits[0, 0].log_softmax(-1))
     for hook in hooks:

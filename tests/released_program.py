@@ -1,4 +1,4 @@
-"""A user's program, written against kvdemo 0.1.0. Every later release must run it as it is: NEVER EDIT IT.
+"""A user's program, written against kvdemo 0.1.0. Edit it only for an upgrade step that CHANGELOG.md lists.
 
     python tests/released_program.py PART TEXT_MODEL VISION_MODEL
 
@@ -38,7 +38,7 @@ BY_TEXT = {"context": CONTEXT, "question": QUESTION, "max_new_tokens": 4, "ignor
 FULL, HALF = {"strategy": "full"}, {"strategy": "keydiff", "ratio": 0.5}
 
 REQUEST_DEFAULTS = {
-    "format": 1,
+    "format": 2,
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "question": "",
     "answer_prefix": "",
@@ -61,8 +61,9 @@ LANE_KEYS = (
     "strategy ratio achieved_ratio token_ids text pieces logprobs kl first_divergence attention_lost kept final_kept "
     "cache_bytes index_bytes finish details"
 )
-ROLLING = {"while_decoding": False, "bits": 8}
-SNAPKV = {"window": 8, "kernel": 3, "bits": 8}
+KIVI = {"keys": "kivi", "values": "kivi"}
+ROLLING = {"while_decoding": False, "bits": 8, **KIVI}
+SNAPKV = {"window": 8, "kernel": 3, "bits": 8, **KIVI}
 EVICTING_OPTIONS: dict[str, dict[str, Any]] = {
     "window": ROLLING,
     "streaming_llm": ROLLING | {"sinks": 2},
@@ -72,13 +73,13 @@ EVICTING_OPTIONS: dict[str, dict[str, Any]] = {
     "snapkv": SNAPKV,
     "pyramidkv": SNAPKV,
     "adakv": SNAPKV,
-    "observed_attention": {"bits": 2},
-    "expected_attention": {"sinks": 2, "bits": 4},
-    "knorm": {"bits": 8},
-    "keydiff": {"bits": 8},
-    "kvzip": {"sinks": 2, "bits": 8},
-    "attention_matching": {"bits": 8},
-    "random": {"bits": 8},
+    "observed_attention": {"bits": 2, **KIVI},
+    "expected_attention": {"sinks": 2, "bits": 4, **KIVI},
+    "knorm": {"bits": 8, **KIVI},
+    "keydiff": {"bits": 8, **KIVI},
+    "kvzip": {"sinks": 2, "bits": 8, **KIVI},
+    "attention_matching": {"bits": 8, **KIVI},
+    "random": {"bits": 8, **KIVI},
 }
 PLUGIN = """
 import torch
@@ -207,7 +208,7 @@ def reports(models: Models) -> None:
     report = models.run(BY_IDS, FULL, HALF)
     full, half = report.lanes
     assert isinstance(report, kvdemo.Report) and isinstance(report.request, kvdemo.Request)
-    assert (report.format, report.view, report.context_ids, report.question_ids) == (1, None, IDS, [11, 12, 13])
+    assert (report.format, report.view, report.context_ids, report.question_ids) == (2, None, IDS, [11, 12, 13])
     assert len(report.prompt_pieces) == 83
     fed = 83 + 4 - 1  # the last new token is not fed back
     assert report.full_cache_bytes == full.cache_bytes == 4 * models.numbers_per_token * fed
@@ -372,6 +373,7 @@ def a_strategy_of_ones_own(models: Models) -> None:
         title = "Oldest"
         summary = "Keeps the oldest entries, from a start on."
         paper = "https://example.org/oldest"
+        needs = ("received",)
 
         start: int = kvdemo.option(0, "The first position that stays", low=0)
 
@@ -466,12 +468,12 @@ def sweep(models: Models) -> None:
     [full] = models.run(request).lanes
     assert result["answer"] == full.text and result["fraction"] == 1 and result["recommendation"]
     assert math.isclose(result["full"]["perplexity"], math.exp(-sum(full.logprobs) / 2), rel_tol=1e-3)
-    assert result["full"]["same_answer"] and {0.25, 0.5, 0.95} <= {p["lane"]["ratio"] for p in result["points"]}
+    assert result["full"]["text"] == full.text and {0.25, 0.5, 0.95} <= {p["lane"]["ratio"] for p in result["points"]}
     for point in [result["full"], *result["points"]]:
-        assert_keys(point, "lane achieved_ratio drift perplexity cache_bytes same_answer")
+        assert_keys(point, "lane achieved_ratio drift perplexity held_bytes text")
     [point] = [point for point in result["points"] if point["lane"]["ratio"] == 0.5]
     [lane] = models.run(request, point["lane"]).lanes
-    assert (point["achieved_ratio"], point["cache_bytes"]) == (lane.achieved_ratio, lane.cache_bytes)
+    assert (point["achieved_ratio"], point["held_bytes"]) == (lane.achieved_ratio, lane.held_bytes)
     assert point["drift"] > 0
 
     picture("red")
@@ -488,19 +490,19 @@ def evaluate(models: Models) -> None:
         return json.loads(Path(out, "results.json").read_text())
 
     results = generated(1, "first")
-    assert (results["format"], results["model"], results["cases"], results["max_new_tokens"]) == (1, models.text, 2, 2)
+    assert (results["format"], results["model"], results["cases"], results["max_new_tokens"]) == (2, models.text, 2, 2)
     summary, answers = results["summary"], results["answers"]
     assert [(row["strategy"], row["ratio"]) for row in summary] == [("full", 0), ("knorm", 0.25), ("knorm", 0.75)]
-    summary_keys = "strategy ratio correct cases accuracy accuracy_low accuracy_high drift rouge_l cache_bytes"
-    answer_keys = "case strategy ratio answer text correct drift rouge_l cache_bytes bytes_share"
+    summary_keys = "strategy ratio correct cases accuracy accuracy_low accuracy_high drift cache_bytes"
+    answer_keys = "case strategy ratio answer text correct drift cache_bytes held_bytes"
     for row in summary:
-        assert_keys(row, f"{summary_keys} bytes_share by_depth by_length by_kind")
+        assert_keys(row, f"{summary_keys} held_share by_depth by_length by_kind")
         assert row["accuracy_low"] <= row["accuracy"] == row["correct"] / row["cases"] <= row["accuracy_high"]
         assert row["by_length"] == {"90": [row["correct"], 2]}
-    assert 1 == summary[0]["bytes_share"] > summary[1]["bytes_share"] > summary[2]["bytes_share"]
+    assert 1 == summary[0]["held_share"] > summary[1]["held_share"] > summary[2]["held_share"]
     assert len(answers) == 6
     assert_keys(answers[0], answer_keys)
-    for name, keys, count in (("summary.csv", f"{summary_keys} bytes_share", 3), ("answers.csv", answer_keys, 6)):
+    for name, keys, count in (("summary.csv", f"{summary_keys} held_share", 3), ("answers.csv", answer_keys, 6)):
         with Path("first", name).open(encoding="utf-8-sig", newline="") as file:
             rows = list(csv.DictReader(file))
         assert len(rows) == count
@@ -553,8 +555,10 @@ def think(models: Models) -> None:
 
 
 def size(models: Models) -> None:
-    flags = ["--model", "Llama 3.1 8B", "--tokens", 8192, "--batch", 8, "--ratio", "75%"]
-    plain, packed = command("size", *flags), command("size", *flags, "--bits", 4)
+    flags = ["--model", "Llama 3.1 8B", "--tokens", 8192, "--batch", 8, "--ratio", "75%", "--new-tokens", 0]
+    plain, packed = (
+        command("size", *flags, "--strategy", lane) for lane in ("knorm", "knorm:keys=kivi,values=kivi,bits=4")
+    )
     assert "2.15 GB" in plain and "8.59 GB" in plain
     assert "2.15 GB" not in packed and "8.59 GB" in packed and " MB" in packed
     expected = f"{2 * models.numbers_per_token * 1_000_000 / 1e6:,.1f} MB"

@@ -28,7 +28,7 @@ import transformers
 from conftest import ROOT, SMOL
 
 import kvdemo
-from kvdemo import api
+from kvdemo.api import runs
 from kvdemo.cli import main
 from kvdemo.engine import scheduler
 from kvdemo.server.page.evidence import shipped
@@ -66,6 +66,7 @@ def opening_example(page):
 class Outcome:
     printed: str = ""
     reports: list = field(default_factory=list)  # of every run that the example made
+    answers: list = field(default_factory=list)  # from kept caches
 
 
 def run_example(example, outcome, model_folder):
@@ -112,16 +113,17 @@ def ask_a_server(arguments, environment, model_folder):
 @pytest.fixture
 def outcome(tiny, tmp_path, monkeypatch, own_registry):
     """Moves to an empty folder, puts the tiny model in place of any other, and collects the reports."""
-    outcome, model, build_report = Outcome(), tiny(), scheduler.build_report
+    outcome, model, last_event = Outcome(), tiny(), scheduler.last_event
 
     def collect(run):
-        outcome.reports.append(build_report(run))
-        return outcome.reports[-1]
+        event = last_event(run)
+        (outcome.reports if run.plan.request else outcome.answers).append(event.report if run.plan.request else event)
+        return event
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(api.models, "get", lambda *_, **__: model)
+    monkeypatch.setattr(runs.models, "get", lambda *_, **__: model)
     monkeypatch.setattr("kvdemo.models.load.load_model", lambda *_, **__: model)
-    monkeypatch.setattr(scheduler, "build_report", collect)
+    monkeypatch.setattr(scheduler, "last_event", collect)
     return outcome
 
 

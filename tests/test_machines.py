@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 import kvdemo
 from kvdemo.attention.logits import attention_logits
-from kvdemo.cache.formats.fp8 import FP8, LARGEST
 from kvdemo.models.general import decoder
 from kvdemo.models.load import precision_of
+from kvdemo.strategies.fp8 import E4M3, LARGEST
 
 T4, A100 = (7, 5), (8, 0)
 
@@ -80,7 +80,7 @@ def test_kvgrad_never_pauses_on_a_device_s_autograd_thread(tiny, monkeypatch):
 def test_fp8_gives_torch_s_bytes_without_its_type(numbers):
     vectors = torch.cat([torch.tensor(numbers), torch.arange(-600, 600) / 2**11, torch.arange(500.0)])[None]
     with Calls() as calls:
-        codes = FP8().encode(vectors)
+        codes = E4M3().encode(vectors)
     assert torch.equal(codes, vectors.clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn).view(torch.uint8))
     assert not any(own is torch.float8_e4m3fn for _, arguments in calls.arguments for own in arguments)
 

@@ -13,9 +13,10 @@ import pytest
 from conftest import DATA, ROOT
 
 import kvdemo
-from kvdemo import Lane, Report, Request, api
+from kvdemo import Lane, Report, Request
+from kvdemo.api import runs
 from kvdemo.cli import main
-from kvdemo.eval import export
+from kvdemo.eval.output import writer
 from kvdemo.io.budgets import read_budgets
 
 RELEASED = DATA / "released"
@@ -30,8 +31,10 @@ def read(path):
 
 
 def losses(saved, now, tolerance=0.0, place=""):
-    """The places where a saved value is gone or has changed. New keys are no loss."""
-    if isinstance(saved, dict) and isinstance(now, dict):
+    """The places where a saved value is gone or has changed. New keys are no loss, and nor is a newer format."""
+    if place.endswith(".format"):
+        yield from [place] * (now < saved)
+    elif isinstance(saved, dict) and isinstance(now, dict):
         for key, value in saved.items():
             yield from losses(value, now[key], tolerance, f"{place}.{key}") if key in now else [f"{place}.{key}"]
     elif isinstance(saved, list) and isinstance(now, list) and len(saved) == len(now):
@@ -92,15 +95,27 @@ def test_a_budget_profile_and_its_log_give_the_same_masks(smol):
 
 def test_saved_evaluation_results_still_draw(tmp_path):
     saved = read(RELEASED / "eval" / "results.json")
-    export.write_all(read(RELEASED / "eval" / "results.json"), tmp_path)
+    writer.write_all(read(RELEASED / "eval" / "results.json"), tmp_path)
     assert list(losses(saved, read(tmp_path / "results.json"))) == []
     page = (tmp_path / "results.html").read_text(encoding="utf-8")
     assert all(f"drift {row['drift']:.3f}" in page for row in saved["summary"])
 
 
 def test_an_evaluation_resumes_in_a_saved_folder_with_the_same_results(smol, tmp_path, monkeypatch):
-    monkeypatch.setattr(api.models, "get", lambda *_, **__: smol)
+    monkeypatch.setattr(runs.models, "get", lambda *_, **__: smol)
     out = shutil.copytree(RELEASED / "eval", tmp_path / "eval")
     assert main(["eval", *EVAL_FLAGS.split(), "--out", str(out)]) == 0
-    assert list(losses(read(RELEASED / "eval" / "results.json"), read(out / "results.json"), tolerance=1e-3)) == []
+    lost = losses(read(RELEASED / "eval" / "results.json"), read(out / "results.json"), tolerance=1e-3)
+    assert {place.rpartition(".")[2] for place in lost} == {"rouge_l", "bytes_share"}  # format 2 has neither
     assert (out / "journal.jsonl").read_text().startswith((RELEASED / "eval" / "journal.jsonl").read_text())
+
+
+@pytest.mark.parametrize("strategy", ["snapkv", "h2o", "attention_matching"])
+def test_in_format_1_bits_alone_mean_kivi(strategy, tmp_path):
+    old = {"context": "a", "lanes": [{"strategy": strategy, "options": {"bits": 4}}]}
+    (tmp_path / "old.json").write_text(json.dumps(old))
+    for request in (Request.from_dict(old | {"format": 1}), Request.load(tmp_path / "old.json")):
+        assert request.lanes == [Lane(strategy, options={"keys": "kivi", "values": "kivi", "bits": 4})]
+        assert Request.from_dict(request.to_dict()) == request
+    with pytest.raises(kvdemo.RequestError, match="set keys and values to kivi"):
+        Request.from_dict(old)

@@ -32,7 +32,7 @@ class Buffers:
         return self.projected.shape[2]
 
     def views(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries [layer, row, kv_head, group, length, width], and keys and values without the group."""
+        """Queries [layer, row, kv_head, group, length, head_dim], and keys and values without the group."""
         spec = self.layers.spec
         queries, keys, values = self.projected.split(spec.projection_widths, 3)
         return (

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kvdemo import kernels
-from kvdemo.attention.decode import Attention, CompressedAttention, SharedPrefixAttention
-from kvdemo.cache.formats.ggml import Q4, Q8
+from kvdemo.attention.cached import Attention, CompressedAttention, SharedPrefixAttention
+from kvdemo.cache.formats.ggml import Q4Blocks, Q8Blocks
 from kvdemo.cache.formats.kivi import KiviKeys, KiviValues
 from kvdemo.cache.formats.mixed_bits import MixedBits
 from kvdemo.cache.layout import ABSENT
@@ -24,8 +24,8 @@ from kvdemo.kernels.tasks import Tasks, addresses, row_step
 PIECE = 2048  # the most slots in one task of a quantised cache. Arithmetic bounds those, so every thread should help.
 # By exact class, because a plug-in's subclass may encode otherwise.
 _KINDS = {
-    Q8: tasks.Q8,
-    Q4: tasks.Q4,
+    Q8Blocks: tasks.Q8,
+    Q4Blocks: tasks.Q4,
     KiviKeys: tasks.KIVI_KEYS,
     KiviValues: tasks.KIVI_VALUES,
     MixedBits: tasks.MIXED_BITS,
@@ -48,8 +48,8 @@ def serves(attention: Attention) -> bool:
 def _is_readable(store: Store) -> bool:
     if not isinstance(store, EncodedStore) or type(store.format) not in _KINDS:
         return isinstance(store, PlainStore)
-    code_bytes = store.width * store.format.bits // 8 if isinstance(store.format, KiviKeys | KiviValues) else 0
-    return not store.width % tasks.BLOCK and not code_bytes % tasks.WIDEST
+    code_bytes = store.head_dim * store.format.bits // 8 if isinstance(store.format, KiviKeys | KiviValues) else 0
+    return not store.head_dim % tasks.BLOCK and not code_bytes % tasks.WIDEST
 
 
 def _describe_store(store: Store, side: Tasks) -> None:
@@ -67,7 +67,7 @@ def _describe_store(store: Store, side: Tasks) -> None:
     side["data"] = codes.data_ptr() + starts * codes.shape[1]
     side["ring"], side["ring_size"], side["ring_origin"] = addresses(ring), ring.shape[2], store.origin
     side["ring_start"] = store.ring_start.data_ptr()
-    if format.rotation and (matrices := format.rotation.matrices(store.width, store.device)):
+    if format.rotation and (matrices := format.rotation.matrices(store.head_dim, store.device)):
         side["rotation"], side["inverse"] = (matrix.data_ptr() for matrix in matrices)
     if isinstance(format, KiviKeys | KiviValues):
         side["bits"] = format.bits
@@ -92,7 +92,7 @@ class FusedAttention:
         dealt = np.argsort(np.arange(found.shape[1]) % threads, kind="stable")
         self._tasks = np.ascontiguousarray(np.take_along_axis(found, heaviest[:, dealt], 1))
         self._layers = [(len(layer), layer.ctypes.data) for layer in self._tasks]
-        self._launch = kernels.loaded().step
+        self._launch = kernels.loaded().decode_attention
 
     def attend(self, layer: int) -> None:
         self._launch(*self._layers[layer])
@@ -101,28 +101,32 @@ class FusedAttention:
         """[layer, task]: one for each KV head, or for each piece of one."""
         buffers = attention.buffers
         spec, (queries, *fresh) = buffers.layers.spec, buffers.views()
-        own = np.zeros((len(queries), spec.kv_heads), tasks.STEP)
-        own["queries"], own["out"], own["size"] = addresses(queries[:, 0]), addresses(buffers.out[:1]), queries.itemsize
-        own["keys"]["fresh"], own["values"]["fresh"] = (addresses(vectors[:, 0]) for vectors in fresh)
-        own["projected_step"], own["out_step"] = row_step(buffers.projected, 1), row_step(buffers.out, 0)
-        own["rows"], own["group"], own["dim"] = len(buffers.out), spec.group, spec.key_width
-        own["scale"], own["slope"] = np.array(buffers.layers.scales)[:, None], spec.slopes or 0
-        own["window"], own["position"] = min(spec.window or ABSENT, ABSENT), attention.positions.data_ptr()
+        records = np.zeros((len(queries), spec.kv_heads), tasks.STEP)
+        records["queries"], records["out"], records["size"] = (
+            addresses(queries[:, 0]),
+            addresses(buffers.out[:1]),
+            queries.itemsize,
+        )
+        records["keys"]["fresh"], records["values"]["fresh"] = (addresses(vectors[:, 0]) for vectors in fresh)
+        records["projected_step"], records["out_step"] = row_step(buffers.projected, 1), row_step(buffers.out, 0)
+        records["rows"], records["group"], records["dim"] = len(buffers.out), spec.group, spec.key_width
+        records["scale"], records["slope"] = np.array(buffers.layers.scales)[:, None], spec.slopes or 0
+        records["window"], records["position"] = min(spec.window or ABSENT, ABSENT), attention.positions.data_ptr()
         if isinstance(attention, CompressedAttention):
             cache = attention.cache
-            _describe_store(cache.keys, own["keys"])
-            _describe_store(cache.values, own["values"])
-            own["capacity"], own["slot"] = cache.layout.capacity.numpy(), addresses(cache.slots)
-            own["positions"], own["bias"] = (
+            _describe_store(cache.keys, records["keys"])
+            _describe_store(cache.values, records["values"])
+            records["capacity"], records["slot"] = cache.layout.capacity.numpy(), addresses(cache.slots)
+            records["positions"], records["bias"] = (
                 addresses(cache.positions),
                 0 if cache.bias is None else addresses(cache.bias),
             )
-            own["attention"] = addresses(cache.latest) * attention.record
+            records["attention"] = addresses(cache.latest) * attention.record
             if not attention.record and all(isinstance(store, EncodedStore) for store in cache.stores):
-                return self._in_pieces(own)
+                return self._in_pieces(records)
         else:
-            self._describe_shared(attention, own)
-        return own
+            self._describe_shared(attention, records)
+        return records
 
     def _in_pieces(self, whole: Tasks) -> Tasks:
         """Their number depends on the cache alone, so the result is the same with any number of threads."""
@@ -132,17 +136,17 @@ class FusedAttention:
         shared = 1 + count * first["group"] * (tasks.RESULT + first["dim"])
         self._buffers.append(torch.zeros((*whole.shape, shared), dtype=torch.float32))
         whole["pieces"], whole["partial"] = count, addresses(self._buffers[-1])
-        own = np.repeat(whole[..., None], count, 2)
-        own["piece"] = np.arange(count)
-        size = -(-own["capacity"] // (count * tasks.BLOCK)) * tasks.BLOCK  # KIVI's groups stay whole
-        own["first_slot"] = start = np.minimum(own["piece"] * size, own["capacity"])
-        own["capacity"] = np.minimum(size, own["capacity"] - start)
-        own["positions"] += 4 * start
-        own["bias"] += 4 * start * (own["bias"] > 0)
-        for side in (own["keys"], own["values"]):
+        copies = np.repeat(whole[..., None], count, 2)
+        copies["piece"] = np.arange(count)
+        size = -(-copies["capacity"] // (count * tasks.BLOCK)) * tasks.BLOCK  # KIVI's groups stay whole
+        copies["first_slot"] = start = np.minimum(copies["piece"] * size, copies["capacity"])
+        copies["capacity"] = np.minimum(size, copies["capacity"] - start)
+        copies["positions"] += 4 * start
+        copies["bias"] += 4 * start * (copies["bias"] > 0)
+        for side in (copies["keys"], copies["values"]):
             side["data"] += start * side["row_bytes"]
             side["index"] += start * side["index_step"]
-        return own.reshape(len(own), -1)
+        return copies.reshape(len(copies), -1)
 
     def _describe_shared(self, attention: SharedPrefixAttention, own: Tasks) -> None:
         cache, prefix = attention.cache, attention.cache.prefix

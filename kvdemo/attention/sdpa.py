@@ -13,7 +13,7 @@ from kvdemo.attention.mask import Visibility
 from kvdemo.schema.spec import LayerSpec
 from kvdemo.steps import Steps
 
-# Query heads × queries × keys × width in one call, by device: about 0.1 s on two cores.
+# Query heads × queries × keys × head_dim in one call, by device: about 0.1 s on two cores.
 STEP_WORK = defaultdict(lambda: 1 << 42, cpu=1 << 32)
 MASK_CELLS = 1 << 22  # in the mask of one call
 
@@ -28,7 +28,7 @@ def serves(spec: LayerSpec, device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """Queries [kv_head, group, q, width], causal unless they have a `mask` [q, n].
+    """Queries [kv_head, group, q, head_dim], causal unless they have a `mask` [q, n].
 
     A group's keys are one tensor seen several times. With `enable_gqa`, CUDA would in many cases build the matrix.
     """
@@ -38,8 +38,8 @@ def fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sc
 
 def attend(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor) -> Steps[Tensor]:
     """The queries belong to the last of the keys. Behind a cache or within a window, they go in chunks."""
-    (heads, group, length, width), n, device = queries.shape, keys.shape[1], keys.device
-    size = STEP_WORK[device.type] // (heads * group * n * width)
+    (heads, group, length, head_dim), n, device = queries.shape, keys.shape[1], keys.device
+    size = STEP_WORK[device.type] // (heads * group * n * head_dim)
     if size >= length == n and spec.is_plain(n):
         return fused(queries, keys, values, None, spec.scale)
     size, output = max(32, min(size, MASK_CELLS // n) // 32 * 32), queries.new_empty(queries.shape)

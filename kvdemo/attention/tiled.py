@@ -20,7 +20,7 @@ from kvdemo.steps import Steps
 
 TILE = defaultdict(lambda: 1 << 24, cpu=1 << 19)  # weights that torch holds at once for each KV head, by device
 FEWEST_ROWS = 192  # a product with fewer is bound by reading the keys
-STEP_WORK = 1 << 32  # query heads × queries × keys × width between the kernel's pauses: about 0.1 s on two cores
+STEP_WORK = 1 << 32  # query heads × queries × keys × head_dim between the kernel's pauses: about 0.1 s on two cores
 STEP_QUERIES = 48  # it then takes a multiple of this many, which fill its tiles
 
 Statistic = Literal["sum", "squares", "peak"]
@@ -56,7 +56,7 @@ def attend(
     factors: Tensor | None = None,
     beyond: Tensor | None = None,
 ) -> Steps[Attended]:
-    """Queries [kv_head, group, q, width] at the positions `asking`, over keys and values at `seen`, which ascend.
+    """Queries [kv_head, group, q, head_dim] at the positions `asking`, over keys and values at `seen`, which ascend.
 
     `factors` [q] multiply each query's weights in the statistic. `beyond` [kv_head, group, q] is the log of whatever
     else is in the softmax's denominator.
@@ -97,10 +97,10 @@ def _in_kernel(
     factors: Tensor,
     found: Attended,
 ) -> Steps[None]:
-    compiled, parts, (heads, group, length, width) = kernels.loaded(), torch.get_num_threads(), queries.shape
+    compiled, parts, (heads, group, length, head_dim) = kernels.loaded(), torch.get_num_threads(), queries.shape
     # The kernel trusts every shape, and a plug-in may have given them.
     if (keys.shape, values.shape[:2], asking.shape, factors.shape) != (
-        (heads, len(seen), width),
+        (heads, len(seen), head_dim),
         keys.shape[:2],
         (length,),
         (length,),
@@ -113,9 +113,9 @@ def _in_kernel(
     task["head_step"], task["group_step"], task["query_step"] = (tasks.row_step(queries, axis) for axis in range(3))
     task["keys"], task["values"], task["gathered"] = keys.data_ptr(), values.data_ptr(), gathered.data_ptr()
     task["kv_heads"], task["group"], task["n"], task["parts"] = heads, group, len(seen), parts
-    task["key_width"], task["value_width"] = width, values.shape[2]
+    task["key_width"], task["value_width"] = head_dim, values.shape[2]
     task["statistic"], task["scale"] = _CODES[statistic], spec.scale
-    size = max(1, STEP_WORK // (heads * group * spec.visible(len(seen)) * width * STEP_QUERIES + 1)) * STEP_QUERIES
+    size = max(1, STEP_WORK // (heads * group * spec.visible(len(seen)) * head_dim * STEP_QUERIES + 1)) * STEP_QUERIES
     for start in range(0, length, size):
         by_head = {"queries": queries, "normalisers": found.normalisers, "out": found.outputs}
         for name, tensor in by_head.items():
@@ -123,7 +123,7 @@ def _in_kernel(
         for name, tensor in {"firsts": firsts, "stops": stops, "factors": factors}.items():
             task[name] = tensor[start:].data_ptr()
         task["length"] = min(size, length - start)
-        compiled.prefill(parts, task.ctypes.data)
+        compiled.prefill_attention(parts, task.ctypes.data)
         yield
     if statistic:
         found.gathered.copy_(gathered.amax(0) if statistic == "peak" else gathered.sum(0))
@@ -148,9 +148,9 @@ def _in_torch(
         rows = slice(start, start + size)
         columns = slice(min(firsts[rows]), max(min(firsts[rows]) + 1, *stops[rows]))
         columns = slice(0, 1) if columns.start == len(seen) else columns
-        tile, own = queries[:, :, rows].flatten(1, 2).to(keys.dtype), keys[:, columns].mT
-        out = scratch[: heads * tile.shape[1] * own.shape[2]].view(heads, -1, own.shape[2])
-        logits = attention_logits(tile, own, spec.scale, spec.softcap, out=out).unflatten(1, (group, -1))
+        tile, tile_keys = queries[:, :, rows].flatten(1, 2).to(keys.dtype), keys[:, columns].mT
+        out = scratch[: heads * tile.shape[1] * tile_keys.shape[2]].view(heads, -1, tile_keys.shape[2])
+        logits = attention_logits(tile, tile_keys, spec.scale, spec.softcap, out=out).unflatten(1, (group, -1))
         # Most often, only the last keys need a mask.
         plain = 0 if spec.slopes or max(firsts[rows]) > columns.start else max(0, min(stops[rows]) - columns.start)
         logits[..., plain:] += visibility.mask(asking[rows], seen[None, columns][:, plain:])[:, None]

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from kvdemo import kernels
-from kvdemo.api import run
-from kvdemo.bench.stock import token_times
-from kvdemo.bench.targets import Bench, Row, target
+from kvdemo.api.runs import run
+from kvdemo.bench.baseline import token_times
+from kvdemo.bench.targets import Bench, target
 from kvdemo.models.model import Model
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import Request
+from kvdemo.schema.rows import Row
 
 
 def _seconds(bench: Bench, strategy: str, tokens: int, model: Model | None = None) -> float:
@@ -43,7 +44,7 @@ def in_bfloat16(bench: Bench) -> Iterator[Row]:
     model, ratios = bench.load("bfloat16"), []
     _seconds(bench, "full", min(256, bench.middle), model)
     for _ in range(bench.repeats):
-        stock = bench.seconds(lambda: token_times(bench.stock, bench.ids(bench.middle), 1, False))
-        ratios.append(_seconds(bench, "full", bench.middle, model) / stock)
+        hf_model = bench.seconds(lambda: token_times(bench.hf_model, bench.ids(bench.middle), 1, False))
+        ratios.append(_seconds(bench, "full", bench.middle, model) / hf_model)
     lacking = "" if kernels.multiplies_bfloat16() else ", on a CPU with no instructions for it"
-    yield from target(f"Prefill in bfloat16 / stock's, {bench.middle:,} tokens{lacking}", ratios, "≤", 0.45)
+    yield from target(f"Prefill in bfloat16 / transformers', {bench.middle:,} tokens{lacking}", ratios, "≤", 0.45)

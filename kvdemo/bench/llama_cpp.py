@@ -7,10 +7,11 @@ from statistics import median
 
 import torch
 
-from kvdemo.api import run
-from kvdemo.bench.targets import Bench, Row, target
+from kvdemo.api.runs import run
+from kvdemo.bench.targets import Bench, target
 from kvdemo.errors import KVDemoError, brief
 from kvdemo.schema.request import Request
+from kvdemo.schema.rows import Row
 
 STEPS, ANSWERS = 64, 4
 

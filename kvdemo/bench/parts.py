@@ -13,5 +13,5 @@ PARTS = (
     "startup",
     "llama.cpp",
     *GROUPS,
-    *(name for own in GROUPS.values() for name in own),
+    *(name for group in GROUPS.values() for name in group),
 )

@@ -1,4 +1,4 @@
-"""kvdemo against stock transformers, interleaved in one run, so that a busy machine slows both alike."""
+"""kvdemo against transformers, interleaved in one run, so that a busy machine slows both alike."""
 
 import functools
 import time
@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 
-from kvdemo.api import Batcher, run, stream
+from kvdemo.api.batcher import Batcher
+from kvdemo.api.runs import run, stream
+from kvdemo.bench.baseline import token_times
 from kvdemo.bench.peak_memory import Peak
-from kvdemo.bench.stock import token_times
-from kvdemo.bench.targets import Bench, Row, spread, target
+from kvdemo.bench.targets import Bench, spread, target
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished, Step
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import Request
+from kvdemo.schema.rows import Row
 
-STOCK, STATIC = "stock generate", "stock, static cache"
+GENERATE, STATIC = "transformers", "transformers, static cache"
 ONE, FOUR, SMALL = "1 lane, full", "4 lanes with drift", "1 lane, 90% removed"
 # Contenders that a target compares run one after the other.
 LANES: dict[str, dict[str, Any]] = {
@@ -44,17 +46,17 @@ def our_times(model: Model, name: str, ids: list[int], steps: int) -> list[float
     return times
 
 
-def _stock_times(stock: Any, static: bool, ids: list[int], steps: int) -> list[float]:
-    """Stock's prefill ends with its first token."""
-    times = token_times(stock, ids, steps, static)
+def _hf_times(hf_model: Any, static: bool, ids: list[int], steps: int) -> list[float]:
+    """Transformers' prefill ends with its first token."""
+    times = token_times(hf_model, ids, steps, static)
     return [times[0], *times]
 
 
 def measure(bench: Bench) -> tuple[dict[str, Any], list[Row]]:
     """Every contender's figures, and the targets that follow from them."""
-    model, stock, contexts, repeats, steps = bench.model, bench.stock, bench.contexts, bench.repeats, bench.steps
+    model, hf_model, contexts, repeats, steps = bench.model, bench.hf_model, bench.contexts, bench.repeats, bench.steps
     device, samples = model.decoder.device, defaultdict(list)
-    contenders = {name: functools.partial(_stock_times, stock, name == STATIC) for name in (STATIC, STOCK)}
+    contenders = {name: functools.partial(_hf_times, hf_model, name == STATIC) for name in (STATIC, GENERATE)}
     contenders |= {name: functools.partial(our_times, model, name) for name in LANES}
     for contender in contenders.values():
         contender(bench.ids(64), 4)
@@ -75,11 +77,11 @@ def measure(bench: Bench) -> tuple[dict[str, Any], list[Row]]:
                 )
                 if (used := peak.read()) is not None:
                     samples[name, context, "peak_mb"].append(used / 1e6)
-                if name in (STOCK, FOUR) and context == min(contexts):
+                if name in (GENERATE, FOUR) and context == min(contexts):
                     again = functools.partial(contender, bench.ids(context), short)
                     samples[name, context, "whole_s"].append(ended - began if count == short else bench.seconds(again))
     bench.note("continuous batching")
-    weights = [weight for weight in stock.parameters() if weight.dim() == 2]
+    weights = [weight for weight in hf_model.parameters() if weight.dim() == 2]
     with torch.inference_mode():
         reading = [1000 * bench.seconds(lambda: [weight.sum() for weight in weights]) for _ in range(9)]
     batching = [_batching(bench, min(contexts), short) for _ in range(repeats)]
@@ -116,10 +118,20 @@ def _targets(model: Model, samples: Samples, contexts: Sequence[int], steps: int
     full_mb = model.cache_bytes(long + steps) / 1e6
     step_goal = 0.5 if model.decoder.device.type == "cuda" else 0.8
     rows: list[Any] = [
-        (f"Four-lane step / stock step, {short:,} tokens", ratio(FOUR, STOCK, short, "step_ms"), "≤", step_goal),
-        (f"Four-lane run / stock run, {steps} new tokens", ratio(FOUR, STOCK, short, "whole_s"), "≤", 0.9),
-        (f"One-lane step / stock step, {short:,} tokens", ratio(ONE, STOCK, short, "step_ms"), "≤", 0.55),
-        (f"Prefill with statistics / stock, {middle:,} tokens", ratio(FOUR, STOCK, middle, "prefill_s"), "≤", 1.0),
+        (
+            f"Four-lane step / transformers' step, {short:,} tokens",
+            ratio(FOUR, GENERATE, short, "step_ms"),
+            "≤",
+            step_goal,
+        ),
+        (f"Four-lane run / transformers' run, {steps} new tokens", ratio(FOUR, GENERATE, short, "whole_s"), "≤", 0.9),
+        (f"One-lane step / transformers' step, {short:,} tokens", ratio(ONE, GENERATE, short, "step_ms"), "≤", 0.55),
+        (
+            f"Prefill with statistics / transformers, {middle:,} tokens",
+            ratio(FOUR, GENERATE, middle, "prefill_s"),
+            "≤",
+            1.0,
+        ),
         (f"Full-cache step / step with 90% removed, {long:,} tokens", ratio(ONE, SMALL, long, "step_ms"), "≥", 1.7),
         (
             f"Four-lane peak memory / full cache, {long:,} tokens",

@@ -4,7 +4,8 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from kvdemo.bench.targets import Bench, Row, target
+from kvdemo.bench.targets import Bench, target
+from kvdemo.schema.rows import Row
 
 COMMANDS = (["--help"], ["strategies"], ["size", "--model", "Llama 3.1 8B", "--strategy", "snapkv:keys=q8_0"])
 

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from statistics import median
 
-from kvdemo.bench.stock import token_times
-from kvdemo.bench.targets import Bench, Row, target
-from kvdemo.engine.generation import Run
+from kvdemo.bench.baseline import token_times
+from kvdemo.bench.targets import Bench, target
+from kvdemo.engine.decode import Run
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.scheduler import stream_run
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Event, Finished, Step
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import Request
+from kvdemo.schema.rows import Row
 
 STEPS = 64
 FORMATS = ("q8_0", "q4_0", "kivi")
@@ -29,7 +30,7 @@ class _Prompt:
     def steps(self, lanes: list[Lane], drift: bool = False) -> Iterator[Event]:
         """A run that has written its first token."""
         plan = resolve(self._model, self._request.replace(lanes=lanes, drift=drift))
-        self._run = Run(self._model, plan, context=self._run.context if self._run else None, keep_caches=drift)
+        self._run = Run(self._model, plan, start=self._run.context if self._run else None, keep=lambda lane: drift)
         events = stream_run(self._run)
         next(event for event in events if isinstance(event, Step))
         return events
@@ -68,6 +69,8 @@ def opening(bench: Bench) -> Iterator[Row]:
     prompt = _Prompt(bench, bench.model, tokens)
     for _ in range(bench.repeats):
         [ours] = _step_seconds(prompt.steps(OPENING, drift=True))
-        stock = token_times(bench.stock, bench.ids(tokens), bench.steps or STEPS, static=False)
-        ratios.append(ours * (len(stock) - 1) / (stock[-1] - stock[0]))
-    yield from target(f"Step of the page's opening four lanes / stock step, {tokens:,} tokens", ratios, "≤", 0.5)
+        hf_model = token_times(bench.hf_model, bench.ids(tokens), bench.steps or STEPS, static=False)
+        ratios.append(ours * (len(hf_model) - 1) / (hf_model[-1] - hf_model[0]))
+    yield from target(
+        f"Step of the page's opening four lanes / transformers' step, {tokens:,} tokens", ratios, "≤", 0.5
+    )

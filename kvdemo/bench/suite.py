@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from kvdemo.api import run
-from kvdemo.bench import admission, first_token, llama_cpp, reuse, speed, startup, steps, waiting
+from kvdemo.api.runs import run
+from kvdemo.bench import first_token, kept_caches, latency, llama_cpp, memory_estimate, speed, startup, steps
 from kvdemo.bench.parts import GROUPS
-from kvdemo.bench.targets import Bench, Row
+from kvdemo.bench.targets import Bench
 from kvdemo.schema.request import Request
+from kvdemo.schema.rows import Row
 
 MEASURES: dict[str, Callable[[Bench], Iterable[Row]]] = {
-    "memory": admission.measure,
-    "waiting": waiting.measure,
+    "memory": memory_estimate.measure,
+    "waiting": latency.measure,
     "startup": startup.measure,
     "llama.cpp": llama_cpp.measure,
     "formats": steps.formats,
@@ -25,12 +26,12 @@ MEASURES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "auto": partial(first_token.against_prefill, "auto", 5),
     "auto-growth": first_token.growth,
     "bfloat16-prefill": first_token.in_bfloat16,
-    "asking": reuse.asking,
-    "evaluating": reuse.evaluating,
-    "loading": reuse.loading,
-    "generating": reuse.generating,
-    "general-backend": reuse.general_backend,
-    "holding": reuse.holding,
+    "asking": kept_caches.asking,
+    "evaluating": kept_caches.evaluating,
+    "loading": kept_caches.loading,
+    "generating": kept_caches.generating,
+    "general-backend": kept_caches.general_backend,
+    "holding": kept_caches.holding,
 }
 
 

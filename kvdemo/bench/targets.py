@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any, Literal
 
-from kvdemo.engine.timing import wait_for
+from kvdemo.engine.timer import wait_for
 from kvdemo.models.model import Model
-
-Row = dict[str, Any]
+from kvdemo.schema.rows import Row
 
 
 @dataclass(frozen=True)
 class Bench:
     model: Model
-    stock: Any  # the same weights in transformers' own class
+    hf_model: Any  # the same weights in transformers' own class
     contexts: Sequence[int]  # ascending
     repeats: int
     steps: int | None  # replaces the usual numbers of new tokens

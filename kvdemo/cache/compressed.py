@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from kvdemo.cache.allocator import Memory
 from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.entries import KV
 from kvdemo.cache.formats.base import NUMBER_BYTES
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.layout import Layout
+from kvdemo.cache.memory import Memory
 from kvdemo.cache.state import State, state_bytes
 from kvdemo.cache.tables import join, part_of
 from kvdemo.schema.spec import LayerGroup, ModelSpec

@@ -7,45 +7,34 @@ and residuals count, and room that is only reserved does not.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kvdemo.cache.formats import ggml, mixed_bits
+from kvdemo.cache.formats import mixed_bits
 from kvdemo.cache.formats.base import NUMBER_BYTES, Counts, Format
-from kvdemo.cache.formats.fp8 import FP8
-from kvdemo.cache.formats.kivi import GROUP, KiviKeys, KiviValues
+from kvdemo.cache.formats.kivi import GROUP
 from kvdemo.cache.formats.mixed_bits import MixedBits
-from kvdemo.cache.formats.rotation import Hadamard, RandomRotation
-from kvdemo.cache.formats.turboquant import TurboQuant
+from kvdemo.cache.formats.rotation import Hadamard
+from kvdemo.schema.registry import named_formats
 from kvdemo.schema.spec import ModelSpec
-from kvdemo.schema.storage import Storage
+from kvdemo.schema.storage import UNQUANTISED, Storage
 
 HeldFrom = Callable[[int], Counts]  # a position → how many entries each head holds from there on
 
 
-def vectors_bytes(format: Format, width: int, held: Counts, residual: Counts, **extras: int) -> int:
+def vectors_bytes(format: Format, head_dim: int, held: Counts, residual: Counts, **extras: int) -> int:
     """Of the keys, or the values, of heads that hold `held` entries, `residual` of them unquantised."""
-    return format.nbytes(held - residual, width, **extras) + Format().nbytes(residual, width)
+    return format.nbytes(held - residual, head_dim, **extras) + Format().nbytes(residual, head_dim)
 
 
 def _formats(name: str, bits: int) -> tuple[Format, Format]:
-    """For keys and for values, each rotated as its own engine or paper has it."""
-    match name:
-        case "q8_0" | "q4_0":
-            blocks = ggml.Q8 if name == "q8_0" else ggml.Q4
-            return blocks(rotation=ggml.KEY_ROTATION), blocks(rotation=ggml.VALUE_ROTATION)
-        case "fp8":
-            return FP8(), FP8()
-        case "turboquant":
-            return TurboQuant(bits, rotation=RandomRotation()), TurboQuant(bits, rotation=RandomRotation())
-        case "kivi":
-            return KiviKeys(bits), KiviValues(bits)
-    return Format(), Format()
+    """For keys and for values."""
+    return (Format(), Format()) if name == UNQUANTISED else named_formats()[name].formats(bits)
 
 
 def _rotating(format: Format, rotate: bool | None) -> Format:
     """A format that is told to rotate does so at any width."""
     if rotate is None or format == Format():
         return format
-    own = replace(format.rotation, least=2) if isinstance(format.rotation, Hadamard) else format.rotation
-    return replace(format, rotation=(own or Hadamard()) if rotate else None)
+    rotation = replace(format.rotation, least=2) if isinstance(format.rotation, Hadamard) else format.rotation
+    return replace(format, rotation=(rotation or Hadamard()) if rotate else None)
 
 
 @dataclass(frozen=True)
@@ -68,9 +57,9 @@ class Encoding:
     def has_mixed_bits(self) -> bool:
         return isinstance(self.keys, MixedBits)
 
-    def key_channels(self, width: int) -> int:
-        """How many of `width` the context's keys have."""
-        return max(1, width - int(round(width * self.key_ratio, 6)))
+    def key_channels(self, head_dim: int) -> int:
+        """How many of `head_dim` the context's keys have."""
+        return max(1, head_dim - int(round(head_dim * self.key_ratio, 6)))
 
     def longest_pass(self, seen: int) -> int | None:
         """How many tokens may follow `seen` in one pass, if that is limited. A residual holds one group."""
@@ -84,8 +73,8 @@ class Encoding:
         for group in spec.groups:
             layers = list(group.layers)
             more = {"planes": int(planes[layers].sum())} if planes is not None and self.has_mixed_bits else {}
-            width = self.key_channels(group.spec.key_width)
-            total += vectors_bytes(self.keys, width, held[layers], keys[layers], **more)
+            head_dim = self.key_channels(group.spec.key_width)
+            total += vectors_bytes(self.keys, head_dim, held[layers], keys[layers], **more)
             if not group.spec.latent:
                 total += vectors_bytes(self.values, group.spec.value_width, held[layers], values[layers], **more)
         return total

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvdemo.cache.allocator import Memory
 from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.entries import KV
 from kvdemo.cache.formats.base import NUMBER_BYTES, Format, TokenFormat
 from kvdemo.cache.formats.kivi import KiviKeys
 from kvdemo.cache.formats.mixed_bits import MixedBits
 from kvdemo.cache.layout import ABSENT, FREE, Layout
+from kvdemo.cache.memory import Memory
 from kvdemo.cache.stores.base import Shape, Store
 from kvdemo.cache.stores.encoded import TokenStore
 from kvdemo.cache.stores.kivi_keys import KiviKeyStore
@@ -58,10 +58,12 @@ class CacheGroup:
     ) -> None:
         """An empty cache."""
         self.layers, self.encoding, self.layout, self.dtype = layers, encoding, layout, dtype
-        width = layers.spec.key_width
-        self.keys = _new_store(encoding.keys, Shape(layout, encoding.key_channels(width), dtype, torch.float32), memory)
-        if self.keys.width < width:
-            self.keys = NarrowedKeys(self.keys, Shape(layout, width, dtype), memory)
+        head_dim = layers.spec.key_width
+        self.keys = _new_store(
+            encoding.keys, Shape(layout, encoding.key_channels(head_dim), dtype, torch.float32), memory
+        )
+        if self.keys.head_dim < head_dim:
+            self.keys = NarrowedKeys(self.keys, Shape(layout, head_dim, dtype), memory)
         shape, latent = Shape(layout, layers.spec.value_width, dtype), layers.spec.latent
         self.values = LatentValues(self.keys, shape, memory) if latent else _new_store(encoding.values, shape, memory)
         self.positions = layout.free_positions().to(memory.device)
@@ -111,7 +113,7 @@ class CacheGroup:
         taken, index = taken.to(positions.device), index.to(positions.device)
         positions.copy_(torch.where(taken, index + (self.seen - count), positions))
         for side, (store, vectors) in enumerate(zip(self.stores, (keys, values), strict=True)):
-            chosen = vectors.mT.gather(2, index[:, None].expand(-1, store.width, -1)).mT
+            chosen = vectors.mT.gather(2, index[:, None].expand(-1, store.head_dim, -1)).mT
             if isinstance(store, MixedBitsStore):
                 store.load_on_grid(layer, chosen, positions, grids[side].of_entries(index) if grids else None)
             else:
@@ -124,8 +126,8 @@ class CacheGroup:
         capacity, horizon = capacity.maximum(self.layout.capacity), max(horizon, self.layout.horizon)
         layout = replace(self.layout, capacity=capacity, horizon=horizon)
         copy = CacheGroup(self.layers, self.encoding, layout, self.dtype, memory)
-        for own, theirs in zip(copy.stores, self.stores, strict=True):
-            own.copy_from(theirs)
+        for ours, theirs in zip(copy.stores, self.stores, strict=True):
+            ours.copy_from(theirs)
         added = (0, copy.positions.shape[2] - self.positions.shape[2])
         positions = F.pad(self.positions, added, value=ABSENT)
         copy.positions = torch.where(positions < ABSENT, positions, copy.positions)

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from kvdemo.cache.allocator import Memory
 from kvdemo.cache.compressed import CompressedCache
 from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.layout import ABSENT, FREE, Layout
+from kvdemo.cache.memory import Memory
 from kvdemo.limits import MAX_TOKENS
 from kvdemo.schema.spec import LayerGroup, ModelSpec
 
@@ -23,13 +23,13 @@ def pack(cache: CompressedCache) -> Packed:
     for number, group in enumerate(cache.groups):
         assert not (group.positions == FREE).any() and group.seen == group.layout.horizon
         held = group.positions < ABSENT
-        own = {"counts": group.layout.loaded.int(), "positions": group.positions[held].to(POSITION)}
-        own |= {
+        fields = {"counts": group.layout.loaded.int(), "positions": group.positions[held].to(POSITION)}
+        fields |= {
             name: table[held] for name, table in (("bias", group.bias), ("total", group.total)) if table is not None
         }
         for side, store in (("keys", group.keys), ("values", group.values)):
-            own |= {f"{side}.{name}": tensor for name, tensor in (store.tensors | store.tables).items()}
-        packed |= {f"{number}.{name}": tensor for name, tensor in own.items()}
+            fields |= {f"{side}.{name}": tensor for name, tensor in (store.tensors | store.tables).items()}
+        packed |= {f"{number}.{name}": tensor for name, tensor in fields.items()}
     return packed
 
 
@@ -39,8 +39,8 @@ def unpack(
     """A cache to be forked, not fed: it shares `packed`'s entries. Tensors that do not fit raise a ValueError."""
     groups = []
     for number, layers in enumerate(spec.groups):
-        own = {name.partition(".")[2]: tensor for name, tensor in packed.items() if name.startswith(f"{number}.")}
-        groups.append(_group(own, layers, encoding, seen, dtype, device))
+        fields = {name.partition(".")[2]: tensor for name, tensor in packed.items() if name.startswith(f"{number}.")}
+        groups.append(_group(fields, layers, encoding, seen, dtype, device))
     state = {name: _take(packed, f"state.{name}", (1, *shape)).to(device) for name, shape in spec.state_shapes}
     return CompressedCache(spec, groups, [state])
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvdemo.cache.allocator import Memory
+from kvdemo.cache.memory import Memory
 from kvdemo.cache.state import State
 from kvdemo.schema.spec import LayerGroup, LayerSpec, ModelSpec
 
 
-def _zeros(shape: tuple[int, ...], width: int, dtype: torch.dtype, memory: Memory) -> Tensor:
-    """[…, position, width], stored with the positions last, which is how a CPU reads them fastest."""
-    return memory.zeros((*shape[:-1], width, shape[-1]), dtype).mT
+def _zeros(shape: tuple[int, ...], head_dim: int, dtype: torch.dtype, memory: Memory) -> Tensor:
+    """[…, position, head_dim], stored with the positions last, which is how a CPU reads them fastest."""
+    return memory.zeros((*shape[:-1], head_dim, shape[-1]), dtype).mT
 
 
 def _keys_and_values(shape: tuple[int, ...], spec: LayerSpec, dtype: torch.dtype, memory: Memory) -> list[Tensor]:
@@ -30,7 +30,7 @@ class Prefix:
 
     layers: LayerGroup
     n: int
-    keys: Tensor  # [layer, kv_head, entry, width]
+    keys: Tensor  # [layer, kv_head, entry, head_dim]
     values: Tensor
 
     @classmethod
@@ -55,7 +55,7 @@ class PrefixGroup:
     def __init__(self, prefix: Prefix, most_rows: int, room: int, memory: Memory) -> None:
         self.prefix, self.layers = prefix, prefix.layers
         layers, heads, entries, _ = prefix.keys.shape
-        # [layer, row, kv_head, room, width]
+        # [layer, row, kv_head, room, head_dim]
         shape = layers, most_rows, heads, room
         self.keys, self.values = _keys_and_values(shape, self.layers.spec, prefix.keys.dtype, memory)
         self.stored = [self.keys] if self.layers.spec.latent else [self.keys, self.values]

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvdemo import __version__
-from kvdemo.cli import bench, evaluate, reuse, run, serve, size, studies
+from kvdemo.cli import bench, compress_and_chat, evaluate, run, serve, size, studies
 from kvdemo.errors import KVDemoError, RequestError, explain
 from kvdemo.io.files import mark_input, protecting_inputs
-from kvdemo.schema.plugins import available
+from kvdemo.schema.plugins import load_plugins
 
 
 class _StoreOnce(argparse.Action):
@@ -32,7 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="kvdemo", description="See what KV-cache compression does to a language model.")
     parser.add_argument("--version", action="version", version=f"kvdemo {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
-    for module in (serve, run, reuse, evaluate, studies, size, bench):
+    for module in (serve, run, compress_and_chat, evaluate, studies, size, bench):
         module.add_commands(commands)
     for command in commands.choices.values():
         command.add_argument(
@@ -41,10 +41,8 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None, *, ends_process: bool = False) -> int:
-    """`ends_process` promises that the caller does nothing afterwards."""
+def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    arguments.ends_process = ends_process
     if arguments.plugin:
         os.environ["KVDEMO_PLUGINS"] = ",".join([os.environ.get("KVDEMO_PLUGINS", ""), *arguments.plugin])
     if not sys.stderr.isatty():
@@ -52,7 +50,7 @@ def main(argv: Sequence[str] | None = None, *, ends_process: bool = False) -> in
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        available()  # so that a lane is checked against the plug-ins as soon as it is read
+        load_plugins()  # so that one which fails is named, whatever the command
         with protecting_inputs():
             for plugin in os.environ.get("KVDEMO_PLUGINS", "").split(","):
                 mark_input(plugin.strip())

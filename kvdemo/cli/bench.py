@@ -20,7 +20,7 @@ COLUMNS = {
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("bench", help="measure speed and memory against stock transformers")
+    parser = commands.add_parser("bench", help="measure speed and memory against transformers")
     parser.set_defaults(handler=bench_command)
     parser.add_argument("--model", default=CPU_MODELS[0], help="also random-1.5b or random-7b, which need no download")
     parser.add_argument("--contexts", nargs="+", type=int, default=[512, 2048, 8000])
@@ -44,7 +44,7 @@ def bench_command(arguments: argparse.Namespace) -> None:
         raise RequestError("--repeats must be at least 1, and --contexts and --steps at least 2.")
     if "llama.cpp" in arguments.parts and not arguments.llama_cpp:
         raise RequestError("The part llama.cpp needs --llama-cpp, with its llama-batched-bench and a Q8_0 GGUF file.")
-    from kvdemo.bench.stock import load_pair
+    from kvdemo.bench.baseline import load_pair
     from kvdemo.bench.suite import benchmark, setting
     from kvdemo.bench.targets import Bench
 
@@ -86,6 +86,6 @@ def _contenders(results: dict[str, Any]) -> list[str]:
     ]
     return [
         output.table(["context", "contender", *COLUMNS.values()], measures),
-        f"Reading the stock model's weights once: {_spread(results['read_weights_ms'])} ms. "
+        f"Reading the transformers model's weights once: {_spread(results['read_weights_ms'])} ms. "
         f"kvdemo stores them in {results['stored_weight_share']:.0%} of those bytes.",
     ]

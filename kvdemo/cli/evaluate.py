@@ -7,7 +7,7 @@ from typing import Any
 
 from kvdemo.cli import output
 from kvdemo.eval.grid import RATIOS, parse_lanes
-from kvdemo.eval.study import Settings, Study
+from kvdemo.eval.settings import Settings, Study
 from kvdemo.models.catalogue import CPU_MODELS
 
 _KINDS: dict[str, dict[str, Any]] = {
@@ -50,18 +50,20 @@ def eval_command(arguments: argparse.Namespace) -> None:
     given = {setting.name: getattr(arguments, setting.name) for setting in dataclasses.fields(Settings)}
     settings = {name: value for name, value in given.items() if value is not None}
     study = Study.of(arguments.data, arguments.strategy, ratios, sizes, settings)
-    from kvdemo.eval import api, chart, export
+    from kvdemo.eval.evaluate import run_study
+    from kvdemo.eval.output import chart, writer
+    from kvdemo.eval.output.results_page import amount_of, interval
     from kvdemo.eval.processes import Processes
-    from kvdemo.eval.results_page import amount_of, interval
 
-    results = api.run_study(arguments.model, study, arguments.out)
+    with output.stages() as notify:
+        results = run_study(arguments.model, study, arguments.out, notify)
     if not Processes().is_main:
         return
     rows = [
         [
             output.printable(
                 row["strategy"]
-                + (f":{own}" if (own := ",".join(f"{k}={v}" for k, v in lane.options.items())[:60]) else "")
+                + (f":{options}" if (options := ",".join(f"{k}={v}" for k, v in lane.options.items())[:60]) else "")
             ),
             amount_of(row).removesuffix(" removed").replace("nothing", "0%"),
             f"{100 * row['score']:.1f}{interval(row, 'score', 100, 0)}",
@@ -78,12 +80,12 @@ def eval_command(arguments: argparse.Namespace) -> None:
     print(
         f"\n{output.SIZE_NOTE}\n{output.printable(chart.origin(results.data))}\n\n{output.printable(results.verdict)}"
     )
-    output.note(f"Wrote {', '.join(export.FILES)} in {arguments.out}")
+    output.note(f"Wrote {', '.join(writer.FILES)} in {arguments.out}")
 
 
 def check_command(arguments: argparse.Namespace) -> None:
     lanes = parse_lanes(arguments.strategy)
-    from kvdemo.eval.contract import check_strategy
+    from kvdemo.api.contract import check_strategy
 
     for lane in lanes:
         for rule in check_strategy(lane["strategy"], arguments.model, **lane.get("options", {})):

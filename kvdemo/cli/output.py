@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:  # here and below, what takes long to import waits until it is used
-    from kvdemo.eval.sweep import Sweep
-    from kvdemo.eval.verdict.records import Verdict
     from kvdemo.schema.report import Report
+    from kvdemo.studies.sweep import Sweep
+    from kvdemo.verdicts.records import Verdict
 
 T = TypeVar("T")
 MEMORY_COLUMNS = ("held", "of full", "context's size")
@@ -71,7 +71,7 @@ def printable(text: str) -> str:
 
 
 def report_table(report: "Report") -> str:
-    from kvdemo.eval.verdict.verdict import verdict
+    from kvdemo.verdicts.judge import verdict
 
     judged = verdict(report)
     header = ["strategy", "removed", *MEMORY_COLUMNS, "drift", "attention lost", "departs at", "outcome", "answer"]
@@ -108,12 +108,10 @@ def _lane_notes(report: "Report", judged: "Verdict") -> str:
 
 
 def sweep_table(sweep: "Sweep") -> str:
-    from kvdemo.eval.sweep import describe  # imports torch, which a refused request should not wait for
-
     header = ["lane", *MEMORY_COLUMNS, "drift", "perplexity", "outcome", "answer"]
     rows = [
         [
-            describe(point.lane),
+            point.lane.label,
             *memory_cells(point.held_bytes, point.held_share, point.size),
             f"{point.drift:.3f}",
             f"{point.perplexity:.2f}",

@@ -18,9 +18,8 @@ from kvdemo.limits import MAX_REPORT_BYTES
 from kvdemo.models.folder import mark_model_files
 from kvdemo.schema.groups import grouped
 from kvdemo.schema.lane import Lane
-from kvdemo.schema.request import DEFAULT_STRATEGIES, Request, request_part, with_profiles_read
-from kvdemo.schema.storage import FORMATS
-from kvdemo.schema.strategy import STORAGE_OPTIONS
+from kvdemo.schema.registry import FULL, STORAGE_OPTIONS, Strategy
+from kvdemo.schema.request import DEFAULT_STRATEGIES, Request, as_saved, request_part, with_profiles_read
 from kvdemo.validation import parse_ratio, parse_size, plain
 
 if TYPE_CHECKING:
@@ -76,7 +75,7 @@ def _read_requests(arguments: argparse.Namespace) -> str:
 
 
 def with_flags(data: Any, arguments: argparse.Namespace) -> Request:
-    request = _with_flags(request_part(data), arguments)
+    request = _with_flags(request_part(as_saved(data)), arguments)
     mark_input(request.image or "")
     if amount_flags(arguments) and not any(lane.follows_ratio for lane in request.lanes):
         output.note("kvdemo: --ratio and --size have no effect here, as no lane removes anything.")
@@ -89,18 +88,19 @@ def _with_flags(data: Any, arguments: argparse.Namespace) -> Request:
     given = {name: getattr(arguments, name) for name in (*_TEXTS, *_NUMBERS, *_SWITCHES, "expected")}
     given = {name: value for name, value in given.items() if value is not None}
     replaced_ids = {f"{name}_ids": None for name in ("context", "question") if name in given}  # they would win
-    data = {**data, **given, **replaced_ids}
+    data = {**data, **given, **replaced_ids} | ({"format": None} if arguments.strategy else {})  # its lanes are today's
     amount = amount_flags(arguments)
     if arguments.strategy or (amount and "lanes" not in data):
         lanes = [lane for text in arguments.strategy or DEFAULT_STRATEGIES for lane in parse_lanes(text)]
         request = Request.from_dict({**data, "lanes": lanes})
-        own = [any(name in lane for name in AMOUNTS) for lane in lanes]
+        has_amount = [any(name in lane for name in AMOUNTS) for lane in lanes]
     else:
         request = Request.from_dict(data)
-        own = [False] * len(request.lanes)
+        has_amount = [False] * len(request.lanes)
     return request.replace(
         lanes=[
-            lane if has_own else _with_amount(lane, amount) for lane, has_own in zip(request.lanes, own, strict=True)
+            lane if has_own else _with_amount(lane, amount)
+            for lane, has_own in zip(request.lanes, has_amount, strict=True)
         ]
     )
 
@@ -142,14 +142,14 @@ def run_command(arguments: argparse.Namespace) -> int:
     if arguments.html:
         mark_model_files(request.model)
         check_output(arguments.html)
-    from kvdemo import api
+    from kvdemo.api import runs
 
-    model = api.models.get(request.model, output.note if sys.stderr.isatty() else None, request.dtype)
-    events = api.stream(request, model, attention=bool(arguments.html))
-    report = api.final_report(output.follow(events, request.steps))
+    model = runs.models.get(request.model, output.note if sys.stderr.isatty() else None, request.dtype)
+    events = runs.stream(request, model, attention=bool(arguments.html))
+    report = runs.final_report(output.follow(events, request.steps))
     print(report.to_json() if arguments.json else output.report_table(report))
     if arguments.html:
-        from kvdemo.display.export import export_html
+        from kvdemo.viz.html_export import export_html
 
         export_html(report, arguments.html)
         output.note(f"Wrote {arguments.html}")
@@ -188,7 +188,8 @@ def _results(lines: dict[int, str], arguments: argparse.Namespace) -> "Iterator[
             by_model.setdefault((request.model, request.dtype), {})[number] = request
         except KVDemoError as error:
             yield number, error
-    from kvdemo.api import Batcher, as_model
+    from kvdemo.api.batcher import Batcher
+    from kvdemo.api.runs import as_model
 
     for model, requests in by_model.items():
         try:
@@ -209,17 +210,17 @@ def _results(lines: dict[int, str], arguments: argparse.Namespace) -> "Iterator[
 def sweep_command(arguments: argparse.Namespace) -> None:
     read_context_file(arguments)
     request = with_flags(parse_json(_read_requests(arguments), arguments.file), arguments)
-    from kvdemo.api import models
+    from kvdemo.api.runs import models
     from kvdemo.engine.controls import Controls
     from kvdemo.engine.plan import resolve
-    from kvdemo.eval.provenance import provenance
-    from kvdemo.eval.sweep import Sweep, sweep, sweep_lanes
+    from kvdemo.models.provenance import provenance
+    from kvdemo.studies.sweep import Sweep, run_sweep, sweep_lanes
 
     sweep_lanes(request.lanes)  # refuses before the model is loaded
     if request.temperature:
         output.note("kvdemo: the temperature has no effect here, as a sweep always decodes greedily.")
     model = models.get(request.model, dtype=request.dtype)
-    *_, result = output.follow(sweep(model, resolve(model, request), Controls()), request.steps)
+    *_, result = output.follow(run_sweep(model, resolve(model, request), Controls()), request.steps)
     assert isinstance(result, Sweep)
     print(json.dumps(plain(result) | provenance(model)) if arguments.json else output.sweep_table(result))
 
@@ -232,6 +233,7 @@ def list_command(arguments: argparse.Namespace) -> None:
         own = [field for field in dataclasses.fields(strategy) if field.name not in STORAGE_OPTIONS]
         options = ", ".join(f"{field.name}={json.dumps(field.default, default=repr)}" for field in own)
         print(f"{strategy.name}  {strategy.paper}".rstrip(), f"\n    {strategy.summary}")
-        if options and strategy.name != "full":
+        if options and strategy.name != FULL:
             print(f"    options: {options}")
-    print(f"\nEach also takes keys and values, which name a format ({', '.join(FORMATS)}), and rotate.")
+    formats = ", ".join(Strategy.choices()["keys"])
+    print(f"\nEach also takes keys and values, which name a format ({formats}), and rotate.")

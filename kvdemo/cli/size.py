@@ -7,19 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from kvdemo.cli import output
 from kvdemo.cli.run import amount_flags, with_flags_added
-from kvdemo.cli.without_torch import without_torch
 from kvdemo.errors import RequestError
 from kvdemo.eval.grid import parse_lanes
 from kvdemo.io.json import read_json
 from kvdemo.models.catalogue import CPU_MODELS
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import with_profiles_read
-from kvdemo.schema.storage import FORMATS
 from kvdemo.validation import build, convert, plain
 
 if TYPE_CHECKING:
-    from kvdemo.eval.calculator.deployment import Deployment
-    from kvdemo.eval.calculator.shapes import Shape
+    from kvdemo.calculator.deployment import Deployment
+    from kvdemo.calculator.shapes import Shape
 
 
 def add_commands(commands: Any) -> None:
@@ -35,12 +33,11 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument("--batch", type=_number, default=1, help="contexts at once, one for each user")
     parser.add_argument("--memory", help="such as 24GB: also say how many tokens or users fit in it")
-    parser.add_argument("--strategy", help="as for run, such as q4_0 or snapkv:keys=q8_0")
-    parser.add_argument("--ratio", help="the share removed; by default 0.5, or 0 with --keys or --values")
+    parser.add_argument("--strategy", help="as for run, such as q4_0 or snapkv:keys=q8_0; full by default")
+    parser.add_argument("--ratio", help="the share removed; by default 0.5")
     parser.add_argument("--size", help="in place of --ratio: the share of the memory that stays")
-    parser.add_argument("--keys", help=f"one of {', '.join(FORMATS)}")
+    parser.add_argument("--keys", help="a format, such as q8_0")
     parser.add_argument("--values", help="likewise")
-    parser.add_argument("--bits", type=int, help="for kivi, which is the format if none is named, or turboquant")
     parser.add_argument("--json", action="store_true", help="print full_bytes, lane_bytes and their breakdown")
 
 
@@ -53,7 +50,7 @@ def _number(text: str) -> int | float | str:
 
 
 def size_command(arguments: argparse.Namespace) -> None:
-    from kvdemo.eval.calculator.shapes import SHAPES, built_in
+    from kvdemo.calculator.shapes import SHAPES, built_in
 
     if arguments.list:
         rows = [[name, ", ".join(map(str, shape))] for name, shape in SHAPES.items()]
@@ -61,8 +58,7 @@ def size_command(arguments: argparse.Namespace) -> None:
         print(json.dumps(listed) if arguments.json else output.table(["shape", "layers (KV heads × width)"], rows))
         return
     lane = _lane(arguments)
-    with without_torch() if arguments.ends_process and built_in(arguments.model) else contextlib.nullcontext():
-        from kvdemo.eval.calculator.deployment import parse_memory, scale_lane
+    from kvdemo.calculator.deployment import parse_memory, scale_lane
 
     memory = None if arguments.memory is None else parse_memory(arguments.memory)
     deployment = scale_lane(
@@ -77,11 +73,13 @@ def size_command(arguments: argparse.Namespace) -> None:
 
 
 def _lane(arguments: argparse.Namespace) -> Lane:
-    lane, *others = parse_lanes(arguments.strategy or "window")  # which protects no token
+    amount = amount_flags(arguments)
+    if amount and not arguments.strategy:
+        raise RequestError("--ratio and --size need a --strategy, such as snapkv or auto.")
+    lane, *others = parse_lanes(arguments.strategy or "full")
     if others:
         raise RequestError("The calculator takes one strategy at a time.")
-    options = {name: given for name in ("keys", "values", "bits") if (given := getattr(arguments, name)) is not None}
-    amount = amount_flags(arguments) or ({"ratio": 0} if options.keys() - {"bits"} and not arguments.strategy else {})
+    options = {name: given for name in ("keys", "values") if (given := getattr(arguments, name)) is not None}
     lane = with_flags_added(lane, amount)
     for name in sorted(options.keys() & lane.get("options", {}).keys()):
         raise RequestError(f"--{name} is also an option of the strategy. Give it once.")
@@ -89,7 +87,7 @@ def _lane(arguments: argparse.Namespace) -> Lane:
 
 
 def _read_shape(name: str) -> "Shape":
-    from kvdemo.eval.calculator.configs import shape_of
+    from kvdemo.calculator.configs import shape_of
     from kvdemo.models.hub import read_config
 
     if name.lower().endswith(".json"):
@@ -118,7 +116,10 @@ def _in_words(deployment: "Deployment", figures: dict[str, Any]) -> str:
         rows = [
             [
                 name,
-                *("any number" if (n := figures[own][key]) is None else f"{n:,}" for own in ("lane_fits", "full_fits")),
+                *(
+                    "any number" if (n := figures[which][key]) is None else f"{n:,}"
+                    for which in ("lane_fits", "full_fits")
+                ),
             ]
             for key, name in names.items()
         ]

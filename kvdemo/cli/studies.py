@@ -35,8 +35,8 @@ def add_commands(commands: Any) -> None:
 
 
 def profile_command(arguments: argparse.Namespace) -> None:
-    from kvdemo.api import models
-    from kvdemo.eval.prefixkv_profile import Profiler, read_prompts
+    from kvdemo.api.runs import models
+    from kvdemo.studies.prefixkv_profile import Profiler, read_prompts
 
     lane, prompts = (
         Lane("prefixkv", arguments.ratio, options={"sinks": arguments.sinks}),
@@ -49,22 +49,20 @@ def profile_command(arguments: argparse.Namespace) -> None:
 
 
 def think_command(arguments: argparse.Namespace) -> None:
-    from kvdemo.api import models
+    from kvdemo.api.runs import models
     from kvdemo.engine.controls import Controls
-    from kvdemo.eval import deep_thinking
+    from kvdemo.studies import few_shot
 
     lane = Lane(
         "deep_thinking", options={name: getattr(arguments, name) for name in ("steps", "step_size", "momentum")}
     )
     data = arguments.data
-    examples = deep_thinking.parse_examples(read_text(data), data) if data else deep_thinking.built_in_examples()
+    examples = few_shot.parse_examples(read_text(data), data) if data else few_shot.built_in_examples()
     demonstrations = read_text(arguments.demonstrations) if arguments.demonstrations else ""
     model = models.get(arguments.model)
-    study = deep_thinking.design(model, examples, lane, arguments.seed, demonstrations)
-    thoughts = list(
-        output.progress(filter(None, deep_thinking.think(model, study, Controls())), arguments.steps, "step")
-    )
-    verdict = deep_thinking.verdict(thoughts, len(study.truth))
+    study = few_shot.design(model, examples, lane, arguments.seed, demonstrations)
+    thoughts = list(output.progress(filter(None, few_shot.think(model, study, Controls())), arguments.steps, "step"))
+    verdict = few_shot.verdict(thoughts, len(study.truth))
     rows = [[str(t.step), *(f"{share:.0%}" for share in (t.accuracy, t.choosing, t.reporting))] for t in thoughts]
     table = output.table(["step", "all", "choosing half", "reporting half"], rows)
     print(json.dumps({"steps": plain(thoughts), "verdict": verdict}) if arguments.json else f"{table}\n\n{verdict}")

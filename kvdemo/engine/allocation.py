@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from kvdemo.cache.formats.base import Counts
-from kvdemo.engine.analysis import Context
+from kvdemo.engine.context import Context
 from kvdemo.engine.scores import combine, rank
 from kvdemo.engine.sizes import budget_within
 from kvdemo.parts import Quota
 from kvdemo.parts.ranking import Size, Target
-from kvdemo.parts.recipe import Recipe
+from kvdemo.parts.recipes import Recipe
 from kvdemo.schema.spec import LayerGroup, ModelSpec
 from kvdemo.steps import finish
 
@@ -54,7 +54,7 @@ class Allocation:
         """For each bit that an entry can have, how many entries of each head [layer, kv_head] have it."""
         allocator, analysis = self._recipe.allocator, self.analysis
         budgets = allocator.planes(self._budget, self._n)
-        return [analysis.counts(allocator, own).minimum(self.counts) for own in budgets] if analysis else []
+        return [analysis.counts(allocator, budget).minimum(self.counts) for budget in budgets] if analysis else []
 
     def bits(self) -> Tensor | None:
         """uint8 [layer, kv_head, position], if entries have bits of their own. One that is removed has 0."""
@@ -65,21 +65,8 @@ class Allocation:
         )
 
     def details(self) -> dict[str, Any]:
-        """What the mask does not show: removed channels, or what a recipe that works to a size has chosen."""
-        if self.encoding.key_ratio:
-            width = self._spec.layers[0].key_width
-            kept = self.encoding.key_channels(width)
-            return {"choice": f"Each key of the context keeps {kept} of its {width} channels.", "key_channels": kept}
-        if not (self._recipe.explains and (kept := int(self.counts.sum()))):
-            return {}
-        share = kept / sum(layer.kv_heads * layer.visible(self._n) for layer in self._spec.layers)
-        text = f"Kept {share:.1%} of the entries, and refitted them to made-up questions."
-        if not self._planes:
-            return {"choice": text, "kept_share": share}
-        totals = [int(counts.sum()) for counts in self._planes]
-        mean, fewest, most = sum(totals) / kept, totals.count(kept), len(totals) - totals.count(0)
-        bits = f"{most} bits" if fewest == most else f"{fewest} to {most} bits, {mean:.1f} on average"
-        return {"choice": f"{text} They are rotated and stored in {bits}.", "kept_share": share, "mean_bits": mean}
+        planes = [int(counts.sum()) for counts in self._planes]
+        return self._recipe.allocator.details(self._spec, self._n, self._budget, int(self.counts.sum()), planes)
 
     def quota(self, group: LayerGroup) -> Quota:
         assert self.analysis

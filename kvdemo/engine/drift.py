@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kvdemo.cache.shared_prefix import SharedPrefixCache
-from kvdemo.engine.lane import LaneState
-from kvdemo.engine.sampling import Sampler
+from kvdemo.engine.lane_state import LaneState
+from kvdemo.engine.sampler import Sampler
 
 
 class Measurement(NamedTuple):
@@ -50,21 +50,21 @@ class DriftMeter:
     ) -> list[Measurement]:
         """The rows of `logits` are the reference's, then those of the lanes with caches of their own."""
         own_rows = iter(range(self.reference.rows if self.reference else 0, len(logits)))
-        rows = [next(own_rows) if lane.compressed else lane.reference_row for lane in lanes]
+        rows = [next(own_rows) if lane.checkpoint else lane.reference_row for lane in lanes]
         # Without drift, a full lane that is still running shows where the others first depart.
         full = next((lane.reference_row for lane in lanes if lane.plan.is_full and not lane.finish), None)
         if self._drift:
             compared = [lane.reference_row for lane in lanes]
         else:
             compared = rows if full is None or forced is not None else [full] * len(lanes)
-        own, other = torch.tensor([rows, compared]).to(logits.device, non_blocking=logits.is_cuda)
+        chosen, other = torch.tensor([rows, compared]).to(logits.device, non_blocking=logits.is_cuda)
         logprobs = logits.log_softmax(-1)
         choices = sampler.choose(logprobs)
-        tokens = choices[own] if forced is None else torch.full_like(own, forced)
-        columns = [tokens, logprobs[own, tokens], choices[own] != choices[other]]
+        tokens = choices[chosen] if forced is None else torch.full_like(chosen, forced)
+        columns = [tokens, logprobs[chosen, tokens], choices[chosen] != choices[other]]
         if self._drift:
             truth = logprobs.index_select(0, other)
-            columns.append((truth - logprobs.index_select(0, own)).mul_(truth.exp()).sum(-1).clamp(min=0))
+            columns.append((truth - logprobs.index_select(0, chosen)).mul_(truth.exp()).sum(-1).clamp(min=0))
             columns.append(torch.stack([self._attention_lost(lane) for lane in lanes]))
         # float32 holds every token id below 16 million exactly.
         table = torch.stack([column.float() for column in columns], 1).tolist()  # the step's one wait for the device
@@ -77,9 +77,9 @@ class DriftMeter:
         """The share of the full cache's attention that falls on entries which the lane does not hold."""
         assert self.reference
         lost = self.reference.groups[0].latest.new_zeros(())
-        if not lane.compressed:
+        if not lane.checkpoint:
             return lost
-        for full, own in zip(self.reference.groups, lane.compressed.cache.groups, strict=True):
-            held = own.held(self.reference.horizon)[..., full.prefix.first :]
+        for full, group in zip(self.reference.groups, lane.checkpoint.cache.groups, strict=True):
+            held = group.held(self.reference.horizon)[..., full.prefix.first :]
             lost += full.latest[:, lane.reference_row].masked_fill(held, 0).sum()
         return lost / sum(layer.query_heads for layer in self.reference.spec.layers)

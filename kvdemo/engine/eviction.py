@@ -8,6 +8,7 @@ from torch import Tensor
 from kvdemo.cache.compressed import Capacity, CompressedCache
 from kvdemo.cache.group import free_lowest
 from kvdemo.cache.layout import ABSENT, FREE
+from kvdemo.engine.model_runner import LONGEST_PASS
 from kvdemo.parts import Policy, Quota, Slots
 from kvdemo.schema.spec import LayerGroup
 
@@ -56,7 +57,7 @@ class Eviction:
         return (positions < ABSENT).cpu()
 
 
-def room(eviction: Eviction | None, prompt_end: int, horizon: int, longest_pass: int) -> tuple[Capacity, int]:
+def room(eviction: Eviction | None, prompt_end: int, horizon: int) -> tuple[Capacity, int]:
     """The slots that last until `horizon` tokens are seen. Nothing is evicted before `prompt_end`."""
 
     def capacity(group: LayerGroup, held: Tensor, seen: int) -> Tensor:
@@ -64,7 +65,7 @@ def room(eviction: Eviction | None, prompt_end: int, horizon: int, longest_pass:
         if eviction:  # a new token joins before another leaves
             slots = slots.minimum((held + unread).maximum(eviction.limits(group, max(horizon - 1, 1)) + 1))
         if window := group.spec.window:
-            slots = slots.clamp(max=window - 1 + max(1, min(unread, longest_pass)))
+            slots = slots.clamp(max=window - 1 + max(1, min(unread, LONGEST_PASS)))
         return slots
 
     return capacity, horizon

@@ -1,42 +1,42 @@
-"""A lane resolved to its recipe and its budget, which takes no model."""
+"""A lane resolved to its recipe and its target, which takes no model."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from kvdemo.engine.recipes import recipe_of
 from kvdemo.parts.ranking import Budget, Size, Target
-from kvdemo.parts.recipe import Recipe
-from kvdemo.schema.lane import Lane
-from kvdemo.schema.plugins import available
-from kvdemo.schema.strategy import create
+from kvdemo.parts.recipes import Recipe
+from kvdemo.parts.resolve import recipe_of
+from kvdemo.schema.lane import Lane, complement
+from kvdemo.schema.registry import create
 
 
 @dataclass(frozen=True)
 class LanePlan:
     lane: Lane  # as it was asked for
-    title: str
     recipe: Recipe
-    budget: Target
+    target: Target
+    title: str
+    is_full: bool  # it then needs no cache of its own
     movable: bool  # whether a change of ratio applies to it
 
     @property
-    def is_full(self) -> bool:
-        """The full cache needs no storage of its own."""
-        return self.lane.strategy == "full"
+    def key(self) -> tuple[Recipe, Target]:
+        """Equal for lanes that compress a context alike."""
+        return self.recipe, self.target
 
     def target_at(self, ratio: float) -> Target:
         """With the slider at `ratio`."""
-        return Size(round(1 - ratio, 12)) if isinstance(self.budget, Size) else Budget(ratio)
+        return Size(complement(ratio)) if isinstance(self.target, Size) else Budget(ratio)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return resolve_lane, (self.lane,)  # a class from a plug-in's file cannot be pickled
 
 
 def resolve_lane(lane: Lane) -> LanePlan:
-    available()  # loads the plug-ins that a record would not
-    strategy = create(lane.strategy, lane.options)
-    lane = Lane(strategy.name, lane.ratio, lane.budget, lane.options, lane.pinned, lane.size)
+    if not lane.settings:  # a saved report's, whose plug-in may have been loaded since
+        lane = Lane(**lane.__getstate__())
+    strategy = lane.settings or create(lane.strategy, lane.options)
     target: Target = Budget(lane.ratio or 0.0, lane.budget)
     if lane.size is not None or (strategy.default_size and lane.ratio is not None):
-        target = Size(lane.size or round(1 - (lane.ratio or 0.0), 12))
-    return LanePlan(lane, lane.title, recipe_of(strategy), target, lane.movable)
+        target = Size(lane.size or complement(lane.ratio or 0.0))
+    return LanePlan(lane, recipe_of(strategy), target, lane.title, lane.is_full, lane.movable)

@@ -1,7 +1,7 @@
 """A request resolved against its model: text as ids, and names as recipes. The engine reads this, never the request."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvdemo.engine.lane_plan import LanePlan, resolve_lane
@@ -11,9 +11,9 @@ from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.model import Model
 from kvdemo.models.prompt import Prompt, check_fits, encode
 from kvdemo.parts.ranking import Size
-from kvdemo.parts.recipe import Recipe
+from kvdemo.parts.recipes import Recipe
 from kvdemo.schema.lane import naming_lane
-from kvdemo.schema.request import Request
+from kvdemo.schema.request import Query, Request
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,8 @@ class Decoding:
     forced_ids: list[int] | None
 
     @classmethod
-    def of(cls, request: Request) -> "Decoding":
-        sampling = request.temperature, request.top_p, request.seed
-        return cls(request.steps, request.ignore_eos, *sampling, request.forced_ids)
+    def of(cls, query: Query) -> "Decoding":
+        return cls(query.steps, query.ignore_eos, query.temperature, query.top_p, query.seed, query.forced_ids)
 
 
 @dataclass(frozen=True)
@@ -38,9 +37,9 @@ class Plan:
     prompt: Prompt
     lanes: list[LanePlan]
     decoding: Decoding
-    drift: bool
-    ratio_changes: dict[int, float]  # by the new token that they come before
-    request: Request  # only to be copied into the report
+    drift: bool = False
+    ratio_changes: dict[int, float] = field(default_factory=dict)  # by the new token that they come before
+    request: Request | None = None  # only to be copied into the report; a question to a kept cache has none
 
     @property
     def end(self) -> int:
@@ -53,10 +52,11 @@ class Plan:
 
     def vary(self, **fields: Any) -> "Plan":
         """The same prompt with other lanes or decoding `fields`. The caller knows that they fit."""
+        assert self.request
         return _plan(self.prompt, self.request.replace(**fields))
 
     def at_ratio(self, ratio: float) -> "Plan":
-        return _plan(self.prompt, self.request.at_ratio(ratio))
+        return self.vary(lanes=[lane.lane.at_ratio(ratio) for lane in self.lanes], ratio_changes=[])
 
 
 def resolve(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Plan:
@@ -93,4 +93,4 @@ def _plan(prompt: Prompt, request: Request) -> Plan:
             lanes.append(resolve_lane(lane))
     decoding = Decoding.of(request)
     changes = {change.step: change.ratio for change in request.ratio_changes}
-    return Plan(prompt, lanes, decoding, request.drift, changes, request.replace(lanes=[own.lane for own in lanes]))
+    return Plan(prompt, lanes, decoding, request.drift, changes, request.replace(lanes=[lane.lane for lane in lanes]))

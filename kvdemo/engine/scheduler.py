@@ -1,6 +1,6 @@
 """Continuous batching: runs join when a slot is free, and all their lanes share each decoding step.
 
-A run is either decoding or preparing: reading its context, compressing it or growing its caches. Preparation goes in
+A run is either decoding or preparing: prefilling its context, compressing it or growing its caches. Preparation goes in
 small steps. One that takes long shares the time equally with the decoding and the other preparations.
 """
 
@@ -11,18 +11,18 @@ from dataclasses import dataclass
 
 import torch
 
-from kvdemo.cache.allocator import Arena, Lease, Memory
+from kvdemo.cache.memory import Arena, Lease, Memory
 from kvdemo.engine.controls import Stopped
-from kvdemo.engine.generation import Run
-from kvdemo.engine.memory import cache_bytes, working_bytes
-from kvdemo.engine.reporting import build_report
-from kvdemo.engine.step import Forward
+from kvdemo.engine.decode import Run
+from kvdemo.engine.model_runner import Forward
+from kvdemo.engine.peak_bytes import cache_bytes, working_bytes
+from kvdemo.engine.report_builder import Answered, last_event
 from kvdemo.errors import RequestError
 from kvdemo.models.model import Model
-from kvdemo.schema.events import Event, Finished
+from kvdemo.schema.events import Event
 from kvdemo.steps import Steps, finish
 
-Outcome = tuple[Run, Event | Exception]  # Finished or an exception is a run's last
+Outcome = tuple[Run, Event | Answered | Exception]  # Finished, Answered or an exception is a run's last
 
 SLICE_SECONDS = 0.05  # `step` returns after preparing for this long, so that its caller can add runs
 SERVER_PATIENCE = 0.25  # seconds for which a visitor's prefill may hold up the others' next token
@@ -94,7 +94,7 @@ class Scheduler:
         deadline = time.perf_counter() + SLICE_SECONDS
         self._admit()
         while self._preparing and time.perf_counter() < deadline:
-            run = min(self._preparing, key=self._turn)
+            run = min(self._preparing, key=self._priority)
             preparation = self._preparing[run]
             sharing = preparation.seconds >= self._patience and bool(self._decoding)
             if run.controls.stopped or (sharing and self._owed_to_decoding > 0):
@@ -115,7 +115,7 @@ class Scheduler:
             if event is not None:
                 yield run, event
 
-    def _turn(self, run: Run) -> tuple[bool, float]:
+    def _priority(self, run: Run) -> tuple[bool, float]:
         """New preparations go first, the shortest prompt ahead. Long ones take turns."""
         seconds = self._preparing[run].seconds
         return (False, run.plan.prompt.length) if seconds < self._patience else (True, seconds)
@@ -124,11 +124,11 @@ class Scheduler:
         """A long context's report takes several steps' time, so the last tokens have gone out before it."""
         stopped = [run for run in (*self._waiting, *self._preparing, *self._decoding) if run.controls.stopped]
         for run in dict.fromkeys(stopped + [run for run in self._decoding if not run.running]):
-            last: Event | Exception = Stopped("Stopped before the first token.")
+            last: Event | Answered | Exception = Stopped("Stopped before the first token.")
             if run.index:
                 try:
                     run.stop()
-                    last = Finished(build_report(run))
+                    last = last_event(run)
                 except Exception as error:
                     last = error
             yield self._end(run, last)
@@ -156,7 +156,7 @@ class Scheduler:
         self._owed_to_decoding -= time.perf_counter() - began
         yield from outcomes
 
-    def _end(self, run: Run, last: Event | Exception) -> Outcome:
+    def _end(self, run: Run, last: Event | Answered | Exception) -> Outcome:
         for runs in (self._waiting, self._decoding):
             if run in runs:
                 runs.remove(run)
@@ -178,6 +178,7 @@ def run_alone(run: Run) -> Iterator[Event | None]:
         for _, event in scheduler.step():
             if isinstance(event, Exception):
                 raise event
+            assert not isinstance(event, Answered)
             yield event
         yield None
 
@@ -186,7 +187,7 @@ def stream_run(run: Run) -> Iterator[Event]:
     return (event for event in run_alone(run) if event is not None)
 
 
-def stream_together(scheduler: Scheduler, runs: Iterable[Run]) -> Iterator[tuple[Run, Event]]:
+def stream_together(scheduler: Scheduler, runs: Iterable[Run]) -> Iterator[tuple[Run, Event | Answered]]:
     """The events of runs that share each decoding step. One's failure ends all."""
     for run in runs:
         scheduler.add(run)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvdemo.errors import KVDemoError
 from kvdemo.parts import Allocator, Budget, Ranking, Scorer
-from kvdemo.parts.recipe import with_inputs
+from kvdemo.parts.recipes import with_inputs
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
 
@@ -56,15 +56,15 @@ class Analysis:
 def combine(spec: ModelSpec, scorer: Scorer, analyses: dict[Scorer, Analysis], ratio: float) -> Steps[Tensor]:
     """The scores [layer, kv_head, n] of a scorer with inputs. Those were analysed at ratio 0."""
     tables = []
-    for own in scorer.inputs:
-        stale = any(inner.follows_ratio for inner in with_inputs(own))
-        tables.append((yield from combine(spec, own, analyses, ratio)) if stale else analyses[own].scores)
+    for source in scorer.inputs:
+        stale = any(inner.follows_ratio for inner in with_inputs(source))
+        tables.append((yield from combine(spec, source, analyses, ratio)) if stale else analyses[source].scores)
     scores = torch.zeros_like(tables[0])
     n = scores.shape[2]
     for index, layer in enumerate(spec.layers):
         if (first := layer.first_visible(n)) < n:
             place = index, slice(layer.kv_heads), slice(first, None)
-            inputs = [_lifted(table[place], own, first) for table, own in zip(tables, scorer.inputs, strict=True)]
+            inputs = [_lifted(table[place], source, first) for table, source in zip(tables, scorer.inputs, strict=True)]
             scores[place] = scorer.combine(inputs, ratio)
             yield
     return scores
@@ -89,13 +89,13 @@ def rank(spec: ModelSpec, scorer: Scorer, scores: Tensor, protected: int) -> Ste
     n, rankings = scores.shape[2], []
     for layers in spec.alike(lambda layer: (layer.first_visible(n), layer.kv_heads)):
         first, heads = spec.layers[layers[0]].first_visible(n), spec.layers[layers[0]].kv_heads
-        own = scores if (len(layers), first) == (len(scores), 0) else scores[list(layers), :heads, first:]
-        sinks, order = max(0, scorer.sinks - first), torch.empty(own.shape, dtype=torch.int32)
-        for index, layer in enumerate(own):
+        visible = scores if (len(layers), first) == (len(scores), 0) else scores[list(layers), :heads, first:]
+        sinks, order = max(0, scorer.sinks - first), torch.empty(visible.shape, dtype=torch.int32)
+        for index, layer in enumerate(visible):
             refuse_nan(scores[layers[index]], scorer, layers[index])
             order[index] = _protect(scorer.order(layer, sinks), protected - first)
             yield
-        rankings.append(Ranking(layers, own, order, max(sinks, protected - first), scorer.newest))
+        rankings.append(Ranking(layers, visible, order, max(sinks, protected - first), scorer.newest))
     return Analysis(scores, rankings, protected)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from kvdemo.cache.formats.base import NUMBER_BYTES, Counts
 from kvdemo.errors import RequestError
 from kvdemo.parts.ranking import Budget, Size
-from kvdemo.parts.recipe import Recipe
+from kvdemo.parts.recipes import Recipe
 from kvdemo.schema.spec import LayerSpec, ModelSpec
 
 SLACK = 1e-9  # so that a size which is met exactly is not lost to rounding
@@ -67,7 +67,7 @@ def estimated_bytes(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, pro
         return counts
 
     budgets = recipe.allocator.planes(budget, n)
-    planes = by_head(lambda layer: sum(mean_kept(layer, recipe, n, own, protected) for own in budgets))
+    planes = by_head(lambda layer: sum(mean_kept(layer, recipe, n, budget, protected) for budget in budgets))
     return recipe.encoding_at(budget).nbytes(spec, lambda first: by_head(lambda layer: held(layer, first)), n, planes)
 
 

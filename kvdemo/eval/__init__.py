@@ -1,1 +1,1 @@
-"""Evidence built on the engine: sweeps, evaluation, profiling and benchmarks."""
+"""Scores strategies on many questions."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-Row = dict[str, Any]
+from kvdemo.schema.rows import Row
 
 TOLERANCE = 0.1  # the share of the full cache's score that may be lost
 ALIKE = 1.1  # lanes within this factor of the least memory tie, as longer replies alone can make that much
@@ -46,7 +46,7 @@ def advice(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
 def _smallest(rows: list[Row], least_score: float) -> Row | None:
     """Of those that tie, the one that stays closest to the full cache: their scores differ mostly by luck."""
     passing = [row for row in rows if row["score"] >= least_score - 1e-9]
-    tied = (row for row in passing if row["held_share"] <= ALIKE * min(own["held_share"] for own in passing))
+    tied = (row for row in passing if row["held_share"] <= ALIKE * min(other["held_share"] for other in passing))
     return min(tied, key=lambda row: (row["drift"], row["held_share"]), default=None)
 
 

@@ -1,159 +1,114 @@
-"""Has many lanes answer many cases, one context after another."""
+"""`kvdemo.evaluate`. It gives a list of rows, which pandas takes as it is."""
 
-import dataclasses
-from collections.abc import Iterator
+import logging
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NotRequired
+from typing import Any
 
-from typing_extensions import TypedDict
+from matplotlib.figure import Figure
 
-import kvdemo
-from kvdemo.engine.plan import Plan, resolve
-from kvdemo.errors import RequestError, TooLong
-from kvdemo.eval.case import Case
-from kvdemo.eval.fingerprint import digest, model_digest, strategy_digest
-from kvdemo.eval.journal import Journal
+from kvdemo.api.runs import ModelLike, as_model
+from kvdemo.errors import RequestError, unknown
+from kvdemo.eval.evaluation import Evaluation
+from kvdemo.eval.output import chart, results_page, writer
+from kvdemo.eval.output.results_style import STYLE
+from kvdemo.eval.output.used_folder import UsedFolder
 from kvdemo.eval.processes import Processes
-from kvdemo.eval.scoring import is_correct
-from kvdemo.eval.shared_context import SharedContext, in_groups
-from kvdemo.models.model import Model
-from kvdemo.schema.lane import Lane
-from kvdemo.schema.report import LaneReport
-from kvdemo.schema.request import Request
-
-LANES_AT_ONCE = 16
-
-
-class Record(TypedDict):
-    """A reply, as it is journalled. The first release's have no sizes, and their keys match no longer."""
-
-    key: str
-    text: str
-    drift: float | None
-    bytes: int
-    size: NotRequired[float | None]
-    held_bytes: NotRequired[int | None]
+from kvdemo.eval.results import by_lane, comparison, results_of, upgraded
+from kvdemo.eval.settings import Study
+from kvdemo.io.files import protecting_inputs
+from kvdemo.io.json import read_json
+from kvdemo.limits import MAX_REPORT_BYTES
+from kvdemo.schema.events import Notify, follow
+from kvdemo.schema.rows import Row
 
 
-class Evaluation:
-    """Each reply is journalled under a key of all that decides it, so a rerun does only what is missing."""
+class Results(list[Row]):
+    """A row for each lane, the full cache first."""
 
-    def __init__(
-        self,
-        model: Model,
-        cases: list[Case],
-        lanes: list[Lane],
-        folder: Path | None,
-        processes: Processes,
-        only_right: bool = False,
-        seed: int = 0,
-    ) -> None:
-        """The first lane is the full cache. With `only_right`, the others answer only what it has got right."""
-        self.model, self.cases, self.lanes, self.only_right, self.seed = model, cases, lanes, only_right, seed
-        self.skipped: dict[int, str] = {}  # cases that do not fit the model, by their index
-        self._processes = processes
-        setting = digest(kvdemo.__version__, model.name, model_digest(model), model.weights_digest, seed)
-        code = {lane.settings: strategy_digest(lane) for lane in {lane.settings: lane for lane in lanes}.values()}
-        self._lane_keys = [digest(setting, code[lane.settings], dataclasses.asdict(lane)) for lane in lanes]
-        self.case_keys = [digest(c.context, c.question, c.answer_prefix, c.max_new_tokens) for c in cases]
-        self.contexts = self._check()
-        self._journal, earlier = _open_journals(folder, processes)
-        self._done: dict[str, Record] = {
-            record["key"]: record for record in processes.gather(earlier) if {"size", "held_bytes"} <= record.keys()
-        }
+    def __init__(self, data: dict[str, Any]) -> None:
+        self.data = upgraded(data)  # all that results.json holds
+        super().__init__(writer.flat_rows(self.data, "summary"))
 
-    def _plan(self, index: int) -> Plan:
-        case = self.cases[index]
-        texts = {"context": case.context, "question": case.question, "answer_prefix": case.answer_prefix}
-        request = Request(lanes=[Lane("full")], max_new_tokens=case.max_new_tokens, seed=abs(self.seed), **texts)  # type: ignore[arg-type]
-        return resolve(self.model, request)
-
-    def _check(self) -> list[list[int]]:
-        """The indices of the cases that fit, by context. Every refusal comes from here, before any work."""
-        contexts: dict[str, list[int]] = {}
-        for index, case in enumerate(self.cases):
-            try:
-                plan = self._plan(index)
-                if case.context not in contexts:
-                    SharedContext(self.model, plan, self.lanes)
-            except TooLong as error:
-                self.skipped[index] = str(error)
-            except RequestError as error:
-                raise RequestError(f"Case {index + 1}: {error}") from None
-            else:
-                contexts.setdefault(case.context, []).append(index)
-        if not contexts:
-            raise RequestError(f"No case fits. Case 1: {self.skipped[0]}")
-        return list(contexts.values())
-
-    def _key(self, index: int, lane: int) -> str:
-        return self._lane_keys[lane] + self.case_keys[index]
-
-    def record(self, index: int, lane: int) -> Record | None:
-        return self._done.get(self._key(index, lane))
-
-    def counts(self, index: int) -> bool:
-        """Whether the lanes are to answer this case, as far as is known."""
-        full = self.record(index, 0)
-        return not (self.only_right and full) or is_correct(full["text"], self.cases[index])
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Results":
+        path = Path(folder, "results.json")
+        try:
+            return cls(read_json(path, MAX_REPORT_BYTES))
+        except (KeyError, TypeError, IndexError, AttributeError):
+            raise RequestError(f"{path} does not hold the results of an evaluation.") from None
 
     @property
-    def own_contexts(self) -> list[list[int]]:
-        return self.contexts[self._processes.index :: self._processes.count]
+    def verdict(self) -> str:
+        return self.data["verdict"]["text"]
 
-    def run(self) -> Iterator[None]:
-        """Yield after each of this process's contexts. At the end it has every process's replies."""
-        fresh: list[Record] = []
-        for indices in self.own_contexts:
-            for records in self._answer(indices):
-                if self._journal:
-                    self._journal.append(records)
-                self._done.update({record["key"]: record for record in records})
-                fresh += records
-            yield
-        self._done.update({record["key"]: record for record in self._processes.gather(fresh)})
+    @property
+    def answers(self) -> list[Row]:
+        """A row for each lane's reply to each question."""
+        return writer.flat_rows(self.data, "answers")
 
-    def _missing(self, indices: list[int], lanes: list[int]) -> list[int]:
-        """The cases that some of these lanes have yet to answer. A repeated question is asked once."""
-        lacking = (
-            index for index in indices if self.counts(index) and not all(self.record(index, lane) for lane in lanes)
-        )
-        return list({self.case_keys[index]: index for index in lacking}.values())
+    @property
+    def skipped(self) -> list[Row]:
+        return self.data["skipped"]
 
-    def _answer(self, indices: list[int]) -> Iterator[list[Record]]:
-        """One context's missing records, a question at a time."""
-        if not (lanes := [lane for lane in range(len(self.lanes)) if self._missing(indices, [lane])]):
-            return
-        plans = {index: self._plan(index) for index in indices}
-        shared = SharedContext(self.model, plans[indices[0]], [self.lanes[lane] for lane in lanes])
-        first = lanes[:1] if self.only_right and lanes[0] == 0 else []
-        for group in (first, *in_groups(lanes[len(first) :], LANES_AT_ONCE)):
-            if asked := self._missing(indices, group):
-                for at, report in shared.ask([plans[index] for index in asked], [self.lanes[lane] for lane in group]):
-                    replies = zip(group, report.lanes, strict=True)
-                    yield [
-                        _record(self._key(asked[at], lane), reply)
-                        for lane, reply in replies
-                        if not self.record(asked[at], lane)
-                    ]
+    def compare(self, lane: int | str, against: int | str) -> Row:
+        """The paired tests between two lanes, each given by its row's index or its `name`."""
+        return comparison(self.data["summary"], by_lane(self.data), self._index(lane), self._index(against))
+
+    def _index(self, lane: int | str) -> int:
+        indices = {key: row["lane"] for row in self.data["summary"] for key in (row["lane"], row["name"])}
+        if lane not in indices:
+            raise unknown("lane", lane, [row["name"] for row in self])
+        return indices[lane]
+
+    def figure(self) -> Figure:
+        """matplotlib's chart of score against size."""
+        return chart.figure(self.data)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        writer.write_all(self.data, Path(folder))
+
+    def __repr__(self) -> str:
+        return f"<kvdemo.Results of {len(self)} lanes on {self.data['cases']:,} questions. {self.verdict}>"
+
+    def _repr_html_(self) -> str:
+        return f"<style>{STYLE}</style>{results_page.fragment(self.data)}"
 
 
-def _record(key: str, reply: LaneReport) -> Record:
-    return Record(
-        key=key,
-        text=reply.text,
-        drift=reply.drift,
-        size=reply.size,
-        held_bytes=reply.held_bytes,
-        bytes=reply.cache_bytes,
-    )
+def evaluate(
+    model: ModelLike,
+    data: Any = None,
+    strategies: Any = None,
+    *,
+    ratios: Sequence[float | str] | None = None,
+    sizes: Sequence[float | str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    notify: Notify | None = None,
+    **settings: Any,
+) -> Results:
+    """Score strategies on a data set. `settings` are the other flags of `kvdemo eval`: see docs/evaluation.md."""
+    with protecting_inputs():
+        study = Study.of(data, strategies, ratios, sizes, settings)
+        return run_study(model, study, None if out is None else Path(out), notify)
 
 
-def _open_journals(folder: Path | None, processes: Processes) -> tuple[Journal | None, list[Record]]:
-    """Each process writes its own. The main one also reads those that more processes have left."""
-    if folder is None:
-        return None, []
-    paths = [folder / (f"journal-{index}.jsonl" if index else "journal.jsonl") for index in range(processes.count)]
-    own = Journal(paths[processes.index], Record)
-    left = sorted(set(folder.glob("journal-*.jsonl")) - set(paths)) if processes.is_main else []
-    return own, [record for journal in (own, *(Journal(path, Record) for path in left)) for record in journal.records]
+def run_study(model: ModelLike, study: Study, out: Path | None, notify: Notify | None = None) -> Results:
+    """Every process gets the results, and the main one writes them."""
+    processes, settings = Processes(), study.settings
+    folder = out and UsedFolder(out)
+    loaded = as_model(model)
+    cases = study.cases(lambda text: len(loaded.tokenizer.encode(text)))
+    evaluation = Evaluation(loaded, cases, study.lanes, out, processes, settings.only_right, settings.seed)
+    if folder:
+        folder.check(evaluation)
+    if evaluation.skipped and processes.is_main:
+        first, why = next(iter(evaluation.skipped.items()))
+        message = "Left out as too long: %d of the %d cases. The first is case %d. %s"
+        logging.getLogger(__name__).warning(message, len(evaluation.skipped), len(cases), first + 1, why)
+    follow(evaluation.run(), notify if processes.is_main else None)
+    results = Results(results_of(evaluation, study.name, settings.tolerance))
+    if out and folder and processes.is_main:
+        folder.keep_superseded(results.data)
+        results.save(out)
+    return results

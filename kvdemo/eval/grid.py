@@ -7,7 +7,7 @@ from typing import Any
 
 from kvdemo.errors import RequestError, brief
 from kvdemo.schema.lane import Lane, read_lane
-from kvdemo.schema.plugins import available
+from kvdemo.schema.registry import available
 from kvdemo.schema.request import with_profiles_read
 from kvdemo.validation import parse_ratio, parse_size
 
@@ -21,9 +21,9 @@ def grid(strategy: str, /, **settings: Any) -> list[dict[str, Any]]:
     choices = [value if isinstance(value, list | range) else [value] for value in settings.values()]
     lanes = []
     for values in itertools.islice(itertools.product(*choices), MOST_LANES + 1):
-        own = dict(zip(settings, values, strict=True))
-        amount = {name: own.pop(name) for name in AMOUNTS if name in own}
-        lanes.append({"strategy": strategy, **amount, "options": own})
+        chosen = dict(zip(settings, values, strict=True))
+        amount = {name: chosen.pop(name) for name in AMOUNTS if name in chosen}
+        lanes.append({"strategy": strategy, **amount, "options": chosen})
     return lanes
 
 
@@ -62,8 +62,8 @@ def expand(strategies: Any, ratios: Sequence[Any] | None, sizes: Sequence[Any] |
     for index, given in enumerate(_flat(names if strategies is None else strategies)):
         [lane] = with_profiles_read([read_lane(given, index)])
         varied = lane.follows_ratio and isinstance(given, Mapping) and all(given.get(name) is None for name in AMOUNTS)
-        own = [Lane(lane.strategy, options=lane.options, **amount) for amount in amounts] if varied else [lane]
-        lanes += [lane for lane in own if lane.strategy != "full" and lane not in lanes]
+        variants = [Lane(lane.strategy, options=lane.options, **amount) for amount in amounts] if varied else [lane]
+        lanes += [lane for lane in variants if not lane.is_full and lane not in lanes]
         if len(lanes) > MOST_LANES:
             raise RequestError(f"An evaluation takes at most {MOST_LANES:,} lanes. Make the grid smaller.")
     return lanes

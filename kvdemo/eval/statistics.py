@@ -7,8 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from kvdemo.eval.metrics import wilson
-
 RESAMPLES = 4999
 BATCH = 500  # resamples in memory at once
 Interval = tuple[float, float] | tuple[None, None]  # 95%; there is none with a single context
@@ -37,7 +35,7 @@ def mean_interval(values: Sequence[float], contexts: Sequence[int]) -> Interval:
 
 def share_interval(values: Sequence[float], contexts: Sequence[int]) -> tuple[float, float]:
     """For values of 0 or 1: Wilson's interval, widened to the bootstrap's where questions share contexts."""
-    low, high = wilson(round(sum(values)), len(values))
+    low, high = map(float, stats.binomtest(round(sum(values)), len(values)).proportion_ci(method="wilson"))
     shared = mean_interval(values, contexts) if len(set(contexts)) < len(contexts) else (None, None)
     return (low, high) if shared[0] is None else (min(low, shared[0]), max(high, shared[1]))
 
@@ -51,7 +49,7 @@ def paired(first: Sequence[float], second: Sequence[float], contexts: Sequence[i
     differences = np.subtract(first, second, dtype=float).tolist()
     sums, counts = _by_context(differences, contexts)
     swaps = (own[own.any(1)] for own in _swaps(len(sums)))
-    means = np.sort(np.concatenate([own @ sums / (own @ counts) for own in swaps])).round(12)
+    means = np.sort(np.concatenate([swap @ sums / (swap @ counts) for swap in swaps])).round(12)
     total = len(means) + 1  # with the outcome as it is
     p = min(1.0, 2 * (1 + min((means <= 0).sum(), (means >= 0).sum())) / total)
     low, high = (float(means[rank - 1]), float(means[-rank])) if (rank := total // 40) else (None, None)

@@ -62,7 +62,7 @@ def check_output(path: Source) -> None:
     target = Path(path).expanduser()
     if os.path.isdir(target) or not os.path.isdir(target.parent):
         raise RequestError(f"Cannot write {path}: name a file in a folder that exists.")
-    if os.path.isfile(target) and any(os.path.samestat(target.stat(), own) for own in _inputs.get([])):
+    if os.path.isfile(target) and any(os.path.samestat(target.stat(), stat) for stat in _inputs.get([])):
         raise RequestError(f"Writing {path} would overwrite the input that it names. Choose another name.")
 
 

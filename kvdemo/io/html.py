@@ -99,4 +99,6 @@ def _fill_merged_cells(rows: lxml.html.HtmlElement) -> None:
                 while column in cells:
                     column += 1
                 cells[column], above[column] = part, (part, number + _number(cell, "rowspan", 1))
-        row[:] = [own for at in range(max(cells, default=-1) + 1) for own in (SPAN(" | "), cells.get(at, SPAN()))][1:]
+        row[:] = [piece for at in range(max(cells, default=-1) + 1) for piece in (SPAN(" | "), cells.get(at, SPAN()))][
+            1:
+        ]

@@ -58,9 +58,11 @@ def _html(document: anydoc.Document) -> str:
             case "heading" | "paragraph":
                 return f"<p>{render(node.content)}</p>"
             case "list":
-                own, tag = node.list, "ul" if node.list.marker == "bullet" else "ol"
-                items = (f'<li data-label="{escape(i.marker_label or "")}">{render(i.blocks)}</li>' for i in own.items)
-                return f'<{tag} start={own.start} type="{_LIST_TYPES.get(own.marker)}">{"".join(items)}</{tag}>'
+                listed, tag = node.list, "ul" if node.list.marker == "bullet" else "ol"
+                items = (
+                    f'<li data-label="{escape(i.marker_label or "")}">{render(i.blocks)}</li>' for i in listed.items
+                )
+                return f'<{tag} start={listed.start} type="{_LIST_TYPES.get(listed.marker)}">{"".join(items)}</{tag}>'
             case "table":
                 return f"<table>{''.join(f'<tr>{render(row)}</tr>' for row in node.table.grid)}</table>"
             case "origin":

@@ -42,7 +42,7 @@ def _read_page(document: pdfium.PdfDocument, index: int) -> tuple[str, bool]:
     page.close()
     layer = (page := document[index]).get_textpage()
     unnamed = [raw.FPDFText_HasUnicodeMapError(layer, at) == 1 for at in range(layer.count_chars())]
-    letters = ["\ufffd" if own else chr(raw.FPDFText_GetUnicode(layer, at)) for at, own in enumerate(unnamed)]
+    letters = ["\ufffd" if unknown else chr(raw.FPDFText_GetUnicode(layer, at)) for at, unknown in enumerate(unnamed)]
     plain = "".join(letters)
     _mark_superscripts(layer, plain, letters)
     _mark_struck_text(page, layer, letters)

@@ -104,7 +104,7 @@ def as_records(values: Iterable[Any], name: object) -> list[Record]:
     for number, value in enumerate(values, 1):
         if not isinstance(value, Mapping):
             raise RequestError(f"Record {number} of {name} must be an object, not {brief(value)}.")
-        records.append((f"Record {number}", [(_header(str(key)), own) for key, own in value.items()]))
+        records.append((f"Record {number}", [(_header(str(key)), cell) for key, cell in value.items()]))
     return records
 
 
@@ -115,7 +115,7 @@ def _find_header(text: str, columns: Columns, required: list[str]) -> _HeaderRow
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         for cells in itertools.islice(reader, _HEADER_WITHIN):
-            names = [_header(own) for own in cells]
+            names = [_header(cell) for cell in cells]
             if all(set(columns[column]) & set(names) for column in required):
                 splits_at = delimiter if len(names) > 1 else _NO_DELIMITER
                 candidates.append(_HeaderRow(names, splits_at, reader.line_num))
@@ -147,7 +147,7 @@ def _csv_records(text: str, name: object, header: _HeaderRow) -> list[Record]:
                 f"{place} of {name} has {len(cells)} cells under {width} headers. "
                 f"Quote cells that hold {header.delimiter!r}."
             )
-        is_repeated_header = [_header(own) for own in cells] == header.names
-        if any(own.strip() for own in cells) and not is_repeated_header:
+        is_repeated_header = [_header(cell) for cell in cells] == header.names
+        if any(cell.strip() for cell in cells) and not is_repeated_header:
             records.append((place, list(zip(header.names, cells, strict=False))))
     return records

@@ -24,15 +24,14 @@ _compiling = threading.Lock()
 class Kernels(NamedTuple):
     """Each is the module of that name."""
 
-    product: Launch
-    turn: Launch
-    prefill: Launch
-    step: Launch
+    matmul: Launch
+    apply_rope: Launch
+    prefill_attention: Launch
+    decode_attention: Launch
 
 
-def allowed(kernel: str) -> bool:
-    """Whether KVDEMO_KERNELS lists it. Plain torch is always the last resort."""
-    return kernel in os.environ.get("KVDEMO_KERNELS", "numba,fbgemm,onednn").split(",")
+def allowed() -> bool:
+    return "numba" in os.environ.get("KVDEMO_KERNELS", "numba").split(",")
 
 
 @functools.cache
@@ -48,7 +47,7 @@ def multiplies_bfloat16() -> bool:
 def load() -> Kernels | None:
     """None where they are not allowed or cannot run. The first call on a machine compiles them, in a few seconds."""
     with _compiling:
-        return _compile() if allowed("numba") else None
+        return _compile() if allowed() else None
 
 
 def loaded() -> Kernels:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvdemo.kernels import simd
-from kvdemo.kernels.formats import decode, encode, rotate
+from kvdemo.kernels.dequantise import decode, encode, rotate
 from kvdemo.kernels.maths import F32, compiled, fill, inlined, widen
 from kvdemo.kernels.plain import Matrix
 from kvdemo.kernels.simd import FLOAT, LANES, floats

@@ -28,12 +28,12 @@ def place(tile: int, slot: int, channel: int) -> int:
 
 
 @intrinsic
-def dot_products(context: Any, query: Any, slots: Any, width: Any, ahead: Any) -> Any:
+def dot_products(context: Any, query: Any, slots: Any, head_dim: Any, ahead: Any) -> Any:
     """Of a query's floats with LANES slots. For each vector of channels, it fetches two lines from `ahead` on."""
 
-    def emit(builder: Any, query: Any, slots: Any, width: Any, ahead: Any) -> Any:
+    def emit(builder: Any, query: Any, slots: Any, head_dim: Any, ahead: Any) -> Any:
         cells = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(LANES)]
-        with cgutils.for_range(builder, builder.udiv(width, width.type(LANES))) as loop:
+        with cgutils.for_range(builder, builder.udiv(head_dim, head_dim.type(LANES))) as loop:
             own = simd.emit_load(builder, stepped(builder, query, loop.index, VECTOR))
             first, lines = stepped(builder, slots, loop.index, SLOTS * VECTOR), stepped(builder, ahead, loop.index, 128)
             for line in range(2):
@@ -63,7 +63,7 @@ def _emit_blend(builder: Any, queries: int, vectors: int, arguments: list[Any]) 
     rows = [stepped(builder, weights, query, span) for query in range(queries)]
     lines = [stepped(builder, out, query, out_step) for query in range(queries)]
     targets = [[stepped(builder, line, vector, VECTOR) for vector in range(vectors)] for line in lines]
-    sums = [[cgutils.alloca_once_value(builder, simd.emit_load(builder, at)) for at in own] for own in targets]
+    sums = [[cgutils.alloca_once_value(builder, simd.emit_load(builder, at)) for at in target] for target in targets]
     with for_lines(builder, count.type(0), count, unrolled=False) as index:
         simd.emit_prefetch(builder, stepped(builder, ahead, index, ahead_step))
         slot = stepped(builder, slots, index, VECTOR)
@@ -88,9 +88,9 @@ def add_blend(context: Any, queries: Any, vectors: Any, arguments: Any) -> Any:
 
     def emit(builder: Any, queries: Any, vectors: Any, arguments: Any) -> None:
         for count in range(1, QUERIES + 1):
-            for width in {2, WIDE}:
-                case = (builder.icmp_signed("==", a, a.type(b)) for a, b in ((queries, count), (vectors, width)))
+            for head_dim in {2, WIDE}:
+                case = (builder.icmp_signed("==", a, a.type(b)) for a, b in ((queries, count), (vectors, head_dim)))
                 with builder.if_then(builder.and_(*case)):
-                    _emit_blend(builder, count, width, cgutils.unpack_tuple(builder, arguments))
+                    _emit_blend(builder, count, head_dim, cgutils.unpack_tuple(builder, arguments))
 
     return simd.emits(numba.void(numba.int64, numba.int64, arguments), emit)

@@ -20,7 +20,7 @@ def _record(*integers: str, **others: object) -> np.dtype[np.void]:
     return np.dtype([*((name, np.int64) for name in integers), *others.items()], align=True)
 
 
-PRODUCT = _record(
+MATMUL = _record(
     *("rows", "x", "out", "residual"),  # the last may be 0
     "threads",
     "size",  # of a number in x, out and the residual
@@ -30,10 +30,10 @@ PRODUCT = _record(
 )
 
 # Rotary positions, in place.
-TURN = _record(
-    *("rows", "x", "row_step", "size"),  # each row starts with the heads that turn
-    *("heads", "head_width"),
-    *("cos", "sin", "width"),  # [rows, width], of the same type as x
+ROPE = _record(
+    *("rows", "x", "row_step", "size"),  # each row starts with the heads that RoPE rotates
+    *("heads", "head_dim"),
+    *("cos", "sin", "rotary_dim"),  # [rows, rotary_dim], of the same type as x
 )
 
 # The keys, or the values, of one KV head.
@@ -72,8 +72,8 @@ STEP = _record(
 
 # Many queries over the same keys. All tensors are float32.
 PREFILL = _record(
-    *("queries", "head_step", "group_step", "query_step"),  # [kv_head, group, length, width]
-    *("keys", "values"),  # [kv_head, n, width]; 0 if no output is wanted
+    *("queries", "head_step", "group_step", "query_step"),  # [kv_head, group, length, head_dim]
+    *("keys", "values"),  # [kv_head, n, head_dim]; 0 if no output is wanted
     *("firsts", "stops"),  # [length] of int64: the keys that each query sees
     "normalisers",  # [length, kv_head, group]: on entry, the logarithm of what else is in each softmax's denominator
     "out",  # [length, kv_head, group, value width]

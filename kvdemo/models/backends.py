@@ -1,4 +1,4 @@
-"""From a stock transformers model to a Model, on the fastest backend that gives stock's logits."""
+"""From a transformers model to a Model, on the fastest backend that gives transformers' logits."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ from kvdemo.models.model import Model
 from kvdemo.models.native import families
 from kvdemo.models.native.decoder import NativeDecoder
 from kvdemo.models.native.vision import NativeVision
-from kvdemo.models.sharing import sharing_weights, with_own_weights
+from kvdemo.models.shared_weights import sharing_weights, with_own_weights
 from kvdemo.models.tokenizer import Tokenizer
 
 BACKENDS = ("auto", "native", "transformers")
@@ -35,7 +35,7 @@ def check_backend(backend: str) -> None:
 
 def build(
     name: str,
-    new_stock: Callable[[], Any],
+    new_hf_model: Callable[[], Any],
     tokenizer: Tokenizer,
     device: torch.device,
     backend: str = "auto",
@@ -43,52 +43,54 @@ def build(
     mapped: bool = False,
     borrowed: bool = False,
 ) -> Model:
-    """`new_stock` gives a model that may be used up. A `mapped` one is known to suit the native decoder.
+    """`new_hf_model` gives a model that may be used up. A `mapped` one is known to suit the native decoder.
     A `borrowed` one shares its weights with the user's.
 
-    The checks run where the stock model is, before it moves: a ZeroGPU Space has no GPU while it starts.
+    The checks run where the transformers model is, before it moves: a ZeroGPU Space has no GPU while it starts.
     """
-    stock = new_stock().eval().requires_grad_(False)
-    config, digest = stock.config.get_text_config(decoder=True), weights_digest(stock)
-    eos = token_ids(getattr(config, "eos_token_id", None)) | token_ids(stock.generation_config.eos_token_id)
+    hf_model = new_hf_model().eval().requires_grad_(False)
+    config, digest = hf_model.config.get_text_config(decoder=True), weights_digest(hf_model)
+    eos = token_ids(getattr(config, "eos_token_id", None)) | token_ids(hf_model.generation_config.eos_token_id)
     eos |= token_ids(tokenizer.eos)
     positions = getattr(config, "max_position_embeddings", None) or UNLIMITED
-    known = mapped or families.knows(stock)
+    known = mapped or families.knows(hf_model)
     if backend == "native" and not known:
-        raise RequestError(f"The native backend does not know {name}, of the family {stock.config.model_type!r}.")
+        raise RequestError(f"The native backend does not know {name}, of the family {hf_model.config.model_type!r}.")
 
     def wrap(decoder: Decoder, weight_bytes: int) -> Model:
         return Model(name, decoder, tokenizer, positions, config.vocab_size, eos, weight_bytes, digest, found)
 
-    with _refusing(name, stock.config.model_type):
-        reference, found = check.stock_logits(stock, check.some_ids(config.vocab_size)), fingerprint(stock)
+    with _refusing(name, hf_model.config.model_type):
+        reference, found = check.hf_logits(hf_model, check.some_ids(config.vocab_size)), fingerprint(hf_model)
         if known and backend != "transformers":
             try:
-                stock = with_own_weights(stock) if borrowed else stock  # or only the packed ones would stay as they are
-                native = _native(stock, device, reference)
+                hf_model = (
+                    with_own_weights(hf_model) if borrowed else hf_model
+                )  # or only the packed ones would stay as they are
+                native = _native(hf_model, device, reference)
             except _FAILURES as error:
                 if backend == "native" or _is_out_of_memory(error):
                     raise
                 logging.getLogger(__name__).warning("%s runs on the general backend: %s.", name, _reason(error))
-                stock = new_stock().eval().requires_grad_(False)
+                hf_model = new_hf_model().eval().requires_grad_(False)
             else:
-                model = wrap(native, native.linear_bytes + sum(weight.nbytes for weight in stock.parameters()))
-                model.vision = NativeVision(stock, processor, native) if processor else None
+                model = wrap(native, native.linear_bytes + sum(weight.nbytes for weight in hf_model.parameters()))
+                model.vision = NativeVision(hf_model, processor, native) if processor else None
                 return model
-        general = GeneralDecoder(sharing_weights(stock))
+        general = GeneralDecoder(sharing_weights(hf_model))
         check.compare(general, reference)
     model = wrap(general, general.linear_bytes)
-    model.borrowed = stock if borrowed else None
+    model.borrowed = hf_model if borrowed else None
     if processor:
-        _add_vision(model, general, stock, processor)
+        _add_vision(model, general, hf_model, processor)
     general.move_to(device)
     return model
 
 
-def general_decoder(name: str, stock: Any, dtype: torch.dtype) -> GeneralDecoder:
+def general_decoder(name: str, hf_model: Any, dtype: torch.dtype) -> GeneralDecoder:
     """Unchecked, for weights that have passed the check at load. Its caches are of `dtype`."""
-    with _refusing(name, stock.config.model_type):
-        return GeneralDecoder(sharing_weights(stock), dtype)
+    with _refusing(name, hf_model.config.model_type):
+        return GeneralDecoder(sharing_weights(hf_model), dtype)
 
 
 @contextlib.contextmanager
@@ -101,22 +103,22 @@ def _refusing(name: str, family: str) -> Iterator[None]:
         raise RequestError(f"{name}, of the family {family!r}, cannot be run: {_reason(error)}.") from error
 
 
-def _native(stock: Any, device: torch.device, reference: check.Reference) -> NativeDecoder:
-    here = stock.device
+def _native(hf_model: Any, device: torch.device, reference: check.Reference) -> NativeDecoder:
+    here = hf_model.device
     moves = device.type != here.type or device.index not in (None, here.index)
     if moves:
-        check.compare(families.convert(sharing_weights(stock), here), reference)
-        return families.convert(stock, device)
-    decoder = families.convert(stock, here)
+        check.compare(families.convert(sharing_weights(hf_model), here), reference)
+        return families.convert(hf_model, device)
+    decoder = families.convert(hf_model, here)
     check.compare(decoder, reference)
     return decoder
 
 
-def _add_vision(model: Model, decoder: GeneralDecoder, stock: Any, processor: Any) -> None:
+def _add_vision(model: Model, decoder: GeneralDecoder, hf_model: Any, processor: Any) -> None:
     """A model whose pictures fail the check still reads text."""
     try:
         decoder.embeds, vision = True, GeneralVision(decoder.model, processor)
-        check_pictures(vision, decoder, stock)
+        check_pictures(vision, decoder, hf_model)
         model.vision = vision
     except _FAILURES as error:
         decoder.embeds, model.no_pictures_reason = False, _reason(error)

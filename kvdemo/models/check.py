@@ -1,4 +1,4 @@
-"""No family is trusted by its name: at load, a decoder must give the logits that stock transformers gives."""
+"""No family is trusted by its name: at load, a decoder must give the logits that transformers gives."""
 
 import random
 import re
@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvdemo.attention.prefill import Layer
+from kvdemo.attention.layer import Layer
 from kvdemo.models.decoder import Batch, Decoder, Positioning
-from kvdemo.models.sharing import sharing_weights
+from kvdemo.models.shared_weights import sharing_weights
 from kvdemo.steps import Steps, finish
 
 PASSES = (18, 5, 1)  # a prefill, a question and a decoding step
@@ -39,19 +39,19 @@ def some_ids(vocabulary: int) -> list[int]:
 
 
 @torch.inference_mode()
-def stock_logits(stock: Any, ids: list[int], **picture: Tensor) -> Reference:
-    short = sharing_weights(stock)
+def hf_logits(hf_model: Any, ids: list[int], **picture: Tensor) -> Reference:
+    short = sharing_weights(hf_model)
     config = short.config.get_text_config(decoder=True)
     for owner in (config, *short.get_decoder().modules()):
         for name, value in list(vars(owner).items()):
             if _WINDOW_SETTING.fullmatch(name) and type(value) is int and value > WINDOW:
                 setattr(owner, name, WINDOW)
-    if stock.dtype == torch.float32 or config._attn_implementation != "sdpa":  # SDPA leaves out a soft cap
+    if hf_model.dtype == torch.float32 or config._attn_implementation != "sdpa":  # SDPA leaves out a soft cap
         config._attn_implementation = "eager"
-    tokens = torch.tensor(ids, device=stock.device)
+    tokens = torch.tensor(ids, device=hf_model.device)
     logits = short.forward(input_ids=tokens[None], use_cache=False, return_dict=True, **picture).logits[0].float()
-    quantised = getattr(stock.config, "quantization_config", None) is not None
-    return Reference(tokens, logits, max(TOLERANCE[stock.dtype], QUANTISED_TOLERANCE * quantised))
+    quantised = getattr(hf_model.config, "quantization_config", None) is not None
+    return Reference(tokens, logits, max(TOLERANCE[hf_model.dtype], QUANTISED_TOLERANCE * quantised))
 
 
 @torch.inference_mode()
@@ -87,15 +87,15 @@ def compare(decoder: Decoder, reference: Reference, prefill: tuple[Tensor, Tenso
         "later tokens": text[WINDOW : PASSES[0]],
         "tokens that follow a cache": text[PASSES[0] :],
     }
-    for stage, own in stages.items():  # by medians, because a rounding can send one token to another expert
-        if len(own) and not (error := float(own.median())) <= reference.tolerance:
+    for stage, stage_errors in stages.items():  # by medians, because a rounding can send one token to another expert
+        if len(stage_errors) and not (error := float(stage_errors.median())) <= reference.tolerance:
             raise Unsupported(
-                f"with kvdemo's attention its logits differ from stock transformers' on {stage}, by {error:.1%} of "
+                f"with kvdemo's attention its logits differ from transformers' on {stage}, by {error:.1%} of "
                 f"their spread, where {reference.tolerance:.1%} is allowed"
             )
 
 
-def _errors(ours: Tensor, stock: Tensor) -> Tensor:
+def _errors(ours: Tensor, hf_model: Tensor) -> Tensor:
     """[token]."""
-    written = (stock > BANNED).all(0)
-    return (ours - stock)[:, written].std(1) / stock[:, written].std(1).clamp(min=1e-12)
+    written = (hf_model > BANNED).all(0)
+    return (ours - hf_model)[:, written].std(1) / hf_model[:, written].std(1).clamp(min=1e-12)

@@ -15,7 +15,7 @@ from kvdemo.models.rope import Rope, Rotary
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
 
-# (layer, each token's queries, keys and values in a row) → the attention's result [T, query heads × width]
+# (layer, each token's queries, keys and values in a row) → the attention's result [T, query heads × head_dim]
 Attend = Callable[[int, Tensor], Steps[Tensor]]
 DifferentiableAttend = Callable[[int, Tensor], Tensor]  # the same in one step, which autograd can follow
 Wanted = slice | Tensor | None  # the tokens of each row whose logits are wanted

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvdemo.models.check import BANNED
-from kvdemo.models.sharing import sharing_weights, with_weights_as
+from kvdemo.models.shared_weights import sharing_weights, with_weights_as
 
 TOKENS, SAMPLES = 24, 8
 FURTHEST = 1000  # position, so that slow rotary frequencies show too
@@ -37,25 +37,25 @@ class Fingerprint:
         return self.distance(other) <= (TOLERANCE if len(roundings) == 1 else ROUNDED_TWICE)
 
     def distance(self, other: "Fingerprint") -> float:
-        ours, theirs = (torch.tensor(own.rows, dtype=torch.float64) for own in (self, other))
+        ours, theirs = (torch.tensor(one.rows, dtype=torch.float64) for one in (self, other))
         return float(((ours - theirs).norm(dim=1) / ours.norm(dim=1).clamp(min=1e-9)).mean())
 
 
-def fingerprint(stock: Any) -> Fingerprint:
+def fingerprint(hf_model: Any) -> Fingerprint:
     """It takes a pass that converts every weight."""
-    coarse = getattr(stock.config, "quantization_config", None) or torch.get_float32_matmul_precision() != "highest"
-    rounding = "products" if coarse else "float16" if stock.dtype == torch.float16 else ""
-    rows = _observe(with_weights_as(stock, lambda weight: weight.bfloat16().half().float().nan_to_num()))
+    coarse = getattr(hf_model.config, "quantization_config", None) or torch.get_float32_matmul_precision() != "highest"
+    rounding = "products" if coarse else "float16" if hf_model.dtype == torch.float16 else ""
+    rows = _observe(with_weights_as(hf_model, lambda weight: weight.bfloat16().half().float().nan_to_num()))
     return Fingerprint([[float(f"{number:.7g}") for number in row] for row in rows.tolist()], rounding)
 
 
-def current_fingerprint(stock: Any) -> Fingerprint:
+def current_fingerprint(hf_model: Any) -> Fingerprint:
     """For a model that its owner may change. While it computes the very same bits, this takes only a plain pass."""
-    key = hashlib.sha256(_observe(sharing_weights(stock)).numpy().tobytes()).digest()
+    key = hashlib.sha256(_observe(sharing_weights(hf_model)).numpy().tobytes()).digest()
     if not (found := _remembered.get(key)):
         if len(_remembered) >= MOST_REMEMBERED:
             _remembered.clear()
-        found = _remembered[key] = fingerprint(stock)
+        found = _remembered[key] = fingerprint(hf_model)
     return found
 
 
@@ -70,7 +70,9 @@ def _observe(model: Any) -> Tensor:
     positions = steps.clamp(max=last).maximum(steps**4 * last // (TOKENS - 1) ** 4)
     inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
     with torch.autocast(model.device.type, enabled=False):
-        output = model.forward(**{name: own[None] for name, own in inputs.items()}, use_cache=True, return_dict=True)
+        output = model.forward(
+            **{name: tensor[None] for name, tensor in inputs.items()}, use_cache=True, return_dict=True
+        )
     logits = output.logits[0, :, ids[:SAMPLES]].float()
     logits = logits.where(logits > BANNED, 0)
     rows = list(logits - logits.mean(1, keepdim=True))

@@ -11,9 +11,8 @@ from huggingface_hub import errors
 
 from kvdemo.errors import RequestError, brief
 from kvdemo.io.json import read_json
+from kvdemo.schema.events import Notify
 from kvdemo.validation import convert
-
-Notify = Callable[[str, float], None]
 
 _SMALL_FILES = ("*.json", "*.model", "*.jinja", "merges.txt")  # never *.py: remote code is not even fetched
 

@@ -68,11 +68,11 @@ def _in_words(layer: LayerSpec) -> str:
     return words + f", with a window of {layer.window}" * bool(layer.window) + ", with ALiBi" * bool(layer.slopes)
 
 
-def weights_digest(stock: Any) -> str:
+def weights_digest(hf_model: Any) -> str:
     """Of a sample of every weight, and of the rotary settings. It is the same in float32 and in bfloat16."""
-    rotary = getattr(stock.config.get_text_config(decoder=True), "rope_parameters", None)
+    rotary = getattr(hf_model.config.get_text_config(decoder=True), "rope_parameters", None)
     # Quantised weights are left out: some kernels repack them at their first use.
-    weights = (weight for weight in stock.parameters() if weight.is_floating_point() and type(weight.data) is Tensor)
+    weights = (weight for weight in hf_model.parameters() if weight.is_floating_point() and type(weight.data) is Tensor)
     parts = sorted(hashlib.sha256(_sample(weight)).digest() for weight in weights)
     return hashlib.sha256(b"".join(parts) + json.dumps(rotary, sort_keys=True, default=str).encode()).hexdigest()
 

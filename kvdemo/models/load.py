@@ -11,20 +11,22 @@ import transformers
 from safetensors import SafetensorError
 from transformers.models.auto import modeling_auto
 
+from kvdemo import kernels
 from kvdemo.attention.logits import cuda_has_bfloat16
 from kvdemo.errors import KVDemoError, RequestError, brief
 from kvdemo.io.json import read_json
 from kvdemo.models import backends, hub
-from kvdemo.models.legacy import baichuan, midm
+from kvdemo.models.converters import baichuan, midm
 from kvdemo.models.model import Model
 from kvdemo.models.native.decoder import NativeDecoder
-from kvdemo.models.precision import float32_odds, quantised
-from kvdemo.models.sharing import language_model, sharing_weights
+from kvdemo.models.precision import float32_reference
+from kvdemo.models.shared_weights import language_model, sharing_weights
 from kvdemo.models.tokenizer import HubTokenizer, Tokenizer, load_tokenizer
 from kvdemo.models.vision import load_processor
+from kvdemo.schema.events import Notify
 from kvdemo.schema.request import DTYPES, INT8
 
-# Families whose publishers' code is replaced by a mapping onto a stock class.
+# Families whose publishers' code is replaced by a mapping onto a transformers class.
 MAPPED = {"baichuan": baichuan, "midm-bitext-S": midm}
 
 
@@ -85,7 +87,7 @@ def load_model(
     name: str | os.PathLike[str] | torch.nn.Module,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
-    notify: hub.Notify | None = None,
+    notify: Notify | None = None,
     *,
     tokenizer: Any = None,
     backend: str = "auto",
@@ -114,11 +116,11 @@ def load_model(
             text, processor = (load_tokenizer(folder), None) if tokenizer is None else _readers(tokenizer)
             processor, fault = (processor, None) if processor else _load_processor(raw, folder)
             measured = wanted != "float32" and not raw.get("quantization_config")
-            odds = float32_odds(_load_stock(name, raw, folder, place, "auto"), text) if measured else None
-            new_stock = functools.partial(_load_stock, name, raw, folder, place, precision)
-            model = backends.build(name, new_stock, text, place, backend, processor)
+            reference = float32_reference(_load_hf_model(name, raw, folder, place, "auto"), text) if measured else None
+            new_hf_model = functools.partial(_load_hf_model, name, raw, folder, place, precision)
+            model = backends.build(name, new_hf_model, text, place, backend, processor)
             model.no_pictures_reason = model.no_pictures_reason or fault
-            model.float32_odds = odds
+            model.float32_reference = reference
     except KVDemoError:
         raise
     except pickle.UnpicklingError:
@@ -129,28 +131,28 @@ def load_model(
     return quantised(model) if wanted == INT8 else model
 
 
-def name_of(stock: Any) -> str:
+def name_of(hf_model: Any) -> str:
     """A loaded model knows its name, but not its revision."""
-    return stock.name_or_path or type(stock).__name__
+    return hf_model.name_or_path or type(hf_model).__name__
 
 
-def _adopt(stock: Any, device: Any, dtype: Any, tokenizer: Any, backend: str) -> Model:
-    place, precision = placement(device or stock.device, dtype or stock.dtype)
-    if precision != stock.dtype or (device and place.type != stock.device.type):
+def _adopt(hf_model: Any, device: Any, dtype: Any, tokenizer: Any, backend: str) -> Model:
+    place, precision = placement(device or hf_model.device, dtype or hf_model.dtype)
+    if precision != hf_model.dtype or (device and place.type != hf_model.device.type):
         raise RequestError(
-            f"A loaded model runs as it is, which is {stock.dtype} on {stock.device}. "
+            f"A loaded model runs as it is, which is {hf_model.dtype} on {hf_model.device}. "
             "Move it with its own `to`, or leave device and dtype out."
         )
     if backend == "auto" and place.type != "cpu":  # the native decoder would hold most weights a second time
         backend = "transformers"
     text, processor = _readers(tokenizer)
-    new_stock = functools.partial(sharing_weights, stock)
-    model = backends.build(name_of(stock), new_stock, text, stock.device, backend, processor, borrowed=True)
+    new_hf_model = functools.partial(sharing_weights, hf_model)
+    model = backends.build(name_of(hf_model), new_hf_model, text, hf_model.device, backend, processor, borrowed=True)
     model.adopted = True
-    if not processor and is_vision_family(stock.config.model_type):
+    if not processor and is_vision_family(hf_model.config.model_type):
         model.no_pictures_reason = "load_model needs its processor as `tokenizer`"
     if precision != torch.float32 or dtype == INT8:
-        model.float32_odds = float32_odds(stock, text)
+        model.float32_reference = float32_reference(hf_model, text)
     return quantised(model) if dtype == INT8 else model
 
 
@@ -174,16 +176,16 @@ def _load_processor(raw: dict[str, Any], folder: Path) -> tuple[Any, str | None]
         return None, f"its processor cannot be loaded ({type(error).__name__}: {brief(str(error).strip(), 160)})"
 
 
-def _load_stock(name: str, raw: dict[str, Any], folder: Path, device: torch.device, dtype: torch.dtype | str) -> Any:
+def _load_hf_model(name: str, raw: dict[str, Any], folder: Path, device: torch.device, dtype: torch.dtype | str) -> Any:
     sees = is_vision_family(raw["model_type"])
     loader: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     placed = {"device_map": device} if raw.get("quantization_config") else {}  # such weights cannot be moved later
-    stock, info = loader.from_pretrained(
+    hf_model, info = loader.from_pretrained(
         folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **placed
     )
     if info["missing_keys"]:  # transformers would fill them with noise
         raise RequestError(f"The checkpoint of {name} lacks the weight {min(info['missing_keys'])}.")
-    return stock
+    return hf_model
 
 
 def _load_mapped(
@@ -192,10 +194,24 @@ def _load_mapped(
     if backend == "transformers" or raw.get("quantization_config"):
         raise RequestError(f"{name} has no code in transformers. It runs only unquantised, on the native backend.")
     mapped = MAPPED[raw["model_type"]]
-    new_stock = functools.partial(mapped.load_stock, raw, folder, dtype)
-    model = backends.build(name, new_stock, mapped.tokenizer(raw, folder), device, "native", mapped=True)
+    new_hf_model = functools.partial(mapped.load_hf_model, raw, folder, dtype)
+    model = backends.build(name, new_hf_model, mapped.tokenizer(raw, folder), device, "native", mapped=True)
     assert isinstance(model.decoder, NativeDecoder)
     mapped.adjust(raw, model.decoder)
     if (settings := folder / "generation_config.json").is_file():
         model.eos |= backends.token_ids(read_json(settings).get("eos_token_id"))
+    return model
+
+
+def quantised(model: Model) -> Model:
+    """Round the weights of a float32 model's linear layers to 8 bits, in place."""
+    decoder = model.decoder
+    if not isinstance(decoder, NativeDecoder) or not kernels.load():
+        raise RequestError(
+            "int8 needs the native backend and the compiled kernels, which need torch 2.10. "
+            f"{model.name} lacks one of them here. Use float32 or bfloat16."
+        )
+    before = decoder.linear_bytes
+    decoder.quantise()
+    model.weight_bytes += decoder.linear_bytes - before
     return model

@@ -8,7 +8,7 @@ from kvdemo.errors import RequestError
 from kvdemo.models.decoder import Decoder
 from kvdemo.models.fingerprint import Fingerprint, current_fingerprint
 from kvdemo.models.identity import Identity, prompts_digest, shape_in_words
-from kvdemo.models.precision import Float32Odds, key_drift
+from kvdemo.models.precision import Float32Reference, key_drift
 from kvdemo.models.tokenizer import Tokenizer
 from kvdemo.models.vision import Picture, Vision
 from kvdemo.schema.request import INT8
@@ -29,7 +29,7 @@ class Model:
     revision: str | None = None
     vision: Vision | None = None
     no_pictures_reason: str | None = None  # why it reads no pictures here, if it is a vision model
-    float32_odds: Float32Odds | None = None  # if it runs in a lower precision
+    float32_reference: Float32Reference | None = None  # if it runs in a lower precision
     adopted: bool = False  # whether it was given as a loaded model, and not by name
     borrowed: Any = None  # a transformers model on the same weights, if the user can still change those
 
@@ -41,7 +41,7 @@ class Model:
     @cached_property
     def precision_drift(self) -> float | None:
         """Measured when it is first wanted, because a ZeroGPU Space has no GPU while it loads its models."""
-        return self.float32_odds.drift(self.decoder) if self.float32_odds else None
+        return self.float32_reference.drift(self.decoder) if self.float32_reference else None
 
     @cached_property
     def key_drift(self) -> float:
@@ -64,7 +64,7 @@ class Model:
             )
 
     def spec_for(self, picture: Picture | None) -> ModelSpec:
-        """Tokens whose positions have several axes cannot be turned along one."""
+        """Tokens whose positions have several axes cannot be rotated along one."""
         several_axes = picture and self.vision and self.vision.has_position_axes
         return replace(self.spec, rotation_known=False) if several_axes else self.spec
 

@@ -5,24 +5,18 @@ A lane's own drift is from the full cache in the same precision, and so never in
 
 import logging
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvdemo import kernels
-from kvdemo.attention.prefill import Layer
+from kvdemo.attention.layer import Layer
 from kvdemo.cache.formats.base import TokenFormat
-from kvdemo.cache.formats.ggml import KEY_ROTATION, Q4
-from kvdemo.errors import RequestError
+from kvdemo.cache.formats.ggml import KEY_ROTATION, Q4Blocks
 from kvdemo.models.decoder import Batch, Decoder, Positioning
-from kvdemo.models.native.decoder import NativeDecoder
-from kvdemo.models.sharing import with_weights_as
+from kvdemo.models.shared_weights import with_weights_as
 from kvdemo.models.tokenizer import Tokenizer
 from kvdemo.steps import Steps, finish
-
-if TYPE_CHECKING:
-    from kvdemo.models.model import Model
 
 TEXT = (
     "The ferry leaves the island twice a day, at seven in the morning and at four in the afternoon. In winter "
@@ -34,7 +28,7 @@ MOST_TOKENS = 96
 
 
 @dataclass(frozen=True)
-class Float32Odds:
+class Float32Reference:
     """What the model in float32 expects after each token of the text."""
 
     ids: Tensor  # [token]
@@ -49,7 +43,7 @@ def key_drift(decoder: Decoder, tokenizer: Tokenizer, most: int) -> float:
     if not tokenizer.reads_text:
         return 0.0
     ids = torch.tensor(tokenizer.encode(TEXT)[: min(MOST_TOKENS, most)])
-    return _drift(_logprobs(decoder, ids), _logprobs(decoder, ids, Q4(rotation=KEY_ROTATION)))
+    return _drift(_logprobs(decoder, ids), _logprobs(decoder, ids, Q4Blocks(rotation=KEY_ROTATION)))
 
 
 @torch.inference_mode()
@@ -71,30 +65,16 @@ def _drift(truth: Tensor, logprobs: Tensor) -> float:
 
 
 @torch.no_grad()
-def float32_odds(stock: Any, tokenizer: Tokenizer) -> Float32Odds | None:
+def float32_reference(hf_model: Any, tokenizer: Tokenizer) -> Float32Reference | None:
     """None where it cannot be done."""
-    config = stock.config.get_text_config(decoder=True)
-    if getattr(stock.config, "quantization_config", None) or not tokenizer.reads_text:
+    config = hf_model.config.get_text_config(decoder=True)
+    if getattr(hf_model.config, "quantization_config", None) or not tokenizer.reads_text:
         return None
     most = min(MOST_TOKENS, getattr(config, "max_position_embeddings", None) or MOST_TOKENS)
-    wide, ids = with_weights_as(stock, Tensor.float), torch.tensor(tokenizer.encode(TEXT)[:most])
+    wide, ids = with_weights_as(hf_model, Tensor.float), torch.tensor(tokenizer.encode(TEXT)[:most])
     try:
-        logits = wide.forward(input_ids=ids[None].to(stock.device), use_cache=False, return_dict=True).logits[0]
+        logits = wide.forward(input_ids=ids[None].to(hf_model.device), use_cache=False, return_dict=True).logits[0]
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         logging.getLogger(__name__).warning("The drift from float32 cannot be measured: %r", error)
         return None
-    return Float32Odds(ids, logits.float().log_softmax(-1).cpu())
-
-
-def quantised(model: "Model") -> "Model":
-    """Round the weights of a float32 model's linear layers to 8 bits, in place."""
-    decoder = model.decoder
-    if not isinstance(decoder, NativeDecoder) or not kernels.load():
-        raise RequestError(
-            "int8 needs the native backend and the compiled kernels, which need torch 2.10. "
-            f"{model.name} lacks one of them here. Use float32 or bfloat16."
-        )
-    before = decoder.linear_bytes
-    decoder.quantise()
-    model.weight_bytes += decoder.linear_bytes - before
-    return model
+    return Float32Reference(ids, logits.float().log_softmax(-1).cpu())

@@ -10,7 +10,7 @@ from kvdemo.models.chat_template import Template
 from kvdemo.models.model import Model
 from kvdemo.models.vision import Picture
 from kvdemo.models.writer import TAIL, Writer
-from kvdemo.schema.request import Request
+from kvdemo.schema.request import ContextSpec, Query, Request
 
 PIECE = 4096  # characters that are tokenised at a time to size up a long text
 CUT_TOKENS = 64  # allowed for each cut between pieces, which can break one long token into many
@@ -20,7 +20,7 @@ SYSTEM_MARKER = "KVDEMOSYSTEMTEXT"
 @dataclass(frozen=True)
 class Prompt:
     context: list[int]  # pruned
-    question: list[int]  # read after pruning; never empty
+    question: list[int]  # read after pruning; empty only for a cache that is asked later
     opening: int  # how many of the context's tokens are the template's
     closing: list[int]  # the template's close
     picture: Picture | None = None
@@ -29,7 +29,8 @@ class Prompt:
 
     @property
     def length(self) -> int:
-        return len(self.context) + len(self.question)
+        """A question that is still to come counts as one token."""
+        return len(self.context) + max(1, len(self.question))
 
 
 def check_fits(model: Model, prompt: Prompt, steps: int, forced_ids: list[int] | None, max_tokens: int) -> None:
@@ -48,34 +49,13 @@ def check_fits(model: Model, prompt: Prompt, steps: int, forced_ids: list[int] |
 
 def encode(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Prompt:
     """The prompt may be over the limit, so that it can be counted. Only a text far past it is refused."""
-    tokenizer = model.tokenizer
-    refuse_huge(model, "system prompt", request.system or "", min(model.max_positions, max_tokens))
-    template, picture = _template(model, request)
+    limit = min(model.max_positions, max_tokens)
+    template, picture, context, tail = _read_context(model, request, limit)
     question = after_context(request.question)
     if request.context_ids is None and not (request.context or picture):
         question = question.removeprefix("\n")  # nothing to join it to
-    # Of a text that ids replace, only the end matters.
-    written = request.context if request.context_ids is None else request.context[-TAIL:]
-    question = question if request.question_ids is None else question[-TAIL:]
-    for name, part in (("context", written), ("question", question), ("answer prefix", request.answer_prefix)):
-        refuse_huge(model, name, part, min(model.max_positions, max_tokens))
-
-    text = Writer(tokenizer)
-    context = [*template.opening_ids, *text.start(template.opening, written)]
-    asked, rest, prefix = encode_question(model, template, text.before, question, request.answer_prefix)
-
-    if request.context_ids is not None:
-        context = request.context_ids
-        if not question:
-            rest = []
-        if picture and model.vision:
-            found = model.vision.find(context)
-            if len(found) != len(picture.positions):
-                raise RequestError(f"context_ids has {len(found)} image tokens; the picture {len(picture.positions)}.")
-            picture = replace(picture, positions=found)
-    if request.question_ids is not None:
-        asked, rest = request.question_ids, []
-    following = [*rest, *prefix]
+    asked, rest, prefix = _read_query(model, template, tail, question, request, limit)
+    following = prefix if request.context_ids is not None and not question else [*rest, *prefix]
     context, following = (context + asked, following) if request.question_visible else (context, asked + following)
     if not following:
         if not context:
@@ -83,14 +63,65 @@ def encode(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Prom
         context, following = context[:-1], context[-1:]
     if picture and picture.positions and picture.positions[-1] >= len(context):
         raise RequestError("A picture needs a question or some text after it.")
+    return _prompt(model, template, picture, context, following, request.system, tail)
 
-    opening = [*template.opening_ids, *tokenizer.encode(template.opening)]
+
+def encode_context(model: Model, spec: ContextSpec) -> Prompt:
+    """With no question yet."""
+    template, picture, context, tail = _read_context(model, spec, min(model.max_positions, MAX_TOKENS))
+    return _prompt(model, template, picture, context, [], spec.system, tail)
+
+
+def encode_query(model: Model, template: Template, tail: str, query: Query) -> list[int]:
+    """The ids that follow a context whose text ends in `tail`."""
+    limit = min(model.max_positions, MAX_TOKENS)
+    asked, closing, prefix = _read_query(model, template, tail, after_context(query.question), query, limit)
+    return asked + closing + prefix
+
+
+def _read_context(model: Model, spec: ContextSpec, limit: int) -> tuple[Template, Picture | None, list[int], str]:
+    refuse_huge(model, "system prompt", spec.system or "", limit)
+    template, picture = _template(model, spec)
+    written = spec.context if spec.context_ids is None else spec.context[-TAIL:]  # ids replace all but its end
+    refuse_huge(model, "context", written, limit)
+    text = Writer(model.tokenizer)
+    ids = [*template.opening_ids, *text.start(template.opening, written)]
+    if spec.context_ids is not None:
+        ids = spec.context_ids
+        if picture and model.vision:
+            found = model.vision.find(ids)
+            if len(found) != len(picture.positions):
+                raise RequestError(f"context_ids has {len(found)} image tokens; the picture {len(picture.positions)}.")
+            picture = replace(picture, positions=found)
+    return template, picture, ids, text.before
+
+
+def _read_query(
+    model: Model, template: Template, tail: str, question: str, query: Query, limit: int
+) -> tuple[list[int], list[int], list[int]]:
+    question = question if query.question_ids is None else question[-TAIL:]
+    refuse_huge(model, "question", question, limit)
+    refuse_huge(model, "answer prefix", query.answer_prefix, limit)
+    asked, closing, prefix = encode_question(model, template, tail, question, query.answer_prefix)
+    return (asked, closing, prefix) if query.question_ids is None else (query.question_ids, [], prefix)
+
+
+def _prompt(
+    model: Model,
+    template: Template,
+    picture: Picture | None,
+    context: list[int],
+    question: list[int],
+    system: str | None,
+    tail: str,
+) -> Prompt:
+    opening = [*template.opening_ids, *model.tokenizer.encode(template.opening)]
     shared = shared_length(opening, context)
     opened = min(shared, picture.positions[0]) if picture else shared if shared >= len(opening) - 1 else 0
     # The opening's last token can merge with the context's first.
-    protected = 0 if request.system is None else opened if picture else min(shared + 1, len(opening), len(context))
-    closing = [*tokenizer.encode(template.closing), *template.closing_ids]
-    return Prompt(context, following, opened, closing, picture, protected, text.before)
+    protected = 0 if system is None else opened if picture else min(shared + 1, len(opening), len(context))
+    closing = [*model.tokenizer.encode(template.closing), *template.closing_ids]
+    return Prompt(context, question, opened, closing, picture, protected, tail)
 
 
 def after_context(question: str) -> str:
@@ -127,17 +158,17 @@ def _state_limit(model: Model, limit: int) -> str:
     return f"the limit of {model.name} is {limit}" if limit == model.max_positions else f"the limit here is {limit}"
 
 
-def _template(model: Model, request: Request) -> tuple[Template, Picture | None]:
-    if request.image and model.no_pictures_reason:
+def _template(model: Model, spec: ContextSpec) -> tuple[Template, Picture | None]:
+    if spec.image and model.no_pictures_reason:
         raise RequestError(f"{model.name} reads text here, but no pictures: {model.no_pictures_reason}.")
-    if request.image and not model.vision:
+    if spec.image and not model.vision:
         raise RequestError(
             f"{model.name} is a text model and cannot read a picture. "
             f"Remove the picture, or choose a vision model such as {VISION_MODEL}."
         )
-    template = frame(model, request.system, bool(request.image))
-    if model.vision and request.image:
-        return model.vision.with_picture(template, read_picture(request.image))
+    template = frame(model, spec.system, bool(spec.image))
+    if model.vision and spec.image:
+        return model.vision.with_picture(template, read_picture(spec.image))
     return template, None
 
 

@@ -5,9 +5,9 @@ import threading
 from collections import OrderedDict
 
 from kvdemo.limits import megabytes
-from kvdemo.models.hub import Notify
 from kvdemo.models.load import load_model, precision_of
 from kvdemo.models.model import Model
+from kvdemo.schema.events import Notify
 
 
 class ModelRegistry:

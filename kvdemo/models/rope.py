@@ -1,4 +1,4 @@
-"""Rotary positions, with the frequencies that the stock module computes and none of its state."""
+"""Rotary positions, with the frequencies that transformers' module computes and none of its state."""
 
 import copy
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 
-def turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate the first channels of `x` in place. `sin` carries the sign of each half."""
-    width = cos.shape[-1]
-    part = x if width == x.shape[-1] else x[..., :width]
-    swapped = part.roll(width // 2, -1)
+    rotary_dim = cos.shape[-1]
+    part = x if rotary_dim == x.shape[-1] else x[..., :rotary_dim]
+    swapped = part.roll(rotary_dim // 2, -1)
     part.mul_(cos).addcmul_(swapped, sin)
     return x
 
@@ -22,25 +22,25 @@ class Rope:
     frequencies: Tensor  # [kind, width / 2]: Gemma 3 has two kinds of layer
     gains: Tensor  # [kind]: some long-context schemes scale the vectors too
     kinds: tuple[int, ...]  # per layer
-    interleaved: bool = False  # neighbouring channels turn together, and not the two halves; `rotate` alone heeds it
+    interleaved: bool = False  # neighbouring channels rotate together, and not the two halves; `rotate` alone heeds it
 
     def tables(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        """[kind, 2, T, 1, width]: cosines and signed sines for `positions` [T]."""
+        """[kind, 2, T, 1, rotary_dim]: cosines and signed sines for `positions` [T]."""
         angles = positions.float()[:, None] * self.frequencies[:, None]
         cos, sin = angles.cos(), angles.sin()
         tables = torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], 1)
         return (tables * self.gains.view(-1, 1, 1, 1)).unsqueeze(3).to(dtype)
 
     def rotate(self, layer: int, x: Tensor, positions: Tensor, gain_power: int = 1) -> Tensor:
-        """Turn a copy of `x` [..., T, d] by `positions` [T], scaled by the layer's gain to that power."""
+        """Rotate a copy of `x` [..., T, d] by `positions` [T], scaled by the layer's gain to that power."""
         kind = self.kinds[layer]
         cos, sin = self.tables(positions, torch.float32)[kind, :, :, 0] * self.gains[kind] ** (gain_power - 1)
-        turned = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        rotated = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if not self.interleaved:
-            return turn(turned, cos, sin).to(x.dtype)
+            return apply_rope(rotated, cos, sin).to(x.dtype)
         halves = torch.arange(cos.shape[-1], device=x.device).view(-1, 2).T.flatten()
-        turned[..., halves] = turn(turned[..., halves], cos, sin)
-        return turned.to(x.dtype)
+        rotated[..., halves] = apply_rope(rotated[..., halves], cos, sin)
+        return rotated.to(x.dtype)
 
 
 class Rotary:
@@ -55,7 +55,7 @@ class Rotary:
         self.follows_length = any("dynamic" in scheme or scheme == "longrope" for scheme in schemes)
 
     def held(self, length: int) -> Any:
-        """The stock module with the frequencies of a prompt of `length` tokens, which later positions do not move."""
+        """The module with the frequencies for a prompt of `length` tokens, which later positions do not move."""
         if not self.follows_length:
             return self._module
         module = copy.deepcopy(self._module)

@@ -41,34 +41,36 @@ class Tokenizer:
 class HubTokenizer(Tokenizer):
     reads_text = True
 
-    def __init__(self, stock: Any) -> None:
-        self.stock = stock
-        self.eos = stock.eos_token_id
-        self._special = [token.content for token in stock.added_tokens_decoder.values() if token.special]
-        self._special += stock.all_special_tokens
-        if stock.chat_template:
-            self.chat = ChatTemplate(stock, stock.chat_template)
+    def __init__(self, hf_tokenizer: Any) -> None:
+        self.hf_tokenizer = hf_tokenizer
+        self.eos = hf_tokenizer.eos_token_id
+        self._special = [token.content for token in hf_tokenizer.added_tokens_decoder.values() if token.special]
+        self._special += hf_tokenizer.all_special_tokens
+        if hf_tokenizer.chat_template:
+            self.chat = ChatTemplate(hf_tokenizer, hf_tokenizer.chat_template)
             self.template = self.chat.frame(None)
         else:
-            first = stock.encode("a")[:1]
-            self.template = Template(opening_ids=tuple(first) if first == [stock.bos_token_id] else ())
+            first = hf_tokenizer.encode("a")[:1]
+            self.template = Template(opening_ids=tuple(first) if first == [hf_tokenizer.bos_token_id] else ())
 
     def encode(self, text: str, literal: bool = False) -> list[int]:
-        stock = self._literal if literal and self.spells_special(text) else self.stock
-        return list(stock.encode(text, add_special_tokens=False, verbose=False))
+        hf_tokenizer = self._literal if literal and self.spells_special(text) else self.hf_tokenizer
+        return list(hf_tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     @cached_property
     def _literal(self) -> Any:
         """A copy, because the setting is state that all threads share."""
-        literal = copy.deepcopy(self.stock)
+        literal = copy.deepcopy(self.hf_tokenizer)
         literal.split_special_tokens = True
         return literal
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        return str(self.stock.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+        return str(
+            self.hf_tokenizer.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        )
 
     def raw_bytes(self, token: int) -> bytes:
-        return _piece_bytes(self.stock.convert_ids_to_tokens(token) or "")
+        return _piece_bytes(self.hf_tokenizer.convert_ids_to_tokens(token) or "")
 
     def spells_special(self, text: str) -> bool:
         return any(token in text for token in self._special)

@@ -60,7 +60,7 @@ class Vision:
         # Some publishers give the template to the tokenizer, but a text model's own would leave the picture out.
         owners = [processor] + [processor.tokenizer] * ("image" in str(processor.tokenizer.chat_template))
         self.chat = next(
-            (ChatTemplate(own, own.chat_template, parts=True) for own in owners if own.chat_template), None
+            (ChatTemplate(owner, owner.chat_template, parts=True) for owner in owners if owner.chat_template), None
         )
 
     def plain_template(self, picture: bool) -> Template:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvdemo.parts.base import Part
 from kvdemo.parts.ranking import Budget, Ranking
+from kvdemo.schema.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Allocator(Part):
     def planes(self, budget: Budget, n: int) -> list[Budget]:
         """If entries have bits of their own: an entry gets one for each of these budgets that would keep it."""
         return []
+
+    def details(self, spec: ModelSpec, n: int, budget: Budget, kept: int, planes: list[int]) -> dict[str, Any]:
+        """For the report: what the mask does not show. Of all entries, `kept` stay, and `planes` have each bit."""
+        return {}
 
     def plot(self, ranking: Ranking) -> dict[str, Any] | None:
         """Data for a view of its own on the page."""

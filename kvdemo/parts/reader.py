@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
-from kvdemo.attention.prefill import Layer
+from kvdemo.attention.layer import Layer
 from kvdemo.attention.tiled import Attended
 from kvdemo.cache.entries import KV
 from kvdemo.cache.state import State
@@ -23,8 +23,8 @@ class Replay:
 
     start: int
     stop: int
-    queries: list[Tensor]  # per layer [kv_head, group, length, width]; the first is at position n
-    keys: list[Tensor]  # per layer [kv_head, length, width]
+    queries: list[Tensor]  # per layer [kv_head, group, length, head_dim]; the first is at position n
+    keys: list[Tensor]  # per layer [kv_head, length, head_dim]
     hidden_states: list[Tensor]  # per layer [length, hidden], if a part needs them
     gradients: list[Tensor]  # per layer [length, hidden], from `gradient_replays` alone
     # Per layer, if a part needs it: the queries' attention over the context alone, with each entry's peak weight.
@@ -37,8 +37,8 @@ class Replay:
 class Probed:
     """One layer's attention while it read the probes: made-up questions and answers, each behind the full cache."""
 
-    queries: Tensor  # [kv_head, query, width], in 16 bits
-    outputs: Tensor  # [kv_head, query, width], likewise
+    queries: Tensor  # [kv_head, query, head_dim], in 16 bits
+    outputs: Tensor  # [kv_head, query, head_dim], likewise
     normalisers: Tensor  # [kv_head, query]: the log of the softmax's denominator
     positions: Tensor  # [query]
     places: Tensor  # [query]: the position in the context that its probe is about
@@ -66,7 +66,7 @@ class Reader(Protocol):
         """Read probes that cover the whole context. It does so once, however many parts ask."""
 
     def reread(self, cache: list[KV]) -> Steps[list[KV]]:
-        """Feed the context again behind `cache`, and return the new entries, their keys turned back by n positions."""
+        """Feed the context again behind `cache`, and return the new entries, their keys rotated back by n positions."""
 
     def read_through(self, alter: Callable[[Layer], KV], stage: str) -> Steps[tuple[list[KV], State]]:
         """Prefill afresh, with each layer attending to its entries as `alter` gives them. Return them unaltered."""

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from kvdemo.attention.prefill import Layer
+from kvdemo.attention.layer import Layer
 from kvdemo.cache.entries import KV
 from kvdemo.cache.state import State, state_bytes
 from kvdemo.parts.base import Part
@@ -45,7 +45,7 @@ class Rewrite(Part):
 
     @property
     def passes(self) -> int:
-        """What its analysis costs besides the replays, in prefills. A second reading attends to twice as much."""
+        """What its analysis costs besides the replays, in prefills. A second pass attends to twice as much."""
         return 0
 
     def observe(self, layer: Layer) -> Any:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from kvdemo.attention.prefill import Layer
+from kvdemo.attention.layer import Layer
 from kvdemo.parts.base import Part
 from kvdemo.parts.ranking import order_by_score
 from kvdemo.parts.reader import Reader

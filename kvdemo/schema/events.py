@@ -1,7 +1,8 @@
 """What a run emits as it goes. Every record is small and picklable, to cross a ZeroGPU worker's pipe."""
 
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,21 @@ from kvdemo.schema.report import Report
 class Progress:
     stage: str
     fraction: float
+
+
+Notify = Callable[[str, float], object]  # hears each Progress, where there is no stream of events
+T = TypeVar("T")
+
+
+def follow(steps: Generator[Any, None, T], notify: Notify | None) -> T:
+    """Do all the steps, and tell `notify` of their progress."""
+    while True:
+        try:
+            event = next(steps)
+        except StopIteration as end:
+            return end.value
+        if notify and isinstance(event, Progress):
+            notify(event.stage, event.fraction)
 
 
 @dataclass

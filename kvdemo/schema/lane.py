@@ -3,17 +3,17 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import field, replace
+from dataclasses import field, fields, replace
 from typing import Any
 
 from kvdemo.errors import RequestError
-from kvdemo.schema import strategy as strategies
-from kvdemo.schema.plugins import pending_plugins
+from kvdemo.schema import registry
+from kvdemo.schema.plugins import is_plugin
 from kvdemo.schema.storage import UNQUANTISED, Storage
 from kvdemo.validation import Ratio, Record, Share, build, option, record
 
 DEFAULT_RATIO = 0.5
-_STORAGE = (*strategies.STORAGE_OPTIONS, "bits")
+_STORAGE = (*registry.STORAGE_OPTIONS, "bits")
 
 
 @record()
@@ -35,7 +35,7 @@ class Lane(Record):
             object.__setattr__(self, "strategy", settings.name)
             if self.budget and not settings.takes_budget:
                 raise RequestError(f"{settings.title} removes no entries, so it takes a ratio or a size, not a budget.")
-            if settings.name == "full" and (storage := settings.storage).quantised:
+            if self.is_full and (storage := settings.storage).quantised:
                 self._name_by_format(storage)
         if self.follows_ratio and not given:
             size = settings and settings.default_size
@@ -47,18 +47,47 @@ class Lane(Record):
         object.__setattr__(self, "options", {**self.options, "keys": storage.keys, "values": storage.values})
 
     @property
-    def settings(self) -> strategies.Strategy | None:
-        """The strategy with its options checked. None if a plug-in that is not loaded yet may bring it."""
-        if not strategies.find(self.strategy) and pending_plugins():
-            return None
-        return strategies.create(self.strategy, self.options)
+    def settings(self) -> registry.Strategy | None:
+        """The strategy with its options checked. It is made again only if a notebook has defined it again."""
+        settings = vars(self).get("_settings")
+        if type(settings) is not registry.find(self.strategy):
+            settings = vars(self)["_settings"] = registry.create(self.strategy, self.options)
+        return settings
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A class from a plug-in's file cannot be pickled."""
+        return {one.name: getattr(self, one.name) for one in fields(self)}
+
+    @property
+    def is_full(self) -> bool:
+        return self.strategy == registry.FULL
 
     @property
     def title(self) -> str:
         if not (settings := self.settings):
             return self.strategy
-        storage, own = settings.storage, settings.own_format
-        return str(replace(storage, rotate=None)) if own and {storage.keys, storage.values} != {own} else settings.title
+        storage, usual = settings.storage, settings.own_format
+        return (
+            str(replace(storage, rotate=None))
+            if usual and {storage.keys, storage.values} != {usual}
+            else settings.title
+        )
+
+    @property
+    def setting(self) -> str:
+        """Its title, with the options that it was given."""
+        given = ", ".join(f"{name}={_briefly(value)}" for name, value in self.options.items())
+        return f"{self.title} ({given})" if given else self.title
+
+    @property
+    def label(self) -> str:
+        """What tells it from any other lane, such as "SnapKV (window=8) at 50% removed"."""
+        if not self.follows_ratio:
+            return self.setting
+        if self.size is not None:
+            return f"{self.setting} at size {100 * self.size:.3g}%"
+        amount = f"budget {self.budget}" if self.ratio is None else f"{100 * self.ratio:.3g}% removed"
+        return f"{self.setting} at {amount}"
 
     @property
     def follows_ratio(self) -> bool:
@@ -73,25 +102,30 @@ class Lane(Record):
     @property
     def slider(self) -> float | None:
         """Where it stands on the slider: its ratio, or for a lane with a size, the share of the memory removed."""
-        return self.ratio if self.size is None else round(1 - self.size, 12)
+        return self.ratio if self.size is None else complement(self.size)
 
     def at_ratio(self, ratio: float) -> "Lane":
         """With the slider at `ratio`."""
         if not self.movable:
             return self
-        return replace(self, ratio=ratio) if self.size is None else replace(self, size=round(1 - ratio, 12))
+        return replace(self, ratio=ratio) if self.size is None else replace(self, size=complement(ratio))
 
     @property
     def storage(self) -> Storage:
         if settings := self.settings:
             return settings.storage
         with contextlib.suppress(RequestError):  # an absent plug-in may have options of its own by these names
-            return strategies.create("random", {k: v for k, v in self.options.items() if k in _STORAGE}).storage
+            return registry.create("random", {k: v for k, v in self.options.items() if k in _STORAGE}).storage
         return Storage()
 
-    @property
-    def bits(self) -> int | None:
-        return settings.storage_bits if (settings := self.settings) else self.options.get("bits")
+
+def complement(share: float) -> float:
+    """From a ratio to the size that it leaves, or back, without the error of floats."""
+    return round(1 - share, 12)
+
+
+def _briefly(value: Any) -> str:
+    return f"{len(value)} numbers" if isinstance(value, list | tuple) and len(value) > 3 else str(value)
 
 
 class ForeignLane(Lane):
@@ -107,9 +141,11 @@ def read_lane(data: Any, index: int, saved: bool = False) -> Lane:
     if isinstance(data, Lane):
         return data
     name = data.get("strategy") if isinstance(data, Mapping) else None
-    known = strategies.find(name) if isinstance(name, str) else None
+    known = None
+    with contextlib.suppress(*[RequestError] * saved):  # a plug-in that fails to load
+        known = registry.find(name) if isinstance(name, str) else None
     with naming_lane(index, known.title if known else name):
-        if not saved or (known and not strategies.is_plugin(known)):
+        if not saved or (known and not is_plugin(known)):
             return build(Lane, data, "lane")
         if known:
             with contextlib.suppress(RequestError):

@@ -1,10 +1,32 @@
-"""Fills in what reports of earlier releases lack. The rules here are those of the release that wrote the report."""
+"""Brings what earlier releases saved up to today's formats. The rules here are those of the release that saved it."""
 
 import math
 from bisect import bisect_left
+from collections.abc import Mapping
+from typing import Any
 
 GROUP = 32
 Positions = list[list[list[int]]]
+
+
+def lane_from_format_1(lane: Any) -> Any:
+    """There, `bits` on a strategy that is no format also made KIVI the format of each side that named none."""
+    options = lane.get("options") if isinstance(lane, Mapping) else None
+    if not (isinstance(options, Mapping) and options.get("bits")):
+        return lane
+    if "".join(filter(str.isalpha, str(lane.get("strategy")))).lower() in ("kivi", "turboquant"):
+        return lane
+    return {**lane, "options": {**options, **{side: options.get(side) or "kivi" for side in ("keys", "values")}}}
+
+
+def view_from_format_1(view: Any) -> Any:
+    """A report that the page saved has more runs in its view, each with its lanes as `specs`."""
+    if isinstance(view, list):
+        return [view_from_format_1(item) for item in view] if view and isinstance(view[0], Mapping) else view
+    if not isinstance(view, Mapping):
+        return view
+    specs = {"specs": list(map(lane_from_format_1, view["specs"]))} if isinstance(view.get("specs"), list) else {}
+    return {key: view_from_format_1(value) for key, value in view.items()} | specs
 
 
 def first_release_sizes(

@@ -1,4 +1,4 @@
-"""Loading a researcher's own strategies. Records only ask whether any are still to be loaded."""
+"""Loading a researcher's own strategies."""
 
 import functools
 import importlib
@@ -11,7 +11,6 @@ import uuid
 from pathlib import Path
 
 from kvdemo.errors import RequestError
-from kvdemo.schema.strategy import Strategy, is_plugin, registered
 
 ENTRY_POINTS = "kvdemo.strategies"
 
@@ -28,13 +27,12 @@ def _installed() -> list[str]:
     return sorted({entry.module for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)})
 
 
-def pending_plugins() -> bool:
-    """Whether KVDEMO_PLUGINS or an installed package's entry point names one that has not been loaded."""
-    return bool(_listed() or set(_installed()) - set(_loaded))
+def is_plugin(cls: type) -> bool:
+    return not cls.__module__.startswith("kvdemo.")
 
 
-def available() -> dict[str, type[Strategy]]:
-    """Every strategy, after loading the plug-ins. Nobody has asked for an installed one, so its failure only warns."""
+def load_plugins() -> None:
+    """Nobody has asked for an installed one, so its failure only warns."""
     for module in _installed():
         try:
             load_plugin(module)
@@ -43,7 +41,6 @@ def available() -> dict[str, type[Strategy]]:
             logging.getLogger(__name__).warning("%s", error)
     for source in _listed():
         load_plugin(source)
-    return registered()
 
 
 def load_plugin(source: str) -> None:

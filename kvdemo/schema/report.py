@@ -1,6 +1,7 @@
 """The report: what a run found, as plain data that saves to JSON."""
 
 import base64
+import importlib
 import json
 import os
 from collections.abc import Mapping
@@ -16,7 +17,8 @@ from kvdemo.io.files import write_file
 from kvdemo.io.json import read_json
 from kvdemo.limits import MAX_REPORT_BYTES
 from kvdemo.schema.attention_codes import decode_attention
-from kvdemo.schema.migrations import first_release_sizes
+from kvdemo.schema.migrations import first_release_sizes, view_from_format_1
+from kvdemo.schema.registry import FULL
 from kvdemo.schema.request import FORMAT, Request, check_format, read_request
 from kvdemo.schema.spec import Mask
 from kvdemo.validation import convert, plain
@@ -59,13 +61,18 @@ class LaneReport:
     details: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def is_full(self) -> bool:
+        return self.strategy == FULL
+
+    @property
     def drift(self) -> float | None:
         """Mean KL per new token."""
         return sum(self.kl) / len(self.kl) if self.kl else None
 
     def __repr__(self) -> str:
         size, drift = (
-            "" if own is None else f", {name} {own:.3f}" for name, own in (("size", self.size), ("drift", self.drift))
+            "" if figure is None else f", {name} {figure:.3f}"
+            for name, figure in (("size", self.size), ("drift", self.drift))
         )
         return f"<{self.strategy}, {self.achieved_ratio:.0%} removed{size}{drift}: {brief(self.text)}>"
 
@@ -90,9 +97,8 @@ class Report:
         return f"<kvdemo.Report of {self.request.model}, {len(self.context_ids):,} context tokens:{lanes}>"
 
     def _repr_html_(self) -> str:
-        from kvdemo.display.notebook import report_html  # a notebook looks for this method here, below the verdict
-
-        return report_html(self)
+        """A notebook looks for this method. The drawing is found by name, so that records depend on none of it."""
+        return importlib.import_module("kvdemo.viz.notebook").report_html(self)
 
     @property
     def precision_note(self) -> str:
@@ -108,16 +114,16 @@ class Report:
 
     def held_share(self, lane: int) -> float | None:
         """All that a lane holds at the end, against the full lane or else a full cache after the longest answer."""
-        full = [own.held_bytes for own in self.lanes if own.strategy == "full"][:1]
-        whole = max(filter(None, full or [own.full_held_bytes for own in self.lanes]), default=0)
+        full = [other.held_bytes for other in self.lanes if other.is_full][:1]
+        whole = max(filter(None, full or [other.full_held_bytes for other in self.lanes]), default=0)
         held = self._lane(lane).held_bytes
         return held / whole if held is not None and whole else None
 
     def mask(self, lane: int, final: bool = False) -> Mask:
         """[layer, kv_head, position]: what a lane kept of the context, or what it held of all tokens at the end."""
-        own = self._lane(lane)
-        table = [heads for heads in (own.final_kept if final else own.kept) if heads]  # the layers with attention
-        length = len(self.context_ids) + final * (len(self.question_ids) + len(own.token_ids) - 1)
+        result = self._lane(lane)
+        table = [heads for heads in (result.final_kept if final else result.kept) if heads]  # the layers with attention
+        length = len(self.context_ids) + final * (len(self.question_ids) + len(result.token_ids) - 1)
         mask = np.zeros((len(table), max(map(len, table)), length), bool)
         for rows, heads in zip(mask, table, strict=True):
             for row, positions in zip(rows, heads, strict=False):
@@ -129,7 +135,7 @@ class Report:
 
     def attention(self, lane: int) -> NDArray[np.float32]:
         """[new token, layer, kv_head, position]. A report that was saved has only the mean, as one layer and head."""
-        own = self._lane(lane)
+        result = self._lane(lane)
         if hasattr(self, "_attention"):
             weights = self._attention[lane]
         else:
@@ -141,7 +147,7 @@ class Report:
                 weights = decode_attention(np.stack(rows))[:, None, None]
             except (LookupError, TypeError, ValueError):
                 raise RequestError("This report holds no attention. Run it with attention=True.") from None
-        return weights[..., : len(self.context_ids) + len(self.question_ids) + len(own.token_ids) - 1]
+        return weights[..., : len(self.context_ids) + len(self.question_ids) + len(result.token_ids) - 1]
 
     def _lane(self, index: int) -> LaneReport:
         if not (isinstance(index, int) and -len(self.lanes) <= index < len(self.lanes)):
@@ -164,7 +170,10 @@ class Report:
     @classmethod
     def from_dict(cls, data: Any) -> "Report":
         if isinstance(data, Mapping):
-            check_format(data.get("format", FORMAT))
+            check_format(saved_as := data.get("format", 1))
+            data = {**data, "format": FORMAT} | (
+                {"view": view_from_format_1(data.get("view"))} if saved_as == 1 else {}
+            )
             if "request" in data:
                 data = {**data, "request": read_request(data["request"], saved=True)}
         report: Report = convert(data, cls, "report", strict=False)
@@ -191,7 +200,13 @@ class Report:
             if lane.size is None and lane.token_ids:
                 seen, width = prompt + len(lane.token_ids) - 1, self.full_cache_bytes // bytes_per_channel
                 lane.size, lane.held_bytes = first_release_sizes(
-                    lane.kept, lane.final_kept, context, seen, width, spec.bits, spec.strategy == "attention_matching"
+                    lane.kept,
+                    lane.final_kept,
+                    context,
+                    seen,
+                    width,
+                    spec.storage.bits,
+                    spec.strategy == "attention_matching",
                 )
 
     def _check_lane(self, lane: LaneReport) -> None:

@@ -13,9 +13,10 @@ from kvdemo.io.budgets import read_budgets
 from kvdemo.io.json import read_json
 from kvdemo.limits import MAX_CHARACTERS, MAX_LANES, MAX_NEW_TOKENS, MAX_REPORT_BYTES
 from kvdemo.schema.lane import Lane, naming_lane, read_lane
+from kvdemo.schema.migrations import lane_from_format_1
 from kvdemo.validation import Ids, Ratio, Record, Whole, as_list, build, convert, option, plain, record
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INT8 = "int8"
 DTYPES = ("float32", "bfloat16", "float16", INT8)
@@ -35,46 +36,79 @@ class RatioChange(Record):
 
 
 @record(kw_only=True)
-class Request(Record):
-    """Every field is described in docs/requests.md."""
-
+class _Head(Record):
     format: int = FORMAT
     model: str = DEFAULT_MODEL
     dtype: str | None = None
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _read_model_path(cls, name: Any) -> Any:
+        return _as_text(name)
+
+
+@record(kw_only=True)
+class ContextSpec(Record):
+    """The fields of a request that say what to compress."""
+
     system: str | None = None
     context: str = ""
-    question: str = ""
-    answer_prefix: str = ""
-    expected: Annotated[str | list[str] | None, BeforeValidator(as_list)] = None
-    question_visible: bool = False
     context_ids: Ids | None = None
-    question_ids: Ids | None = None
     image: str | None = None
-    lanes: list[Lane] = field(default_factory=lambda: [Lane(name) for name in DEFAULT_STRATEGIES])
+
+    @field_validator("system", "context", "image", mode="before")
+    @classmethod
+    def _check_context(cls, text: Any, info: ValidationInfo) -> Any:
+        return _as_text(text) if info.field_name == "image" else check_text(text, str(info.field_name))
+
+    def __post_init__(self) -> None:
+        if self.system is not None and self.context_ids is not None:
+            raise RequestError("system cannot go with context_ids, which replace the chat template. Give a text.")
+
+
+@record(kw_only=True)
+class Query(Record):
+    """Those that say what to ask, and how to decode the answer."""
+
+    question: str = ""
+    question_ids: Ids | None = None
+    answer_prefix: str = ""
     max_new_tokens: int = option(64, low=1, high=MAX_NEW_TOKENS)
     ignore_eos: bool = False
     temperature: float = option(0.0, low=0, high=100)
     top_p: float = option(1.0, low=0, high=1)
     seed: int = option(0, low=0, high=2**63 - 1)
-    drift: bool = True
     forced_ids: Ids | None = None
+
+    @field_validator("question", "answer_prefix", mode="before")
+    @classmethod
+    def _check_question(cls, text: Any, info: ValidationInfo) -> Any:
+        return check_text(text, str(info.field_name))
+
+    def __post_init__(self) -> None:
+        if self.forced_ids is not None and not 1 <= len(self.forced_ids) <= MAX_NEW_TOKENS:
+            raise RequestError(f"forced_ids must hold 1 to {MAX_NEW_TOKENS:,} tokens, not {len(self.forced_ids):,}.")
+
+    @property
+    def steps(self) -> int:
+        """The most new tokens that a lane can produce."""
+        return len(self.forced_ids) if self.forced_ids else self.max_new_tokens
+
+
+@record(kw_only=True)
+class Request(Query, ContextSpec, _Head):
+    """Every field is described in docs/reference.md."""
+
+    expected: Annotated[str | list[str] | None, BeforeValidator(as_list)] = None
+    question_visible: bool = False
+    lanes: list[Lane] = field(default_factory=lambda: [Lane(name) for name in DEFAULT_STRATEGIES])
+    drift: bool = True
     ratio_changes: list[RatioChange] = field(default_factory=list)
-
-    @field_validator("system", "context", "question", "answer_prefix", mode="before")
-    @classmethod
-    def _check_text(cls, text: Any, info: ValidationInfo) -> Any:
-        check_text(text, str(info.field_name))
-        return text
-
-    @field_validator("model", "image", mode="before")
-    @classmethod
-    def _read_path(cls, name: Any) -> Any:
-        return os.fspath(name) if isinstance(name, os.PathLike) else name
 
     @field_validator("lanes", mode="before")
     @classmethod
-    def _read_lanes(cls, lanes: Any) -> Any:
-        return _read_lanes(lanes, saved=False)
+    def _read_lanes(cls, lanes: Any, info: ValidationInfo) -> Any:
+        return _read_lanes(lanes, info.data.get("format"), saved=False)
 
     @field_validator("ratio_changes", mode="before")
     @classmethod
@@ -85,6 +119,7 @@ class Request(Record):
 
     def __post_init__(self) -> None:
         check_format(self.format)
+        object.__setattr__(self, "format", FORMAT)
         if self.dtype not in (None, *DTYPES):
             raise RequestError(f"The dtype must be one of {', '.join(DTYPES)}, not {brief(self.dtype)}.")
         for answer in [self.expected] if isinstance(self.expected, str) else self.expected or []:
@@ -93,15 +128,8 @@ class Request(Record):
                 raise RequestError("An expected answer cannot be blank. Give its words, or leave `expected` out.")
         if not (self.context or self.question or self.context_ids or self.question_ids or self.image):
             raise RequestError("The request has no context and no question. Give at least one.")
-        if self.system is not None and self.context_ids is not None:
-            raise RequestError("system cannot go with context_ids, which replace the chat template. Give a text.")
-        if self.forced_ids is not None and not 1 <= len(self.forced_ids) <= MAX_NEW_TOKENS:
-            raise RequestError(f"forced_ids must hold 1 to {MAX_NEW_TOKENS:,} tokens, not {len(self.forced_ids):,}.")
-
-    @property
-    def steps(self) -> int:
-        """The most new tokens that a lane can produce."""
-        return len(self.forced_ids) if self.forced_ids else self.max_new_tokens
+        ContextSpec.__post_init__(self)
+        Query.__post_init__(self)
 
     @classmethod
     def from_dict(cls, data: Any) -> "Request":
@@ -110,7 +138,7 @@ class Request(Record):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Request":
-        return cls.from_dict(read_json(path, MAX_REPORT_BYTES))  # it may be inside a report
+        return cls.from_dict(as_saved(read_json(path, MAX_REPORT_BYTES)))  # it may be inside a report
 
     def to_dict(self) -> dict[str, Any]:
         return cast(dict[str, Any], plain(self))
@@ -130,21 +158,29 @@ def read_request(data: Any, saved: bool = False) -> Request:
         known = {field.name for field in dataclasses.fields(Request)}
         data = {key: value for key, value in data.items() if value is not None or key not in known}
         if saved and "lanes" in data:
-            data["lanes"] = _read_lanes(data["lanes"], saved=True)
+            data["lanes"] = _read_lanes(data["lanes"], data.get("format"), saved=True)
+        for name in ("system", "context", "question"):  # before the lanes, whose strategies need torch
+            check_text(data.get(name), name)
     return build(Request, data, "request")
 
 
-def _read_lanes(lanes: Any, saved: bool) -> Any:
+def _read_lanes(lanes: Any, format: Any, saved: bool) -> Any:
     if not isinstance(lanes, list | tuple):
         return lanes
     if not 1 <= len(lanes) <= MAX_LANES:
         raise RequestError(f"A request takes 1 to {MAX_LANES} lanes, not {len(lanes)}.")
+    lanes = map(lane_from_format_1, lanes) if format == 1 else lanes
     return [read_lane(lane, index, saved) for index, lane in enumerate(lanes)]
 
 
 def request_part(data: Any) -> Any:
     """Take the request out of a report; pass anything else through."""
     return data["request"] if isinstance(data, Mapping) and "request" in data and "timing" in data else data
+
+
+def as_saved(data: Any) -> Any:
+    """A file that states no format may be as old as the first."""
+    return {**data, "format": data.get("format") or 1} if isinstance(data, Mapping) else data
 
 
 def as_request(request: Request | Mapping[str, Any]) -> Request:
@@ -166,16 +202,23 @@ def with_profiles_read(lanes: list[Lane]) -> list[Lane]:
 
 
 def check_format(version: object) -> None:
-    if convert(version, Whole, "format") != FORMAT:
-        raise RequestError(f"This kvdemo reads format {FORMAT}, not {brief(version)}. A newer file needs an upgrade.")
+    if convert(version, Whole, "format") not in range(1, FORMAT + 1):
+        raise RequestError(
+            f"This kvdemo reads formats up to {FORMAT}, not {brief(version)}. A newer file needs an upgrade."
+        )
 
 
-def check_text(text: object, name: str) -> None:
+def _as_text(path: Any) -> Any:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
+def check_text(text: Any, name: str) -> Any:
     if not isinstance(text, str):
-        return
+        return text
     if len(text) > MAX_CHARACTERS:
         raise RequestError(f"The {name} has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise RequestError(f"The {name} has half of a Unicode character at position {error.start:,}.") from None
+    return text

@@ -81,7 +81,7 @@ class ModelSpec:
 
     layers: tuple[LayerSpec, ...]
     learned_positions: bool = False  # its table of positions ends, where rotary ones and ALiBi go on
-    rotation_known: bool = True  # whether keys and queries can be turned to other positions
+    rotation_known: bool = True  # whether keys and queries can be rotated to other positions
     without_attention: tuple[int, ...] = ()  # the model's own numbers of its other layers
     # What recurrent and convolution layers carry from token to token. Its size is fixed, and no strategy changes it.
     state_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
@@ -105,9 +105,9 @@ class ModelSpec:
     def groups(self) -> tuple[LayerGroup, ...]:
         groups = []
         for indices in self.alike(lambda layer: replace(layer, scale=1.0, sink_logits=layer.sink_logits and (0.0,))):
-            own = [self.layers[index] for index in indices]
-            sink_logits = tuple(layer.sink_logits for layer in own if layer.sink_logits)
-            groups.append(LayerGroup(own[0], indices, tuple(layer.scale for layer in own), sink_logits))
+            members = [self.layers[index] for index in indices]
+            sink_logits = tuple(layer.sink_logits for layer in members if layer.sink_logits)
+            groups.append(LayerGroup(members[0], indices, tuple(layer.scale for layer in members), sink_logits))
         return tuple(groups)
 
     @cached_property
@@ -125,8 +125,8 @@ class ModelSpec:
     def full_mask(self, seen: int) -> Mask:
         """What an unpruned cache holds after `seen` tokens."""
         mask = np.zeros((len(self.layers), self.kv_heads, seen), bool)
-        for own, layer in zip(mask, self.layers, strict=True):
-            own[: layer.kv_heads, layer.first_visible(seen) :] = True
+        for row, layer in zip(mask, self.layers, strict=True):
+            row[: layer.kv_heads, layer.first_visible(seen) :] = True
         return mask
 
     def cache_bytes(self, tokens: int, number_bytes: int) -> int:

@@ -9,8 +9,7 @@ import gradio as gr
 import torch
 from starlette.middleware import Middleware
 
-from kvdemo.display.export import STYLE_SHEETS
-from kvdemo.eval import results_style
+from kvdemo.eval.output import results_style
 from kvdemo.models.catalogue import listed_models
 from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.hosts.zerogpu import ZeroGPUHost
@@ -18,6 +17,7 @@ from kvdemo.server.http import blocks, routes
 from kvdemo.server.http.guard import Guard
 from kvdemo.server.http.hangups import HangUps
 from kvdemo.server.service import Service
+from kvdemo.viz.html_export import STYLE_SHEETS
 
 SESSIONS = 32  # Gradio copies the layout for each, and keeps 10,000 for good; the page stores nothing in them
 THREADS = 256  # each page's pull holds one, as does each call to the public route or to ZeroGPU

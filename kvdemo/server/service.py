@@ -10,19 +10,19 @@ from typing import Any
 from kvdemo.engine.controls import Stopped
 from kvdemo.engine.plan import resolve
 from kvdemo.errors import KVDemoError, RequestError, explain
-from kvdemo.eval import deep_thinking, sweep
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished, Progress
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import Request
+from kvdemo.server import admission
+from kvdemo.server.examples import ExampleResults, read_examples
 from kvdemo.server.hosts.base import Host, TokenExpired
-from kvdemo.server.page import validation
-from kvdemo.server.page.messages import Encoder
+from kvdemo.server.messages import Encoder
 from kvdemo.server.sessions.sessions import Session, Sessions, memory_budget
 from kvdemo.server.sessions.stream import Stream
-from kvdemo.server.tasks.examples import ExampleResults, read_examples
-from kvdemo.server.tasks.ladder import MOST_CELLS, Ladder, attention_cells
+from kvdemo.server.tasks.slider_runs import MOST_CELLS, SliderRuns, attention_cells
 from kvdemo.server.tasks.task import FOLLOW_UP, Results, Task
+from kvdemo.studies import few_shot, sweep
 from kvdemo.validation import convert
 
 Order = dict[str, Any]  # `task` (the page's secret, a kind and a number), `request`, and what that kind adds
@@ -44,7 +44,7 @@ class Service:
         with self._working(gradio_id, uuid.uuid4().hex, "run", 0) as (session, stream):
             hung_up.add_done_callback(lambda _: stream.stop())
             try:
-                request = validation.admit(data, self.models)
+                request = admission.admit(data, self.models)
                 model = self._model(request, stream)
                 results = self._perform(model, Task("run", resolve(model, request)), session, stream)
                 reports = [result.report for result in results if isinstance(result, Finished)]
@@ -72,7 +72,7 @@ class Service:
         def plan() -> tuple[Model, Task]:
             model = self._model(request, stream)
             plan = resolve(model, request)
-            return model, Task("run", plan, drawn=True, ladder=Ladder(plan, frozenset()), example=True)
+            return model, Task("run", plan, drawn=True, slider_runs=SliderRuns(plan, frozenset()), example=True)
 
         return self._work(plan, session, stream)
 
@@ -108,19 +108,19 @@ class Service:
             stream.status(stage, fraction)
 
         model = self.host.model(request.model, notify, request.dtype)
-        validation.require_vision(model, request, self.models)
+        admission.require_vision(model, request, self.models)
         return model
 
     def _plan(self, order: Order, stream: Stream) -> tuple[Model, Task]:
-        kind, request = order["task"]["kind"], validation.admit(order["request"], self.models)
-        validation.require_context(request)
+        kind, request = order["task"]["kind"], admission.admit(order["request"], self.models)
+        admission.require_context(request)
         if kind == "sweep":
             sweep.sweep_lanes(request.lanes)  # refuses lanes that have nothing to sweep
         model = self._model(request, stream)
         if kind == "think":
-            given = convert(order.get("examples"), list[deep_thinking.Example] | None, "examples", strict=False)
+            given = convert(order.get("examples"), list[few_shot.Example] | None, "examples", strict=False)
             lane = Lane("deep_thinking", options=request.lanes[0].options)
-            study = deep_thinking.design(model, given or deep_thinking.built_in_examples(), lane, request.seed)
+            study = few_shot.design(model, given or few_shot.built_in_examples(), lane, request.seed)
             return model, Task("think", study.plan, study=study)
         plan = resolve(model, request)
         if kind not in ("run", FOLLOW_UP):
@@ -134,7 +134,7 @@ class Service:
             return model, Task("run", plan, drawn=True, follow_up=True)
         answered = convert(order.get("answered"), list[float] | None, "answered")
         return model, Task(
-            "run", plan, drawn=True, ladder=None if answered is None else Ladder(plan, frozenset(answered))
+            "run", plan, drawn=True, slider_runs=None if answered is None else SliderRuns(plan, frozenset(answered))
         )
 
     def _perform(self, model: Model, task: Task, session: Session, stream: Stream) -> Results:
@@ -151,7 +151,7 @@ class Service:
                     yield result
         if isinstance(result, Finished):
             self.sessions.trim()
-            yield from self.host.idle_rungs(model, task, result.report, stream, session)
+            yield from self.host.idle_slider_runs(model, task, result.report, stream, session)
 
 
 def worded(error: Exception) -> str:

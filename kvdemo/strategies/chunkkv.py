@@ -5,7 +5,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvdemo.parts import Allocator, Budget, Ranking, Scorer
+from kvdemo.parts import (
+    Allocator,
+    Budget,
+    Ranking,
+    Recipe,
+    Scorer,
+    option,
+    register,
+)
+from kvdemo.strategies.common.wrapper import Wrapper
+
+
+@register
+class ChunkKV(Wrapper):
+    name = "chunkkv"
+    title = "ChunkKV"
+    idea = "Keep what the last tokens read"
+    paper = "https://arxiv.org/abs/2502.00299"
+    summary = "Keeps whole chunks of text, those with the best mean score, so that phrases stay in one piece."
+
+    chunk: int = option(20, "Tokens in each chunk", low=1, high=4096)
+
+    def recipe(self) -> Recipe:
+        return Recipe(ChunkMeans(self.inner()[0], self.chunk), WholeChunks(self.chunk))
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,56 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvdemo.parts import Allocator, Budget, Layer, ModelSpec, Policy, Quota, Ranking, RequestError, Scorer
+from kvdemo.parts import (
+    Allocator,
+    Budget,
+    Layer,
+    ModelSpec,
+    Policy,
+    Quota,
+    Ranking,
+    Recipe,
+    RequestError,
+    Scorer,
+    option,
+    register,
+)
+from kvdemo.strategies.common.bases import Rolling, sinks_option
 
 TOLERANCE = 5  # the authors' search stops this close to its target, in entries over all layers
 RECENT = 25  # decoding evicts from this many entries before the end of the pruned context
 CURVE_POINTS = 128
+
+
+@register
+class PrefixKV(Rolling):
+    name = "prefixkv"
+    title = "PrefixKV"
+    idea = "Keep what the whole text reads"
+    paper = "https://arxiv.org/abs/2412.03409"
+    summary = "Searches a budget per layer, so that every layer keeps the same share of its attention."
+
+    sinks: int = sinks_option()
+    profile: tuple[float, ...] | str | None = option(None, "A budget file, in place of the search and the ratio")
+    exact_budget: bool = option(False, "Remove the whole share; the authors round each layer's count down")
+
+    def __post_init__(self) -> None:
+        if self.profile == ():
+            raise RequestError("profile is empty; it needs one ratio per layer.")
+        for layer, ratio in enumerate(self.profile if isinstance(self.profile, tuple) else ()):
+            if not 0 <= ratio <= 1:
+                raise RequestError(f"profile gives layer {layer} the ratio {ratio:g}; ratios run from 0 to 1.")
+
+    @property
+    def follows_ratio(self) -> bool:
+        return self.profile is None
+
+    def recipe(self) -> Recipe:
+        if isinstance(self.profile, str):
+            raise RequestError("profile cannot name a file here. Upload the budget file, or give its numbers.")
+        search = Profile(self.profile) if self.profile else ThresholdSearch(self.exact_budget)
+        policy = self.rolling(PrefixKVPolicy(self.profile, sinks=self.sinks))
+        return Recipe(LayerImportance(sinks=self.sinks, newest=1), search, policy)
 
 
 @dataclass(frozen=True)

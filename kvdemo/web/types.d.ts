@@ -117,7 +117,7 @@ interface ScaleDraft {
   memory: string;
 }
 type Fits = { tokens: number | null; users: number | null };
-/** One lane in the calculator: kvdemo/eval/calculator/deployment.py. With a `refusal`, it has only its title. */
+/** One lane in the calculator: kvdemo/calculator/deployment.py. With a `refusal`, it has only its title. */
 interface ScaleFigures {
   title: string;
   refusal?: string;
@@ -129,7 +129,7 @@ interface ScaleFigures {
   lane_fits?: Fits;
 }
 
-// Messages: kvdemo/server/page/messages.py. Arrays are base64.
+// Messages: kvdemo/server/messages.py. Arrays are base64.
 
 /** Each layer's own sliding window, or null. It may be empty where no layer has one. */
 type Windows = (number | null)[];
@@ -204,7 +204,7 @@ interface Verdict {
   best: number | null;
   place: Place | null;
 }
-/** The count over several questions: kvdemo/eval/verdict/tally.py */
+/** The count over several questions: kvdemo/verdict/tally.py */
 interface Tally {
   text: string;
   lanes: { name: string; kept: number[]; lost: number[]; unsure: number[]; text: string }[];

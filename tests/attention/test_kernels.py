@@ -16,19 +16,19 @@ import kvdemo
 from kvdemo import kernels
 from kvdemo.attention import fused
 from kvdemo.attention.buffers import Buffers
-from kvdemo.attention.decode import bind
+from kvdemo.attention.cached import bind
 from kvdemo.attention.fused import FusedAttention
-from kvdemo.cache.allocator import Memory
 from kvdemo.cache.encoding import MIXED_BITS, Encoding
 from kvdemo.cache.entries import KV
-from kvdemo.cache.formats.ggml import Q8
+from kvdemo.cache.formats.ggml import Q8Blocks
 from kvdemo.cache.formats.mixed_bits import Grid
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.layout import Layout
+from kvdemo.cache.memory import Memory
 from kvdemo.cache.shared_prefix import Prefix, PrefixGroup
 from kvdemo.models.native import linear
-from kvdemo.models.native.pointwise import Gate, RMSNorm, turn_compiled
-from kvdemo.models.rope import turn
+from kvdemo.models.native.pointwise import Gate, RMSNorm, apply_rope_compiled
+from kvdemo.models.rope import apply_rope
 from kvdemo.schema.spec import LayerGroup, LayerSpec
 from kvdemo.schema.storage import Storage
 
@@ -71,8 +71,8 @@ def test_products_of_any_shape(rows, depth, count, stored, biased):
         torch.randn(depth, rows).T.to(dtype),
         torch.randn(count),
     )
-    product, unpack = linear.KERNELS["numba"](weight, bias if biased else None, stored)
-    assert torch.equal(unpack(), Q8().round_trip(weight) if stored == torch.int8 else weight)
+    product, unpack = linear._numba(weight, bias if biased else None, stored)
+    assert torch.equal(unpack(), Q8Blocks().round_trip(weight) if stored == torch.int8 else weight)
     expected = F.linear(x.double(), unpack().double()) + biased * bias
     torch.testing.assert_close(product(x).double(), expected, atol=1e-4, rtol=2**-8 * (dtype == torch.bfloat16))
     residual = torch.randn(count, rows).T.to(dtype)
@@ -89,7 +89,7 @@ def test_threads_with_unequal_shares_cover_a_whole_product_of_any_shape(threads)
     torch.manual_seed(threads)
     for count in (70, 150, 330):
         weight = torch.randn(count, 8)
-        product = linear.KERNELS["numba"](weight, None, torch.float32).product
+        product = linear._numba(weight, None, torch.float32).matmul
         for rows in range(20, 700, 17):
             x = torch.randn(rows, 8)
             torch.testing.assert_close(product(x), F.linear(x, weight), atol=1e-4, rtol=0)
@@ -130,8 +130,8 @@ def test_rotary_positions_of_any_shape(rows, half, unturned, dtype):
     torch.manual_seed(half)
     x, (cos, sin) = torch.randn(rows, 5, 2 * half + unturned).to(dtype), torch.randn(2, rows, 1, 2 * half).to(dtype)
     expected = x.to(torch.float32, copy=True)
-    turn(expected[:, :4], cos.float(), sin.float())
-    turn_compiled(x.flatten(1), 4, x.shape[2], cos, sin)
+    apply_rope(expected[:, :4], cos.float(), sin.float())
+    apply_rope_compiled(x.flatten(1), 4, x.shape[2], cos, sin)
     torch.testing.assert_close(x, expected.to(dtype))
 
 
@@ -232,10 +232,11 @@ def test_fused_lanes_equal_those_in_torch(tiny, monkeypatch):
     same(report, kvdemo.run(REQUEST, tiny()))
 
 
+@pytest.mark.kernels
 def test_every_kernel_gives_the_same_result(folder, tmp_path, monkeypatch):
     oracle.stock(folder()).bfloat16().save_pretrained(tmp_path)
     request, reports = {"context_ids": ids(30), "max_new_tokens": 6}, {}
-    for kernel in dict.fromkeys(["plain", *(choice[0] for choice in linear.CHOICES if linear.works(*choice))]):
+    for kernel in ("plain", "numba"):
         monkeypatch.setenv("KVDEMO_KERNELS", kernel)
         reports[kernel] = kvdemo.run(request, kvdemo.load_model(tmp_path, "cpu"))
         assert reports[kernel].timing["kernel"] == kernel
@@ -247,16 +248,11 @@ def test_weights_that_need_float32_are_never_halved():
     assert linear.Linear([module], CPU).nbytes == module.weight.nbytes
 
 
-def test_without_numba_or_torchs_private_kernels_the_result_is_the_same(folder, tiny, monkeypatch, caplog):
-    def missing(*given):
-        raise AttributeError("no such operator")
-
+def test_without_numba_the_result_is_the_same(folder, tiny, monkeypatch, caplog):
     expected = kvdemo.run(REQUEST, tiny())
-    monkeypatch.setenv("KVDEMO_KERNELS", "numba,fbgemm,onednn")
-    monkeypatch.setitem(sys.modules, "kvdemo.kernels.product", None)
+    monkeypatch.setenv("KVDEMO_KERNELS", "numba")
+    monkeypatch.setitem(sys.modules, "kvdemo.kernels.matmul", None)
     monkeypatch.setattr(kernels, "_compile", kernels._compile.__wrapped__)
-    monkeypatch.setattr(linear, "KERNELS", linear.KERNELS | {"fbgemm": missing, "onednn": missing})
-    monkeypatch.setattr(linear, "works", linear.works.__wrapped__)
     report = kvdemo.run(REQUEST, kvdemo.load_model(folder(), "cpu"))
     assert report.timing["kernel"] == "plain" and "torch does their work" in caplog.text
     same(report, expected)

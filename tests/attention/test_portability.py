@@ -18,7 +18,7 @@ FEATURES = {"AVX2": "+avx2,+fma,+f16c", "NEON": "+avx,+fma,+f16c"}
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="they run as x86 code"),
-    pytest.mark.skipif(not kernels.allowed("numba"), reason="KVDEMO_KERNELS leaves the compiled kernels out"),
+    pytest.mark.skipif(not kernels.allowed(), reason="KVDEMO_KERNELS leaves the compiled kernels out"),
 ]
 
 FOR_ARM = """

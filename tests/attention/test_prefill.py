@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from kvdemo.attention import prefill, sdpa, tiled
+from kvdemo.attention import sdpa, tiled
+from kvdemo.attention.layer import Layer
 from kvdemo.schema.spec import LayerSpec
 from kvdemo.steps import finish
 
@@ -29,12 +30,13 @@ def test_a_layer_gives_the_statistics_of_the_whole_matrix(seed, draw):
     slopes = tuple(0.1 * (head + 1) for head in range(heads)) if alibi else None
     spec = LayerSpec(heads, group, 8, 8, 0.3, window, slopes)
     queries, (keys, values) = torch.randn(heads, group, length, 8), torch.randn(2, heads, n, 8)
-    layer = prefill.Layer(spec, 0, queries, keys, values)
+    layer = Layer(spec, 0, queries, keys, values)
 
     distance = torch.arange(n - length, n)[:, None] - torch.arange(n)
     logits = 0.3 * queries @ keys[:, None].mT - torch.tensor(slopes or [0.0]).view(-1, 1, 1, 1) * distance
     weights = logits.masked_fill((distance < 0) | (distance >= (window or n)), -torch.inf).softmax(-1)
     torch.testing.assert_close(finish(layer.output()), weights @ values[:, None])
+    finish(layer.weigh())
     torch.testing.assert_close(layer.received, weights.sum(2).mean(1))
     torch.testing.assert_close(finish(layer.output()), weights @ values[:, None])  # now from the weighing
     torch.testing.assert_close(layer.recent_attention(20), weights[:, :, -20:].mean(2))

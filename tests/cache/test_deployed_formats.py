@@ -1,4 +1,4 @@
-"""q8_0, q4_0, fp8 and TurboQuant against their own definitions, and in lanes against stock transformers."""
+"""q8_0, q4_0, fp8 and TurboQuant against their own definitions, and in lanes against transformers."""
 
 import sys
 
@@ -8,6 +8,7 @@ import oracle
 import pytest
 import torch
 import transformers as hf
+from cases import FORMAT_NAMES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import ids
@@ -16,15 +17,15 @@ from transformers.masking_utils import eager_mask
 import kvdemo
 from kvdemo import Lane
 from kvdemo.cache.encoding import Encoding
-from kvdemo.cache.formats.fp8 import FP8
-from kvdemo.cache.formats.ggml import Q4, Q8
-from kvdemo.schema.storage import FORMATS, Storage
+from kvdemo.cache.formats.ggml import Q4Blocks, Q8Blocks
+from kvdemo.schema.storage import Storage
+from kvdemo.strategies.fp8 import E4M3
 
-GGUF = {"q8_0": (Q8(), gguf.GGMLQuantizationType.Q8_0), "q4_0": (Q4(), gguf.GGMLQuantizationType.Q4_0)}
+GGUF = {"q8_0": (Q8Blocks(), gguf.GGMLQuantizationType.Q8_0), "q4_0": (Q4Blocks(), gguf.GGMLQuantizationType.Q4_0)}
 
 
 def encoding(name, bits=None, rotate=None):
-    return Encoding.of(Storage(name, name, bits, rotate))
+    return Encoding.of(Storage(name, name, bits, rotate, frozenset([name] * bool(bits))))
 
 
 def run(model, lanes, n=100, **changes):
@@ -50,8 +51,8 @@ def test_the_blocks_are_bit_for_bit_those_of_gguf(name, seed, width, exponent, w
 
 def test_fp8_is_torchs_type_and_saturates():
     vectors = torch.randn(500, 64, generator=torch.Generator().manual_seed(0)) * torch.logspace(-4, 2, 64)
-    assert torch.equal(FP8().round_trip(vectors), vectors.to(torch.float8_e4m3fn).float())
-    assert FP8().round_trip(torch.tensor([[1e4, -500.0]])).tolist() == [[448, -448]]
+    assert torch.equal(E4M3().round_trip(vectors), vectors.to(torch.float8_e4m3fn).float())
+    assert E4M3().round_trip(torch.tensor([[1e4, -500.0]])).tolist() == [[448, -448]]
 
 
 @pytest.mark.parametrize("width", [64, 128])
@@ -94,17 +95,14 @@ def quantising_stock(model, tokens, formats, first):
 
 @pytest.mark.parametrize("family", ["llama-wide", "gemma3", "lfm2"])
 @pytest.mark.parametrize(("name", "bits"), [("q4_0", None), ("fp8", None), ("turboquant", 3)])
-def test_a_lane_quantises_while_it_reads_unless_told_otherwise(name, bits, family, tiny, stock):
+def test_a_lane_quantises_while_it_reads_unless_told_otherwise(name, bits, family, tiny, stock, same_codes):
     options = {"bits": bits} if bits else {}
     lanes = [Lane(name, options=options), Lane(name, options=options | {"while_reading": False})]
-    equal = torch.zeros(2)
-    for seed in range(5):  # now and then, another order of summing tips a number into the next code
-        report = run(tiny(family), lanes, context_ids=ids(12, seed), question_ids=ids(2, 1), forced_ids=ids(4, 2))
-        for index, (lane, first) in enumerate(zip(report.lanes, (0, 12), strict=True)):
-            expected = quantising_stock(stock(family), oracle.fed(report, lane), encoding(name, bits), first)
-            equal[index] += lane.logprobs == pytest.approx(oracle.chosen(expected, lane), abs=2e-4)
-        assert report.lanes[0].logprobs != pytest.approx(report.lanes[1].logprobs, abs=4e-4)
-    assert equal.min() >= 2
+    report = run(tiny(family), lanes, 20)
+    for lane, first in zip(report.lanes, (0, 20), strict=True):
+        expected = quantising_stock(stock(family), oracle.fed(report, lane), encoding(name, bits), first)
+        assert lane.logprobs == pytest.approx(oracle.chosen(expected, lane), abs=2e-4)
+    assert report.lanes[0].logprobs != pytest.approx(report.lanes[1].logprobs, abs=4e-3)
 
 
 @pytest.mark.parametrize(
@@ -125,9 +123,9 @@ def test_entries_are_really_stored_packed(lane, entry_bytes, tiny):
     assert result.held_bytes == 6 * (kept + 16) * entry_bytes == result.cache_bytes - entry_bytes  # one spare row
 
 
-@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("format", FORMAT_NAMES[1:])
 @pytest.mark.parametrize("name", ["h2o", "adakv", "attention_matching", "deep_thinking"])
-def test_any_strategy_takes_any_format_and_its_cache_saves(name, format, tiny, tmp_path):
+def test_any_strategy_takes_any_format_and_its_cache_saves(name, format, tiny, tmp_path, same_codes):
     model, options = tiny("llama-wide"), {"keys": format, "values": format, "rotate": True}
     plain, packed = run(model, [Lane(name), Lane(name, options=options)]).lanes
     assert packed.kept == plain.kept and packed.size < 0.75 * plain.size and packed.logprobs != plain.logprobs
@@ -137,6 +135,7 @@ def test_any_strategy_takes_any_format_and_its_cache_saves(name, format, tiny, t
         one.ask(ids(5, 1), forced_ids=ids(12, 2)) for one in (cache, kvdemo.load_cache(tmp_path / "cache", model))
     )
     assert fresh == loaded and (loaded.kept, loaded.size) == (packed.kept, packed.size)
+    assert loaded.logprobs == pytest.approx(packed.logprobs, abs=2e-4)
 
 
 @pytest.mark.parametrize("family", ["llama-wide", "deepseek_v3", "qwen3_5"])
@@ -145,14 +144,15 @@ def test_compress_skips_the_plain_prefill_and_gives_the_runs_lane(family, tiny):
     cache = kvdemo.compress(tiny(family), ids(100), "q4_0", notify=lambda stage, _: stages.add(stage))
     [lane] = run(tiny(family), [Lane("q4_0")], drift=False).lanes
     assert cache.ask(ids(5, 1), forced_ids=ids(12, 2)).logprobs == pytest.approx(lane.logprobs, abs=1e-4)
-    assert stages == {"Reading the context into a quantised cache"}
+    assert stages == {"Prefill into a quantised cache"}
 
 
 @pytest.mark.parametrize(
     ("strategy", "options", "message"),
     [
-        ("snapkv", {"keys": "q5_1"}, "keys must be one of f16, q8_0"),
-        ("snapkv", {"bits": 3}, "bits must be one of 2, 4, 8, not 3"),
+        ("snapkv", {"keys": "q5_1"}, "keys must be one of f16, .*q8_0"),
+        ("snapkv", {"bits": 4}, "set keys and values to kivi"),
+        ("snapkv", {"keys": "kivi", "bits": 3}, "bits must be one of 2, 4, 8, not 3"),
         ("snapkv", {"keys": "turboquant", "bits": 8}, "bits must be one of 1, 2, 3, 4, not 8"),
         ("snapkv", {"keys": "fp8", "values": "fp8", "bits": 4}, "bits has no effect"),
         ("snapkv", {"rotate": True}, "rotate has no effect"),

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from kvdemo.attention.buffers import Buffers
-from kvdemo.attention.decode import bind
-from kvdemo.cache.allocator import Memory
+from kvdemo.attention.cached import bind
 from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.entries import KV
 from kvdemo.cache.formats.base import TokenFormat
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.layout import Layout
+from kvdemo.cache.memory import Memory
 from kvdemo.schema.spec import LayerGroup, LayerSpec
 from kvdemo.schema.storage import Storage
 

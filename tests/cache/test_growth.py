@@ -2,26 +2,27 @@
 
 import pytest
 import torch
-from cases import REQUEST
+from cases import REQUEST, kivi
 from oracle import ids
 
 import kvdemo
-from kvdemo.cache.allocator import Memory
-from kvdemo.engine import generation
-from kvdemo.engine.generation import Run
-from kvdemo.engine.memory import GROWTH
+from kvdemo.cache.memory import Memory
+from kvdemo.engine import sequences
+from kvdemo.engine.checkpoint import Room
+from kvdemo.engine.decode import Run
+from kvdemo.engine.model_runner import Feed, Forward
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.scheduler import stream_run
-from kvdemo.engine.step import Feed, Forward
+from kvdemo.engine.sequences import GROWTH
 from kvdemo.steps import finish
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 @pytest.mark.parametrize("block", [1, 7])
-def test_growing_changes_no_result(block, family, tiny, monkeypatch):
+def test_growing_changes_no_result(block, family, tiny, monkeypatch, same_codes):
     request = {**REQUEST, "forced_ids": ids(60, 2)}
     whole = kvdemo.run(request, tiny(family))
-    monkeypatch.setattr(generation, "GROWTH", block)
+    monkeypatch.setattr(sequences, "GROWTH", block)
     for grown, lane in zip(kvdemo.run(request, tiny(family)).lanes, whole.lanes, strict=True):
         assert (grown.final_kept, grown.held_bytes) == (lane.final_kept, lane.held_bytes)
         tolerance = 0.05 if lane.strategy in ("kivi", "window") else 1e-4  # a rounding can move a quantised code
@@ -39,20 +40,20 @@ def test_room_is_made_one_block_at_a_time(tiny):
     assert seen == {(41 + blocks * GROWTH, 21 + blocks * GROWTH) for blocks in (1, 2)}
 
 
-@pytest.mark.parametrize("lane", [{"strategy": "h2o", "options": {"bits": 4}}, {"strategy": "attention_matching"}])
+@pytest.mark.parametrize("lane", [{"strategy": "h2o", "options": kivi(4)}, {"strategy": "attention_matching"}])
 @torch.inference_mode()
 def test_a_cache_outlives_its_run_and_its_forks_leave_it_as_it_was(lane, tiny):
     model = tiny()
     run = Run(model, resolve(model, kvdemo.Request(context_ids=ids(60), lanes=[lane], max_new_tokens=2)))
     events = stream_run(run)
     next(event for event in events if isinstance(event, kvdemo.Step))
-    original, positioning = run.lanes[0].compressed, run.positioning
+    original = run.lanes[0].checkpoint
     del run, events
 
     def continuation(tokens):
-        fork, logits = original.fork(0, 60 + len(tokens), Memory(torch.device("cpu"))), []
+        fork, logits = original.fork(Room(0, 60 + len(tokens), Memory(torch.device("cpu")))), []
         for token in tokens:
-            feeds = [Feed([fork.cache], [[token]], fork.cache.seen, positioning, [False])]
+            feeds = [Feed([fork.cache], [[token]], fork.cache.seen, fork.positioning, [False])]
             logits.append(finish(Forward(model.decoder, feeds).run(feeds))[0].logits)
             fork.cache.commit()
             if fork.eviction:

@@ -1,6 +1,7 @@
 """`size` and `held_bytes`: against 16 bits, with no reserved room."""
 
 import pytest
+from cases import kivi
 from oracle import ids
 
 import kvdemo
@@ -22,7 +23,7 @@ def test_a_size_is_the_share_kept_and_quantising_is_counted_against_16_bits(tiny
 
 
 def test_neither_room_for_unwritten_tokens_nor_the_machines_precision_counts(tiny, folder):
-    lanes = [Lane("full"), Lane("knorm", 0.5, options={"bits": 4}), Lane("streaming_llm", 0.75)]
+    lanes = [Lane("full"), Lane("knorm", 0.5, options=kivi(4)), Lane("streaming_llm", 0.75)]
     short = run(tiny(), lanes, max_new_tokens=1)
     controls, request = kvdemo.Controls(), short.request.replace(max_new_tokens=1000)
     for event in kvdemo.stream(request, tiny(), controls):
@@ -39,7 +40,7 @@ def test_neither_room_for_unwritten_tokens_nor_the_machines_precision_counts(tin
 @pytest.mark.parametrize("bits", [None, 2, 4, 8])
 def test_held_bytes_equal_the_tensors_of_a_16_bit_cache_that_is_full(bits, folder):
     model = kvdemo.load_model(folder("llama-wide"), "cpu", "bfloat16")
-    [lane] = run(model, [Lane("adakv", 0.5, options={"bits": bits})], 256, forced_ids=ids(29)).lanes
+    [lane] = run(model, [Lane("adakv", 0.5, options=kivi(bits))], 256, forced_ids=ids(29)).lanes
     # Quantised keys have a waiting group for each head, now empty. The newest 32 values are stored twice, and each
     # table has a spare row.
     key_row, value_row = 8 * (bits or 0), 8 * (bits or 0) + 2 * 4

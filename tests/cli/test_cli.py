@@ -12,8 +12,8 @@ from conftest import ROOT
 from oracle import ids
 
 import kvdemo
-from kvdemo.eval.journal import Journal
 from kvdemo.io.document import Document
+from kvdemo.io.journal import Journal
 
 
 def process(*arguments, **settings):
@@ -155,7 +155,7 @@ def test_the_sweeps_table_shows_what_its_json_holds(command):
     for point, line in zip(result["points"], lines[3:10], strict=True):
         assert point["size"] == pytest.approx(1 - point["lane"]["ratio"], abs=0.02)
         assert " ".join(line.split()).startswith(
-            f"Key norm with {point['lane']['ratio']:.0%} removed {point['held_bytes'] / 1e6:.2f} MB "
+            f"Key norm at {point['lane']['ratio']:.0%} removed {point['held_bytes'] / 1e6:.2f} MB "
             f"{point['held_share']:.1%} {point['size']:.1%} {point['drift']:.3f} {point['perplexity']:.2f} "
             f"{point['outcome']}"
         )
@@ -169,7 +169,9 @@ def test_a_sweep_of_no_strategy_is_refused_before_the_model_is_loaded(command):
 
 def test_think_and_size(command):
     assert len(json.loads(command("think", "--steps", 2, "--json")[1])["steps"]) == 2
-    assert command("size", "--model", "Llama 3.1 8B", "--tokens", 8192)[1].startswith("553.6 MB against 1.11 GB")
+    assert command("size", "--model", "Llama 3.1 8B", "--tokens", 8192, "--strategy", "window")[1].startswith(
+        "553.6 MB against 1.11 GB"
+    )
 
 
 def test_the_benchmarks_targets_follow_from_its_measures(command):
@@ -178,8 +180,8 @@ def test_the_benchmarks_targets_follow_from_its_measures(command):
     targets = {row["name"].removesuffix(", 16 tokens"): row for row in bench["targets"]}
     assert len(step_ms) == 5
     for name, first, second in [
-        ("Four-lane step / stock step", "4 lanes with drift", "stock generate"),
-        ("One-lane step / stock step", "1 lane, full", "stock generate"),
+        ("Four-lane step / transformers' step", "4 lanes with drift", "transformers"),
+        ("One-lane step / transformers' step", "1 lane, full", "transformers"),
         ("Full-cache step / step with 90% removed", "1 lane, full", "1 lane, 90% removed"),
     ]:
         assert targets[name]["median"] == pytest.approx(step_ms[first] / step_ms[second])

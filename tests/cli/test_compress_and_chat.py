@@ -21,7 +21,7 @@ def cache(command, tiny, tmp_path):
 def test_compress_saves_what_python_does_and_shows_progress(command, cache, tiny):
     status, out, err = command("compress", *HOW, "--out", "doc.safetensors", "--json")
     expected = {"path": "doc.safetensors", "tokens": len(cache.context_ids), "size": cache.size, "nbytes": cache.nbytes}
-    assert (status, json.loads(out)) == (0, expected) and err.count("Reading the context") == 1
+    assert (status, json.loads(out)) == (0, expected) and err.count("Prefill") == 1
     assert kvdemo.load_cache("doc.safetensors", tiny()).ask("Where?") == cache.ask("Where?")
 
 

@@ -10,7 +10,6 @@ from recorder import FLOAT64_ON_THE_HOST, Watcher
 
 import kvdemo
 from kvdemo.attention import fused
-from kvdemo.models.native import linear
 
 
 @contextlib.contextmanager
@@ -23,7 +22,6 @@ def default_dtype(dtype):
 
 
 def lanes_under(dtype, request, folder):
-    linear.works.cache_clear()
     with default_dtype(dtype):
         return kvdemo.run(request, kvdemo.load_model(folder, "cpu", "float32")).to_dict()["lanes"]
 

@@ -24,6 +24,7 @@ def latest(earlier, later):
 @settings(max_examples=80)
 @example(name="attention_matching", family="llama", n=70, asked=3, ratio=0.6, changes={4: 0.9, 8: 0.2})
 @example(name="attention_matching", family="gemma3", n=40, asked=2, ratio=0.5, changes={2: 0.7})
+@example(name="merging", family="llama", n=70, asked=3, ratio=0.6, changes={4: 0.9})
 @given(
     name=st.sampled_from(EVICTING),
     family=st.sampled_from(["llama", "gpt2", "gemma3"]),
@@ -46,9 +47,9 @@ def test_random_ratio_changes_equal_a_masked_run(name, family, n, asked, ratio, 
         shown.flat[frame.flips] ^= True
     assert (shown == oracle.as_mask(lane.final_kept, shown.shape[2]).numpy()).all()
     stock, tokens = oracle.stock(folder(family)), oracle.fed(report, lane)
-    if name == "attention_matching":
+    if name in ("attention_matching", "merging"):
         ratios = list(itertools.accumulate([ratio, *map(changes.get, range(1, 12))], latest))
-        rewrites = oracle.refits(tiny(family), request["context_ids"], [ratio] * (asked - 1) + ratios)
+        rewrites = oracle.refits(tiny(family), request["context_ids"], [ratio] * (asked - 1) + ratios, name)
         expected, attention = oracle.stepped_run(stock, tokens, visible, n, rewrites)
     else:
         expected, attention = oracle.masked_run(stock, tokens, visible)

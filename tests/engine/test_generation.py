@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from oracle import ids
 
 import kvdemo
-from kvdemo.engine.generation import Run
+from kvdemo.engine.decode import Run
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.scheduler import stream_run
 from kvdemo.models.text_stream import label, pieces
@@ -148,7 +148,7 @@ def test_stop_during_the_prefill(tiny):
 
 def test_a_kept_context_serves_another_ratio_with_no_prefill(tiny):
     def start(context=None, **changes):
-        run = Run(tiny(), resolve(tiny(), kvdemo.Request.from_dict(BASE | changes)), context=context)
+        run = Run(tiny(), resolve(tiny(), kvdemo.Request.from_dict(BASE | changes)), start=context)
         return run, list(stream_run(run))
 
     first, _ = start(lanes=[{"strategy": "h2o", "ratio": 0.9}])

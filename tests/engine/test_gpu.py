@@ -12,8 +12,8 @@ from oracle import ids, stock
 from recorder import FLOAT64_ON_THE_HOST, Watcher
 
 import kvdemo
-from kvdemo.engine.step import capture_cuda
-from kvdemo.schema.plugins import available
+from kvdemo.engine.model_runner import capture_cuda
+from kvdemo.schema.registry import available
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 

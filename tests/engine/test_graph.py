@@ -9,7 +9,7 @@ from oracle import same
 from recorder import record
 
 import kvdemo
-from kvdemo.engine import step
+from kvdemo.engine import model_runner
 
 
 @pytest.fixture
@@ -23,9 +23,9 @@ def plain(folder, monkeypatch):
     ("family", "lanes"), [*((name, REQUEST["lanes"]) for name in ("llama", "gemma3", "gpt2")), ("llama-wide", FORMATS)]
 )
 def test_the_replayed_step_equals_the_eager_one(family, lanes, plain, monkeypatch):
-    model, request = plain(family), REQUEST | {"lanes": lanes, "drift": lanes is not FORMATS}
+    model, request = plain(family), REQUEST | {"lanes": lanes}
     eager, captures = kvdemo.run(request, model), []
-    monkeypatch.setattr(step, "capturer", lambda device: lambda work: captures.append(work) or record(work))
+    monkeypatch.setattr(model_runner, "capturer", lambda device: lambda work: captures.append(work) or record(work))
     replayed = kvdemo.run(request, model)
     assert replayed.timing["mode"] == "cuda graph"
     assert len(captures) == 3  # once, and again after each change of ratio
@@ -36,7 +36,7 @@ def test_lanes_that_end_early_keep_the_captured_shapes(plain, monkeypatch):
     model, request = plain(), {**REQUEST, "ratio_changes": [], "ignore_eos": False}
     model.eos = frozenset(kvdemo.run(REQUEST, model).lanes[0].token_ids[3:5])
     eager, captures = kvdemo.run(request, model), []
-    monkeypatch.setattr(step, "capturer", lambda device: lambda work: captures.append(work) or record(work))
+    monkeypatch.setattr(model_runner, "capturer", lambda device: lambda work: captures.append(work) or record(work))
     same(kvdemo.run(request, model), eager)
     assert len(captures) == 1 and len({len(lane.token_ids) for lane in eager.lanes}) > 1
 
@@ -51,7 +51,7 @@ def test_a_failed_capture_runs_eagerly_and_says_so(tiny, monkeypatch):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     eager = kvdemo.run(REQUEST, tiny())
-    monkeypatch.setattr(step, "capturer", lambda device: fail)
+    monkeypatch.setattr(model_runner, "capturer", lambda device: fail)
     report = kvdemo.run(REQUEST, tiny())
     assert report.timing["mode"].startswith("eager, because graph capture failed: operation not permitted")
     same(report, eager)
@@ -71,5 +71,5 @@ def test_a_failed_capture_leaves_the_stream_that_was_current(monkeypatch):
     for name, stand_in in (cuda | {"set_stream": lambda stream: current.__setitem__(0, *stream)}).items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     with pytest.raises(RuntimeError):
-        step.capture_cuda(lambda: None)
+        model_runner.capture_cuda(lambda: None)
     assert current == ["the caller's"]

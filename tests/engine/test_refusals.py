@@ -14,7 +14,7 @@ import kvdemo
 from kvdemo.engine.plan import resolve
 from kvdemo.errors import unknown
 from kvdemo.models.prompt import encode
-from kvdemo.schema.plugins import available
+from kvdemo.schema.registry import available
 
 MODELS = ["Qwen/Qwen2.5-1.5B-Instruct", "openai-community/gpt2"]
 
@@ -63,7 +63,7 @@ def test_a_text_that_ids_replace_is_neither_refused_nor_tokenised(tiny, tokenise
 
 def test_a_long_text_of_long_tokens_fits_up_to_the_last_token(folder):
     model, word = kvdemo.load_model(folder()), "abcdefghij" * 5  # a cut through it makes 50 tokens of one
-    model.tokenizer.stock.add_tokens([word])
+    model.tokenizer.hf_tokenizer.add_tokens([word])
     model.vocabulary += 1
     model.max_positions = 2000
     assert resolve(model, kvdemo.Request(context=word * 1995, max_new_tokens=1)).prompt.length == 1999

@@ -8,15 +8,15 @@ from oracle import ids, same
 import kvdemo
 from kvdemo import Controls, Finished, Progress, Request, Step
 from kvdemo.attention import sdpa, tiled
-from kvdemo.engine import scheduler as scheduling
-from kvdemo.engine.generation import Run
-from kvdemo.engine.memory import cache_bytes, peak_bytes, working_bytes
+from kvdemo.engine import scheduler
+from kvdemo.engine.decode import Run
+from kvdemo.engine.peak_bytes import cache_bytes, peak_bytes, working_bytes
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.scheduler import Scheduler
 from kvdemo.models.native import decoder
 
 LONG = {"context_ids": ids(600), "lanes": [{"strategy": "attention_matching"}], "forced_ids": ids(6, 2)}
-STAGES = ["Reading the context", "Reading the context again", "Attention matching: refitting"]
+STAGES = ["Prefill", "Replaying the context", "Attention matching: refitting"]
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def ticking(monkeypatch):
     """A clock by which every step takes 10 ms."""
     ticks = itertools.count()
     clock = type("Clock", (), {"perf_counter": staticmethod(lambda: next(ticks) / 100)})
-    monkeypatch.setattr(scheduling, "time", clock)
+    monkeypatch.setattr(scheduler, "time", clock)
 
 
 def open_run(model, request, controls=None):

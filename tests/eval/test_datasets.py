@@ -9,8 +9,9 @@ from conftest import DATA
 
 import kvdemo
 from kvdemo import RequestError
-from kvdemo.eval import longbench, scoring
-from kvdemo.eval.datasets import read_cases
+from kvdemo.eval import metrics
+from kvdemo.eval.datasets import longbench
+from kvdemo.eval.datasets.layouts import read_cases
 
 SCORES = json.loads((DATA / "benchmark-scores.json").read_text(encoding="utf-8"))
 GATE, BINS = "The gate is green.", "The bins go out on Friday."
@@ -116,9 +117,9 @@ def test_squad(tmp_path):
     first, second = read_cases(tmp_path / "dev.json")
     assert [first, second] == read_cases(HUB)
     assert (first.answers, first.metric, first.id, second.answers) == (("green", "is green"), "f1", "a", ("",))
-    assert [scoring.score(reply, second) for reply in ("", "Unanswerable.", "Nobody")] == [1, 1, 0]
+    assert [metrics.score(reply, second) for reply in ("", "Unanswerable.", "Nobody")] == [1, 1, 0]
     assert "unanswerable" in first.question and "unanswerable" in second.question  # the same hint for every question
-    assert read_cases(HUB[:1])[0].question == "Colour?" and scoring.score("unanswerable", first) == 0
+    assert read_cases(HUB[:1])[0].question == "Colour?" and metrics.score("unanswerable", first) == 0
     assert {case.context for case in read_cases(NESTED, whole_articles=True)} == {f"{GATE}\n\n{BINS}"}
 
 
@@ -134,13 +135,13 @@ def test_longbench_and_ruler():
     assert (typed.question, typed.classes) == ("Type:", ("Date", "City"))
     several, one = read_cases(RULER)
     assert (several.answer_prefix, several.max_new_tokens) == ("They are", 30)
-    assert scoring.score("the GATE", several) == 0.5 and not scoring.is_correct("the GATE", several)
-    assert scoring.is_correct("On Fridays.", one)
+    assert metrics.score("the GATE", several) == 0.5 and not metrics.is_correct("the GATE", several)
+    assert metrics.is_correct("On Fridays.", one)
 
 
 def test_own_rows_may_accept_several_answers():
     [case] = read_cases([{"context": GATE, "question": "Colour?", "answer": ["green", "verdant", 7.0]}])
-    assert case.answers == ("green", "verdant", "7") and scoring.score("It is verdant.", case) == 1
+    assert case.answers == ("green", "verdant", "7") and metrics.score("It is verdant.", case) == 1
 
 
 @pytest.mark.parametrize(
@@ -194,7 +195,7 @@ def test_longbench_v2_shows_its_choices_and_scores_a_letter():
         "The correct answer is **(A)**",
         "The correct answer is A.",
     ]
-    assert [scoring.score(reply, case) for reply in replies] == [0, 0, 1, 1]
+    assert [metrics.score(reply, case) for reply in replies] == [0, 0, 1, 1]
 
 
 def test_kvpress_s_prompts_reach_the_model_as_published(tiny):
@@ -213,7 +214,7 @@ def test_ruler_s_own_files():
     rows = [{"index": 0, "input": needle, "outputs": ["7", "8"], "answer_prefix": " It is"}]
     several, one = read_cases([*rows, {"input": f"{GATE}\n\nQuestion: Colour? Answer:", "outputs": ["green", "lime"]}])
     assert (f"{several.context}\n{several.question}", several.answer_prefix) == (needle, " It is")
-    assert (one.question, scoring.score("7", several), scoring.score("green", one)) == (
+    assert (one.question, metrics.score("7", several), metrics.score("green", one)) == (
         "Question: Colour? Answer:",
         0.5,
         1,
@@ -226,5 +227,5 @@ def test_scores_equal_those_of_the_benchmarks_scorers():
         [case] = read_cases(
             [{"context": "c", "question": "q", "answers": answers, "task": task, "all_classes": SCORES["classes"]}]
         )
-        case = replace(case, metric=task) if task in scoring.METRICS else case  # SQuAD's two
-        assert 100 * scoring.score(reply, case) == pytest.approx(percent, abs=0.006), (task, reply, answers)
+        case = replace(case, metric=task) if task in metrics.METRICS else case  # SQuAD's two
+        assert 100 * metrics.score(reply, case) == pytest.approx(percent, abs=0.006), (task, reply, answers)

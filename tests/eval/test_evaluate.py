@@ -1,18 +1,22 @@
 """Evaluation, its scores and the shipped evidence."""
 
 import csv
+import dataclasses
 import json
 import re
 
 import pytest
 from cases import BUILT_IN
+from conftest import DATA
 
 import kvdemo
 from kvdemo import Lane, Request
 from kvdemo.cli import main
-from kvdemo.eval import metrics, needles
+from kvdemo.eval import metrics
 from kvdemo.eval.advice import advice
-from kvdemo.eval.results_style import STYLE
+from kvdemo.eval.datasets import needles
+from kvdemo.eval.datasets.case import Case
+from kvdemo.eval.output.results_style import STYLE
 from kvdemo.server.page.evidence import evidence_html, shipped
 
 
@@ -63,7 +67,21 @@ def test_generated_cases_hold_their_answer_once_at_the_stated_depth():
         assert case.context.index(case.answers[0]) / len(case.context) == pytest.approx(case.depth, abs=0.06)
 
 
-def test_scores():
-    assert metrics.contains_answer("It is 7294.", "7294") and not metrics.contains_answer("It is 72945.", "7294")
-    assert metrics.rouge_l("the cat sat down", "The cat lay down here") == pytest.approx(2 / 3)
-    assert metrics.wilson(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+@pytest.mark.parametrize(
+    ("reply", "answer", "right"),
+    [
+        ("It is 7294.", "7294", True),
+        ("It is 72945.", "7294", False),
+        ("There are 3 keys.", "three", True),
+        ("On Mondays.", "Monday", True),
+        ("Not Paris.", "Paris", False),
+        ("Nora Smith", "Nora Quill", False),
+    ],
+)
+def test_eval_and_the_verdict_judge_alike(reply, answer, right):
+    report = kvdemo.Report.load(DATA / "report-format-1.json")
+    lane = dataclasses.replace(report.lanes[1], text=reply, pieces=[reply], finish="eos")
+    request = report.request.replace(expected=answer, lanes=[report.request.lanes[1]])
+    [judged] = kvdemo.verdict(dataclasses.replace(report, request=request, lanes=[lane])).lanes
+    case = Case(request.context, request.question, (answer,))
+    assert metrics.is_correct(reply, case) == (judged.outcome == "kept") == right

@@ -8,9 +8,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import kvdemo
-from kvdemo.eval.journal import Journal
-from kvdemo.eval.prefixkv_profile import Profiler
-from kvdemo.schema import plugins, strategy
+from kvdemo.io.journal import Journal
+from kvdemo.schema import plugins, registry
+from kvdemo.studies.prefixkv_profile import Profiler
 
 PLUGIN = """
 import kvdemo
@@ -39,7 +39,7 @@ def evaluate(model, out, strategy="knorm"):
 def test_an_edited_plugin_is_evaluated_again(source, file, old, tiny, tmp_path, monkeypatch):
     def as_a_new_process():
         with monkeypatch.context() as patch:
-            patch.setattr(strategy, "_registry", dict(strategy._registry))
+            patch.setattr(registry, "_registry", dict(registry._registry))
             patch.setattr(plugins, "_loaded", {})
             plugins.load_plugin(source)
             for name in ("my_plugin", "plugin_helper"):

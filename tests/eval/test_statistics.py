@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from kvdemo.eval import statistics
 from kvdemo.eval.advice import advice
-from kvdemo.eval.metrics import wilson
 
 
 def test_copies_of_a_question_add_no_certainty():
@@ -42,9 +41,9 @@ def test_an_interval_excludes_zero_just_when_its_test_rejects(changes):
 
 
 def test_a_share_s_interval_is_never_narrower_than_wilson_s():
-    assert statistics.share_interval([1] * 8, [0, 0, 1, 1, 2, 2, 3, 3]) == wilson(8, 8)
+    assert statistics.share_interval([1] * 8, [0, 0, 1, 1, 2, 2, 3, 3]) == pytest.approx((0.6756, 1), abs=1e-4)
     low, high = statistics.share_interval([1] * 40 + [0] * 40, np.repeat(range(4), 20).tolist())
-    assert low < wilson(40, 80)[0] - 0.1 and high > wilson(40, 80)[1] + 0.1
+    assert low < 0.393 - 0.1 and high > 0.607 + 0.1  # Wilson's, for 40 of 80
 
 
 def results(*lanes, contexts=20):

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from kvdemo import KVDemoError, RequestError
-from kvdemo.eval.datasets import read_cases
+from kvdemo.eval.datasets.layouts import read_cases
 from kvdemo.io import capped
 from kvdemo.io.image import parse_picture
 

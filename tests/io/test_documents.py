@@ -13,7 +13,7 @@ from pypdf.constants import UserAccessPermissions
 from pypdf.generic import ArrayObject, ContentStream, DictionaryObject, NameObject
 
 from kvdemo import Report, Request, RequestError
-from kvdemo.eval.datasets import read_cases
+from kvdemo.eval.datasets.layouts import read_cases
 from kvdemo.io.budgets import read_budgets
 from kvdemo.io.document import Document, read_document
 

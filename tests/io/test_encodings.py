@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvdemo import RequestError
-from kvdemo.eval.datasets import read_cases
+from kvdemo.eval.datasets.layouts import read_cases
 from kvdemo.io.document import Document, read_document
 from kvdemo.io.text import decode, logged
 

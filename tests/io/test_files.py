@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from kvdemo import Lane, Report, Request, RequestError, limits
-from kvdemo.eval.datasets import read_cases
+from kvdemo.eval.datasets.layouts import read_cases
 from kvdemo.io.budgets import parse_samples, read_budgets
 from kvdemo.io.document import read_document
 from kvdemo.io.image import parse_picture
 from kvdemo.io.table import parse_table
-from kvdemo.schema.plugins import available
+from kvdemo.schema.registry import available
 
 SAVES = {
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -103,7 +103,7 @@ def test_untidy_tables_read_alike(text, write):
         (Request.load, '{"context": "a", "top_p": NaN}', "top_p must be a number, not nan"),
         (Request.load, "[" * 100_000, "nested more than 32"),
         (Request.load, '{"contxt": "a"}', "'contxt'. Did you mean 'context'"),
-        (Request.load, '{"context": "a", "format": 2}', "format 1, not 2"),
+        (Request.load, '{"context": "a", "format": 3}', "up to 2, not 3"),
         (Request.load, '{"context": "\\ud83d"}', "half of a Unicode character"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",

@@ -11,7 +11,7 @@ import pytest
 from conftest import DATA
 
 import kvdemo
-from kvdemo.eval.datasets import read_cases
+from kvdemo.eval.datasets.layouts import read_cases
 from kvdemo.io.files import write_file
 
 ROWS = "context,question,answer\nSome text to prune.,What?,text\nOther words to prune.,Which?,words\n"

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from oracle import ids
 
 import kvdemo
-from kvdemo.cache.formats.ggml import Q8
+from kvdemo.cache.formats.ggml import Q8Blocks
 from kvdemo.models import load, precision
 
 REQUEST = {"context_ids": ids(60), "forced_ids": ids(8, 2), "lanes": [{"strategy": "full"}, {"strategy": "snapkv"}]}
@@ -19,7 +19,7 @@ def rounded_to_8_bits(stock):
     rounded = copy.deepcopy(stock)
     for module in rounded.modules():
         if isinstance(module, torch.nn.Linear):
-            module.weight = torch.nn.Parameter(Q8().round_trip(module.weight.detach()))
+            module.weight = torch.nn.Parameter(Q8Blocks().round_trip(module.weight.detach()))
     return rounded
 
 

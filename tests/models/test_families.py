@@ -1,4 +1,4 @@
-"""Every family against stock transformers, on tiny random weights."""
+"""Every family against transformers, on tiny random weights."""
 
 import copy
 import json
@@ -13,7 +13,7 @@ from oracle import ids
 from PIL import Image
 
 import kvdemo
-from kvdemo.bench.stock import token_times
+from kvdemo.bench.baseline import token_times
 from kvdemo.models.prompt import encode
 
 RAGGED = {"strategy": "kvzip", "ratio": 0.5}

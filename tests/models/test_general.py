@@ -1,4 +1,4 @@
-"""The general backend against stock transformers, on tiny random weights and two real models."""
+"""The general backend against transformers, on tiny random weights and two real models."""
 
 import copy
 import shutil
@@ -216,7 +216,7 @@ def test_a_mask_that_differs_only_past_a_long_window_is_refused():
     config = hf.Llama4TextConfig(
         **tiny_models.SHAPE, head_dim=8, intermediate_size_mlp=32, num_local_experts=2, attention_chunk_size=2048
     )
-    with pytest.raises(kvdemo.RequestError, match="differ from stock transformers' on later tokens"):
+    with pytest.raises(kvdemo.RequestError, match="differ from transformers' on later tokens"):
         kvdemo.load_model(tiny_models.scramble(hf.AutoModelForCausalLM.from_config(config)))
 
 
@@ -273,7 +273,7 @@ def test_a_model_that_the_native_decoder_gets_wrong_falls_back(folder, tiny, mon
     model = kvdemo.load_model(folder())
     assert model.backend == "transformers" and "runs on the general backend" in caplog.text
     oracle.same(kvdemo.run(PROMPT, model), native)
-    with pytest.raises(kvdemo.RequestError, match="differ from stock"):
+    with pytest.raises(kvdemo.RequestError, match="differ from transformers"):
         kvdemo.load_model(folder(), backend="native")
 
 

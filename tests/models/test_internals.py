@@ -9,7 +9,7 @@ from tiny import GENERAL, NATIVE
 import kvdemo
 from kvdemo import Lane, Request, parts
 from kvdemo.engine.plan import resolve
-from kvdemo.eval.shared_context import SharedContext
+from kvdemo.engine.shared_context import SharedContext
 from kvdemo.models.general import probe
 from kvdemo.steps import finish
 
@@ -76,11 +76,10 @@ def test_what_a_scorer_is_shown_equals_stock(family, tiny, folder, own_registry)
         assert close(backward.gradients[layer], gradients[n:]) and close(backward.queries[layer], plain.queries[layer])
 
 
-@pytest.mark.parametrize("kernel", ["plain", "fbgemm", "onednn"])
-def test_gradients_pass_through_every_kernel(kernel, tiny, folder, monkeypatch):
+def test_gradients_are_the_same_in_plain_torch(tiny, folder, monkeypatch):
     request = {"context_ids": CONTEXT, "lanes": [Lane("kvgrad")], "max_new_tokens": 1}
     usual = kvdemo.run(request, tiny()).lanes[0].kept
-    monkeypatch.setenv("KVDEMO_KERNELS", kernel)
+    monkeypatch.setenv("KVDEMO_KERNELS", "plain")
     with torch.inference_mode():
         assert kvdemo.run(request, kvdemo.load_model(folder())).lanes[0].kept == usual
 

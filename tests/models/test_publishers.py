@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 import kvdemo
-from kvdemo.models.legacy import baichuan, midm
+from kvdemo.models.converters import baichuan, midm
 
 
 def copy(source, target, **changes):
@@ -81,7 +81,7 @@ def test_alibi_with_40_heads_is_right_after_eviction(tmp_path):
     lanes = [{"strategy": "full"}, {"strategy": "adakv", "ratio": 0.6, "options": {"window": 4}}]
     request = {"context_ids": ids(30), "question_ids": ids(4, 1), "forced_ids": ids(5, 2), "lanes": lanes}
     report = kvdemo.run(request, kvdemo.load_model(tmp_path, "cpu"))
-    stock = baichuan.load_stock(config, tmp_path, torch.float32)
+    stock = baichuan.load_hf_model(config, tmp_path, torch.float32)
     stock.set_attn_implementation("eager")
     bias = build_alibi_tensor(torch.ones(1, 38), 40, torch.float32).view(1, 40, 1, 38)
     mask = torch.where(torch.ones(38, 38).tril().bool(), bias, -torch.inf)
@@ -96,14 +96,14 @@ def test_only_baichuan_2_normalises_its_head(vocabulary, normalised, tmp_path):
     config, weights = write_baichuan(tmp_path, vocabulary, heads=2)
     head = weights["lm_head.weight"]
     expected = head / head.norm(dim=1, keepdim=True) if normalised else head
-    assert torch.allclose(baichuan.load_stock(config, tmp_path, torch.float32).lm_head.weight, expected, atol=1e-6)
+    assert torch.allclose(baichuan.load_hf_model(config, tmp_path, torch.float32).lm_head.weight, expected, atol=1e-6)
 
 
 def test_midm_can_scale_by_inverse_layer_index(tmp_path):
     config = copy(DATA / "tiny-midm", tmp_path, scale_attn_by_inverse_layer_idx=True)
     request = {"context_ids": list(range(3, 23)), "forced_ids": [5, 6, 7], "lanes": [{"strategy": "full"}]}
     report = kvdemo.run(request, kvdemo.load_model(tmp_path, "cpu"))
-    stock = midm.load_stock(config, tmp_path, torch.float32)
+    stock = midm.load_hf_model(config, tmp_path, torch.float32)
     for index, layer in enumerate(stock.model.layers):
         layer.self_attn.q_proj.weight.data /= index + 1
     lane = report.lanes[0]

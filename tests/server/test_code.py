@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 import transformers as hf
+from cases import kivi
 from oracle import ids
 from PIL import Image
 
@@ -27,7 +28,7 @@ def executed(request, setup=None):
         ("llama", {"strategy": "full"}, {"question": ""}),
         ("llama", {"strategy": "h2o", "budget": 30}, {"system": "Be a 'pirate'.\n", "answer_prefix": "It is"}),
         ("llama", {"strategy": "random", "ratio": 0.8}, {"seed": 7, "system": ""}),
-        ("llama", {"strategy": "snapkv", "ratio": 0.7, "options": {"window": 4, "bits": 8}}, {"ignore_eos": True}),
+        ("llama", {"strategy": "snapkv", "ratio": 0.7, "options": {"window": 4, **kivi(8)}}, {"ignore_eos": True}),
         ("llama", {"strategy": "prefixkv", "options": {"profile": [0.2, 0.9, 0.4]}}, {}),
         ("gpt2", {"strategy": "knorm", "ratio": 0}, {"context_ids": ids(30), "question_ids": ids(3, 1)}),
         ("lfm2", {"strategy": "kvzip", "ratio": 0.75}, {}),

@@ -15,14 +15,14 @@ import kvdemo
 from kvdemo.engine.plan import resolve
 from kvdemo.models.catalogue import GPU_MODELS
 from kvdemo.schema.spec import LayerSpec, ModelSpec
+from kvdemo.server.examples import read_examples
 from kvdemo.server.hosts import gpu_time
 from kvdemo.server.hosts.gpu_time import CostModel, Observed, guess
 from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.service import Service
 from kvdemo.server.sessions.packed_context import PackedContext
-from kvdemo.server.tasks.examples import read_examples
-from kvdemo.server.tasks.ladder import Ladder
 from kvdemo.server.tasks.queue import TaskQueue
+from kvdemo.server.tasks.slider_runs import SliderRuns
 from kvdemo.server.tasks.task import Task
 
 FACTOR = max(
@@ -48,7 +48,7 @@ def test_the_longest_call_fits_a_day_of_a_visitor_who_is_not_signed_in():
 @pytest.mark.parametrize("shape", [(2, 6), (8, 2), None], ids=["Qwen2.5-1.5B", "Qwen3-1.7B", "SmolLM2-135M"])
 def test_the_opening_comparison_with_its_ladder_runs_five_times_a_day(shape, smol):
     plan, costs = resolve(smol, read_examples([smol.name])[0].request), CostModel()
-    model, opening = shaped(smol, *shape) if shape else smol, Task("run", plan, True, Ladder(plan, frozenset()))
+    model, opening = shaped(smol, *shape) if shape else smol, Task("run", plan, True, SliderRuns(plan, frozenset()))
     seconds = costs.seconds(model, opening)
     ladder = costs.ladder_seconds(model, opening, seconds)
     assert ladder > 0 and 5 * round(FACTOR * (seconds + ladder)) <= DAILY_SECONDS
@@ -58,7 +58,7 @@ def test_replays_and_refits_count(smol):
     plain, replayed, refitted = (
         guess(smol, task(smol, 4000, name)) for name in ("knorm", "kvzip", "attention_matching")
     )
-    assert replayed["reading"] == refitted["reading"] == pytest.approx(3 * plain["reading"])
+    assert replayed["prefill"] == refitted["prefill"] == pytest.approx(3 * plain["prefill"])
     assert refitted["building"] > replayed["building"] + 5
     assert guess(smol, task(smol, 8000, "attention_matching"))["building"] > 2.1 * refitted["building"]
 
@@ -76,7 +76,7 @@ def test_the_estimate_follows_what_calls_took_stage_by_stage(slowness, smol):
         costs.learn(smol, Observed(seen, {"building": slowness * seen["building"]}))
     corrected = costs.corrected(smol, unseen)
     assert slowness < corrected["building"] / unseen["building"] < 1.4 * slowness
-    assert corrected["reading"] == unseen["reading"]
+    assert corrected["prefill"] == unseen["prefill"]
     assert costs.corrected(replace(smol, name="another"), unseen) == unseen
 
 

@@ -13,7 +13,7 @@ from driver import wait_until
 from oracle import ids
 from starlette.middleware import Middleware
 
-from kvdemo.engine.generation import Run
+from kvdemo.engine.decode import Run
 from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.http import blocks
 from kvdemo.server.http.guard import Guard

@@ -18,7 +18,7 @@ from oracle import ids
 from zerogpu_mock import token
 
 import kvdemo
-from kvdemo.server.tasks.ladder import RATIOS
+from kvdemo.server.tasks.slider_runs import RATIOS
 
 pytestmark = pytest.mark.slow
 
@@ -113,7 +113,7 @@ def test_a_visitors_next_run_needs_no_prefill(call):
 
 def stages(caller):
     """The long work that its last task reported."""
-    return set(re.findall(r"Reading the context again|Reading the context|refitting", str(caller.of("status"))))
+    return set(re.findall(r"Replaying the context|Reading the context|refitting", str(caller.of("status"))))
 
 
 def test_a_follow_up_repeats_no_work_and_equals_ask(app, call, tiny):

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from oracle import ids
 
 import kvdemo
-from kvdemo.api import final_report
+from kvdemo.api.runs import final_report
+from kvdemo.engine.context_reader import ContextReader
 from kvdemo.engine.plan import resolve
-from kvdemo.engine.prefill import ContextReader
 from kvdemo.engine.scheduler import stream_run
 from kvdemo.models import hub
 from kvdemo.models.registry import ModelRegistry
@@ -27,10 +27,10 @@ from kvdemo.server.page.calls import Calls
 from kvdemo.server.page.snippet import snippet
 from kvdemo.server.service import Service
 from kvdemo.server.sessions.packed_context import PackedContext
-from kvdemo.server.tasks import ladder
+from kvdemo.server.tasks import slider_runs
 from kvdemo.server.tasks.queue import TaskQueue
 from kvdemo.server.tasks.task import Task
-from kvdemo.strategies.rewrites import attention_matching
+from kvdemo.strategies import attention_matching
 
 REQUEST = {"context_ids": ids(1000), "max_new_tokens": 3, "ignore_eos": True}
 
@@ -195,7 +195,7 @@ def test_a_long_stage_lets_a_short_run_through_and_ends_on_stop(owner, stage, fo
 
 
 def test_a_refitting_lane_sits_out_the_slow_rungs_and_the_ladder_says_so(folder, monkeypatch):
-    monkeypatch.setattr(ladder, "MOST_REFITTED", 21)
+    monkeypatch.setattr(slider_runs, "MOST_REFITTED", 21)
     lanes = [{"strategy": name} for name in ("attention_matching", "full", "knorm")]
     messages = work(
         Service(LocalHost(), [folder()]), "a", {**REQUEST, "context_ids": ids(100), "lanes": lanes}, answered=[]
@@ -203,12 +203,12 @@ def test_a_refitting_lane_sits_out_the_slow_rungs_and_the_ladder_says_so(folder,
     [plan] = (message for message in messages if message["type"] == "ladder")
     assert plan["note"].startswith("Attention matching answers at fewer ratios")
     rungs = {m["messages"][0]["lanes"][-1]["spec"]["ratio"]: m["columns"] for m in messages if m["type"] == "rung"}
-    assert rungs == {ratio: [0, 1, 2] if ratio >= 0.8 else [1, 2] for ratio in ladder.RATIOS if ratio != 0.5}
+    assert rungs == {ratio: [0, 1, 2] if ratio >= 0.8 else [1, 2] for ratio in slider_runs.RATIOS if ratio != 0.5}
 
 
 def test_a_ladder_needs_a_lane_that_moves_and_stays_within_what_a_browser_can_hold(tiny):
     def plan(**fields):
-        return ladder.Ladder(resolve(tiny(), kvdemo.Request.from_dict(REQUEST | fields)), frozenset())
+        return slider_runs.SliderRuns(resolve(tiny(), kvdemo.Request.from_dict(REQUEST | fields)), frozenset())
 
     assert plan(lanes=[{"strategy": "kivi"}, {"strategy": "knorm", "pinned": True}]).ratios == []
     long = plan(max_new_tokens=3000)
@@ -218,7 +218,7 @@ def test_a_ladder_needs_a_lane_that_moves_and_stays_within_what_a_browser_can_ho
 def test_threads_do_not_share_how_special_tokens_are_read(tiny):
     tokenizer = tiny().tokenizer
     assert len(tokenizer.encode("</s>", literal=True)) == 4
-    assert not tokenizer.stock.backend_tokenizer.encode_special_tokens
+    assert not tokenizer.hf_tokenizer.backend_tokenizer.encode_special_tokens
     assert tokenizer.encode("</s>") == [tokenizer.eos]
 
 

@@ -12,18 +12,21 @@ from oracle import ids
 
 import kvdemo
 from kvdemo import Lane, Request
-from kvdemo.cache.allocator import Memory
 from kvdemo.cache.formats import mixed_bits
-from kvdemo.engine.compression import Compressor
+from kvdemo.cache.memory import Memory
+from kvdemo.calculator.configs import shape_of
+from kvdemo.calculator.deployment import scale_lane
+from kvdemo.engine.allocation import Allocation
+from kvdemo.engine.checkpoint import Room
+from kvdemo.engine.compress import Compressor
 from kvdemo.engine.plan import resolve
-from kvdemo.eval.calculator.configs import shape_of
-from kvdemo.eval.calculator.deployment import scale_lane
-from kvdemo.eval.shared_context import SharedContext
+from kvdemo.engine.shared_context import SharedContext
 from kvdemo.models.hub import read_config
 from kvdemo.parts import KV
+from kvdemo.parts.probes import make_probes
 from kvdemo.steps import finish
-from kvdemo.strategies.probes import make_probes
-from kvdemo.strategies.rewrites import chunk_fit, probe_matching
+from kvdemo.strategies import auto
+from kvdemo.strategies.common import chunk_fit
 
 
 def run(model, lanes, n=200, **changes):
@@ -35,7 +38,7 @@ def analysed(model, lane, n=200):
     plan = resolve(model, Request(context_ids=ids(n), question_ids=[5], lanes=[lane]))
     shared = SharedContext(model, plan, [lane])
     context = finish(shared.read())
-    compressor = Compressor(model, context, plan.lanes[0], Memory(model.decoder.device))
+    compressor = Compressor(model, context, plan.lanes[0])
     return context, finish(shared.reader.probes()), compressor, plan.lanes[0]
 
 
@@ -49,8 +52,8 @@ def test_the_probes_quote_all_of_the_context_and_nothing_else(first, length, see
 @torch.inference_mode()
 def test_a_probe_attends_as_it_would_in_stock_transformers(family, tiny, stock, monkeypatch):
     [probe], model = make_probes(0, 60, 0)[:1], tiny(family)
-    monkeypatch.setattr("kvdemo.engine.prefill.make_probes", lambda *_: [probe, probe])
-    monkeypatch.setattr("kvdemo.engine.prefill.ContextReader._instruction", lambda *_: [])
+    monkeypatch.setattr("kvdemo.engine.context_reader.make_probes", lambda *_: [probe, probe])
+    monkeypatch.setattr("kvdemo.engine.context_reader.ContextReader._instruction", lambda *_: [])
     _, probed, _, _ = analysed(model, Lane("auto", size=0.5), 60)
     closing = resolve(model, Request(context_ids=[5], question_ids=[5])).prompt.closing
     tokens = ids(60) + [ids(60)[at] for at in probe.asked] + closing + [ids(60)[at] for at in probe.quoted]
@@ -77,8 +80,8 @@ def test_planes_give_back_every_code(width, seed):
 def test_the_cache_holds_exactly_what_was_fitted_in_the_bytes_that_it_states(family, tiny):
     model = tiny(family)
     context, _, compressor, lane = analysed(model, Lane("auto", size=0.15))
-    allocation = compressor.allocate(lane.budget)
-    cache = finish(compressor.build(allocation, None, 200, 200)).cache
+    allocation = Allocation(model.spec, context, lane.recipe, lane.target)
+    cache = finish(compressor.compress(Room(200, 200, Memory(model.decoder.device)))).cache
     assert cache.held_bytes == pytest.approx(allocation.size() * model.spec.cache_bytes(200, 2))
     assert 0 < cache.nbytes - cache.held_bytes - 2 * int(allocation.counts.sum()) < 100  # a bias takes 32 bits here
     for layer, spec in enumerate(model.spec.layers):
@@ -99,7 +102,7 @@ def test_the_cache_holds_exactly_what_was_fitted_in_the_bytes_that_it_states(fam
 def test_later_tokens_stay_whole_through_growth_windows_and_a_change_of_size(family, tiny, monkeypatch):
     changes = {"forced_ids": ids(40, 2), "drift": False}
     [whole] = run(tiny(family), [Lane("auto", size=0.4)], **changes).lanes
-    monkeypatch.setattr("kvdemo.engine.generation.GROWTH", 7)
+    monkeypatch.setattr("kvdemo.engine.sequences.GROWTH", 7)
     [grown] = run(tiny(family), [Lane("auto", size=0.4)], **changes).lanes
     [moved] = run(tiny(family), [Lane("auto", size=0.6)], **changes, ratio_changes=[{"step": 0, "ratio": 0.6}]).lanes
     there_and_back = [{"step": 3, "ratio": 0.2}, {"step": 4, "ratio": 0.6}]
@@ -124,9 +127,9 @@ def test_a_ratio_is_of_the_memory_and_the_report_says_what_was_chosen(tiny):
 @pytest.mark.parametrize("chunk", [1024, 64])
 @torch.inference_mode()
 def test_the_fit_brings_the_probes_outputs_closer_than_dropping_does(chunk, tiny, monkeypatch):
-    monkeypatch.setattr(probe_matching, "CHUNK", chunk)
+    monkeypatch.setattr(auto, "CHUNK", chunk)
     context, probed, compressor, lane = analysed(tiny(), Lane("auto", 0.8, options={"keys": "f16"}))
-    keep, spec, full = compressor.allocate(lane.budget).keep()[1], tiny().spec.layers[1], context.layers[1]
+    keep, spec, full = compressor.describe().kept[1], tiny().spec.layers[1], context.layers[1]
     fitted = finish(context.rewriters[lane.recipe.rewrite].entries(1, keep))
     rows, entries = torch.arange(len(probed[1].positions)), KV(full.keys[:1], full.values[:1])
     queries, share = finish(chunk_fit.queries_of(probed[1], spec, 0, rows, entries, torch.arange(200), keep[0]))

@@ -3,6 +3,7 @@
 import oracle
 import pytest
 import torch
+from cases import kivi
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import ids
@@ -11,10 +12,10 @@ from transformers import DynamicCache
 import kvdemo
 from kvdemo import Lane
 from kvdemo.engine.plan import resolve
-from kvdemo.eval.shared_context import SharedContext
-from kvdemo.schema.catalogue import scorers
+from kvdemo.engine.shared_context import SharedContext
 from kvdemo.steps import finish
-from kvdemo.strategies.scorers.interleaving import interleave
+from kvdemo.strategies.common.interleaving import interleave
+from kvdemo.strategies.common.wrapper import Wrapper
 
 REQUEST = {"context_ids": ids(90), "question_ids": ids(3, 1), "forced_ids": ids(6, 2)}
 
@@ -50,7 +51,7 @@ def test_narrowed_keys_free_their_bytes_and_later_keys_stay_whole(tiny):
     assert own.cache_bytes < 0.67 * full.cache_bytes and "16 of its 64 channels" in own.details["choice"]
 
 
-@pytest.mark.parametrize("options", [{"bits": 8}, {"keys": "q8_0", "values": "q8_0"}])
+@pytest.mark.parametrize("options", [kivi(8), {"keys": "q8_0", "values": "q8_0"}])
 def test_narrowed_keys_take_any_format(options, tiny):
     plain, packed = run(
         tiny("llama-wide"), Lane("think_keys"), Lane("think_keys", options=options), forced_ids=ids(50, 2)
@@ -77,7 +78,7 @@ def test_what_think_cannot_do_is_refused(tiny):
         run(tiny(), Lane("think_keys", size=0.4))
 
 
-@pytest.mark.parametrize("scorer", scorers())
+@pytest.mark.parametrize("scorer", Wrapper.choices()["scorer"])
 def test_every_scorer_can_be_wrapped(scorer, tiny):
     lanes = [Lane(name, 0.6, options={"scorer": scorer}) for name in ("chunkkv", "criticalkv", "merging")]
     inner, chunks, critical, merged = run(tiny(), Lane(scorer, 0.6), *lanes)
@@ -97,7 +98,7 @@ def test_wrappers_share_snapkv_s_analysis(tiny):
     lanes = [Lane(name, options={"window": 8}) for name in ("snapkv", "chunkkv", "criticalkv", "merging")]
     plan = resolve(tiny(), kvdemo.Request(**REQUEST, lanes=lanes))
     names = [scorer.name for scorer in finish(SharedContext(tiny(), plan, lanes).read()).analyses]
-    assert names == ["SnapKV", "ChunkMeans", "ProjectedValues", "CriticalKV"]
+    assert names == ["WindowVotes", "ChunkMeans", "ProjectedValues", "TwoStages"]
 
 
 @given(st.integers(1, 30).flatmap(lambda n: st.tuples(*[st.permutations(range(n))] * 2)))

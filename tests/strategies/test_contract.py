@@ -3,7 +3,7 @@
 import oracle
 import pytest
 import torch
-from cases import BUILT_IN, EVICTING, ROLLING, SIZED
+from cases import BUILT_IN, EVICTING, ROLLING, SIZED, kivi
 from hypothesis import example, given
 from hypothesis import strategies as st
 from oracle import ids
@@ -151,7 +151,7 @@ def test_the_slider_preview_equals_a_real_run(name, tiny):
 
 @pytest.mark.parametrize("name", EVICTING)
 def test_bits_combine_with_eviction(name, tiny):
-    lanes = [{"strategy": name, "ratio": 0.5, "options": {"bits": bits}} for bits in (None, 8, 2)]
+    lanes = [{"strategy": name, "ratio": 0.5, "options": kivi(bits)} for bits in (None, 8, 2)]
     plain, eight, two = run(tiny("llama-wide"), lanes, 300, forced_ids=ids(40, 2), drift=False).lanes
     assert plain.kept == eight.kept == two.kept
     assert two.cache_bytes < eight.cache_bytes < 0.55 * plain.cache_bytes

@@ -12,10 +12,10 @@ from oracle import ids
 
 import kvdemo
 from kvdemo import Lane, Request
-from kvdemo.engine.prefill import ContextReader
+from kvdemo.engine.context_reader import ContextReader
 from kvdemo.engine.sizes import budget_within
 from kvdemo.parts.ranking import Size
-from kvdemo.parts.recipe import Recipe
+from kvdemo.parts.recipes import Recipe
 
 N = 300
 REQUEST = {"context_ids": ids(N), "question_ids": ids(3, 1), "max_new_tokens": 6, "ignore_eos": True}

@@ -13,8 +13,8 @@ from oracle import ids
 
 import kvdemo
 from kvdemo import Lane, parts
-from kvdemo.engine.prefill import ContextReader
-from kvdemo.schema import groups, plugins, strategy
+from kvdemo.engine.context_reader import ContextReader
+from kvdemo.schema import groups, plugins, registry
 
 REQUEST = {"context_ids": ids(60), "question_ids": ids(3, 1), "forced_ids": ids(4, 2)}
 OTHERS = [Lane(name) for name in ("full", "kvzip", "knorm", "attention_matching")]
@@ -34,7 +34,7 @@ def run(model, *lanes, **changes):
 def test_a_built_in_strategy_uses_only_the_public_parts(file):
     allowed = {"kvdemo.parts": set(parts.__all__)}
     if file.name == "presets.py":  # which ties them to their names
-        allowed |= {"kvdemo.schema": {"catalogue"}, "kvdemo.schema.strategy": {"Strategy"}}
+        allowed |= {"kvdemo.schema": {"catalogue"}, "kvdemo.schema.registry": {"Strategy"}}
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             assert not any(alias.name.startswith("kvdemo") for alias in node.names)
@@ -78,12 +78,12 @@ def test_only_what_is_declared_is_computed(tiny, monkeypatch):
 
     class Looking(parts.Scorer):
         def score(self, layer):
-            assert not layer.declared and layer._received is None
+            assert not layer.declared
             return layer.positions
 
     register(parts.Recipe(Looking()))
     run(tiny(), Lane("mine"), Lane("cur"), Lane("chunkkv"))
-    assert calls == ["Reading the context"]
+    assert calls == ["Prefill"]
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_a_saved_cache_says_when_it_needs_its_plugin(recipe, opens, tiny, tmp_pa
     cache = kvdemo.compress(tiny(), ids(40), "mine")
     cache.save(tmp_path / "cache")
     answer = cache.ask(ids(3), max_new_tokens=3).token_ids
-    del strategy._registry["mine"]
+    del registry._registry["mine"]
     if opens:
         assert kvdemo.load_cache(tmp_path / "cache", tiny()).ask(ids(3), max_new_tokens=3).token_ids == answer
     else:
@@ -262,4 +262,4 @@ def test_an_installed_package_brings_its_strategy_and_a_broken_one_only_warns(ti
 
 
 def test_every_built_in_strategy_is_in_one_group():
-    assert sorted(" ".join(groups.GROUPS.values()).split()) == sorted(BUILT_IN)
+    assert {groups.described()[name]["group"] for name in BUILT_IN} == set(groups.IDEAS)

@@ -15,7 +15,13 @@ def run_with(own_registry, tiny):
     """Runs a lane that scores with the given function, ahead of the others."""
 
     def run(score):
-        kvdemo.register(type("Mine", (kvdemo.Evicting,), {"name": "mine", "score": score, "__module__": __name__}))
+        kvdemo.register(
+            type(
+                "Mine",
+                (kvdemo.Evicting,),
+                {"name": "mine", "score": score, "needs": ("received",), "__module__": __name__},
+            )
+        )
         return kvdemo.run({**REQUEST, "lanes": [{"strategy": "mine"}, *OTHERS]}, tiny())
 
     return run

@@ -1,4 +1,4 @@
-"""The methods of tests/kvpress_reference.py, against kvpress's own results with real weights."""
+"""The methods of benchmarks/kvpress_reference.py, against kvpress's own results with real weights."""
 
 import base64
 import gzip
@@ -14,12 +14,12 @@ import kvdemo
 from kvdemo.engine.allocation import Allocation
 from kvdemo.engine.lane_plan import resolve_lane
 from kvdemo.engine.plan import resolve
+from kvdemo.engine.shared_context import SharedContext
 from kvdemo.eval.grid import parse_lanes
-from kvdemo.eval.shared_context import SharedContext
 from kvdemo.steps import finish
 
 KVPRESS = json.loads(gzip.decompress((DATA / "kvpress-recent.json.gz").read_bytes()))
-SWAPS = 3  # in the 15,000 to 65,000 entries of a mask: rounding decides between scores that are all but equal
+TIE = 1e-3  # scores this close to the cut, relative to it, can fall on either side
 
 
 @pytest.mark.parametrize("case", KVPRESS["cases"], ids=lambda case: case["name"])
@@ -33,15 +33,16 @@ def test_masks_tokens_and_log_probabilities(case, smol, monkeypatch):
     shared = SharedContext(smol, plan, lanes)
     context, masks = finish(shared.read()), {}
     for run, own in zip(case["runs"], map(resolve_lane, lanes), strict=True):
-        allocation = Allocation(smol.spec, context, own.recipe, own.budget)
+        allocation = Allocation(smol.spec, context, own.recipe, own.target)
         ours, scores = allocation.keep(), allocation.analysis.scores
         bits = np.unpackbits(np.frombuffer(base64.b64decode(run["kept"]), np.uint8), count=ours.numel())
-        theirs = masks[own.recipe, own.budget] = torch.from_numpy(bits).view(ours.shape).bool()
+        theirs = masks[own.recipe, own.target] = torch.from_numpy(bits).view(ours.shape).bool()
         pool = (0, 1, 2) if run["lane"] in ("kvzip_plus", "kvgrad") else 2
         assert torch.equal(ours.sum(pool), theirs.sum(pool)), run["lane"]
         scores = scores.clamp(max=1) if run["lane"] == "lagkv" else scores  # kvpress's sinks and newest all tie
         cut = scores.masked_fill(ours, -torch.inf).amax(pool, keepdim=True)
-        assert ((ours != theirs) & (scores != cut)).sum() <= 2 * SWAPS, run["lane"]
+        tied = (scores - cut).abs() <= TIE * cut.abs()
+        assert not ((ours != theirs) & ~tied).any(), run["lane"]
 
     # The answers are compared under their masks, since ties may have fallen the other way.
     monkeypatch.setattr(Allocation, "keep", lambda self, first=0: masks[self._recipe, self._budget][..., first:])

@@ -2,32 +2,32 @@
 
 import pytest
 import torch
-from cases import BUILT_IN
+from cases import BUILT_IN, kivi
 from oracle import ids
 
 from kvdemo import Lane, Request
-from kvdemo.engine.generation import Run
+from kvdemo.engine.decode import Run
 from kvdemo.engine.lane_plan import resolve_lane
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.scheduler import stream_run
 from kvdemo.schema.spec import LayerSpec
 from kvdemo.steps import finish
-from kvdemo.strategies.reference_queries import ReferenceQueries
-from kvdemo.strategies.rewrites import attention_matching
+from kvdemo.strategies import attention_matching
+from kvdemo.strategies.attention_matching import ReferenceQueries
 
 
 def start(model, lanes, context=None):
-    run = Run(model, resolve(model, Request(context_ids=ids(150), lanes=lanes, max_new_tokens=4)), context=context)
+    run = Run(model, resolve(model, Request(context_ids=ids(150), lanes=lanes, max_new_tokens=4)), start=context)
     return run, list(stream_run(run))[-1].report
 
 
 @pytest.mark.parametrize(
     ("first", "then"),
     [
-        (Lane("snapkv"), [Lane("snapkv", options={"bits": 4}), Lane("adakv"), Lane("pyramidkv"), Lane("kivi")]),
+        (Lane("snapkv"), [Lane("snapkv", options=kivi(4)), Lane("adakv"), Lane("pyramidkv"), Lane("kivi")]),
         (Lane("h2o"), [Lane("h2o", options={"while_decoding": False}), Lane("full")]),
-        (Lane("prefixkv"), [Lane("prefixkv", options={"profile": [0.1, 0.2, 0.9], "bits": 2})]),
-        (Lane("attention_matching"), [Lane("attention_matching", 0.9, options={"bits": 8})]),
+        (Lane("prefixkv"), [Lane("prefixkv", options={"profile": [0.1, 0.2, 0.9], **kivi(2)})]),
+        (Lane("attention_matching"), [Lane("attention_matching", 0.9, options=kivi(8))]),
     ],
 )
 def test_other_bits_allocators_and_policies_repeat_no_prefill(first, then, tiny):
@@ -38,7 +38,7 @@ def test_other_bits_allocators_and_policies_repeat_no_prefill(first, then, tiny)
 
 
 def test_lanes_of_one_scorer_are_scored_once(tiny):
-    run, _ = start(tiny(), [Lane("snapkv"), Lane("adakv", options={"bits": 2}), Lane("snapkv", options={"window": 8})])
+    run, _ = start(tiny(), [Lane("snapkv"), Lane("adakv", options=kivi(2)), Lane("snapkv", options={"window": 8})])
     assert len(run.context.analyses) == 2
 
 

@@ -8,13 +8,13 @@ from oracle import ids
 
 import kvdemo
 from kvdemo import Lane, Report
-from kvdemo.engine.prefill import FIRST_INSTRUCTION
-from kvdemo.eval.calculator.configs import shape_of
-from kvdemo.eval.calculator.deployment import scale_lane
-from kvdemo.eval.calculator.shapes import Layers
-from kvdemo.eval.verdict.locating import share_held
-from kvdemo.eval.verdict.records import Place
+from kvdemo.calculator.configs import shape_of
+from kvdemo.calculator.deployment import scale_lane
+from kvdemo.calculator.shapes import Layers
+from kvdemo.engine.context_reader import FIRST_INSTRUCTION
 from kvdemo.schema.spec import LayerSpec, ModelSpec
+from kvdemo.verdicts.places import share_held
+from kvdemo.verdicts.records import Place
 
 N, REACH = 100, 8  # the tiny Gemma's first and last layers have a window of 9, which counts the new token
 

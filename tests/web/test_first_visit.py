@@ -11,7 +11,7 @@ from driver import expect, serve
 from PIL import Image
 
 import kvdemo
-from kvdemo.server.tasks.examples import read_examples
+from kvdemo.server.examples import read_examples
 
 EXAMPLES = {example.title: example.request for example in read_examples([SMOL, SMOLVLM])}
 

@@ -7,8 +7,8 @@ from driver import GATED, expect, serve
 from heatmaps import assert_shows
 
 import kvdemo
-from kvdemo.eval.verdict.tally import tally
-from kvdemo.eval.verdict.words import split_words
+from kvdemo.verdicts.tally import tally
+from kvdemo.verdicts.words import split_words
 
 QUESTIONS = ["Stop?", "Go <b>on</b>?", "And then?"]
 BOX = "#follow-up-question textarea"

@@ -1,19 +1,20 @@
 """The tabs beside the comparison: each keeps its result, and marks it when its inputs change."""
 
 import pytest
+from cases import kivi
 from driver import GATED, PROMPT, Gate, expect, wait_until
 
 import kvdemo
 from kvdemo.engine.plan import resolve
-from kvdemo.eval.sweep import sweep
-from kvdemo.schema.groups import GROUPS
+from kvdemo.schema.groups import IDEAS
+from kvdemo.studies.sweep import run_sweep
 
-TWINS = [{"strategy": "knorm"}, {"strategy": "knorm", "options": {"bits": 8}}]
+TWINS = [{"strategy": "knorm"}, {"strategy": "knorm", "options": kivi(8)}]
 
 
 def test_the_sweep_loads_its_recommended_point_into_the_lane_that_it_came_from(visitor, page_request, tiny):
     request = {**page_request, "lanes": TWINS, "max_new_tokens": 1}
-    *_, result = sweep(tiny(), resolve(tiny(), kvdemo.Request.from_dict(request)), kvdemo.Controls())
+    *_, result = run_sweep(tiny(), resolve(tiny(), kvdemo.Request.from_dict(request)), kvdemo.Controls())
     best = result.points[result.best]
     assert result.best > 0 and best.lane.options  # neither the first point nor the first lane
     visitor.load(request)
@@ -24,7 +25,7 @@ def test_the_sweep_loads_its_recommended_point_into_the_lane_that_it_came_from(v
     visitor["#load-point"].click()
     expect(visitor["#verdict"]).to_contain_text(f"With {best.lane.ratio:.0%} removed")
     report = visitor.report()
-    assert [lane["options"] for lane in report["request"]["lanes"]] == [{}, {"bits": 8}]
+    assert [lane["options"] for lane in report["request"]["lanes"]] == [{}, kivi(8)]
     assert (report["lanes"][1]["size"], report["lanes"][1]["held_bytes"]) == (best.size, best.held_bytes)
 
     visitor.tab("sweep")
@@ -118,4 +119,4 @@ def test_the_strategies_are_grouped_by_idea_with_the_plugins_last(visitor):
     groups = visitor["#strategy-1 optgroup"].evaluate_all(
         "all => all.map((group) => [group.label, group.children.length])"
     )
-    assert [label for label, _ in groups] == [*GROUPS, "Plug-ins"] and max(count for _, count in groups) <= 6
+    assert [label for label, _ in groups] == [*IDEAS, "Plug-ins"] and max(count for _, count in groups) <= 6

@@ -7,7 +7,7 @@ from heatmaps import assert_shows, drawn, shares
 from oracle import ids
 
 import kvdemo
-from kvdemo.server.tasks.ladder import RATIOS
+from kvdemo.server.tasks.slider_runs import RATIOS
 
 
 def test_a_rung_shows_its_real_run_at_once_and_asks_the_server_nothing(ran, tiny, page_request):

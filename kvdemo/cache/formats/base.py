@@ -30,9 +30,9 @@ class Format:
         """How many of the newest positions can be held unquantised."""
         return 0
 
-    def nbytes(self, counts: Counts, width: int) -> int:
-        """Of heads that hold `counts` encoded vectors of `width` numbers."""
-        return int(counts.sum()) * width * NUMBER_BYTES
+    def nbytes(self, counts: Counts, head_dim: int) -> int:
+        """Of heads that hold `counts` encoded vectors of `head_dim` numbers."""
+        return int(counts.sum()) * head_dim * NUMBER_BYTES
 
     def residual_start(self, seen: int) -> int:
         """After `seen` tokens, the entries from this position on are still unquantised."""
@@ -43,24 +43,24 @@ class Format:
 class TokenFormat(Format):
     """Encodes each vector on its own."""
 
-    def vector_bytes(self, width: int) -> int:
+    def vector_bytes(self, head_dim: int) -> int:
         raise NotImplementedError
 
     def encode(self, vectors: Tensor) -> Tensor:
-        """[n, width] of any precision → uint8 [n, vector_bytes]."""
+        """[n, head_dim] of any precision → uint8 [n, vector_bytes]."""
         raise NotImplementedError
 
-    def decode(self, codes: Tensor, width: int) -> Tensor:
-        """uint8 [n, vector_bytes] → float32 [n, width]. Bytes that are all 0 must give finite numbers."""
+    def decode(self, codes: Tensor, head_dim: int) -> Tensor:
+        """uint8 [n, vector_bytes] → float32 [n, head_dim]. Bytes that are all 0 must give finite numbers."""
         raise NotImplementedError
 
     def round_trip(self, vectors: Tensor) -> Tensor:
-        """Vectors […, width] as a store would give them back."""
+        """Vectors […, head_dim] as a store would give them back."""
         decoded = self.decode(self.encode(self.rotated(vectors.flatten(0, -2))), vectors.shape[-1])
         return self.unrotated(decoded).view(vectors.shape).to(vectors.dtype)
 
-    def nbytes(self, counts: Counts, width: int) -> int:
-        return int(counts.sum()) * self.vector_bytes(width)
+    def nbytes(self, counts: Counts, head_dim: int) -> int:
+        return int(counts.sum()) * self.vector_bytes(head_dim)
 
     def residual_start(self, seen: int) -> int:
         return max(0, seen - self.residual)

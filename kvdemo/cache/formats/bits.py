@@ -13,21 +13,21 @@ def quantise(x: Tensor, low: Tensor, high: Tensor, bits: int) -> tuple[Tensor, T
     return codes.to(torch.uint8), step, low
 
 
-def packed_bytes(width: int, bits: int) -> int:
-    return -(-width * bits // 8)
+def packed_bytes(head_dim: int, bits: int) -> int:
+    return -(-head_dim * bits // 8)
 
 
-def pack(codes: Tensor, bits: int) -> Tensor:
-    """[n, width] → [n, packed_bytes]. The first codes take the low bits of every byte, so unpacking is a few shifts."""
+def pack_bits(codes: Tensor, bits: int) -> Tensor:
+    """[n, head_dim] → [n, packed_bytes]. The first codes take the low bits of every byte, so a few shifts unpack."""
     parts = F.pad(codes, (0, -codes.shape[1] % (8 // bits))).chunk(8 // bits, 1)
     return torch.stack([part << bits * index for index, part in enumerate(parts)]).sum(0, dtype=torch.uint8)
 
 
-def unpack(packed: Tensor, bits: int, width: int) -> Tensor:
-    """[n, packed_bytes] → float32 [n, width]."""
+def unpack_bits(packed: Tensor, bits: int, head_dim: int) -> Tensor:
+    """[n, packed_bytes] → float32 [n, head_dim]."""
     if bits < 8:
         packed = torch.cat([packed >> shift for shift in range(0, 8, bits)], 1).bitwise_and_(2**bits - 1)
-    return packed[:, :width].float()
+    return packed[:, :head_dim].float()
 
 
 def read_halves(data: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ KEY_ROTATION, VALUE_ROTATION = Hadamard(least=64), Hadamard(least=64, most=64)
 class BlockFormat(TokenFormat):
     code_bytes: ClassVar[int]  # of one block
 
-    def vector_bytes(self, width: int) -> int:
-        return -(-width // BLOCK) * (NUMBER_BYTES + self.code_bytes)
+    def vector_bytes(self, head_dim: int) -> int:
+        return -(-head_dim // BLOCK) * (NUMBER_BYTES + self.code_bytes)
 
     def encode(self, vectors: Tensor) -> Tensor:
         blocks = F.pad(vectors.float(), (0, -vectors.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
@@ -32,9 +32,11 @@ class BlockFormat(TokenFormat):
         codes = self._codes(blocks * torch.where(scales == 0, 0, 1 / scales))
         return torch.cat([scales.half().view(torch.uint8), codes], 2).flatten(1)
 
-    def decode(self, codes: Tensor, width: int) -> Tensor:
-        scales, own = codes.unflatten(1, (-1, NUMBER_BYTES + self.code_bytes)).split([NUMBER_BYTES, self.code_bytes], 2)
-        return self._levels(own).mul_(read_halves(scales)).flatten(1)[:, :width]
+    def decode(self, codes: Tensor, head_dim: int) -> Tensor:
+        scales, packed = codes.unflatten(1, (-1, NUMBER_BYTES + self.code_bytes)).split(
+            [NUMBER_BYTES, self.code_bytes], 2
+        )
+        return self._levels(packed).mul_(read_halves(scales)).flatten(1)[:, :head_dim]
 
     def _scales(self, blocks: Tensor) -> Tensor:
         raise NotImplementedError
@@ -47,7 +49,7 @@ class BlockFormat(TokenFormat):
 
 
 @dataclass(frozen=True)
-class Q8(BlockFormat):
+class Q8Blocks(BlockFormat):
     """The largest magnitude becomes 127, and halves round away from zero."""
 
     code_bytes = BLOCK
@@ -63,7 +65,7 @@ class Q8(BlockFormat):
 
 
 @dataclass(frozen=True)
-class Q4(BlockFormat):
+class Q4Blocks(BlockFormat):
     """The number of the largest magnitude becomes −8, whatever its sign. The first 16 codes take the low bits."""
 
     code_bytes = BLOCK // 2

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvdemo.cache.formats.base import NUMBER_BYTES, Counts, Format, TokenFormat
-from kvdemo.cache.formats.bits import pack, packed_bytes, quantise, read_halves, unpack
+from kvdemo.cache.formats.bits import pack_bits, packed_bytes, quantise, read_halves, unpack_bits
 
 GROUP = 32
 SCALE_BYTES = 2 * NUMBER_BYTES  # a step and a minimum
@@ -20,10 +20,10 @@ class KiviKeys(Format):
 
     bits: int
 
-    def nbytes(self, counts: Counts, width: int, groups: int | None = None) -> int:
+    def nbytes(self, counts: Counts, head_dim: int, groups: int | None = None) -> int:
         """`groups` is the number of groups in all heads, if eviction has left more than the entries need."""
         groups = int(np.ceil(counts / GROUP).sum()) if groups is None else groups
-        return int(counts.sum()) * packed_bytes(width, self.bits) + groups * width * SCALE_BYTES
+        return int(counts.sum()) * packed_bytes(head_dim, self.bits) + groups * head_dim * SCALE_BYTES
 
     @property
     def residual(self) -> int:
@@ -33,17 +33,17 @@ class KiviKeys(Format):
         return seen // GROUP * GROUP
 
     def encode(self, keys: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
-        """Keys [group, 32, width], of which `held` [group, 32] count → codes [group × 32, bytes] and scales."""
+        """Keys [group, 32, head_dim], of which `held` [group, 32] count → codes [group × 32, bytes] and scales."""
         keys, absent = keys.float(), ~held[..., None]
         low = keys.masked_fill(absent, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0)
         high = keys.masked_fill(absent, -torch.inf).amax(1, keepdim=True).nan_to_num(neginf=0)
         codes, step, low = quantise(keys, low, high, self.bits)
-        return pack(codes.flatten(0, 1), self.bits), torch.cat([step, low], 1)
+        return pack_bits(codes.flatten(0, 1), self.bits), torch.cat([step, low], 1)
 
     def decode(self, codes: Tensor, scales: Tensor) -> Tensor:
-        """Codes [n, bytes], each with its group's scales [n, 2, width] → float32 [n, width]."""
+        """Codes [n, bytes], each with its group's scales [n, 2, head_dim] → float32 [n, head_dim]."""
         step, low = scales.float().unbind(1)
-        return low.addcmul(unpack(codes, self.bits, step.shape[1]), step)
+        return low.addcmul(unpack_bits(codes, self.bits, step.shape[1]), step)
 
 
 @dataclass(frozen=True)
@@ -56,21 +56,23 @@ class KiviValues(TokenFormat):
     def residual(self) -> int:
         return GROUP
 
-    def vector_bytes(self, width: int) -> int:
-        return _channel_groups(width) * SCALE_BYTES + packed_bytes(width, self.bits)
+    def vector_bytes(self, head_dim: int) -> int:
+        return _channel_groups(head_dim) * SCALE_BYTES + packed_bytes(head_dim, self.bits)
 
     def encode(self, vectors: Tensor) -> Tensor:
         grouped = vectors.float().unflatten(1, (_channel_groups(vectors.shape[1]), -1))
         low, high = grouped.aminmax(dim=2, keepdim=True)
         codes, step, low = quantise(grouped, low, high, self.bits)
-        return torch.cat([torch.cat([step, low], 2).flatten(1).view(torch.uint8), pack(codes.flatten(1), self.bits)], 1)
+        return torch.cat(
+            [torch.cat([step, low], 2).flatten(1).view(torch.uint8), pack_bits(codes.flatten(1), self.bits)], 1
+        )
 
-    def decode(self, codes: Tensor, width: int) -> Tensor:
-        groups = _channel_groups(width)
+    def decode(self, codes: Tensor, head_dim: int) -> Tensor:
+        groups = _channel_groups(head_dim)
         scales, packed = codes[:, : groups * SCALE_BYTES], codes[:, groups * SCALE_BYTES :]
         step, low = read_halves(scales).view(-1, groups, 2, 1).unbind(2)
-        return low.addcmul(unpack(packed, self.bits, width).unflatten(1, (groups, -1)), step).flatten(1)
+        return low.addcmul(unpack_bits(packed, self.bits, head_dim).unflatten(1, (groups, -1)), step).flatten(1)
 
 
-def _channel_groups(width: int) -> int:
-    return 1 if width < GROUP else width // math.gcd(width, GROUP)
+def _channel_groups(head_dim: int) -> int:
+    return 1 if head_dim < GROUP else head_dim // math.gcd(head_dim, GROUP)

@@ -29,7 +29,7 @@ class Grid:
 
     bits: Tensor  # [kv_head, entry]
     steps: Tensor  # [kv_head, entry]
-    centres: Tensor  # [kv_head, width], rotated
+    centres: Tensor  # [kv_head, head_dim], rotated
 
     def of_entries(self, index: Tensor) -> "Grid":
         """For the entries `index` [kv_head, slot]. Those that came after the context get zeros."""
@@ -43,17 +43,17 @@ class MixedBits(Format):
 
     centred: bool = False  # otherwise the centre is 0, and is not stored
 
-    def nbytes(self, counts: Counts, width: int, planes: int = 0) -> int:
+    def nbytes(self, counts: Counts, head_dim: int, planes: int = 0) -> int:
         """`planes` is the sum of the vectors' bits."""
-        centres = self.centred * int((counts > 0).sum()) * width
-        return (int(counts.sum()) + centres) * NUMBER_BYTES + planes * packed_bytes(width, 1)
+        centres = self.centred * int((counts > 0).sum()) * head_dim
+        return (int(counts.sum()) + centres) * NUMBER_BYTES + planes * packed_bytes(head_dim, 1)
 
     def centre(self, vectors: Tensor) -> Tensor:
-        """For one head's vectors [n, width]."""
+        """For one head's vectors [n, head_dim]."""
         return self.rotated(vectors.mean(0) * self.centred).half().float()
 
     def rounded(self, vectors: Tensor, bits: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
-        """Vectors [n, width] as they will be read back, and their steps."""
+        """Vectors [n, head_dim] as they will be read back, and their steps."""
         offsets = self.rotated(vectors) - centre
         steps = offsets.square().mean(1).sqrt() * offsets.new_tensor(STEPS)[bits]
         steps = steps.maximum((bits >= UNCLIPPED) * offsets.abs().amax(1) / 2.0 ** (bits.float() - 1))
@@ -85,18 +85,18 @@ def levels(numbers: Tensor, steps: Tensor, bits: Tensor) -> Tensor:
 
 
 def to_planes(numbers: Tensor, bits: Tensor) -> Tensor:
-    """Codes [n, width] → uint8 [all the vectors' bits, bytes], each vector's lowest bit first."""
+    """Codes [n, head_dim] → uint8 [all the vectors' bits, bytes], each vector's lowest bit first."""
     shifts = torch.arange(8, dtype=torch.uint8, device=numbers.device)
     by_byte = F.pad(numbers, (0, -numbers.shape[1] % 8)).unflatten(1, (-1, 8))
     planes = ((by_byte[:, None] >> shifts[:, None, None] & 1) << shifts).sum(3, dtype=torch.uint8)
     return planes[shifts < bits[:, None]]
 
 
-def from_planes(planes: Tensor, width: int) -> Tensor:
-    """Planes [n, MOST_BITS, bytes], with zeros for those that a vector lacks → codes [n, width]."""
+def from_planes(planes: Tensor, head_dim: int) -> Tensor:
+    """Planes [n, MOST_BITS, bytes], with zeros for those that a vector lacks → codes [n, head_dim]."""
     table, offsets = _spread_bits(planes.device)
     words = table.index_select(0, (planes + offsets).flatten()).view(planes.shape)
-    return words.sum(1).view(torch.uint8)[:, :width]
+    return words.sum(1).view(torch.uint8)[:, :head_dim]
 
 
 @functools.cache

@@ -10,13 +10,13 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Rotation:
-    def matrix(self, width: int) -> Tensor | None:
+    def matrix(self, head_dim: int) -> Tensor | None:
         """Orthogonal, in float64. None if vectors of this width are left as they are."""
         raise NotImplementedError
 
-    def matrices(self, width: int, device: torch.device) -> tuple[Tensor, ...]:
+    def matrices(self, head_dim: int, device: torch.device) -> tuple[Tensor, ...]:
         """`matrix` in float32, and its inverse. They are kept for good."""
-        return _matrices(self, width, device)
+        return _matrices(self, head_dim, device)
 
     def apply(self, vectors: Tensor) -> Tensor:
         matrices = self.matrices(vectors.shape[-1], vectors.device)
@@ -28,9 +28,9 @@ class Rotation:
 
 
 @functools.cache
-def _matrices(rotation: Rotation, width: int, device: torch.device) -> tuple[Tensor, ...]:
-    matrix = rotation.matrix(width)
-    return () if matrix is None else tuple(own.float().contiguous().to(device) for own in (matrix, matrix.T))
+def _matrices(rotation: Rotation, head_dim: int, device: torch.device) -> tuple[Tensor, ...]:
+    matrix = rotation.matrix(head_dim)
+    return () if matrix is None else tuple(one.float().contiguous().to(device) for one in (matrix, matrix.T))
 
 
 @dataclass(frozen=True)
@@ -40,20 +40,20 @@ class Hadamard(Rotation):
     least: int = 2  # with smaller blocks than this, nothing is rotated
     most: int | None = None
 
-    def matrix(self, width: int) -> Tensor | None:
-        size = min(width & -width, self.most or width)
+    def matrix(self, head_dim: int) -> Tensor | None:
+        size = min(head_dim & -head_dim, self.most or head_dim)
         if size < self.least:
             return None
         block = torch.ones((1, 1), dtype=torch.float64)
         while len(block) < size:
             block = torch.kron(block.new_tensor([[1, 1], [1, -1]]), block)
-        return torch.block_diag(*[block / size**0.5] * (width // size))
+        return torch.block_diag(*[block / size**0.5] * (head_dim // size))
 
 
 @dataclass(frozen=True)
 class RandomRotation(Rotation):
     """Drawn uniformly, and always the same: saved caches depend on it, and NumPy never changes this generator."""
 
-    def matrix(self, width: int) -> Tensor:
-        orthogonal, triangle = np.linalg.qr(np.random.RandomState(0).standard_normal((width, width)))
+    def matrix(self, head_dim: int) -> Tensor:
+        orthogonal, triangle = np.linalg.qr(np.random.RandomState(0).standard_normal((head_dim, head_dim)))
         return torch.from_numpy(orthogonal * np.sign(triangle.diagonal()))

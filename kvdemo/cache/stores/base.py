@@ -6,16 +6,16 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from kvdemo.cache.allocator import Memory
 from kvdemo.cache.encoding import vectors_bytes
 from kvdemo.cache.formats.base import Counts, Format
 from kvdemo.cache.layout import ABSENT, Layout
+from kvdemo.cache.memory import Memory
 
 
 @dataclass(frozen=True)
 class Shape:
     layout: Layout
-    width: int
+    head_dim: int
     dtype: torch.dtype
     # Of what `read` decodes. Keys get float32: with a large bias, rounding one again would undo its fit or its codes.
     decoded: torch.dtype | None = None
@@ -30,12 +30,12 @@ class Store:
 
     def __init__(self, format: Format, shape: Shape, memory: Memory) -> None:
         self.format, self.device = format, memory.device
-        self.layout, self.width, self.dtype = shape.layout, shape.width, shape.dtype
+        self.layout, self.head_dim, self.dtype = shape.layout, shape.head_dim, shape.dtype
         self.tensors: dict[str, Tensor] = {}  # the vectors and their scales
         self.tables: dict[str, Tensor] = {}  # what it takes to find them
 
     def load(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
-        """Fill a layer with `vectors` [kv_head, slot, width], whose `positions` [kv_head, slot] ascend."""
+        """Fill a layer with `vectors` [kv_head, slot, head_dim], whose `positions` [kv_head, slot] ascend."""
         raise NotImplementedError
 
     def copy_from(self, other: Self) -> None:
@@ -53,11 +53,11 @@ class Store:
         """Work out the indices that `write` and `read` use. `positions` already lists the pass's tokens."""
 
     def write(self, layer: int, vectors: Tensor) -> None:
-        """Store the pass's `vectors` [kv_head, length, width]."""
+        """Store the pass's `vectors` [kv_head, length, head_dim]."""
         raise NotImplementedError
 
     def read(self, layer: int) -> list[Tensor]:
-        """For each of the layer's spans, its vectors [head, capacity, width]. They are valid until the next read."""
+        """For each of the layer's spans, its vectors [head, capacity, head_dim]. They are valid until the next read."""
         raise NotImplementedError
 
     def commit(self, positions: Tensor, seen: int) -> None:
@@ -65,7 +65,7 @@ class Store:
 
     def held_bytes(self, positions: Tensor, seen: int) -> int:
         """Of the entries in `positions` [layer, kv_head, slot], counted as every size is."""
-        return vectors_bytes(self.format, self.width, *self._counts(positions, seen))
+        return vectors_bytes(self.format, self.head_dim, *self._counts(positions, seen))
 
     def _residual_start(self, seen: int) -> int:
         return self.format.residual_start(seen)

@@ -5,9 +5,9 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor
 
-from kvdemo.cache.allocator import Memory
 from kvdemo.cache.formats.base import Format, TokenFormat
 from kvdemo.cache.layout import ABSENT
+from kvdemo.cache.memory import Memory
 from kvdemo.cache.stores.base import Shape, Store
 
 Position = TypeVar("Position", int, Tensor)
@@ -24,8 +24,8 @@ class EncodedStore(Store):
         self._ring_size, self.origin, self._decoded = ring, origin, shape.decoded or shape.dtype
         self._spare_row = self.layout.rows  # takes the writes for entries that are not held
         self.tensors["codes"] = memory.zeros((self.layout.rows + 1, row_bytes), torch.uint8)
-        # [layer, kv_head, place, width]
-        self.tensors["ring"] = memory.zeros((*self.layout.capacity.shape, ring, self.width), self.dtype)
+        # [layer, kv_head, place, head_dim]
+        self.tensors["ring"] = memory.zeros((*self.layout.capacity.shape, ring, self.head_dim), self.dtype)
 
     @property
     def _codes(self) -> Tensor:
@@ -53,13 +53,13 @@ class EncodedStore(Store):
     def expect(self, length: int) -> None:
         self._starts = self.layout.starts.to(self.device)[..., None]
         widest = int(self.layout.capacity.sum(1).max())
-        self._scratch = torch.zeros((widest + 1, self.width), dtype=self._decoded, device=self.device)
+        self._scratch = torch.zeros((widest + 1, self.head_dim), dtype=self._decoded, device=self.device)
         self._fresh_rows = torch.zeros((*self._starts.shape[:2], length), dtype=torch.long, device=self.device)
         self._fresh_places = torch.zeros(length, dtype=torch.long, device=self.device)
         self.ring_start = torch.zeros((), dtype=torch.long)  # during the pass; on the CPU
         self._ring_targets = torch.zeros(self._ring.shape[:3], dtype=torch.long, device=self.device)
         self._views = [
-            [self._scratch[s.start - spans[0].start :][: s.stop - s.start].view(*s.shape, self.width) for s in spans]
+            [self._scratch[s.start - spans[0].start :][: s.stop - s.start].view(*s.shape, self.head_dim) for s in spans]
             for spans in self.layout.spans
         ]
 
@@ -105,7 +105,7 @@ class TokenStore(EncodedStore):
     format: TokenFormat
 
     def __init__(self, format: TokenFormat, shape: Shape, memory: Memory) -> None:
-        super().__init__(format, shape, memory, format.vector_bytes(shape.width), format.residual)
+        super().__init__(format, shape, memory, format.vector_bytes(shape.head_dim), format.residual)
 
     def load(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
         self._codes[self.layout.layer_rows(layer)] = self._encode(vectors[positions != ABSENT])
@@ -126,4 +126,4 @@ class TokenStore(EncodedStore):
         return self.format.encode(self.format.rotated(vectors))
 
     def _decode(self, rows: slice) -> Tensor:
-        return self.format.decode(self._codes[rows], self.width)
+        return self.format.decode(self._codes[rows], self.head_dim)

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvdemo.cache.allocator import Memory
 from kvdemo.cache.encoding import vectors_bytes
 from kvdemo.cache.formats.bits import packed_bytes
 from kvdemo.cache.formats.kivi import GROUP, KiviKeys
+from kvdemo.cache.memory import Memory
 from kvdemo.cache.stores.base import Shape
 from kvdemo.cache.stores.encoded import EncodedStore
 
@@ -21,12 +21,12 @@ class KiviKeyStore(EncodedStore):
     format: KiviKeys
 
     def __init__(self, format: KiviKeys, shape: Shape, memory: Memory) -> None:
-        super().__init__(format, shape, memory, packed_bytes(shape.width, format.bits), GROUP)
+        super().__init__(format, shape, memory, packed_bytes(shape.head_dim, format.bits), GROUP)
         layout = self.layout
         # The scales of the groups that are loaded come first. Then every head gains one group at each boundary.
         self._loaded_groups = -(-layout.loaded.clamp(max=format.residual_start(layout.loaded_after)) // GROUP)
         groups = self._groups_after(layout.horizon)
-        self.tensors["scales"] = memory.zeros((groups + 1, 2, self.width), torch.float16)
+        self.tensors["scales"] = memory.zeros((groups + 1, 2, self.head_dim), torch.float16)
         self.tables["group_of"] = torch.zeros(layout.rows + 1, dtype=torch.int32, device=self.device)
         self.tables["unused_groups"] = torch.zeros((), dtype=torch.int32)  # of the loaded ones
 
@@ -78,7 +78,7 @@ class KiviKeyStore(EncodedStore):
             self._encode(self._ring.flatten(0, 1), rows.flatten(0, 1), held.flatten(0, 1), self._groups_after(seen - 1))
 
     def _encode(self, keys: Tensor, rows: Tensor, held: Tensor, first_group: int) -> None:
-        """Store keys [group, 32, width] in `rows` [group, 32], as the groups from `first_group` on."""
+        """Store keys [group, 32, head_dim] in `rows` [group, 32], as the groups from `first_group` on."""
         rows = torch.where(held, rows, self._spare_row).flatten()
         groups = slice(first_group, first_group + len(keys))
         self._codes[rows], self._scales[groups] = self.format.encode(self.format.rotated(keys), held)
@@ -90,4 +90,4 @@ class KiviKeyStore(EncodedStore):
     def held_bytes(self, positions: Tensor, seen: int) -> int:
         """A group's scales stay when its entries are evicted."""
         groups = self._groups_after(seen) - int(self._unused_groups)
-        return vectors_bytes(self.format, self.width, *self._counts(positions, seen), groups=groups)
+        return vectors_bytes(self.format, self.head_dim, *self._counts(positions, seen), groups=groups)

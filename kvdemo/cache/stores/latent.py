@@ -4,7 +4,7 @@ from typing import Self
 
 from torch import Tensor
 
-from kvdemo.cache.allocator import Memory
+from kvdemo.cache.memory import Memory
 from kvdemo.cache.stores.base import Shape, Store
 
 
@@ -14,7 +14,7 @@ class LatentValues(Store):
         self._keys = keys
 
     def read(self, layer: int) -> list[Tensor]:
-        return [keys[..., : self.width].to(self.dtype) for keys in self._keys.read(layer)]
+        return [keys[..., : self.head_dim].to(self.dtype) for keys in self._keys.read(layer)]
 
     def held_bytes(self, positions: Tensor, seen: int) -> int:
         return 0

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvdemo.cache.allocator import Memory
 from kvdemo.cache.formats import mixed_bits
 from kvdemo.cache.formats.base import NUMBER_BYTES, Format
 from kvdemo.cache.formats.bits import packed_bytes
 from kvdemo.cache.formats.mixed_bits import MOST_BITS, Grid, MixedBits
 from kvdemo.cache.layout import ABSENT
+from kvdemo.cache.memory import Memory
 from kvdemo.cache.stores.base import Shape
 from kvdemo.cache.stores.encoded import EncodedStore
 
@@ -24,9 +24,9 @@ class MixedBitsStore(EncodedStore):
     def __init__(self, format: MixedBits, shape: Shape, memory: Memory) -> None:
         layout = shape.layout
         super().__init__(format, shape, memory, NUMBER_BYTES, layout.horizon - layout.context, layout.context)
-        self.tensors["planes"] = memory.zeros((layout.planes + 1, packed_bytes(self.width, 1)), torch.uint8)
+        self.tensors["planes"] = memory.zeros((layout.planes + 1, packed_bytes(self.head_dim, 1)), torch.uint8)
         if format.centred:
-            self.tensors["centres"] = memory.zeros((layout.capacity.numel(), self.width), torch.float16)
+            self.tensors["centres"] = memory.zeros((layout.capacity.numel(), self.head_dim), torch.float16)
 
     @property
     def _headers(self) -> Tensor:
@@ -57,9 +57,9 @@ class MixedBitsStore(EncodedStore):
     def expect(self, length: int) -> None:
         super().expect(length)
         self._steps, self._bits = mixed_bits.read_headers(self._headers)
-        own, none = torch.arange(MOST_BITS, device=self.device), self.layout.planes  # the last plane is all zeros
-        planes = (self._bits.cumsum(0) - self._bits)[:, None] + own
-        self._planes_of = torch.where(own < self._bits[:, None], planes, none).clamp(max=none).int()
+        bit, none = torch.arange(MOST_BITS, device=self.device), self.layout.planes  # the last plane is all zeros
+        planes = (self._bits.cumsum(0) - self._bits)[:, None] + bit
+        self._planes_of = torch.where(bit < self._bits[:, None], planes, none).clamp(max=none).int()
         self._head_of = torch.repeat_interleave(self.layout.capacity.flatten()).int().to(self.device)
 
     @property
@@ -69,7 +69,7 @@ class MixedBitsStore(EncodedStore):
 
     def _decode(self, rows: slice) -> Tensor:
         planes = self.tensors["planes"].index_select(0, self._planes_of[rows].flatten())
-        numbers = mixed_bits.from_planes(planes.unflatten(0, (-1, MOST_BITS)), self.width)
+        numbers = mixed_bits.from_planes(planes.unflatten(0, (-1, MOST_BITS)), self.head_dim)
         vectors = mixed_bits.levels(numbers, self._steps[rows], self._bits[rows])
         if self.format.centred:
             vectors += self.tensors["centres"].index_select(0, self._head_of[rows])
@@ -79,4 +79,4 @@ class MixedBitsStore(EncodedStore):
         held, later = self._counts(positions, seen)
         coded = F.pad(positions[positions != ABSENT] < self.layout.context, (0, 1))
         planes = int(mixed_bits.read_headers(self._headers)[1][coded].sum())
-        return self.format.nbytes(held - later, self.width, planes) + Format().nbytes(later, self.width)
+        return self.format.nbytes(held - later, self.head_dim, planes) + Format().nbytes(later, self.head_dim)

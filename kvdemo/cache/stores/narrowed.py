@@ -5,9 +5,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from kvdemo.cache.allocator import Memory
 from kvdemo.cache.formats.base import NUMBER_BYTES
 from kvdemo.cache.layout import ABSENT
+from kvdemo.cache.memory import Memory
 from kvdemo.cache.stores.base import Shape, Store
 
 
@@ -19,16 +19,16 @@ class NarrowedKeys(Store):
         self._narrow, self.tensors, self.tables = narrow, narrow.tensors, narrow.tables
         heads, later = self.layout.capacity.shape, self.layout.horizon - self.layout.context
         # [layer, kv_head, place, channel]. The first place stays zero, and stands for every key of the context.
-        self.tensors["later"] = memory.zeros((*heads, 1 + later, self.width - narrow.width), self.dtype)
-        self.tables["channels"] = torch.arange(self.width, dtype=torch.int16, device=self.device).repeat(*heads, 1)
+        self.tensors["later"] = memory.zeros((*heads, 1 + later, self.head_dim - narrow.head_dim), self.dtype)
+        self.tables["channels"] = torch.arange(self.head_dim, dtype=torch.int16, device=self.device).repeat(*heads, 1)
 
     def rank_channels(self, layer: int, channels: Tensor) -> None:
-        """Before loading: each head's channels [kv_head, width], from best to worst."""
+        """Before loading: each head's channels [kv_head, head_dim], from best to worst."""
         self.tables["channels"][layer] = channels
 
     def _split(self, keys: Tensor, channels: Tensor) -> tuple[Tensor, ...]:
         ordered = keys.gather(2, channels[:, None].expand_as(keys))
-        return ordered.tensor_split([self._narrow.width], 2)
+        return ordered.tensor_split([self._narrow.head_dim], 2)
 
     def _places_of(self, positions: Tensor) -> Tensor:
         return torch.where(positions < ABSENT, positions - self.layout.context + 1, 0).clamp(min=0).long()
@@ -79,5 +79,5 @@ class NarrowedKeys(Store):
         self._narrow.commit(positions, seen)
 
     def held_bytes(self, positions: Tensor, seen: int) -> int:
-        later = int(self._places_of(positions).count_nonzero()) * (self.width - self._narrow.width)
+        later = int(self._places_of(positions).count_nonzero()) * (self.head_dim - self._narrow.head_dim)
         return self._narrow.held_bytes(positions, seen) + later * NUMBER_BYTES

@@ -8,15 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvdemo.cache.allocator import Memory
 from kvdemo.cache.formats.base import Format
+from kvdemo.cache.memory import Memory
 from kvdemo.cache.stores.base import Shape, Store
 
 
 class PlainStore(Store):
     def __init__(self, format: Format, shape: Shape, memory: Memory) -> None:
         super().__init__(format, shape, memory)
-        self.tensors["data"] = memory.zeros((self.layout.rows * self.width,), self.dtype)
+        self.tensors["data"] = memory.zeros((self.layout.rows * self.head_dim,), self.dtype)
 
     @property
     def _data(self) -> Tensor:
@@ -24,30 +24,33 @@ class PlainStore(Store):
 
     @cached_property
     def _views(self) -> list[list[Tensor]]:
-        width = self.width
+        head_dim = self.head_dim
         return [
-            [self._data[s.start * width : s.stop * width].view(s.shape[0], width, s.capacity).mT for s in spans]
+            [
+                self._data[s.start * head_dim : s.stop * head_dim].view(s.shape[0], head_dim, s.capacity).mT
+                for s in spans
+            ]
             for spans in self.layout.spans
         ]
 
     def addresses(self) -> NDArray[np.int64]:
         """[layer, kv_head]: where each head starts in memory."""
-        return self._data.data_ptr() + self._data.itemsize * self.width * self.layout.starts.numpy()
+        return self._data.data_ptr() + self._data.itemsize * self.head_dim * self.layout.starts.numpy()
 
     def load(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
         for span, view in zip(self.layout.spans[layer], self._views[layer], strict=True):
             view.copy_(vectors[span.heads, : span.capacity])
 
     def copy_from(self, other: Self) -> None:
-        for own, theirs in zip(self._views, other._views, strict=True):
-            heads = ([head for span in spans for head in span] for spans in (own, theirs))
+        for ours, theirs in zip(self._views, other._views, strict=True):
+            heads = ([head for span in spans for head in span] for spans in (ours, theirs))
             for target, source in zip(*heads, strict=True):
                 target[: len(source)] = source
 
     def expect(self, length: int) -> None:
         starts, capacity = (table.to(self.device)[..., None] for table in (self.layout.starts, self.layout.capacity))
-        first_slot = starts * self.width + torch.arange(self.width, device=self.device) * capacity
-        self._first_slot = first_slot.unsqueeze(2)  # [layer, kv_head, 1, width]
+        first_slot = starts * self.head_dim + torch.arange(self.head_dim, device=self.device) * capacity
+        self._first_slot = first_slot.unsqueeze(2)  # [layer, kv_head, 1, head_dim]
         self._index = self._first_slot.repeat(1, 1, length, 1)
 
     def locate(self, slots: Tensor, positions: Tensor) -> None:

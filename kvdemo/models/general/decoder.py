@@ -93,7 +93,7 @@ class GeneralDecoder:
         return replace(rope, kinds=self._rotation.kinds, interleaved=self._rotation.interleaved)
 
     def _frequencies(self, rotary: Rotary, prompt_length: int) -> Rope:
-        """With one more kind, which does not turn: some families leave the positions out of some layers."""
+        """With one more kind, without RoPE: some families leave the positions out of some layers."""
         rope = rotary.for_prompt(prompt_length, self.device)
         return Rope(F.pad(rope.frequencies, (0, 0, 0, 1)), F.pad(rope.gains, (0, 1), value=1), ())
 
@@ -103,7 +103,7 @@ class GeneralDecoder:
         inner = getattr(self._config, "intermediate_size", None)
         experts = getattr(self._config, "num_experts_per_tok", None) or 1
         routed = getattr(self._config, "moe_intermediate_size", None) or inner
-        mlp = max(width if isinstance(width, int) else 4 * hidden for width in (inner, routed and experts * routed))
+        mlp = max(size if isinstance(size, int) else 4 * hidden for size in (inner, routed and experts * routed))
         attention = max(sum(layer.projection_widths) for layer in self.spec.layers)
         recurrent = 24 * hidden if self.spec.state_shapes else 0
         return tokens * ((4 * hidden + 3 * attention + 3 * mlp) * self.dtype.itemsize + 4 * recurrent)
@@ -116,8 +116,8 @@ class GeneralDecoder:
     def output_projection(self, layer: int) -> Tensor:
         """Read off the module's results, so that quantised weights and adapters count as they do in a pass."""
         spec, maps = self.spec.layers[layer], self._latent_maps.get(layer)
-        width = spec.query_heads * (maps[1].shape[2] if maps else spec.value_width)
-        rows = torch.eye(width + 1, width, dtype=self.model.dtype, device=self.device)  # the last one gives the bias
+        size = spec.query_heads * (maps[1].shape[2] if maps else spec.value_width)
+        rows = torch.eye(size + 1, size, dtype=self.model.dtype, device=self.device)  # the last one gives the bias
         results = probe.output_module(self._attentions[layer])(rows)
         matrix = results[:-1] - results[-1]
         return (maps[1] @ matrix.unflatten(0, (spec.query_heads, -1))).flatten(0, 1) if maps else matrix

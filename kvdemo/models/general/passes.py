@@ -22,7 +22,7 @@ Pair = tuple[Tensor, Tensor]
 
 @dataclass(frozen=True)
 class Call:
-    """What one layer hands to its attention. Tensors are [row, head, token, width]."""
+    """What one layer hands to its attention. Tensors are [row, head, token, head_dim]."""
 
     module: Any
     layer: int | None  # the model's own number, if the layer has just cached something
@@ -34,7 +34,7 @@ class Call:
 
 
 class Pass(DynamicCache):
-    """Recurrent and convolution layers use it as a stock cache."""
+    """Recurrent and convolution layers use it as a transformers cache."""
 
     def __init__(
         self, config: Any, attend: Callable[[Call], Tensor], prompt_length: int, seen: Callable[[], int] = lambda: 0

@@ -14,7 +14,7 @@ from kvdemo.schema.spec import LayerSpec, ModelSpec
 
 TOKEN = 7  # any that is not padding
 OUTPUT_NAMES = ("o_proj", "out_proj", "dense", "c_proj", "wo", "proj")
-LATER = 101  # a position at which all but the slowest rotary frequencies have turned
+LATER = 101  # a position at which all but the slowest rotary frequencies have rotated
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Observation:
     calls: list[Call]
     state: State
     depth: int  # all the model's layers
-    windows: list[int | None]  # of each of those, as stock's cache has them
+    windows: list[int | None]  # of each of those, as transformers' cache has them
     asked_length: bool
 
 
@@ -59,20 +59,20 @@ def _layer(call: Call, window: int | None) -> LayerSpec:
     assert call.cached
     if call.options["mask"] is not None:
         raise Unsupported("it adds a mask or a bias of its own to its attention")
-    (_, heads, _, width), (first, second), sinks = call.queries.shape, call.cached, call.options.get("s_aux")
+    (_, heads, _, head_dim), (first, second), sinks = call.queries.shape, call.cached, call.options.get("s_aux")
     spec = LayerSpec(
         kv_heads=call.keys.shape[1],
         group=heads // call.keys.shape[1],
-        key_width=width,
+        key_width=head_dim,
         value_width=call.values.shape[3],
-        scale=float(call.options.get("scaling") or width**-0.5),
+        scale=float(call.options.get("scaling") or head_dim**-0.5),
         window=window,
         softcap=call.options.get("softcap"),
         sink_logits=None if sinks is None else tuple(sinks.tolist()),
     )
     if (first.shape, second.shape) == (call.keys.shape, call.values.shape):
         return spec
-    if (first.shape[3], second.shape[3]) == (width, spec.value_width):  # it repeats its heads after caching them
+    if (first.shape[3], second.shape[3]) == (head_dim, spec.value_width):  # it repeats its heads after caching them
         return replace(spec, kv_heads=first.shape[1], group=heads // first.shape[1])
     if first.shape[1] != 1 or second.shape[1] != 1:
         raise Unsupported("what its layers cache is neither their keys and values nor one latent vector")
@@ -106,7 +106,7 @@ def lacks(model: Any, seen: Observation) -> dict[str, str]:
 
 
 def latent_maps(model: Any, seen: Observation, spec: ModelSpec) -> dict[int, Pair]:
-    """For each latent layer, the matrices [head, latent channel, width] that make its keys and its values.
+    """For each latent layer, the matrices [head, latent channel, head_dim] that make its keys and its values.
 
     Both are linear in what the layer caches, so handing it an identity matrix as its cache reveals them.
     """
@@ -124,7 +124,7 @@ def latent_maps(model: Any, seen: Observation, spec: ModelSpec) -> dict[int, Pai
 
 
 def find_rotation(model: Any, first: Observation, rope: Rope) -> Rope | None:
-    """`rope` with the pairing of channels, and each layer's kind, that turn the keys as the model does."""
+    """`rope` with the pairing of channels, and each layer's kind, that rotate the keys as the model does."""
     pairs = [
         (early.keys, late.keys.float()) for early, late in zip(first.calls, observe(model, LATER).calls, strict=True)
     ]

@@ -54,13 +54,13 @@ class GeneralVision(Vision):
 
 
 @torch.inference_mode()
-def check_pictures(vision: GeneralVision, decoder: Decoder, stock: Any) -> None:
+def check_pictures(vision: GeneralVision, decoder: Decoder, hf_model: Any) -> None:
     """Some families attend within a picture, or feed it in, in ways that a text's check cannot show."""
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(56, 84, 3), dtype=np.uint8))
     template = vision.chat.frame(None, picture=True) if vision.chat else vision.plain_template(True)
     template, picture = vision.with_picture(template, noise)
-    ids = [*template.opening_ids, *check.some_ids(stock.config.get_text_config(decoder=True).vocab_size)]
-    reference = check.stock_logits(stock, ids, **vision.inputs(ids, picture))
+    ids = [*template.opening_ids, *check.some_ids(hf_model.config.get_text_config(decoder=True).vocab_size)]
+    reference = check.hf_logits(hf_model, ids, **vision.inputs(ids, picture))
     embeddings, position_ids = vision.embed(ids[: -sum(check.PASSES[1:])], picture, decoder)
     check.compare(decoder, reference, (embeddings, position_ids))
     vision.has_position_axes = position_ids is not None

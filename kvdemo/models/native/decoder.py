@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kvdemo.models.decoder import Attend, Batch, DifferentiableAttend, Wanted
 from kvdemo.models.native.linear import Linear
-from kvdemo.models.native.pointwise import Function, turn_compiled
-from kvdemo.models.rope import Rope, Rotary, turn
+from kvdemo.models.native.pointwise import Function, apply_rope_compiled
+from kvdemo.models.rope import Rope, Rotary, apply_rope
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
 
@@ -134,16 +134,16 @@ class NativeDecoder:
             x = x + self.learned_positions.index_select(0, batch.positions)
         if rope and tables is None:
             tables = rope.tables(batch.positions, x.dtype)
-        turns = [] if tables is None else [table.unbind() for table in tables]
-        return x, [turns[kind] for kind in rope.kinds] if rope else [()] * len(self.blocks)
+        cos_and_sin = [] if tables is None else [table.unbind() for table in tables]
+        return x, [cos_and_sin[kind] for kind in rope.kinds] if rope else [()] * len(self.blocks)
 
     def forward(self, batch: Batch, attend: Attend, wanted: Wanted) -> Steps[Tensor]:
-        (x, turns), rows = self._start(batch), self._rows_at_once
+        (x, cos_and_sin), rows = self._start(batch), self._rows_at_once
         for index, block in enumerate(self.blocks):
             if batch.on_hidden_states:
                 batch.on_hidden_states(block.qkv.first(x) if block.qkv.first else x)
             project = functools.partial(self._project, block, index)
-            projected = yield from _by_rows(project, 4 * rows, x, *turns[index])
+            projected = yield from _by_rows(project, 4 * rows, x, *cos_and_sin[index])
             attended = yield from attend(index, projected)
             del projected
             if wanted is not None or index + 1 < len(self.blocks):
@@ -154,19 +154,19 @@ class NativeDecoder:
 
     def gradients(self, batch: Batch, attend: DifferentiableAttend) -> Steps[list[Tensor]]:
         """Forward with the packed weights, then back one layer at a time, which is unpacked and computed again."""
-        (x, turns), inputs, gradients = self._start(batch), [], []
+        (x, cos_and_sin), inputs, gradients = self._start(batch), [], []
         for index, block in enumerate(self.blocks):
             inputs.append(x)
-            x = block.finish(x, attend(index, self._project(block, index, x, *turns[index])))
+            x = block.finish(x, attend(index, self._project(block, index, x, *cos_and_sin[index])))
             yield
         gradient = 2 * x
         for index in reversed(range(len(self.blocks))):
             with torch.inference_mode(False), torch.autograd.graph.allow_mutation_on_saved_tensors():
                 block, x = self.blocks[index].unpacked(), inputs.pop().clone().requires_grad_()
-                branch = block.out(attend(index, self._project(block, index, x, *map(torch.clone, turns[index]))))
+                branch = block.out(attend(index, self._project(block, index, x, *map(torch.clone, cos_and_sin[index]))))
                 output = block.add_mlp(block.attention_norms.merge(x, branch.clone()))
-                gradient, own = torch.autograd.grad(output, (x, branch), gradient.clone())
-            gradients.append(own)
+                gradient, at_branch = torch.autograd.grad(output, (x, branch), gradient.clone())
+            gradients.append(at_branch)
             yield
         return gradients[::-1]
 
@@ -179,9 +179,9 @@ class NativeDecoder:
             by_head[:, :heads] = block.query_norm(by_head[:, :heads])
             by_head[:, heads:with_keys] = block.key_norm(by_head[:, heads:with_keys])
         if cos_and_sin and block.qkv.kernel == "numba":
-            turn_compiled(projected, with_keys, spec.key_width, *cos_and_sin)
+            apply_rope_compiled(projected, with_keys, spec.key_width, *cos_and_sin)
         elif cos_and_sin:
-            turn(projected.view(len(x), -1, spec.key_width)[:, :with_keys], *cos_and_sin)
+            apply_rope(projected.view(len(x), -1, spec.key_width)[:, :with_keys], *cos_and_sin)
         return projected
 
     def _logits(self, x: Tensor) -> Tensor:

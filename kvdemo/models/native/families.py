@@ -1,4 +1,4 @@
-"""Takes a stock transformers model apart into a NativeDecoder. Each layer is freed as it is converted."""
+"""Takes a transformers model apart into a NativeDecoder. Each layer is freed as it is converted."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,10 +17,10 @@ VISION_FAMILIES = ("idefics3", "smolvlm", "llava", "chameleon")
 NEITHER: tuple[Function | None, Function | None] = None, None  # of attention and the MLP has a norm in some place
 
 
-def knows(stock: Any) -> bool:
-    """Whether it is worth converting. The result is checked against stock all the same."""
-    config = stock.config
-    if getattr(config, "quantization_config", None) or any(map(_is_altered, stock.modules())):
+def knows(hf_model: Any) -> bool:
+    """Whether it is worth converting. The result is checked against transformers all the same."""
+    config = hf_model.config
+    if getattr(config, "quantization_config", None) or any(map(_is_altered, hf_model.modules())):
         return False
     if config.model_type in VISION_FAMILIES:
         return config.get_text_config().model_type in ("llama", "mistral", "qwen2", "chameleon")
@@ -33,11 +33,11 @@ def _is_altered(module: nn.Module) -> bool:
     return any(not getattr(part, "__module__", "").startswith(("torch.nn.modules", "transformers.")) for part in code)
 
 
-def convert(stock: Any, device: torch.device) -> NativeDecoder:
-    """Consumes `stock`'s text layers."""
-    stock.requires_grad_(False)
+def convert(hf_model: Any, device: torch.device) -> NativeDecoder:
+    """Consumes `hf_model`'s text layers."""
+    hf_model.requires_grad_(False)
     converters: dict[str, Callable[[Any, torch.device], NativeDecoder]] = {"gpt2": _gpt2, "opt": _opt}
-    return converters.get(stock.config.model_type, _rotary)(stock, device)
+    return converters.get(hf_model.config.model_type, _rotary)(hf_model, device)
 
 
 def _drain(layers: nn.ModuleList) -> Iterator[Any]:
@@ -50,19 +50,21 @@ def _linear(owner: Any, device: torch.device, first: Function | None, *alternati
     return Linear([getattr(owner, name) for name in names], device, first)
 
 
-def _rotary(stock: Any, device: torch.device) -> NativeDecoder:
-    body = getattr(stock.model, "text_model", None) or getattr(stock.model, "language_model", None) or stock.model
+def _rotary(hf_model: Any, device: torch.device) -> NativeDecoder:
+    body = (
+        getattr(hf_model.model, "text_model", None) or getattr(hf_model.model, "language_model", None) or hf_model.model
+    )
     config, attentions = body.config, [layer.self_attn for layer in body.layers]
     kv_heads = config.num_key_value_heads
     always = getattr(config, "sliding_window", None) if config.model_type in ("mistral", "phi3") else None
-    group, width = config.num_attention_heads // kv_heads, attentions[0].head_dim
+    group, head_dim = config.num_attention_heads // kv_heads, attentions[0].head_dim
     layers = tuple(
-        LayerSpec(kv_heads, group, width, width, attention.scaling, getattr(attention, "sliding_window", always))
+        LayerSpec(kv_heads, group, head_dim, head_dim, attention.scaling, getattr(attention, "sliding_window", always))
         for attention in attentions
     )
     del attentions
-    head = Linear([stock.lm_head], device)
-    del stock.lm_head
+    head = Linear([hf_model.lm_head], device)
+    del hf_model.lm_head
     body.embed_tokens.to(device)
     return NativeDecoder(
         ModelSpec(layers),
@@ -78,11 +80,11 @@ def _rotary(stock: Any, device: torch.device) -> NativeDecoder:
 
 def _rotary_block(layer: Any, device: torch.device, norm_after: bool) -> Block:
     attention, mlp = layer.self_attn, layer.mlp
-    own = norm(layer.input_layernorm, device), norm(layer.post_attention_layernorm, device)
-    before, after = (NEITHER, own) if norm_after else (own, NEITHER)
+    norms = norm(layer.input_layernorm, device), norm(layer.post_attention_layernorm, device)
+    before, after = (NEITHER, norms) if norm_after else (norms, NEITHER)
     if hasattr(layer, "pre_feedforward_layernorm"):
-        before = own[0], norm(layer.pre_feedforward_layernorm, device)
-        after = own[1], norm(layer.post_feedforward_layernorm, device)
+        before = norms[0], norm(layer.pre_feedforward_layernorm, device)
+        after = norms[1], norm(layer.post_feedforward_layernorm, device)
     return Block(
         qkv=_linear(attention, device, before[0], ("qkv_proj",), ("q_proj", "k_proj", "v_proj")),
         out=Linear([attention.o_proj], device),
@@ -96,14 +98,17 @@ def _rotary_block(layer: Any, device: torch.device, norm_after: bool) -> Block:
 
 
 def _ungrouped(attentions: list[Any]) -> ModelSpec:
-    layers = (LayerSpec(own.num_heads, 1, own.head_dim, own.head_dim, own.scaling) for own in attentions)
+    layers = (
+        LayerSpec(attention.num_heads, 1, attention.head_dim, attention.head_dim, attention.scaling)
+        for attention in attentions
+    )
     return ModelSpec(tuple(layers), learned_positions=True)
 
 
-def _gpt2(stock: Any, device: torch.device) -> NativeDecoder:
-    body = stock.transformer
+def _gpt2(hf_model: Any, device: torch.device) -> NativeDecoder:
+    body = hf_model.transformer
     spec = _ungrouped([layer.attn for layer in body.h])
-    head = Linear([stock.lm_head], device)
+    head = Linear([hf_model.lm_head], device)
     blocks = [
         Block(
             qkv=Linear([layer.attn.c_attn], device, norm(layer.ln_1, device)),
@@ -119,11 +124,11 @@ def _gpt2(stock: Any, device: torch.device) -> NativeDecoder:
     return NativeDecoder(spec, body.wte.forward, blocks, final, head, body.wte.weight, learned_positions=positions)
 
 
-def _opt(stock: Any, device: torch.device) -> NativeDecoder:
-    body = stock.model.decoder
+def _opt(hf_model: Any, device: torch.device) -> NativeDecoder:
+    body = hf_model.model.decoder
     spec = _ungrouped([layer.self_attn for layer in body.layers])
-    head = Linear([stock.lm_head], device)
-    blocks = [_opt_block(layer, device, stock.config.do_layer_norm_before) for layer in _drain(body.layers)]
+    head = Linear([hf_model.lm_head], device)
+    blocks = [_opt_block(layer, device, hf_model.config.do_layer_norm_before) for layer in _drain(body.layers)]
     final = [norm(body.final_layer_norm, device)] if body.final_layer_norm else []
     if body.project_out:
         final.append(Linear([body.project_out], device))
@@ -135,8 +140,8 @@ def _opt(stock: Any, device: torch.device) -> NativeDecoder:
 
 
 def _opt_block(layer: Any, device: torch.device, norm_before: bool) -> Block:
-    own = norm(layer.self_attn_layer_norm, device), norm(layer.final_layer_norm, device)
-    before, merged = (own, NEITHER) if norm_before else (NEITHER, own)
+    norms = norm(layer.self_attn_layer_norm, device), norm(layer.final_layer_norm, device)
+    before, merged = (norms, NEITHER) if norm_before else (NEITHER, norms)
     return Block(
         qkv=_linear(layer.self_attn, device, before[0], ("q_proj", "k_proj", "v_proj")),
         out=Linear([layer.self_attn.out_proj], device),

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kvdemo import kernels
-from kvdemo.kernels.tasks import TURN
+from kvdemo.kernels.tasks import ROPE
 
 Function = Callable[[Tensor], Tensor]
 
-_TurnArguments = ctypes.c_int64 * (TURN.itemsize // 8)
+_RopeArguments = ctypes.c_int64 * (ROPE.itemsize // 8)
 
 
 class RMSNorm:
@@ -39,13 +39,13 @@ class Gate:
         return self.activation(gate).mul_(hidden)
 
 
-def turn_compiled(projected: Tensor, heads: int, head_width: int, cos: Tensor, sin: Tensor) -> None:
-    """As `turn` in models/rope.py, on the first `heads` of each row."""
+def apply_rope_compiled(projected: Tensor, heads: int, head_dim: int, cos: Tensor, sin: Tensor) -> None:
+    """As `apply_rope` in models/rope.py, on the first `heads` of each row."""
     (rows, columns), size, cos, sin = projected.shape, projected.itemsize, cos.contiguous(), sin.contiguous()
     assert projected.is_contiguous() and cos.dtype is projected.dtype and cos.shape[0] == rows
     tables = cos.data_ptr(), sin.data_ptr(), cos.shape[2]
-    kernels.loaded().turn(
-        1, _TurnArguments(rows, projected.data_ptr(), size * columns, size, heads, head_width, *tables)
+    kernels.loaded().apply_rope(
+        1, _RopeArguments(rows, projected.data_ptr(), size * columns, size, heads, head_dim, *tables)
     )
 
 

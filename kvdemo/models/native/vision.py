@@ -1,4 +1,4 @@
-"""Pictures for the native decoder: the stock vision tower, and its features in place of the picture's tokens."""
+"""Pictures for the native decoder: transformers' vision tower, and its features in place of the picture's tokens."""
 
 from typing import Any
 
@@ -13,9 +13,9 @@ _TOWERS = ("vision_model", "connector", "vision_tower", "multi_modal_projector",
 
 
 class NativeVision(Vision):
-    def __init__(self, stock: Any, processor: Any, decoder: NativeDecoder) -> None:
-        """`stock` has had its text layers taken by `decoder`."""
-        self._model, self._as_ids = stock.model, stock.config.model_type == "chameleon"
+    def __init__(self, hf_model: Any, processor: Any, decoder: NativeDecoder) -> None:
+        """`hf_model` has had its text layers taken by `decoder`."""
+        self._model, self._as_ids = hf_model.model, hf_model.config.model_type == "chameleon"
         for name in _TOWERS:
             if hasattr(self._model, name):
                 getattr(self._model, name).to(decoder.device)
@@ -23,7 +23,7 @@ class NativeVision(Vision):
             mapping, tokenizer = self._model.vocabulary_mapping, processor.tokenizer
             decoder.banned = torch.tensor(mapping.image_tokens, dtype=torch.long).to(decoder.device)
             self.closing_ids = (tokenizer.sep_token_id,) if tokenizer.sep_token else ()
-        super().__init__(processor, mapping.image_token_id if self._as_ids else stock.config.image_token_id)
+        super().__init__(processor, mapping.image_token_id if self._as_ids else hf_model.config.image_token_id)
 
     def embed(self, ids: list[int], picture: Picture, decoder: Decoder) -> tuple[Tensor, None]:
         embeddings = decoder.tokens(torch.tensor(ids, device=decoder.device))

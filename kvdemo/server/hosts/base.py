@@ -4,13 +4,13 @@ from collections.abc import Hashable, Iterator
 from typing import Protocol
 
 from kvdemo.errors import KVDemoError
-from kvdemo.models.hub import Notify
 from kvdemo.models.model import Model
+from kvdemo.schema.events import Notify
 from kvdemo.schema.report import Report
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.sessions.stream import Stream
-from kvdemo.server.tasks.ladder import Rung
 from kvdemo.server.tasks.queue import TaskQueue
+from kvdemo.server.tasks.slider_runs import SliderRun
 from kvdemo.server.tasks.task import Results, Task
 
 
@@ -38,8 +38,10 @@ class Host(Protocol):
     def perform(self, model: Model, task: Task, stream: Stream, seat: int, session: Session) -> Results:
         """Do a task that has its seat."""
 
-    def idle_rungs(self, model: Model, task: Task, shown: Report, stream: Stream, session: Session) -> Iterator[Rung]:
-        """After the seat is given up: the rungs that `perform` has left for idle time."""
+    def idle_slider_runs(
+        self, model: Model, task: Task, shown: Report, stream: Stream, session: Session
+    ) -> Iterator[SliderRun]:
+        """After the seat is given up: the slider runs that `perform` has left for idle time."""
 
     def tidy(self) -> None:
         """A visitor has left."""

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from kvdemo.engine.lane_plan import LanePlan
 from kvdemo.engine.plan import Plan
 from kvdemo.errors import RequestError
-from kvdemo.eval import lane_timing, sweep
 from kvdemo.models.model import Model
-from kvdemo.parts.recipe import extra_passes
+from kvdemo.parts.recipes import extra_passes
 from kvdemo.schema.report import Report
 from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.tasks.task import Task
+from kvdemo.studies import lane_timing, sweep
 
 # The scheduler multiplies a duration by 1.5, and a visitor who is not signed in has 120 s a day.
 MOST_SECONDS = 80
-USUAL_SECONDS = MOST_SECONDS // 5  # a short run's ladder fills its call up to this
+USUAL_SECONDS = MOST_SECONDS // 5  # slider runs fill a short run's call up to this
 EXAMPLE_SECONDS = 60  # the same for an example, which is the Space's own call
 
 # Guesses at a GPU's pace with a model of about 1.5B, on the slow side.
@@ -37,7 +37,7 @@ LOWEST, HIGHEST = 0.2, 8.0  # the corrections; so one odd call cannot shut out t
 Stages = dict[str, float]  # seconds
 REMEDIES = {
     "start": "Try again later.",
-    "reading": "Most of it is reading the context: shorten that, or leave out the strategies that read it again.",
+    "prefill": "Most of it is the prefill: shorten the context, or leave out the strategies that read it again.",
     "building": "Most of it is refitting: shorten the context, or use fewer lanes of auto and attention matching.",
     "moving": "Most of it is keeping the context for follow-ups: shorten that.",
     "decoding": "Most of it is writing: ask for fewer new tokens or lanes.",
@@ -56,7 +56,7 @@ class Observed:
         """Lanes may have ended early, so the guess is cut to the steps that ran."""
         timing, steps = report.timing, max(len(lane.token_ids) for lane in report.lanes) - 1
         took = {"building": timing["first_token_s"] - timing["prefill_s"], "decoding": timing["decode_s"]}
-        took |= {} if timing["prefill_reused"] else {"reading": timing["prefill_s"]}
+        took |= {} if timing["prefill_reused"] else {"prefill": timing["prefill_s"]}
         return cls(guessed | {"decoding": guessed["decoding"] * steps / report.request.steps}, took)
 
 
@@ -71,13 +71,13 @@ class CostModel:
     def corrected(self, model: Model, guessed: Stages) -> Stages:
         def factor(stage: str) -> float:
             seen = list(self._seen[model.name, stage])
-            took, expected = MARGIN * sum(own for _, own in seen), sum(own for own, _ in seen)
+            took, expected = MARGIN * sum(amount for _, amount in seen), sum(amount for amount, _ in seen)
             return min(HIGHEST, max(LOWEST, (PRIOR_SECONDS + took) / (PRIOR_SECONDS + expected)))
 
         return {stage: seconds * factor(stage) for stage, seconds in guessed.items()}
 
     def seconds(self, model: Model, task: Task, context: PackedContext | None = None) -> int:
-        """Without the ladder. A task that no call could hold is refused."""
+        """Without the slider runs. A task that no call could hold is refused."""
         stages = self.corrected(model, guess(model, task, context))
         if (seconds := math.ceil(sum(stages.values()))) > MOST_SECONDS:
             raise RequestError(
@@ -86,14 +86,16 @@ class CostModel:
             )
         return seconds
 
-    def ladder_seconds(self, model: Model, task: Task, seconds: int) -> int:
-        """What to add to the task's `seconds` for its ladder."""
-        if not task.ladder or not task.ladder.ratios:
+    def slider_runs_seconds(self, model: Model, task: Task, seconds: int) -> int:
+        """What to add to the task's `seconds` for its slider runs."""
+        if not task.slider_runs or not task.slider_runs.ratios:
             return 0
-        rungs = len(set(task.ladder.ratios) - task.ladder.answered) + 1  # one more for wherever the slider is left
-        wanted = rungs * sum(self.corrected(model, _answering(model, task.plan, task.plan.lanes)).values())
+        slider_runs = (
+            len(set(task.slider_runs.ratios) - task.slider_runs.answered) + 1
+        )  # one more for wherever the slider is left
+        wanted = slider_runs * sum(self.corrected(model, _answering(model, task.plan, task.plan.lanes)).values())
         usual = EXAMPLE_SECONDS if task.example else USUAL_SECONDS
-        allowed = usual - seconds if seconds <= usual else seconds // 4  # a long run's ladder adds a quarter
+        allowed = usual - seconds if seconds <= usual else seconds // 4  # slider runs add a quarter
         return min(allowed if task.example else math.ceil(wanted), allowed, MOST_SECONDS - seconds)
 
 
@@ -107,15 +109,15 @@ def guess(model: Model, task: Task, context: PackedContext | None = None) -> Sta
         tokens += rounds * sum(map(len, task.study.queries))
         stages = {"decoding": _decoding_seconds(model, len(task.study.queries), rounds)}
     elif task.kind == "sweep":  # each point is scored on the full cache's answer, and then writes its own
-        points = math.ceil(len(sweep.sweep_lanes([own.lane for own in plan.lanes])) * 1.25)
+        points = math.ceil(len(sweep.sweep_lanes([lane.lane for lane in plan.lanes])) * 1.25)
         decoding = _decoding_seconds(model, 2 * points + 2, plan.decoding.steps)
         stages = {"building": stages["building"] * 2 * points / len(plan.lanes), "decoding": decoding}
     elif task.kind == "alone":
         tokens += length * len(plan.lanes)
         stages["decoding"] = _decoding_seconds(model, 2 * len(plan.lanes), min(plan.decoding.steps, lane_timing.STEPS))
-    reading = _depth(model) * tokens * (1 + length / 8000) * LAYER_TOKEN_SECONDS
+    prefill = _depth(model) * tokens * (1 + length / 8000) * LAYER_TOKEN_SECONDS
     moving = _moved_bytes(model, plan, context) * BYTE_SECONDS if task.drawn else 0.0
-    return {"start": START_SECONDS, "reading": reading, "moving": moving, **stages}
+    return {"start": START_SECONDS, "prefill": prefill, "moving": moving, **stages}
 
 
 def _answering(model: Model, plan: Plan, to_build: list[LanePlan]) -> Stages:

@@ -8,27 +8,27 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 
 from kvdemo.bench.peak_memory import return_free_memory
-from kvdemo.engine.analysis import Context
+from kvdemo.engine.context import Context
 from kvdemo.engine.controls import Stopped
-from kvdemo.engine.generation import Run
+from kvdemo.engine.decode import Run
+from kvdemo.engine.report_builder import Answered
 from kvdemo.engine.scheduler import SERVER_PATIENCE, SLICE_SECONDS, Scheduler
 from kvdemo.limits import megabytes
-from kvdemo.models.hub import Notify
 from kvdemo.models.load import placement, precision_of
 from kvdemo.models.model import Model
 from kvdemo.models.registry import ModelRegistry
-from kvdemo.schema.events import Event, Finished
+from kvdemo.schema.events import Event, Finished, Notify
 from kvdemo.schema.report import Report
 from kvdemo.schema.request import INT8
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.sessions.stream import Stream
-from kvdemo.server.tasks.ladder import BackgroundControls, Rung, nearest
 from kvdemo.server.tasks.queue import TaskQueue
+from kvdemo.server.tasks.slider_runs import BackgroundControls, SliderRun, nearest
 from kvdemo.server.tasks.task import Result, Results, Task
 
 SEATS = 8
 TIDY_SECONDS = 1.0  # by then a stopped run has let go of its caches
-IDLE_SECONDS = 0.5  # before a rung starts; a browser on the same machine needs them to draw the last run
+IDLE_SECONDS = 0.5  # before a slider run starts; a browser on the same machine needs them to draw the last run
 POLL_SECONDS = 0.05
 
 
@@ -114,11 +114,13 @@ class LocalHost:
                 while not isinstance(inbox.get(), Finished | Exception):
                     pass
 
-    def idle_rungs(self, model: Model, task: Task, shown: Report, stream: Stream, session: Session) -> Iterator[Rung]:
-        """Nearest to the slider first. A rung is given up for any real request, and starts again afterwards."""
-        if not task.ladder:
+    def idle_slider_runs(
+        self, model: Model, task: Task, shown: Report, stream: Stream, session: Session
+    ) -> Iterator[SliderRun]:
+        """Nearest to the slider first. A slider run is given up for any real request, and starts again afterwards."""
+        if not task.slider_runs:
             return
-        missing = task.ladder.missing(shown, stream.controls.ratio)
+        missing = task.slider_runs.missing(shown, stream.controls.ratio)
         start = next((lane.slider for lane in shown.request.lanes if lane.movable), None) or 0.0
         controls = BackgroundControls(lambda: stream.controls.stopped or len(self.queue) > 0)
         while missing:
@@ -129,7 +131,7 @@ class LocalHost:
                 return
             ratio = nearest(missing, start if stream.controls.ratio is None else stream.controls.ratio)
             with contextlib.suppress(Stopped):
-                yield self._thread.submit(task.ladder.answer, model, context, ratio, controls).result()
+                yield self._thread.submit(task.slider_runs.answer, model, context, ratio, controls).result()
                 missing.remove(ratio)
             del context  # while this waits, the session's budget decides whether it stays
 
@@ -143,6 +145,7 @@ class LocalHost:
     def _step(self, scheduler: Scheduler) -> None:
         try:
             for run, event in scheduler.step():
+                assert not isinstance(event, Answered)
                 ended = isinstance(event, Finished | Exception)
                 (self._inboxes.pop(run) if ended else self._inboxes[run]).put(event)
         except Exception as error:  # no run's own failure, so nobody may be left waiting

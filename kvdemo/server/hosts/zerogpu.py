@@ -17,28 +17,27 @@ import gradio as gr
 import spaces
 
 from kvdemo.engine.controls import Controls, Stopped
-from kvdemo.engine.generation import Run
+from kvdemo.engine.decode import Run
 from kvdemo.engine.scheduler import stream_run
 from kvdemo.errors import KVDemoError, RequestError, explain
 from kvdemo.limits import megabytes
-from kvdemo.models.hub import Notify
 from kvdemo.models.load import load_model, precision_of
 from kvdemo.models.model import Model
-from kvdemo.schema.events import Finished
+from kvdemo.schema.events import Finished, Notify
 from kvdemo.schema.report import Report
 from kvdemo.server.hosts.base import TokenExpired
 from kvdemo.server.hosts.gpu_time import START_SECONDS, CostModel, Observed, guess
 from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.sessions import Session, memory_budget
 from kvdemo.server.sessions.stream import Stream
-from kvdemo.server.tasks.ladder import BackgroundControls, Rung
 from kvdemo.server.tasks.queue import TaskQueue
+from kvdemo.server.tasks.slider_runs import BackgroundControls, SliderRun
 from kvdemo.server.tasks.task import Result, Results, Task
 
 SEATS = 4
 OURS = "kvdemo"  # the title of errors that are already worded
 _BUSY_OR_RUNS = re.compile("(?P<busy>No GPU was available)|runs limit")  # ZeroGPU titles both "quota exceeded"
-LAST_SECONDS = 1  # of a call, in which no rung goes on
+LAST_SECONDS = 1  # of a call, in which no slider run goes on
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class _Call:
     context: PackedContext | None
     seat: int
     seconds: int
-    with_ladder: bool
+    with_slider_runs: bool
 
 
 class ZeroGPUHost:
@@ -109,7 +108,7 @@ class ZeroGPUHost:
     def perform(self, model: Model, task: Task, stream: Stream, seat: int, session: Session) -> Results:
         context = _serving(session, model, task)
         seconds = self._costs.seconds(model, task, context)
-        extras = dict.fromkeys([self._costs.ladder_seconds(model, task, seconds), 0])
+        extras = dict.fromkeys([self._costs.slider_runs_seconds(model, task, seconds), 0])
         stream.move_controls(Controls(self._cells, 2 * seat))
         try:
             for extra in extras:
@@ -142,11 +141,13 @@ class ZeroGPUHost:
                 raise
             if not finished:  # it ran out of time, and nobody knows in which stage
                 guessed = guess(model, call.task, call.context)
-                doubled = {stage: 2 * own for stage, own in self._costs.corrected(model, guessed).items()}
+                doubled = {stage: 2 * estimate for stage, estimate in self._costs.corrected(model, guessed).items()}
                 self._costs.learn(model, Observed(guessed, doubled))
                 raise
 
-    def idle_rungs(self, model: Model, task: Task, shown: Report, stream: Stream, session: Session) -> Iterator[Rung]:
+    def idle_slider_runs(
+        self, model: Model, task: Task, shown: Report, stream: Stream, session: Session
+    ) -> Iterator[SliderRun]:
         """None: each would cost a call of its own."""
         return iter(())
 
@@ -159,7 +160,7 @@ def _serving(session: Session, model: Model, task: Task) -> PackedContext | None
 def _in_worker(
     model: Model, call: _Call, controls: Controls, began: float
 ) -> Iterator[Result | PackedContext | Observed]:
-    """The task, and then as many rungs of its ladder as fit into the call."""
+    """The task, and then as many of its slider runs as fit into the call."""
     task, context, started = call.task, call.context, time.monotonic()
     if task.kind != "run":
         yield from filter(None, task.run_study(model, controls))
@@ -177,9 +178,9 @@ def _in_worker(
     assert isinstance(event, Finished) and run.context
     deadline = began + call.seconds - LAST_SECONDS
     until_deadline = BackgroundControls(lambda: controls.stopped or time.monotonic() >= deadline)
-    if task.ladder and call.with_ladder:
-        for ratio in task.ladder.missing(event.report, controls.ratio):
-            yield task.ladder.answer(model, run.context, ratio, until_deadline)
+    if task.slider_runs and call.with_slider_runs:
+        for ratio in task.slider_runs.missing(event.report, controls.ratio):
+            yield task.slider_runs.answer(model, run.context, ratio, until_deadline)
 
 
 def _packed(run: Run) -> Iterator[PackedContext]:

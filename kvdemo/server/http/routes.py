@@ -8,8 +8,8 @@ from starlette.responses import FileResponse, HTMLResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from kvdemo.display.export import PLOTLY, WEB, export_template
 from kvdemo.server.page.evidence import evidence_html
+from kvdemo.viz.html_export import PLOTLY, WEB, export_template
 
 
 def mount() -> Mount:

@@ -4,16 +4,14 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from kvdemo.engine.recording import pack
+from kvdemo.calculator.deployment import parse_memory, scale_lane
+from kvdemo.calculator.shapes import read_shape
+from kvdemo.engine.recorder import pack
 from kvdemo.errors import RequestError
-from kvdemo.eval.calculator.deployment import parse_memory, scale_lane
-from kvdemo.eval.calculator.shapes import read_shape
-from kvdemo.eval.verdict.records import Verdict
-from kvdemo.eval.verdict.tally import tally
 from kvdemo.io.capped import Abandoned
 from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.prompt import encode
-from kvdemo.server.page import validation
+from kvdemo.server import admission
 from kvdemo.server.page.lane_snippet import Setup, differences, lane_snippet
 from kvdemo.server.page.saved_reports import judge_packed
 from kvdemo.server.page.snippet import snippet
@@ -21,6 +19,8 @@ from kvdemo.server.page.uploads import read_upload
 from kvdemo.server.service import Service, worded
 from kvdemo.server.sessions.stream import Stream
 from kvdemo.validation import convert, plain
+from kvdemo.verdicts.records import Verdict
+from kvdemo.verdicts.tally import tally
 
 
 class Calls:
@@ -28,7 +28,7 @@ class Calls:
         self._service = service
         self._calls: dict[str, Callable[..., Any]] = {
             "attention": self._attention,
-            "check": lambda request: validation.parse_request(request).to_dict(),
+            "check": lambda request: admission.parse_request(request).to_dict(),
             "code": self._code,
             "count": self._count,
             "judge": judge_packed,
@@ -68,7 +68,7 @@ class Calls:
 
     def _code(self, request: Any, lane: int | None = None, timing: dict[str, Any] | None = None) -> dict[str, Any]:
         """For one lane, or for the whole request. `timing` is that of the run on show."""
-        request = validation.parse_request(request)
+        request = admission.parse_request(request)
         if lane is None:
             return {"code": snippet(request), "differences": []}
         if lane not in range(len(request.lanes)):
@@ -78,11 +78,11 @@ class Calls:
 
     def _count(self, request: Any) -> dict[str, int] | None:
         """None until the model is loaded: choosing one from the list must not start its download."""
-        request = validation.admit(request, self._service.models)
-        validation.require_context(request)
+        request = admission.admit(request, self._service.models)
+        admission.require_context(request)
         if not (model := self._service.host.loaded(request.model, request.dtype)):
             return None
-        validation.require_vision(model, request, self._service.models)
+        admission.require_vision(model, request, self._service.models)
         prompt, limit = encode(model, request), min(model.max_positions, MAX_TOKENS)
         counts = {"context": len(prompt.context), "protected": prompt.protected, "question": len(prompt.question)}
         return counts | {"new": request.steps, "limit": limit}
@@ -91,7 +91,7 @@ class Calls:
         self, lanes: list[Any], shape: Any, tokens: Any, batch: Any, memory: str = "", new_tokens: Any = None
     ) -> list[dict[str, Any]]:
         checked, room, figures = read_shape(shape), parse_memory(memory) if memory else None, []
-        for lane in validation.parse_lanes(lanes):
+        for lane in admission.parse_lanes(lanes):
             try:
                 figures.append(
                     {"title": lane.title, **scale_lane(lane, checked, tokens, batch, new_tokens).figures(room)}

@@ -25,7 +25,7 @@ def shipped() -> list[dict[str, Any]]:
 
 @functools.cache
 def evidence_html() -> str:
-    from kvdemo.eval import results_page  # matplotlib and scipy take a second, which the start need not wait for
+    from kvdemo.eval.output import results_page  # matplotlib and scipy take a second, which the start need not wait for
 
     sections = []
     for results in shipped():

@@ -10,8 +10,8 @@ from kvdemo.errors import KVDemoError
 from kvdemo.models.hub import read_config
 from kvdemo.models.load import MAPPED, is_vision_family, placement, precision_of
 from kvdemo.schema.lane import Lane
+from kvdemo.schema.plugins import is_plugin
 from kvdemo.schema.request import DTYPES, INT8, Request
-from kvdemo.schema.strategy import is_plugin
 from kvdemo.server.page.snippet import WIDTH, literal
 from kvdemo.validation import plain
 

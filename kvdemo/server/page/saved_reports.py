@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from kvdemo.display.page_data import judgement
 from kvdemo.errors import RequestError
 from kvdemo.schema.report import Positions, Report, to_positions
-from kvdemo.server.page.messages import Message
+from kvdemo.server.messages import Message
+from kvdemo.viz.page_data import judgement
 
 MOST_ENTRIES = 2**26  # in all the masks of one report, which take eight bytes each as lists
 
@@ -20,7 +20,7 @@ def judge(report: Report) -> Message:
 
 
 def judge_packed(report: dict[str, Any], layer_heads: list[int]) -> Message:
-    """Check and judge a run whose masks are bits: a rung, or a report whose lists are too large to upload.
+    """Check and judge a run whose masks are bits: a slider run, or a report whose lists are too large to upload.
 
     `layer_heads` has the number of KV heads in each of the model's layers.
     """
@@ -29,8 +29,8 @@ def judge_packed(report: dict[str, Any], layer_heads: list[int]) -> Message:
         lengths = _mask_lengths(report["context_ids"], report["question_ids"], answers)
         _require_room(sum(map(bool, layer_heads)) * max(layer_heads), lengths)
         lanes = [
-            lane | {name: _unpack(lane[name], layer_heads, length) for name, length in own.items()}
-            for lane, own in zip(report["lanes"], lengths, strict=True)
+            lane | {name: _unpack(lane[name], layer_heads, length) for name, length in by_layer.items()}
+            for lane, by_layer in zip(report["lanes"], lengths, strict=True)
         ]
     except RequestError:
         raise

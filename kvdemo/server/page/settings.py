@@ -4,11 +4,11 @@ import os
 from typing import Any
 
 from kvdemo import limits
-from kvdemo.display.page_data import common_settings
-from kvdemo.eval.calculator.deployment import MAX_BATCH, MAX_TOKENS
-from kvdemo.server.page.validation import short_name
+from kvdemo.calculator.deployment import MAX_BATCH, MAX_TOKENS
+from kvdemo.server.admission import short_name
 from kvdemo.server.service import Service
 from kvdemo.validation import plain
+from kvdemo.viz.page_data import common_settings
 
 
 def page_settings(service: Service) -> dict[str, Any]:

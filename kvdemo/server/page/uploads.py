@@ -5,9 +5,8 @@ import binascii
 from collections.abc import Callable
 from typing import Any
 
+from kvdemo.calculator.configs import shape_of
 from kvdemo.errors import RequestError
-from kvdemo.eval.calculator.configs import shape_of
-from kvdemo.eval.deep_thinking import parse_examples
 from kvdemo.io.budgets import average, parse_samples
 from kvdemo.io.capped import Abandoned
 from kvdemo.io.document import read_document
@@ -16,9 +15,10 @@ from kvdemo.io.image import data_uri, parse_picture
 from kvdemo.io.json import json_text, parse_json
 from kvdemo.io.text import decode
 from kvdemo.schema.report import Report
-from kvdemo.schema.request import request_part
+from kvdemo.schema.request import as_saved, request_part
+from kvdemo.server.admission import parse_request
 from kvdemo.server.page.saved_reports import judge
-from kvdemo.server.page.validation import parse_request
+from kvdemo.studies.few_shot import parse_examples
 from kvdemo.validation import convert, plain
 
 PICTURE_EDGE = 1024  # twice what any supported model reads, and small enough to go into every request
@@ -26,7 +26,7 @@ PICTURE_EDGE = 1024  # twice what any supported model reads, and small enough to
 
 def _saved(text: str, name: str) -> dict[str, Any]:
     """A report with its judgement, or a request on its own."""
-    saved = parse_json(text, name)
+    saved = as_saved(parse_json(text, name))
     if request_part(saved) is saved:
         return {"request": parse_request(saved).to_dict() | {"model": saved.get("model")}}  # None: the page's choice
     report = Report.from_dict(saved)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvdemo.engine.trace import encode_attention
+from kvdemo.engine.tracer import encode_attention
 from kvdemo.schema.attention_codes import decode_attention
 from kvdemo.schema.events import Step
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from kvdemo.engine.analysis import Context
+from kvdemo.engine.context import Context
 from kvdemo.engine.lane_plan import LanePlan
 from kvdemo.engine.plan import Plan
 from kvdemo.models.decoder import Positioning
 from kvdemo.models.model import Model
-from kvdemo.schema.strategy import is_plugin
+from kvdemo.schema.plugins import is_plugin
 
 
 def _can_be_packed(lane: LanePlan) -> bool:
@@ -39,12 +39,12 @@ class PackedContext:
             (
                 [context.analyses[scorer] for scorer in lane.recipe.scorers],
                 context.rewriters.get(lane.recipe.rewrite) if lane.recipe.rewrite else None,
-                context.compressed.get((lane.recipe, lane.budget)),
+                context.checkpoints.get(lane.key),
             )
             for lane in lanes
         ]
         file = io.BytesIO()
-        torch.save((replace(context, analyses={}, rewriters={}, compressed={}), by_lane), file)
+        torch.save((replace(context, analyses={}, rewriters={}, checkpoints={}), by_lane), file)
         return cls(context.identity, lanes, file.getvalue())
 
     def unpack(self) -> Context:
@@ -56,7 +56,7 @@ class PackedContext:
             if lane.recipe.rewrite and rewriter:
                 context.rewriters[lane.recipe.rewrite] = rewriter
             if refitted:
-                context.compressed[lane.recipe, lane.budget] = refitted
+                context.checkpoints[lane.key] = refitted
         return context
 
     @property
@@ -66,9 +66,9 @@ class PackedContext:
     def serves(self, model: Model, plan: Plan) -> bool:
         """What the unpacked context would say, asked of one that has the same parts and no tensors."""
         parts: dict[Any, Any] = dict.fromkeys(part for lane in self.lanes for part in lane.recipe.parts)
-        outline = Context(self.identity, 0, [], [], Positioning(0, None), 0, analyses=parts, rewriters=parts)
+        outline = Context(self.identity, [], [], [], Positioning(0, None), 0, analyses=parts, rewriters=parts)
         return outline.serves(model, plan)
 
     def lacks_refit(self, lane: LanePlan) -> bool:
         """Whether the lane would still have to fit its cache."""
-        return lane.recipe.refits and (lane.recipe, lane.budget) not in {(own.recipe, own.budget) for own in self.lanes}
+        return lane.recipe.refits and lane.key not in {lane.key for lane in self.lanes}

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 
-from kvdemo.engine.analysis import Context
+from kvdemo.engine.context import Context
 from kvdemo.errors import unknown
 from kvdemo.limits import megabytes
 from kvdemo.server.sessions.attention_log import AttentionLog
@@ -14,7 +14,7 @@ from kvdemo.server.tasks.task import KINDS
 
 MOST_SESSIONS = 2000
 STREAMS_PER_KIND = 2  # the newest task's, and the one before, whose last messages may be unread
-MOST_LOGS = 32  # a run, its rungs, and some runs between them
+MOST_LOGS = 32  # a run, its slider runs, and some runs between them
 
 
 def memory_budget() -> int:

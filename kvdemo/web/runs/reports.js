@@ -33,7 +33,7 @@ export function toReport(comparison, run) {
   };
   const { specs, columns, views, lanes, ...results } = packRun(run);
   return {
-    format: 1,
+    format: 2,
     request: run.request,
     context_ids,
     question_ids,

@@ -94,7 +94,7 @@ export function toRequest(draft, settings) {
     readNumber(`“${NUMBER_LABELS[name]}”`, draft[name], { ...settings.numbers[name], type });
   const expected = lines(draft.expected);
   return {
-    format: 1,
+    format: 2,
     ...fields,
     lanes: lanesOf(draft, settings),
     expected: expected.length > 1 ? expected : (expected[0] ?? null),

@@ -1,0 +1,125 @@
+"""The page's cost: a run against the same run from Python, the slider, and the ladder. `make page-bench`."""
+
+import contextlib
+import random
+import statistics
+import time
+
+import psutil
+from caller import Caller
+from driver import Visitor, chromium, serve
+
+import kvdemo
+from kvdemo.server.tasks.slider_runs import RATIOS
+
+ROUNDS = 9
+# From the click until the status says "done" and the maps' last redraw has been painted.
+TIMED_RUN = """() => new Promise((done) => {
+  const status = document.getElementById("status"), began = performance.now();
+  const watcher = new MutationObserver(() => {
+    if (status.dataset.state === "busy") return;
+    watcher.disconnect();
+    setTimeout(() => requestAnimationFrame(() => setTimeout(() => done((performance.now() - began) / 1000))));
+  });
+  watcher.observe(status, {attributeFilter: ["data-state"]});
+  document.getElementById("generate").click();
+})"""
+# From the slider's event until the next frame has been painted.
+TIMED_SLIDE = """(value) => new Promise((done) => {
+  const slider = document.querySelector("#ratio input[type=range]"), began = performance.now();
+  slider.value = value;
+  slider.dispatchEvent(new Event("input", {bubbles: true}));
+  requestAnimationFrame(() => setTimeout(() => done(performance.now() - began)));
+})"""
+
+
+def request(tokens, seed):
+    ids = random.Random(seed).choices(range(100, 30_000), k=tokens)
+    return {"context_ids": ids, "max_new_tokens": 64, "ignore_eos": True}
+
+
+@contextlib.contextmanager
+def alone():
+    """Pause the server and the browser, which are never quite idle."""
+    children = psutil.Process().children(recursive=True)
+    try:
+        for child in children:
+            child.suspend()
+        yield
+    finally:
+        for child in children:
+            child.resume()
+
+
+def show(name, values, target=""):
+    print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f}) {target}", flush=True)
+
+
+def page_against_python(visitor, model):
+    pairs = []
+    for seed in range(ROUNDS + 1):  # a new context each time, so that both sides prefill
+        visitor.load(request(512, seed))
+        time.sleep(1.5)
+        page = visitor.page.evaluate(TIMED_RUN)
+        assert visitor.finish()[0] == "done"
+        visitor["#stop"].click()  # the ladder, which has begun
+        time.sleep(1.5)
+        with alone():
+            began = time.perf_counter()
+            kvdemo.run(request(512, seed), model)
+            pairs.append((page, time.perf_counter() - began))
+    del pairs[0]  # warming up
+    show("Through the page, s", [page for page, _ in pairs])
+    show("From Python, s", [python for _, python in pairs])
+    show("Page / Python", [page / python for page, python in pairs], "target ≤ 1.3")
+
+
+def slider(visitor):
+    def slide_to(percents):
+        return [visitor.page.evaluate(TIMED_SLIDE, percent) for percent in percents]
+
+    rungs = sorted(round(100 * ratio) for ratio in RATIOS)
+    between = [percent for percent in range(11, 92, 2) if percent not in rungs]
+    for tokens, target in ((512, "target < 100"), (2048, "target < 50"), (8000, "")):
+        visitor.load({**request(tokens, 0), "max_new_tokens": 64 if tokens < 8000 else 16})
+        visitor.generate()
+        time.sleep(2)
+        show(f"Slider while the ladder fills, at {tokens:,} tokens, ms", slide_to(between), target)
+        visitor.wait_for_ladder()
+        show(f"Slider between rungs at {tokens:,} tokens, ms", slide_to(between), target)
+        show(f"Slider to a rung's answers at {tokens:,} tokens, ms", slide_to(rungs * 3), "target < 100")
+
+
+def ladder_cost(url):
+    """The time to a run's last answer, with its own ladder and behind another visitor's, against neither."""
+
+    def seconds(caller, seed, answered):
+        began = time.perf_counter()
+        caller.start(request(512, seed), answered=answered).until(lambda: caller.of("finished"))
+        return time.perf_counter() - began
+
+    rounds = []
+    with contextlib.closing(Caller(url)) as one, contextlib.closing(Caller(url)) as other:
+        for seed in range(100, 100 + 3 * ROUNDS, 3):
+            plain, with_own = seconds(one, seed, None), seconds(one, seed + 1, [])
+            time.sleep(1 + random.random())  # a rung is under way
+            rounds.append((with_own / plain, seconds(other, seed + 2, None) / plain))
+            one.tell("stop")
+            one.finish()
+    show("A run with its ladder / without", [own for own, _ in rounds], "target ≤ 1.1")
+    show("A run during another's ladder / alone", [behind for _, behind in rounds], "target ≤ 1.1")
+
+
+def main():
+    model = kvdemo.load_model(kvdemo.Request.model)
+    with serve([model.name]) as app, chromium() as browser:
+        visitor = Visitor(browser, app.url)
+        visitor.wait_for_ladder()
+        page_against_python(visitor, model)
+        slider(visitor)
+        visitor.context.close()
+        ladder_cost(app.url)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The Python API: runs, batches, and caches that are kept."""

@@ -1,0 +1,59 @@
+"""Attention of short sequences that each follow the same full cache, with the statistics that a fit needs."""
+
+import torch
+from torch import Tensor
+
+from kvdemo.attention import tiled
+from kvdemo.attention.layer import Layer
+from kvdemo.attention.logits import attention_logits
+from kvdemo.attention.mask import Visibility
+from kvdemo.schema.spec import LayerSpec
+from kvdemo.steps import Steps
+
+LOWEST_LOGIT = -40.0  # the squares of smaller weights would be denormal numbers, which are slow
+
+
+def head_mask(spec: LayerSpec, head: int, queries: Tensor, keys: Tensor) -> Tensor:
+    """[…, query, key], for the positions of one head's queries [query] and keys […, key]."""
+    one_head = LayerSpec(1, 1, 0, 0, window=spec.window, slopes=spec.slopes and (spec.slopes[head],))
+    return Visibility(one_head, keys.device).mask(queries, keys.unsqueeze(-2)).squeeze(-3)
+
+
+def attend_probes(
+    fresh: Layer, keys: Tensor, values: Tensor, n: int, positions: Tensor
+) -> Steps[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """`fresh` holds rows of tokens at `positions` [row, token], behind the last entries of a context of n.
+
+    It returns, by KV head, the queries as they were rounded to 16 bits, their outputs and their normalisers, all in the
+    order [row, token, group]. Last come the squared weights on each of the context's entries, summed.
+    """
+    spec, (rows, length), entries = fresh.spec, positions.shape, keys.shape[1]
+    queries = fresh.queries.transpose(1, 2)
+    queries = queries.clamp(-65504, 65504).half() if queries.dtype == torch.float32 else queries.contiguous()
+    # First among each row's own tokens, with tensors [kv_head × row, token × group, …].
+    flat = queries.to(keys.dtype).reshape(spec.kv_heads * rows, length * spec.group, -1)
+    own_keys, own_values = (part.reshape(len(flat), length, -1) for part in (fresh.keys, fresh.values))
+    logits = attention_logits(flat, own_keys.mT, spec.scale, spec.softcap)
+    mask = Visibility(spec, keys.device).mask(positions[0].repeat_interleave(spec.group), positions[:1])
+    logits.unflatten(0, (-1, rows)).add_(mask[:, None])
+    peaks = logits.amax(2, keepdim=True)
+    weights = (
+        logits.sub_(peaks)
+        .clamp_(min=LOWEST_LOGIT)
+        .exp_()
+        .unflatten(0, (-1, rows))
+        .mul_(mask.isfinite()[:, None])
+        .flatten(0, 1)
+    )
+    peaks, totals, sums = (
+        part.view(*queries.shape[:3], -1).transpose(1, 2)
+        for part in (peaks, weights.sum(2, keepdim=True), weights @ own_values.float())
+    )
+    # Then with the context as well.
+    seen, beyond = torch.arange(n - entries, n, device=keys.device), (peaks + totals.log())[..., 0]
+    found = yield from tiled.attend(
+        spec, queries.transpose(1, 2), keys, values, positions.flatten(), seen, "squares", beyond=beyond
+    )
+    outputs = found.outputs.addcmul_(sums, (peaks - found.normalisers[..., None]).exp())
+    outputs, normalisers = (part.transpose(1, 2).flatten(1, 2) for part in (outputs, found.normalisers))
+    return queries.flatten(1, 2), outputs, normalisers, found.gathered.sum(1)

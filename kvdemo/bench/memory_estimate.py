@@ -1,0 +1,26 @@
+"""Each strategy's peak memory, against the estimate that a server admits it by."""
+
+from kvdemo.api.runs import run
+from kvdemo.bench.peak_memory import Peak
+from kvdemo.bench.targets import Bench, target
+from kvdemo.engine.peak_bytes import peak_bytes
+from kvdemo.engine.plan import resolve
+from kvdemo.schema.lane import Lane
+from kvdemo.schema.registry import available
+from kvdemo.schema.request import Request
+from kvdemo.schema.rows import Row
+
+STEPS = 8
+
+
+def measure(bench: Bench) -> list[Row]:
+    ratios = []
+    for name in available():
+        request = Request(context_ids=bench.ids(bench.middle), lanes=[Lane(name)], max_new_tokens=bench.steps or STEPS)
+        run(request.replace(context_ids=bench.ids(min(64, bench.middle))), bench.model)  # loads the code that it needs
+        estimate, peak = peak_bytes(bench.model, resolve(bench.model, request)), Peak(bench.model.decoder.device)
+        run(request, bench.model)
+        if (used := peak.read()) is not None:
+            ratios.append(used / estimate)
+            bench.note(f"{name}: a peak of {used / 1e6:,.0f} MB, estimated at {estimate / 1e6:,.0f}")
+    return target(f"Each strategy's peak memory / its estimate, {bench.middle:,} tokens", ratios, "≤", 1.25, each=True)

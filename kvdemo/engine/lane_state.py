@@ -1,0 +1,37 @@
+"""One lane of a run: its cache or its row of the full cache, and what it has written."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from kvdemo.cache.memory import Memory
+from kvdemo.engine.checkpoint import Checkpoint, Compression
+from kvdemo.engine.compress import Compressor
+from kvdemo.engine.lane_plan import LanePlan
+from kvdemo.models.text_stream import TextStream
+from kvdemo.schema.events import Token
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What a lane's cache holds at one moment."""
+
+    mask: Tensor  # [layer, kv_head, position], on the CPU
+    held_bytes: int
+    index_bytes: int
+
+
+@dataclass(eq=False)
+class LaneState:
+    plan: LanePlan
+    compression: Compression  # the first
+    text: TextStream
+    ratio: float | None  # the slider's, as it is in force
+    checkpoint: Checkpoint | None = None  # None for `full`
+    compressor: Compressor | None = None  # only if the ratio may change
+    memory: Memory | None = None  # likewise: where its cache lies
+    reference_row: int | None = None  # the row of the full cache that reads this lane's tokens
+    tokens: list[Token] = field(default_factory=list)
+    departed: bool = False  # it has written a token that the full cache would not have
+    finish: str | None = None
+    final: Holding | None = None

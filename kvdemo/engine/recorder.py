@@ -1,0 +1,85 @@
+"""A run that keeps its attention, for a notebook or an export."""
+
+import base64
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvdemo.engine.controls import Controls
+from kvdemo.engine.decode import Run
+from kvdemo.engine.lane_state import LaneState
+from kvdemo.engine.plan import Plan
+from kvdemo.engine.scheduler import stream_run
+from kvdemo.engine.tracer import HELD, Tracer
+from kvdemo.errors import RequestError
+from kvdemo.io.image import data_uri
+from kvdemo.limits import MAX_ATTENTION_BYTES
+from kvdemo.models.model import Model
+from kvdemo.models.text_stream import label, pieces
+from kvdemo.schema.events import Event, Finished, LaneFrame, LaneStart, Started, Step
+
+
+def pack(array: NDArray[Any]) -> str:
+    """As little-endian base64."""
+    return base64.b64encode(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()).decode()
+
+
+def prompt_view(model: Model, plan: Plan) -> dict[str, Any]:
+    """What the page draws of a prompt: the tokens whose labels are not their text, and the picture."""
+    ids, picture = plan.prompt.context + plan.prompt.question, plan.prompt.picture
+    labels, shares = {token: label(model.tokenizer, token) for token in set(ids)}, pieces(model.tokenizer, ids)
+    return {
+        "labels": {str(at): labels[token] for at, token in enumerate(ids) if labels[token] != shares[at]},
+        "picture": picture and {"uri": data_uri(picture.seen), "positions": picture.positions, "grid": picture.grid},
+    }
+
+
+def lane_view(lane: LaneStart) -> dict[str, Any]:
+    preview = lane.preview
+    packed = preview and {"rank": pack(preview.rank), "counts": pack(preview.counts), "sizes": preview.sizes}
+    return {"preview": packed, "plot": lane.plot}
+
+
+class _Recorder(Tracer):
+    """It keeps every head's weights, unrounded."""
+
+    def __init__(self, model: Model, plan: Plan) -> None:
+        super().__init__(model.spec, plan, detail_bytes=0)
+        self.weights: dict[LaneState, list[NDArray[np.float32]]] = defaultdict(list)
+
+    def frame(self, lane: LaneState, seen: int) -> LaneFrame:
+        weights = self._weights[lane]
+        self.weights[lane].append(weights.masked_fill(weights <= HELD, 0).cpu().numpy())
+        return super().frame(lane, seen)
+
+
+def recorded_run(model: Model, plan: Plan, controls: Controls | None) -> Iterator[Event]:
+    """Its report has each head's attention, and a `view` as the page saves one."""
+    spec = model.spec
+    if (
+        needed := 4 * len(plan.lanes) * plan.decoding.steps * len(spec.layers) * spec.kv_heads * plan.end
+    ) > MAX_ATTENTION_BYTES:
+        raise RequestError(
+            f"Keeping the attention would take {needed / 1e9:.1f} GB, and the limit is {MAX_ATTENTION_BYTES / 1e9:g}. "
+            "Use fewer lanes or new tokens, or a shorter context."
+        )
+    return _events(model, plan, controls)
+
+
+def _events(model: Model, plan: Plan, controls: Controls | None) -> Iterator[Event]:
+    recorder, views = _Recorder(model, plan), list[dict[str, Any]]()
+    for event in stream_run(Run(model, plan, controls, recorder)):
+        if isinstance(event, Started):
+            views = [lane_view(lane) | {"labels": [], "attention": []} for lane in event.lanes]
+            continue
+        for token in event.tokens if isinstance(event, Step) else ():
+            assert token.frame
+            views[token.lane]["labels"].append(label(model.tokenizer, token.id))
+            views[token.lane]["attention"].append(pack(token.frame.mean))
+        if isinstance(event, Finished):
+            event.report.view = prompt_view(model, plan) | {"lanes": views}
+            event.report.keep_attention([np.stack(recorder.weights.pop(lane)) for lane in list(recorder.weights)])
+        yield event

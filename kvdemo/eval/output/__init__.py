@@ -1,0 +1,1 @@
+"""An evaluation's results as files."""

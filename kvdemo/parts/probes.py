@@ -1,0 +1,50 @@
+"""Probes: made-up turns that jump into the context as real questions do. They are made from the context alone.
+
+Each asks with a question word and some words from near one place, and answers by quoting the context from that place
+on. Together, their answers quote all of it.
+"""
+
+import random
+from dataclasses import dataclass
+
+QUESTION_WORDS = ("What", "Who", "When", "Where", "How many", "Which", "Why", "How", "What is", "What did", "What was")
+PROBE_STRIDE, OVERLAP = 24, 2  # tokens between places, and quoted beyond the next place
+ASKED = 9  # tokens of the context in a question
+LEFT_OUT = 0.2
+FEWEST = 16  # a short context is quoted several times over
+LATEST = 256  # some probes start up to this long after the context, as later turns and long answers do
+
+
+@dataclass(frozen=True)
+class Probe:
+    lead: int  # which question word
+    asked: list[int]  # positions in the context
+    quoted: list[int]
+    delay: int
+
+
+def make_probes(first: int, n: int, seed: int) -> list[Probe]:
+    """For the context's positions from `first` up to n."""
+    draw, length = random.Random(seed), n - first
+
+    def stretch(start: int, count: int) -> list[int]:
+        start = max(0, min(start - first, length - count))
+        return [first + (start + offset) % length for offset in range(count)]
+
+    count, probes = max(FEWEST, -(-length // PROBE_STRIDE)), []
+    for number in range(count):
+        place = first + number * length // count
+        near = place + draw.randint(-4, PROBE_STRIDE - 6)
+        # Half of the questions also hold a few words from elsewhere, so that they are no plain quotation.
+        apart = stretch(near + draw.randint(-30, 30), draw.randint(2, 4)) if draw.random() < 0.5 else []
+        words = stretch(near, round((ASKED - len(apart)) / (1 - LEFT_OUT)))
+        words = [words[index] for index in sorted(draw.sample(range(len(words)), ASKED - len(apart)))]
+        asked = apart + words if draw.random() < 0.5 else words + apart
+        delay = draw.randint(0, LATEST) if number % 4 == 3 else 0
+        probes.append(Probe(draw.randrange(len(QUESTION_WORDS)), asked, stretch(place, PROBE_STRIDE + OVERLAP), delay))
+    return probes
+
+
+def probe_tokens(n: int) -> int:
+    """About how many tokens the probes of a context have, with a chat template's close."""
+    return max(FEWEST, n // PROBE_STRIDE + 1) * (ASKED + PROBE_STRIDE + OVERLAP + 12)

@@ -1,1 +1,0 @@
-"""Rewrites, one to a file."""

@@ -1,1 +1,0 @@
-"""Scorers, one to a file."""

@@ -1,0 +1,1 @@
+"""Questions about one prompt or one method, each answered by many runs."""

@@ -1,0 +1,212 @@
+"""One prompt answered by each strategy at each ratio, and the smallest cache that keeps the answer."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from kvdemo.api.runs import ModelLike, RequestLike, as_model, plan_for, with_files_read
+from kvdemo.engine.controls import Controls
+from kvdemo.engine.lane_plan import resolve_lane
+from kvdemo.engine.plan import Plan, check_lane
+from kvdemo.engine.shared_context import SharedContext, in_groups
+from kvdemo.errors import RequestError
+from kvdemo.models.model import Model
+from kvdemo.models.provenance import provenance
+from kvdemo.schema.events import Progress
+from kvdemo.schema.lane import Lane
+from kvdemo.schema.registry import bits_option
+from kvdemo.schema.report import LaneReport, Report
+from kvdemo.schema.rows import Row, lane_fields
+from kvdemo.steps import Steps
+from kvdemo.validation import choices_of, parse_ratio
+from kvdemo.verdicts.judge import smallest_keeper, verdict
+from kvdemo.verdicts.records import Caveat, LaneVerdict, Outcome, Serving
+from kvdemo.verdicts.sentences import CAVEATS, ONLY_WORDING_TO_JUDGE, share_of_memory
+
+RATIOS = (0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+LANES_AT_ONCE = 8
+GREEDY = {"temperature": 0, "ratio_changes": [], "forced_ids": None, "drift": True}
+
+
+@dataclass
+class Point:
+    """Every field is described in docs/verdict.md."""
+
+    lane: Lane
+    achieved_ratio: float
+    drift: float  # this and the next are measured with the full cache's answer forced
+    perplexity: float
+    text: str  # this and the rest are as a plain run of the lane gives them
+    size: float
+    held_bytes: int
+    held_share: float  # of the full cache's
+    outcome: Outcome
+    serving: Serving | None
+
+
+@dataclass
+class Sweep:
+    answer: str
+    full: Point
+    points: list[Point]
+    fraction: float
+    recommendation: str | None = None  # set in the last one
+    best: int | None = None  # the recommended point, by its index; set in the last one
+
+
+def sweep_lanes(lanes: list[Lane], ratios: tuple[float, ...] = RATIOS) -> list[Lane]:
+    """Each distinct strategy at each ratio or size. KIVI and TurboQuant have neither, and go over their bits."""
+    distinct = {lane.settings: lane for lane in lanes if not lane.is_full}
+    if not distinct:
+        raise RequestError("There is no strategy to sweep. Add a lane other than the full cache.")
+    moving = [replace(lane, budget=None, pinned=False) for lane in distinct.values() if lane.follows_ratio]
+    asked = {lane.slider for lane in moving if lane.size is not None and lane.slider is not None}
+    swept = [
+        lane.at_ratio(ratio)
+        for ratio in sorted({*ratios, *asked})
+        for lane in moving
+        if ratio in ratios or lane.size is not None
+    ]
+    fixed = [one for lane in distinct.values() if not lane.follows_ratio for one in _at_all_bits(lane)]
+    return swept + list({lane.settings: lane for lane in fixed}.values())
+
+
+def _at_all_bits(lane: Lane) -> list[Lane]:
+    field = bits_option(type(lane.settings)) if lane.settings and lane.settings.own_format else None
+    if not field or lane.storage.keys != lane.storage.values or not lane.storage.bits:
+        return [lane]
+    return [Lane(lane.strategy, options=lane.options | {"bits": bits}) for bits in reversed(choices_of(field))]
+
+
+def _within_reach(model: Model, plan: Plan, lanes: list[Lane]) -> list[Lane]:
+    """The plan's own lanes have been checked, so only a size can be refused."""
+    reachable = []
+    for lane in lanes:
+        with contextlib.suppress(RequestError):
+            check_lane(resolve_lane(lane), model, plan.prompt)
+            reachable.append(lane)
+    return reachable
+
+
+def run_sweep(
+    model: Model, plan: Plan, controls: Controls, ratios: tuple[float, ...] = RATIOS
+) -> Iterator[Progress | Sweep | None]:
+    """Yield the sweep so far after each group of points, and None wherever it can pause."""
+    lanes = _within_reach(model, plan, sweep_lanes([lane.lane for lane in plan.lanes], ratios))
+    shared = SharedContext(model, plan, lanes, controls)
+    yield from shared.read()
+    baseline = yield from shared.run([Lane("full")], **GREEDY)
+    answer, judged = baseline.lanes[0], verdict(baseline)
+    full = _point(Lane("full"), answer, answer, judged.lanes[0])
+    points: list[Point] = []
+    for group in in_groups(lanes, LANES_AT_ONCE):
+        yield Sweep(answer.text, full, points, len(points) / len(lanes))
+        points = points + (yield from _measure(shared, baseline, group))
+    best = smallest_keeper(
+        {index: point for index, point in enumerate(points) if max(point.size, point.held_share) < 1}
+    )
+    yield Sweep(answer.text, full, points, 1.0, _advice(points, best, judged.caveat), best)
+
+
+def _measure(shared: SharedContext, baseline: Report, lanes: list[Lane]) -> Steps[list[Point]]:
+    """Force the full cache's answer on the lanes, then let those that would have left it answer freely."""
+    full = baseline.lanes[0]
+    forced = (yield from shared.run(lanes, **GREEDY | {"forced_ids": full.token_ids})).lanes
+    free = [replace(result, finish=full.finish) for result in forced]
+    if departing := [index for index, result in enumerate(forced) if result.first_divergence is not None]:
+        rerun = yield from shared.run([lanes[index] for index in departing], **GREEDY | {"drift": False})
+        for index, result in zip(departing, rerun.lanes, strict=True):
+            free[index] = result
+    request = baseline.request.replace(lanes=[Lane("full"), *lanes])
+    judged = verdict(replace(baseline, request=request, lanes=[full, *free]))
+    return list(map(_point, lanes, forced, free, judged.lanes[1:]))
+
+
+def _point(lane: Lane, forced: LaneReport, free: LaneReport, judged: LaneVerdict) -> Point:
+    assert free.size is not None and free.held_bytes is not None and judged.held_share is not None
+    return Point(
+        lane=lane,
+        achieved_ratio=forced.achieved_ratio,
+        drift=forced.drift or 0.0,
+        perplexity=math.exp(min(700.0, -sum(forced.logprobs) / len(forced.logprobs))),
+        text=free.text,
+        size=free.size,
+        held_bytes=free.held_bytes,
+        held_share=judged.held_share,
+        outcome=judged.outcome,
+        serving=judged.serving,
+    )
+
+
+def _advice(points: list[Point], best: int | None, caveat: Caveat | None) -> str:
+    sentences = [CAVEATS[caveat]] if caveat else []
+    if caveat == "answer in prefix":
+        return sentences[0]
+    by_wording = caveat in ONLY_WORDING_TO_JUDGE
+    passes = "matches the full cache word for word" if by_wording else "keeps the answer"
+    if best is not None:
+        lane, share = points[best].lane.label, share_of_memory(points[best].held_share)
+        sentences.append(f"Use {lane}: at {share}, it is the smallest cache in this sweep that {passes}.")
+        sentences += _luck(points, points[best], passes)
+        if (chosen := points[best].serving) and any(point.serving and point.serving.engine for point in points):
+            sentences.append(chosen.text)
+    elif caveat:  # the full cache is then no safe advice either
+        sentences.append(f"No smaller cache in this sweep {passes}.")
+    else:
+        sentences.append("Keep the full cache: no smaller one in this sweep is known to keep the answer.")
+    limit = 1 if best is None else points[best].held_share
+    if not by_wording and (unsure := sum(point.outcome == "unsure" and point.held_share < limit for point in points)):
+        sentences.append(f"The verdict is unsure about {unsure} smaller {'one' if unsure == 1 else 'ones'}.")
+    return " ".join(sentences)
+
+
+def _luck(points: list[Point], best: Point, passes: str) -> list[str]:
+    """If the best point's strategy fails with more memory, say so, and name the smallest point with no such doubt."""
+
+    def failures_above(point: Point) -> list[Point]:
+        alike = (other for other in points if _line(other.lane) == _line(point.lane))
+        return [other for other in alike if other.size > point.size and other.outcome != "kept"]
+
+    if not (failed := failures_above(best)):
+        return []
+    sentences = [
+        f"That may be luck: with more memory, {min(failed, key=lambda other: other.size).lane.label} does not."
+    ]
+    steady = {at: point for at, point in enumerate(points) if point.held_share < 1 and not failures_above(point)}
+    if (safer := smallest_keeper(steady)) is not None:
+        lane, share = points[safer].lane.label, share_of_memory(points[safer].held_share)
+        sentences.append(f"{lane}, at {share}, {passes} at every larger setting too.")
+    return sentences
+
+
+def _line(lane: Lane) -> object:
+    """Equal for the points of one strategy that differ only in their amount."""
+    return lane.settings if lane.follows_ratio else lane.strategy
+
+
+class SweepRows(list[Row]):
+    """A row for each point, the full cache first."""
+
+    recommendation: str
+    best: Row | None
+
+
+def sweep(
+    request: RequestLike, model: ModelLike | None = None, *, ratios: Sequence[float | str] | None = None
+) -> SweepRows:
+    """Answer one request with each of its strategies at each ratio, and find the smallest that keeps the answer."""
+    request = with_files_read(request)
+    steps = RATIOS if ratios is None else tuple(map(parse_ratio, ratios))
+    sweep_lanes(request.lanes)  # refuses before the model is loaded
+    loaded = as_model(request.model if model is None else model, request.dtype)
+    *_, found = run_sweep(loaded, plan_for(loaded, request), Controls(), steps)
+    assert isinstance(found, Sweep)
+    rows = SweepRows(_point_row(point) | provenance(loaded) for point in [found.full, *found.points])
+    rows.recommendation, rows.best = found.recommendation or "", None if found.best is None else rows[1 + found.best]
+    return rows
+
+
+def _point_row(point: Point) -> Row:
+    fields = {name: value for name, value in vars(point).items() if name != "lane"}
+    return lane_fields(point.lane) | fields | {"serving": point.serving and point.serving.text}

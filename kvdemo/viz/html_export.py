@@ -1,0 +1,58 @@
+"""A report as one HTML file, with the page's own views in it."""
+
+import base64
+import functools
+import json
+import os
+import posixpath
+import re
+from pathlib import Path
+
+import plotly
+
+from kvdemo.io.files import write_file
+from kvdemo.schema.report import Report
+from kvdemo.viz.page_data import common_settings, judgement
+
+WEB = Path(__file__).parents[1] / "web"
+STYLE_SHEETS = sorted(WEB.glob("styles/*.css"))
+PLOTLY = Path(plotly.__file__).parent / "package_data" / "plotly.min.js"
+
+
+def export_html(report: Report, path: str | os.PathLike[str]) -> None:
+    """It opens without a server. The attention is in it if the report has kept that."""
+    view = {name: value for name, value in (report.view or {}).items() if name in ("picture", "labels", "lanes")}
+    saved = {
+        "report": report.to_dict() | {"view": view},
+        "judgements": [judgement(report)],
+        "followUpJudgements": [],
+        "settings": common_settings() | {"models": [], "examples": []},
+    }
+    text = json.dumps(saved).replace("<", "\\u003c")
+    write_file(path, export_template().replace('id="saved">', f'id="saved">{text}', 1).encode())
+
+
+@functools.cache
+def export_template() -> str:
+    """A page with the styles, Plotly and the modules inside it. The report goes into its first script."""
+    names = [path.relative_to(WEB).as_posix() for path in WEB.rglob("*.js")]
+    modules = {f"kvdemo/{name}": _inline_module(name) for name in names}
+    styles = "".join(sheet.read_text("utf-8") for sheet in STYLE_SHEETS)
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f"<title>kvdemo run</title><style>{styles}</style>"
+        '<body class="kv kv-export"><script type="application/json" id="saved"></script>'
+        f"<script>{PLOTLY.read_text('utf-8')}</script>"
+        f'<script type="importmap">{json.dumps({"imports": modules})}</script>'
+        '<script type="module">import "kvdemo/exported.js";</script></body></html>'
+    )
+
+
+def _inline_module(name: str) -> str:
+    """A data URI has no folder, so the module's relative imports become names in the import map."""
+
+    def mapped(match: re.Match[str]) -> str:
+        return f' from "{posixpath.normpath(posixpath.join("kvdemo", posixpath.dirname(name), match[1]))}"'
+
+    source = re.sub(r' from "(\.[^"]+)"', mapped, (WEB / name).read_text("utf-8"))
+    return "data:text/javascript;base64," + base64.b64encode(source.encode()).decode()
