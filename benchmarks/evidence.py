@@ -1,4 +1,4 @@
-"""Ships finished evaluations as the evidence, and prints their tables for docs/evidence.md.
+"""Ships finished evaluations as the evidence, and prints their tables for docs/results.md.
 
 python benchmarks/evidence.py FOLDER...
 """
@@ -10,19 +10,21 @@ from pathlib import Path
 import kvdemo
 from kvdemo.eval.advice import advice
 from kvdemo.eval.output import chart
-from kvdemo.eval.output.results_page import interval
 from kvdemo.server.page.evidence import shipped
 
 ROOT = Path(__file__).parents[1]
 
 
 def table(results):
-    rows = sorted(results["summary"][1:], key=lambda row: (-round(row["size"] * 8), -row["correct"], row["drift"]))
+    rows = sorted(results["summary"], key=lambda row: (-round(row["held_share"] * 8), -row["correct"], row["drift"]))
     return [
-        f"| {row['name']} | {row['size']:.3f} "
-        f"| {row['correct']}, **{row['accuracy']:.0%}**{interval(row, 'accuracy', 100, 0)} "
-        f"| {row['drift']:.3f}{interval(row, 'drift', 1, 3)} |"
-        for row in rows
+        "| Lane | Memory held | Right | Lost, gained | p against full | Drift |",
+        "|---" * 6 + "|",
+        *(
+            f"| {row['name']} | {row['held_share']:.1%} | {row['correct']} | {row['lost']}, {row['gained']} "
+            f"| {row['change_p']:.2g} | {row['drift']:.3f} |"
+            for row in rows
+        ),
     ]
 
 

@@ -3,10 +3,9 @@
 A page's opening example is its first code block, which must come before its first section. It is one of:
 
 - `python`, which is executed;
-- `json`, a request for `kvdemo run`;
 - `sh`, made of `kvdemo` commands and of files written with `cat > NAME <<'EOF'`.
 
-It runs in an empty folder, and every model that it loads by name is the tiny Llama.
+It runs in a folder that has only `examples`, and every model that it loads by name is the tiny Llama.
 """
 
 import contextlib
@@ -58,7 +57,7 @@ def section(text, title):
 
 def opening_example(page):
     found = blocks(read(page).partition("\n## ")[0])
-    assert found and found[0].language in ("python", "json", "sh"), f"{page.name} does not open with an example"
+    assert found and found[0].language in ("python", "sh"), f"{page.name} does not open with an example"
     return found[0]
 
 
@@ -72,9 +71,6 @@ class Outcome:
 def run_example(example, outcome, model_folder):
     if example.language == "python":
         exec(example.code, {})
-    elif example.language == "json":
-        Path("request.json").write_text(example.code, encoding="utf-8")
-        assert main(["run", "request.json"]) == 0
     else:
         for name, text in HEREDOC.findall(example.code):
             Path(name).write_text(text, encoding="utf-8")
@@ -90,7 +86,11 @@ def run_command(words, outcome, model_folder):
     if arguments[0] == "serve":
         outcome.reports.append(ask_a_server(arguments, environment, model_folder))
         return
-    with mock.patch.dict(os.environ, environment):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, environment))
+        if arguments[-2:-1] == [">"]:
+            *arguments, _, name = arguments
+            stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(name, "w", encoding="utf-8"))))
         assert main(arguments) == 0
 
 
@@ -112,7 +112,7 @@ def ask_a_server(arguments, environment, model_folder):
 
 @pytest.fixture
 def outcome(tiny, tmp_path, monkeypatch, own_registry):
-    """Moves to an empty folder, puts the tiny model in place of any other, and collects the reports."""
+    """Moves to a scratch folder, puts the tiny model in place of any other, and collects the reports."""
     outcome, model, last_event = Outcome(), tiny(), scheduler.last_event
 
     def collect(run):
@@ -120,6 +120,7 @@ def outcome(tiny, tmp_path, monkeypatch, own_registry):
         (outcome.reports if run.plan.request else outcome.answers).append(event.report if run.plan.request else event)
         return event
 
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(runs.models, "get", lambda *_, **__: model)
     monkeypatch.setattr("kvdemo.models.load.load_model", lambda *_, **__: model)
@@ -135,90 +136,41 @@ def check_any(outcome):
         assert lane.ratio is None or lane.achieved_ratio == pytest.approx(lane.ratio, abs=0.05)
 
 
-def check_api(outcome):
-    assert re.search(r"^full: size 100%, drift 0\.00, answer .*^keydiff: size (49|50)%", outcome.printed, re.S | re.M)
-    check_verdict(outcome)
+def check_concepts(outcome):
+    assert re.findall(r"^(\w+) +[\d.]+%", outcome.printed, re.M) == ["full", "q4_0", "snapkv", "kvzip", "auto"]
+    assert outcome.printed.endswith(kvdemo.verdict(outcome.reports[0]).text + "\n")
 
 
-def check_caches(outcome):
+def check_python(outcome):
     """The last turn of the chat has read the turn before it."""
-    _, first_turn, *_, second_turn = outcome.reports
-    assert len(second_turn.context_ids) > len(first_turn.context_ids) and Path("doc.safetensors").is_file()
+    asked, first, second = (len(answered.checkpoint.ids) for answered in outcome.answers)
+    assert second > max(asked, first) and Path("notes.safetensors").is_file()
 
 
-def check_calculator(outcome):
-    assert outcome.printed == blocks(read("calculator.md"))[1].code
-
-
-def check_formats(outcome):
+def check_strategies(outcome):
     assert "--kv-cache-dtype fp8" in outcome.printed and outcome.reports[0].lanes[-1].size <= 0.25
 
 
 def check_development(outcome):
-    recipe, *tokens, size = outcome.printed.splitlines()
-    [lane] = outcome.reports[0].lanes
-    assert recipe.startswith("Recipe(scorer=Scorer(sinks=4") and size == f"size {lane.size}"
-    assert tokens == [f"token {index} {piece!r}" for index, piece in enumerate(lane.pieces)]
+    recipe, *tokens = outcome.printed.splitlines()
+    assert recipe.startswith("Recipe(scorer=Scorer(sinks=4")
+    assert tokens == [f"token {index} {piece!r}" for index, piece in enumerate(outcome.reports[0].lanes[0].pieces)]
 
 
 def check_evaluation(outcome):
     results = kvdemo.Results.load("results")
-    rows = [(row["strategy"], row["options"].get("window"), row["ratio"]) for row in results[1:]]
-    assert rows == [(*own, ratio) for own in (("snapkv", 4), ("snapkv", 8), ("kvzip", None)) for ratio in (0.5, 0.8)]
-    assert {row["cases"] for row in results} == {3} and outcome.printed.endswith(results.verdict + "\n")
+    rows = [(row["strategy"], row["options"].get("window")) for row in results[1:]]
+    assert rows == [("snapkv", 16), ("snapkv", 64), ("kvzip", None), ("q4_0", None)]
+    assert {row["cases"] for row in results} == {2} and outcome.printed == results.verdict + "\n"
 
 
-def check_evidence(outcome):
-    assert [row["strategy"] for row in kvdemo.Results.load("results")] == ["full", "q4_0", "kvzip"]
+def check_results(outcome):
+    assert "transformers" in outcome.printed and re.search(r"\d \([\d.]+-[\d.]+\)", outcome.printed)
 
 
-def check_files(outcome):
-    lines = [line for line in outcome.reports[0].request.context.splitlines() if line]
-    assert lines == ["Lease", "The lease ends on 31 March.", "Rent | 900 a month"]
-
-
-def check_models(outcome):
-    assert all(f"{lane.strategy} {lane.text}\n" in outcome.printed for lane in outcome.reports[0].lanes)
-
-
-def check_performance(outcome):
-    assert "stock generate" in outcome.printed and re.search(r"\d \([\d.]+-[\d.]+\)", outcome.printed)
-
-
-def check_requests(outcome):
-    """The report replays to the same tokens."""
-    outcome.reports[0].save("report.json")
-    assert main(["run", "report.json"]) == 0
+def check_reference(outcome):
     first, replay = ([lane.token_ids for lane in report.lanes] for report in outcome.reports)
-    assert first == replay
-
-
-def check_strategies(outcome):
-    assert re.findall(r"^(\w+) +[\d.]+%", outcome.printed, re.M) == ["full", "streaming_llm", "snapkv", "kivi"]
-    assert [lane.size < 1 for lane in outcome.reports[0].lanes] == [False, True, True, True]
-
-
-def check_verdict(outcome):
-    """test_verdict.py checks the words that the real model gives."""
-    assert outcome.printed.endswith(kvdemo.verdict(outcome.reports[0]).text + "\n")
-
-
-# What a page says of its example, beyond `check_any`.
-CHECKS = {
-    "api.md": check_api,
-    "caches.md": check_caches,
-    "calculator.md": check_calculator,
-    "development.md": check_development,
-    "formats.md": check_formats,
-    "evaluation.md": check_evaluation,
-    "evidence.md": check_evidence,
-    "files.md": check_files,
-    "models.md": check_models,
-    "performance.md": check_performance,
-    "requests.md": check_requests,
-    "strategies.md": check_strategies,
-    "verdict.md": check_verdict,
-}
+    assert first == replay and len(outcome.reports[1].context_ids) > 400
 
 
 def case(page):
@@ -232,10 +184,10 @@ def test_the_opening_example(page, outcome, folder, capsys):
     capsys.readouterr()
     run_example(example, outcome, folder())
     outcome.printed = capsys.readouterr().out
-    if page.name not in ("performance.md", "calculator.md"):  # they give times and bytes, and need build no report
+    if page.name not in ("results.md", "python.md"):  # they build no report
         check_any(outcome)
-    if page.name in CHECKS:
-        CHECKS[page.name](outcome)
+    if check := globals().get(f"check_{page.stem}"):
+        check(outcome)
 
 
 @pytest.mark.parametrize(("number", "name"), [(0, "value_norm:sinks=7"), (1, "everything")])
@@ -250,16 +202,16 @@ def test_the_documented_plugins_pass_the_check(number, name, outcome, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("page", "title"), [("../README.md", "Take it into your own code"), ("caches.md", "Your own `generate`")]
+    ("page", "title"), [("../README.md", "Take it into your own code"), ("python.md", "Your own `generate`")]
 )
 def test_the_lines_from_a_hub_model_to_a_compressed_generate(page, title):
     [block] = blocks(section(read(page), title))
-    document = "The gate squeaks. The spare key is under the third flowerpot. The bins go out on Friday. " * 3
+    document = (ROOT / "examples/lighthouse.txt").read_text()
     names = {"kvdemo": kvdemo, "name": SMOL, "document": document}
     names |= {name: getattr(transformers, name) for name in ("AutoModelForCausalLM", "AutoTokenizer")}
     exec(block.code, names)
     answer = names["tokenizer"].decode(names["output"][0, names["inputs"]["input_ids"].shape[1] :])
-    assert "flowerpot" in answer and names["cache"].size <= 0.5
+    assert "5831" in answer and names["cache"].size <= 0.5
 
 
 def follow(block, root):
@@ -285,7 +237,7 @@ import kvdemo, test_families, tiny
 tiny.save("gemma", "gemma")
 model = kvdemo.load_model("gemma", "cpu", backend="native")
 test_families.test_lanes_equal_a_masked_stock_run("gemma", lambda name: model, lambda name: name)
-lanes = [{"strategy": name} for name in ("long_values", "rounded")]
+lanes = [{"strategy": "long_values", "options": {"keys": "tenths"}}, {"strategy": "tenths"}]
 kvdemo.run({**test_families.REQUEST, "lanes": lanes}, model).save("report.json")
 """
 
@@ -294,15 +246,13 @@ kvdemo.run({**test_families.REQUEST, "lanes": lanes}, model).save("report.json")
 def test_the_walkthroughs_add_a_strategy_a_format_and_a_family(tmp_path):
     for name in ("kvdemo", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("web", "released"))
-    for title in ("Add a strategy", "Add a format", "Add a model family"):
+    for title in ("Add a strategy or a format", "Add a model family"):
         for block in blocks(section(read("development.md"), title)):
             follow(block, tmp_path)
     environment = {**os.environ, "KVDEMO_KERNELS": "plain"}  # a copy would compile the kernels again
     subprocess.run([sys.executable, "-c", AFTER_THE_WALKTHROUGHS], cwd=tmp_path, env=environment, check=True)
     long_values, rounded = kvdemo.Report.load(tmp_path / "report.json").lanes
-    heads = [head for layer in long_values.kept for head in layer]
-    assert long_values.size == 0.5 and len(set(map(len, heads))) > 1
-    assert all(head[:4] == [0, 1, 2, 3] for head in heads)
+    assert (long_values.achieved_ratio, long_values.size) == (0.5, 0.375)
     assert (rounded.achieved_ratio, rounded.size) == (0, 0.5) and 0 < rounded.drift < 0.1
 
 
@@ -349,5 +299,6 @@ def test_the_paths_in_the_diagram_and_the_tables_of_the_layout_exist():
 
 
 def test_the_evidence_is_that_of_the_page():
-    measured = [row for results in shipped() for row in evidence.table(results)]
-    assert re.findall(r"^\|.*\*\*\d+%\*\*.*", read("evidence.md"), re.M) == measured
+    assert [
+        results["model"] for results in shipped() if "\n".join(evidence.table(results)) not in read("results.md")
+    ] == []

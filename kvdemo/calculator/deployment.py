@@ -89,7 +89,7 @@ class Deployment:
         return None if most == MAX_TOKENS else most
 
     def figures(self, memory: int | None = None) -> dict[str, Any]:
-        """Every field is described in docs/calculator.md."""
+        """Every field is described in docs/reference.md."""
         breakdown = [
             {
                 "kind": layers.kind,

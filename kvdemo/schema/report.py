@@ -38,7 +38,7 @@ def to_positions(mask: Mask) -> Positions:
 @_checked_on_opening
 @dataclass(kw_only=True)
 class LaneReport:
-    """Every field is described in docs/requests.md."""
+    """Every field is described in docs/reference.md."""
 
     strategy: str
     ratio: float | None

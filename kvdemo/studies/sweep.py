@@ -31,7 +31,7 @@ GREEDY = {"temperature": 0, "ratio_changes": [], "forced_ids": None, "drift": Tr
 
 @dataclass
 class Point:
-    """Every field is described in docs/verdict.md."""
+    """Every field is described in docs/evaluation.md."""
 
     lane: Lane
     achieved_ratio: float

@@ -23,7 +23,7 @@ class Judged(Protocol):
 
 
 def verdict(report: Report) -> Verdict:
-    """Which lanes kept the answer, and which of those is smallest. See docs/verdict.md."""
+    """Which lanes kept the answer, and which of those is smallest. See docs/evaluation.md."""
     judge = Judge(report)
     reference, place = judge.reference, judge.reference.place
     names = lane_names(report.request.lanes)

@@ -1,4 +1,4 @@
-"""A verdict as plain data. Every field is described in docs/verdict.md."""
+"""A verdict as plain data. Every field is described in docs/evaluation.md."""
 
 from dataclasses import dataclass
 from typing import Literal

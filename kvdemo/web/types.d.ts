@@ -1,4 +1,4 @@
-// The data that the page shares with the server. docs/requests.md describes requests and reports.
+// The data that the page shares with the server. docs/reference.md describes requests and reports.
 
 declare const Plotly: {
   react(element: HTMLElement, data: object[], layout: object, config: object): void;

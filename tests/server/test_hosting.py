@@ -277,7 +277,7 @@ def test_the_api_reaches_no_path_and_fetches_no_url(app, folder, picture, tmp_pa
 
 
 def test_the_documented_client_call(app, capsys):
-    [code] = re.findall(r"```python\n(from gradio_client.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+    [code] = re.findall(r"```python\n(from gradio_client.*?)```", (ROOT / "docs/hosting.md").read_text(), re.DOTALL)
     names = {}
     exec(code.replace("http://127.0.0.1:7860", app.url), names)
     names["client"].close()

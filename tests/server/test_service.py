@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -232,5 +233,5 @@ def test_the_snippet_holds_the_prompt_exactly(text, times):
 def test_the_public_names_are_those_in_the_docs():
     from conftest import ROOT
 
-    listed = (ROOT / "docs/api.md").read_text()
-    assert [name for name in kvdemo.__all__ if f"`{name}" not in listed] == []
+    listed = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    assert [name for name in kvdemo.__all__ if not re.search(rf"(`|kvdemo\.){name}\b", listed)] == []

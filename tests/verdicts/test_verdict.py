@@ -365,13 +365,11 @@ def test_released_reports_get_a_verdict(name):
     check_promises(Report.load(DATA / name))
 
 
-def test_the_documented_example(smol, monkeypatch, capsys):
-    page = (ROOT / "docs/verdict.md").read_text(encoding="utf-8")
-    code, printed = re.search(r"```python\n(.*?)```.*?```text\n(.*?)```", page, re.DOTALL).groups()
-    run = kvdemo.run
-    monkeypatch.setattr(kvdemo, "run", lambda request: run(request, smol), raising=False)
-    exec(code, {})
-    assert capsys.readouterr().out == printed
+def test_a_real_run(smol):
+    request = {"context": (ROOT / "examples/lighthouse.txt").read_text(), "max_new_tokens": 16}
+    request["lanes"] = [{"strategy": "full"}, {"strategy": "kvzip"}, {"strategy": "streaming_llm", "ratio": 0.75}]
+    judged = kvdemo.verdict(kvdemo.run(request | {"question": "What is the code for the boathouse lock?"}, smol))
+    assert [lane.outcome for lane in judged.lanes] == ["reference", "kept", "lost"] and "dropped “5831”" in judged.text
 
 
 CODE = "What is the code for the shed?"

@@ -7,8 +7,8 @@ from importlib import resources
 from typing import Any
 
 INTRODUCTION = (
-    "<p>Each strategy compresses an article once, knowing no question. It is then asked the questions that the full "
-    "cache gets right. <b>These are small models</b>, and a large one may rank the strategies differently. "
+    "<p>Each strategy compresses an article once, knowing no question. It is then asked all of the article's "
+    "questions. <b>The model is small</b>, and a large one may rank the strategies differently. "
     "<code>kvdemo eval</code> measures the same on your own model and text.</p>"
 )
 CREDIT = (
