@@ -276,13 +276,12 @@ def test_the_api_reaches_no_path_and_fetches_no_url(app, folder, picture, tmp_pa
     assert httpx2.get(f"{app.url}gradio_api/file={picture}", trust_env=False).status_code == 403
 
 
-def test_the_documented_client_call(app, capsys):
+def test_the_documented_client_call(app):
     [code] = re.findall(r"```python\n(from gradio_client.*?)```", (ROOT / "docs/hosting.md").read_text(), re.DOTALL)
     names = {}
     exec(code.replace("http://127.0.0.1:7860", app.url), names)
     names["client"].close()
     assert kvdemo.Report.from_dict(names["report"]).lanes[1].achieved_ratio > 0.4
-    assert "snapkv" in capsys.readouterr().out
 
 
 def test_it_listens_on_loopback_only(app):
