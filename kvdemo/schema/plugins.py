@@ -47,6 +47,7 @@ def load_plugin(source: str) -> None:
     """Run a Python file, or import a module, that registers strategies."""
     if source in _loaded:
         return
+    importlib.import_module("kvdemo.strategies")  # first, or what torch generates would count as the plug-in's code
     _loaded[source], earlier = [], set(sys.modules)
     try:
         runpy.run_path(source) if source.endswith(".py") else importlib.import_module(source)

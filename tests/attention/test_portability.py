@@ -55,7 +55,7 @@ def python(tmp_path_factory):
 
 def test_they_compile_to_neon_for_64_bit_arm(python, tmp_path):
     python("NEON", "-c", FOR_ARM, tmp_path)
-    for name in ("product", "prefill", "step"):
+    for name in ("matmul", "prefill_attention", "decode_attention"):
         assert len(re.findall(r"fmla\.4s", (tmp_path / f"{name}.s").read_text())) >= 20
 
 

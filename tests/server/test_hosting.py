@@ -113,7 +113,7 @@ def test_a_visitors_next_run_needs_no_prefill(call):
 
 def stages(caller):
     """The long work that its last task reported."""
-    return set(re.findall(r"Replaying the context|Reading the context|refitting", str(caller.of("status"))))
+    return set(re.findall(r"Replaying the context|Prefill|refitting", str(caller.of("status"))))
 
 
 def test_a_follow_up_repeats_no_work_and_equals_ask(app, call, tiny):

@@ -366,7 +366,7 @@ def test_released_reports_get_a_verdict(name):
 
 
 def test_a_real_run(smol):
-    request = {"context": (ROOT / "examples/lighthouse.txt").read_text(), "max_new_tokens": 16}
+    request = {"context": (ROOT / "examples/lighthouse.txt").read_text(), "max_new_tokens": 32}
     request["lanes"] = [{"strategy": "full"}, {"strategy": "kvzip"}, {"strategy": "streaming_llm", "ratio": 0.75}]
     judged = kvdemo.verdict(kvdemo.run(request | {"question": "What is the code for the boathouse lock?"}, smol))
     assert [lane.outcome for lane in judged.lanes] == ["reference", "kept", "lost"] and "dropped “5831”" in judged.text

@@ -45,7 +45,7 @@ def test_on_a_phone_the_answers_stand_together_and_maps_open_on_request(page_app
     expect(visitor["#lane-2 .kv-mask .main-svg"].first).to_be_visible()
     assert visitor["#lane-2 .kv-mask"].evaluate("plot => plot.layout.paper_bgcolor") == "#16181d"
     visitor.tab("evidence")
-    expect(visitor["#evidence"]).to_contain_text("These are small models")
+    expect(visitor["#evidence"]).to_contain_text("The model is small")
     label = visitor["#evidence svg text"].first
     assert label.evaluate(
         "text => getComputedStyle(text).fill === getComputedStyle(text).color"

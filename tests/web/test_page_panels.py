@@ -52,7 +52,7 @@ def test_the_slider_does_not_end_a_running_study(visitor, gate, folder):
     gate.set(PROMPT + 3)
     visitor.unfold("alone")
     visitor["#run-alone"].click()
-    expect(visitor["#alone-results"]).to_contain_text("Key norm with 50% removed")
+    expect(visitor["#alone-results"]).to_contain_text("Key norm at 50% removed")
     visitor["#ratio input[type=range]"].press("ArrowRight")
     expect(visitor["#status"]).to_contain_text("in the queue")
     gate.set("open")
