@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from kvdemo.api.recorder import recorded_run
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.decode import Run
 from kvdemo.engine.plan import Plan, resolve
-from kvdemo.engine.recorder import recorded_run
 from kvdemo.engine.scheduler import stream_run
 from kvdemo.errors import RequestError
 from kvdemo.models.model import Model

@@ -112,6 +112,8 @@ class CompressedAttention:
             weights = attend(queries, keys, values, masks[heads, :, :capacity], weighting.for_heads(heads), out)
             if self.record:
                 torch.sum(weights[:, :, -1], 1, out=cache.latest[layer, heads, :capacity])
+                if cache.peak is not None:
+                    torch.amax(weights[:, :, -1], 1, out=cache.peak[layer, heads, :capacity])
                 if not single:
                     cache.received[layer, heads, :capacity] = weights.sum((1, 2))
 
@@ -146,12 +148,16 @@ class SharedPrefixAttention:
         weights = attend_shared(self._queries[layer], prefix, tails, self.mask, self._weightings[layer], out)
         if self.record:
             torch.sum(weights[:, :, :, -1], 2, out=cache.latest[layer, : len(out)])
+        if cache.peak is not None:
+            torch.amax(weights[:, :, :, -1], 2, out=cache.peak[layer, : len(out)])
 
 
 Attention = CompressedAttention | SharedPrefixAttention
 
 
-def bind(cache: CacheGroup | PrefixGroup, buffers: Buffers, record: bool) -> Attention:
+def bind(cache: CacheGroup | PrefixGroup, buffers: Buffers, record: bool, peaks: bool = False) -> Attention:
+    if peaks and cache.peak is None:
+        cache.peak = torch.zeros_like(cache.latest)
     if isinstance(cache, CacheGroup):
         return CompressedAttention(cache, buffers, record)
     return SharedPrefixAttention(cache, buffers, record)

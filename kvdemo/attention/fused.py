@@ -122,6 +122,7 @@ class FusedAttention:
                 0 if cache.bias is None else addresses(cache.bias),
             )
             records["attention"] = addresses(cache.latest) * attention.record
+            records["peak"] = 0 if cache.peak is None else addresses(cache.peak)
             if not attention.record and all(isinstance(store, EncodedStore) for store in cache.stores):
                 return self._in_pieces(records)
         else:
@@ -156,6 +157,7 @@ class FusedAttention:
         own["shared"], own["capacity"] = prefix.keys.shape[2], cache.keys.shape[3]
         own["own_step"], own["in_order"] = row_step(cache.keys, 1), True
         own["slot"], own["positions"] = attention.slots.data_ptr(), self._buffers[-1].data_ptr()
+        own["peak"] = 0 if cache.peak is None else addresses(cache.peak[:, 0])
         own["attention"], own["attention_step"] = (
             addresses(cache.latest[:, 0]) * attention.record,
             row_step(cache.latest, 1),

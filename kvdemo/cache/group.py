@@ -1,5 +1,6 @@
 """The compressed entries of one group of layers, with the table of each slot's original position."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -73,6 +74,7 @@ class CacheGroup:
         # Attention, summed over each group of query heads: from the newest query, and in all, if a policy reads that.
         self.latest = torch.zeros(self.positions.shape, dtype=torch.float32, device=memory.device)
         self.total: Tensor | None = None
+        self.peak: Tensor | None = None  # for the page: the most from any one of the group, in the newest query
         self.seen = layout.loaded_after
         # [layer, kv_head], on the CPU. It is exact, except that a window may have taken more.
         self.most_held = layout.loaded
@@ -177,6 +179,20 @@ class CacheGroup:
         )
         self.most_held = self.most_held.minimum(limits)
         self.removals += 1
+
+    def entries(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Between passes: each layer's keys and values [kv_head, slot, head_dim], decoded to float32."""
+        self.expect(0)
+        for store in self.stores:
+            store.claim(self.slots, self.seen)
+            store.locate(self.slots, self.positions)
+        slots = self.positions.shape[2]
+        for layer in range(len(self.positions)):
+            keys, values = (
+                torch.cat([F.pad(span.float(), (0, 0, 0, slots - span.shape[1])) for span in store.read(layer)])
+                for store in self.stores
+            )
+            yield keys, values
 
     def by_position(self, table: Tensor, length: int) -> Tensor:
         """Spread a per-slot table over positions 0 to `length`, with zeros where nothing is held."""

@@ -62,6 +62,7 @@ class PrefixGroup:
         self.positions = torch.arange(prefix.first, prefix.n + room, device=memory.device)
         # [layer, row, kv_head, entry]: the newest query's attention, summed over each group of query heads.
         self.latest = torch.zeros((layers, most_rows, heads, entries + room), dtype=torch.float32, device=memory.device)
+        self.peak: Tensor | None = None  # for the page: likewise, the most from any one of the group
 
 
 class SharedPrefixCache:

@@ -87,8 +87,7 @@ class Run:
             self._add_lane(plan.lanes[0], self._checkpoint.fork(sequences.room))
         else:
             yield from self._prefill_and_compress(memory)
-        traced, drift = self._tracer is not None, plan.drift
-        sequences.records = lambda cache: traced or (drift and isinstance(cache, SharedPrefixCache))
+        sequences.drift, sequences.traced = plan.drift, self._tracer is not None
         sequences.on_pass = self._note
         self._regroup()
         yield from self.preparation() or ()

@@ -34,6 +34,7 @@ class Feed:
     first: int
     positioning: Positioning
     recording: list[bool]  # for each cache, whether it should keep the pass's attention
+    traced: bool = False  # whether all should also keep its peaks
 
 
 @dataclass
@@ -80,7 +81,7 @@ class Forward:
         """`logits` are wanted of that many of each row's last tokens."""
         self._decoder, self._logits, self._shape = decoder, logits, _shape_of(feeds)
         caches = [cache for feed in feeds for cache in feed.caches]
-        recording = [record for feed in feeds for record in feed.recording]
+        recording = [(record or feed.traced, feed.traced) for feed in feeds for record in feed.recording]
         rows, length, device = [cache.rows for cache in caches], len(feeds[0].tokens[0]), decoder.device
         self._inputs = torch.zeros((2, sum(rows), length), dtype=torch.long, device=device)  # tokens and positions
         rope = feeds[0].positioning.rope if decoder.reads_tables else None
@@ -91,7 +92,7 @@ class Forward:
         for number, group in enumerate(decoder.spec.groups):
             buffers = Buffers.new(group, sum(rows), length, decoder.dtype, device)
             for cache, share, record in zip(caches, buffers.split(rows), recording, strict=True):
-                self._bound[cache].append(bind(cache.groups[number], share, record))
+                self._bound[cache].append(bind(cache.groups[number], share, *record))
             attenders = self._fuse([bound[number] for bound in self._bound.values()])
             for index, layer in enumerate(group.layers):
                 self._layers[layer] = _LayerWork(index, buffers, attenders)

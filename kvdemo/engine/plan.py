@@ -1,18 +1,18 @@
 """A request resolved against its model: text as ids, and names as recipes. The engine reads this, never the request."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvdemo.engine.lane_plan import LanePlan, resolve_lane
-from kvdemo.engine.sizes import check_reachable, estimated_size
+from kvdemo.engine.sizes import check_reachable, estimated_size, nearest_reachable
 from kvdemo.errors import RequestError
 from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.model import Model
 from kvdemo.models.prompt import Prompt, check_fits, encode
 from kvdemo.parts.ranking import Size
 from kvdemo.parts.recipes import Recipe
-from kvdemo.schema.lane import naming_lane
+from kvdemo.schema.lane import Lane, naming_lane
 from kvdemo.schema.request import Query, Request
 
 
@@ -55,17 +55,33 @@ class Plan:
         assert self.request
         return _plan(self.prompt, self.request.replace(**fields))
 
+    def within_reach(self, model: Model) -> "Plan":
+        return self.vary(
+            lanes=[within_reach(model, self.prompt, one) if one.movable else one.lane for one in self.lanes]
+        )
+
     def at_ratio(self, ratio: float) -> "Plan":
         return self.vary(lanes=[lane.lane.at_ratio(ratio) for lane in self.lanes], ratio_changes=[])
 
 
-def resolve(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Plan:
-    """Every refusal that depends on the model comes from here, before any work."""
+def resolve(model: Model, request: Request, max_tokens: int = MAX_TOKENS, on_slider: bool = False) -> Plan:
+    """Every refusal that depends on the model comes from here, before any work.
+
+    A lane `on_slider` takes the nearest size that it can reach, since the slider speaks for all lanes at once.
+    """
     prompt = encode(model, request, max_tokens)
     check_fits(model, prompt, request.steps, request.forced_ids, max_tokens)
     plan = _plan(prompt, request)
+    plan = plan.within_reach(model) if on_slider else plan
     check_lanes(model, prompt, plan.lanes)
     return plan
+
+
+def within_reach(model: Model, prompt: Prompt, lane: LanePlan) -> Lane:
+    spec, n = model.spec_for(prompt.picture), len(prompt.context)
+    size_of = functools.partial(estimated_size, spec, lane.recipe, n, protected=prompt.protected)
+    nearest = lane.lane.size and nearest_reachable(Size(lane.lane.size), lane.recipe, n, size_of)
+    return replace(lane.lane, size=min(1.0, nearest)) if nearest else lane.lane
 
 
 def check_lanes(model: Model, prompt: Prompt, lanes: list[LanePlan]) -> None:

@@ -23,7 +23,8 @@ class Sequences:
         self.room = Room(prompt_end, end if memory.static else min(end, prompt_end + GROWTH), memory)
         self.checkpoints: list[Checkpoint] = []
         self.reference: SharedPrefixCache | None = None
-        self.records: Callable[[Cache], bool] = lambda cache: False  # whether it keeps each pass's attention
+        self.drift = False  # whether the reference keeps each pass's attention
+        self.traced = False  # whether every cache does, with its peaks
         self.on_pass: Callable[[Output], None] = lambda output: None
         self._fed: list[list[int]] = []
 
@@ -47,7 +48,8 @@ class Sequences:
     def feed(self, tokens: list[list[int]]) -> Feed:
         """One pass over `tokens` [row][length], which `commit` ends."""
         caches, self._fed = self.caches, tokens
-        return Feed(caches, tokens, self.seen, self.positioning, list(map(self.records, caches)))
+        recording = [self.drift and cache is self.reference for cache in caches]
+        return Feed(caches, tokens, self.seen, self.positioning, recording, self.traced)
 
     def read(self, tokens: list[list[int]]) -> Steps[Output]:
         """Feed any number of `tokens` [row][length]. The last pass is left to be committed."""

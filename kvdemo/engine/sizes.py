@@ -76,13 +76,16 @@ def estimated_size(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, prot
     return estimated_bytes(spec, recipe, n, budget, protected) / full if full else 1.0
 
 
-def check_reachable(size: Size, recipe: Recipe, n: int, size_of: Callable[[Budget], float]) -> None:
+def nearest_reachable(size: Size, recipe: Recipe, n: int, size_of: Callable[[Budget], float]) -> float | None:
+    """None if the size itself can be reached."""
     smallest = size_of(Budget(1.0))
     if not n or smallest <= size.share + (SLACK if recipe.scorer else QUOTED):
-        return
-    if recipe.scorer:
-        nearest = float(np.ceil(smallest * 1e4 - SLACK)) / 1e4
-        why = f"with {n:,} tokens, the nearest that it can reach is {nearest:g}"
-    else:
-        why = f"it removes nothing, so the nearest that it can reach is {smallest:.3f}"
-    raise RequestError(f"It cannot reach size {size.share:.4g}: {why}.")
+        return None
+    return float(np.ceil(smallest * 1e4 - SLACK)) / 1e4 if recipe.scorer else round(smallest, 3)
+
+
+def check_reachable(size: Size, recipe: Recipe, n: int, size_of: Callable[[Budget], float]) -> None:
+    if nearest := nearest_reachable(size, recipe, n, size_of):
+        why = f"with {n:,} tokens," if recipe.scorer else "it removes nothing, so"
+        asked, nearest = 100 * size.share, 100 * nearest
+        raise RequestError(f"It cannot reach size {asked:.4g}%: {why} the nearest that it can reach is {nearest:.4g}%.")

@@ -6,50 +6,43 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvdemo.cache.formats.base import NUMBER_BYTES
+from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.shared_prefix import SharedPrefixCache
 from kvdemo.cache.tables import join
 from kvdemo.engine.allocation import Allocation
 from kvdemo.engine.context import Context
+from kvdemo.engine.entry_errors import entry_errors
 from kvdemo.engine.lane_state import LaneState
 from kvdemo.engine.plan import Plan
-from kvdemo.schema.attention_codes import ATTENTION_DECADES
+from kvdemo.schema.attention_codes import encode_mean
 from kvdemo.schema.events import LaneFrame, LaneStart, Preview
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps
 
-DETAIL_BYTES = 96_000_000  # per run: beyond it attention is kept per layer, and then only as the mean
-HELD = 1e-30  # the least attention shown for an entry in the cache: none at all means pruned
+DETAIL_BYTES = 96_000_000  # per run: beyond it attention is kept per layer, and then only over all layers
+MISSED = 14  # the least code of a peak that counts as missed: a twentieth of a head's attention
 
 
-def _code_table() -> NDArray[np.uint8]:
-    """The code of every bfloat16, by its bits."""
-    weights = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
-    clipped = np.nan_to_num(weights).clip(10.0**-ATTENTION_DECADES, 1)
-    codes = np.log10(clipped) * (254 / ATTENTION_DECADES) + 255.5
-    codes[0] = 0
-    return codes.astype(np.uint8)
-
-
-_CODES = _code_table()
-
-
-def encode_attention(weights: Tensor) -> NDArray[np.uint8]:
-    return _CODES.take(weights.to(torch.bfloat16).view(torch.uint16).cpu().numpy())
+def _codes(peaks: Tensor | None, row: int | None = None) -> Tensor:
+    assert peaks is not None
+    return ((peaks if row is None else peaks[:, row]) * 254).add_(1.5).to(torch.uint8)
 
 
 class Tracer:
     def __init__(self, spec: ModelSpec, plan: Plan, previews: bool = True, detail_bytes: int = DETAIL_BYTES) -> None:
         """With `previews`, each lane starts with its mask at every ratio. Attention is kept within `detail_bytes`."""
         self._spec, self._end, self._previews = spec, plan.end, previews
+        self._query_heads = sum(layer.query_heads for layer in spec.layers)
         per_layer = plan.decoding.steps * len(plan.lanes) * len(spec.layers) * plan.end
         self._per_head = per_layer * spec.kv_heads <= detail_bytes
         self._per_layer = per_layer <= detail_bytes
         self._shown: dict[LaneState, Tensor] = {}
         self._versions: dict[LaneState, object] = {}  # of each mask as it was last shown
-        self._weights: dict[LaneState, Tensor] = {}
+        self._looks: dict[LaneState, tuple[Tensor, Tensor, Tensor | None]] = {}
 
     def start(self, lanes: list[LaneState], context: Context) -> Steps[list[LaneStart]]:
-        starts = []
+        starts, self._device = [], context.layers[0].keys.device
         for lane in lanes:
             self._shown[lane] = F.pad(lane.compression.kept, (0, self._end - context.n), value=True)
             recipe, preview, plot = lane.plan.recipe, None, None
@@ -61,7 +54,8 @@ class Tracer:
                     if lane.plan.movable and not recipe.ranks_by_ratio
                     else None
                 )
-            starts.append(LaneStart(lane.compression.kept.numpy(), lane.compression.size, preview, plot))
+            error = (yield from entry_errors(lane, context)) if self._previews or lane.plan.movable else None
+            starts.append(LaneStart(lane.compression.kept.numpy(), lane.compression.size, preview, plot, error))
         return starts
 
     def _preview(self, lane: LaneState, context: Context) -> Steps[Preview]:
@@ -77,27 +71,61 @@ class Tracer:
 
     def look(self, lanes: list[LaneState], reference: SharedPrefixCache | None, position: int) -> None:
         """Note the attention of the token at `position`, before the pass's evictions take entries away."""
+        full: dict[int, Tensor] = {}  # the peaks of each row of the reference
         for lane in lanes:
-            parts = []
-            for number, layers in enumerate(self._spec.groups):
-                if lane.checkpoint:
-                    group = lane.checkpoint.cache.groups[number]
-                    weights = group.by_position(group.latest.clamp(min=HELD), self._end)
-                else:
-                    assert reference
-                    full = reference.groups[number]
-                    weights = full.latest[:, lane.reference_row].clamp(min=HELD)
-                    weights = F.pad(weights, (full.prefix.first, self._end - reference.horizon))
-                weights[..., : layers.spec.first_visible(position)] = 0
-                parts.append(weights.div_(layers.spec.group))
-            self._weights[lane] = join(self._spec, parts)
+            if reference and (row := lane.reference_row) is not None and row not in full:
+                full[row] = self._spread_reference(
+                    reference, position, [_codes(tail.peak, row) for tail in reference.groups]
+                )
+            theirs = None if lane.reference_row is None else full[lane.reference_row]
+            total = torch.zeros(self._end + 1, dtype=torch.float32, device=self._device)
+            if lane.checkpoint:
+                groups = lane.checkpoint.cache.groups
+                peaks = self._spread(groups, position, [_codes(group.peak) for group in groups])
+                for group in groups:
+                    total.scatter_add_(0, group.positions.clamp(max=self._end).long().flatten(), group.latest.flatten())
+            else:
+                assert reference and theirs is not None
+                peaks, theirs = theirs, None
+                for tail in reference.groups:
+                    total[tail.prefix.first : reference.horizon] += tail.latest[:, lane.reference_row].sum((0, 1))
+            self._looks[lane] = peaks, total[:-1], theirs
+
+    def _spread(self, groups: list[CacheGroup], position: int, tables: list[Tensor]) -> Tensor:
+        """A table of each group's slots, as one [layer, kv_head, position]."""
+        return self._joined(
+            [g.by_position(table, self._end) for g, table in zip(groups, tables, strict=True)], position
+        )
+
+    def _spread_reference(self, reference: SharedPrefixCache, position: int, tables: list[Tensor]) -> Tensor:
+        margins = [(group.prefix.first, self._end - reference.horizon) for group in reference.groups]
+        return self._joined(list(map(F.pad, tables, margins)), position)
+
+    def _joined(self, parts: list[Tensor], position: int) -> Tensor:
+        for part, layers in zip(parts, self._spec.groups, strict=True):
+            part[..., : layers.spec.first_visible(position)] = 0
+        return join(self._spec, parts)
 
     def frame(self, lane: LaneState, seen: int) -> LaneFrame:
         """What `look` noted, with the mask as the evictions left it."""
-        weights = self._weights.pop(lane)
-        detail = weights if self._per_head else weights.mean(1, keepdim=True) if self._per_layer else None
-        mean = encode_attention(weights.mean((0, 1)))
-        return LaneFrame(self._flips(lane, seen), mean, None if detail is None else encode_attention(detail))
+        peaks, total, theirs = (table if table is None else table.cpu().numpy() for table in self._looks.pop(lane))
+        assert peaks is not None and total is not None
+        by_layer = peaks.max(1, keepdims=True)
+        peak = by_layer.max((0, 1))
+        mean = encode_mean(total / self._query_heads) * (peak > 0)
+        lacking = peak[:0] if theirs is None else (theirs * (peaks == 0)).max((0, 1))
+        missed = np.flatnonzero(lacking >= MISSED)
+        full_bytes = self._spec.cache_bytes(seen, NUMBER_BYTES)
+        held = lane.checkpoint.cache.held_bytes if lane.checkpoint else full_bytes
+        return LaneFrame(
+            flips=self._flips(lane, seen),
+            mean=mean,
+            peak=peak,
+            missed=np.stack([missed, lacking[missed]], 1).astype(np.int32),
+            detail=peaks if self._per_head else by_layer if self._per_layer else None,
+            held_bytes=held,
+            held_share=held / full_bytes,
+        )
 
     def _flips(self, lane: LaneState, seen: int) -> NDArray[np.int32]:
         """Where the lane's mask differs from the one last shown. Positions still to come count as held."""

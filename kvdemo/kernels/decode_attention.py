@@ -36,6 +36,14 @@ def _record(weights: int, group: int, span: int, count: int, out: int) -> None:
 
 
 @compiled
+def _record_peak(weights: int, group: int, span: int, count: int, out: int) -> None:
+    widen(weights, FLOAT, out, count)
+    for query in range(1, group):
+        for at in range(count):
+            floats(out)[at] = max(floats(out)[at], floats(weights)[query * span + at])
+
+
+@compiled
 def _write(task: Any, side: Any, slot: int, spare: int) -> None:
     if side.kind != PLAIN:
         quantised.write(task, side, slot, spare)
@@ -94,6 +102,10 @@ def _attend(task: Any) -> None:
             attention = task.attention + row * task.attention_step
             _record(first, group, span, n, attention)
             _record(first + own_start, group, span, used, attention + FLOAT * n)
+        if task.peak:
+            peaks = task.peak + row * task.attention_step
+            _record_peak(first, group, span, n, peaks)
+            _record_peak(first + own_start, group, span, used, peaks + FLOAT * n)
         if values.kind == PLAIN:
             plain.blend(answers, (values.data + own, size, task.capacity, used), first + own_start, span, spare)
         else:

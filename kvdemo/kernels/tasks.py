@@ -59,6 +59,7 @@ STEP = _record(
     "positions",  # [shared + capacity] of int32
     "bias",  # likewise of float32, or 0
     "attention",  # likewise, summed over the group; 0 if none is wanted
+    "peak",  # likewise, the most of any query in the group; 0 if none is wanted
     *("projected_step", "out_step", "own_step", "attention_step"),  # from one row to the next
     *("rows", "group", "dim", "shared", "capacity", "window"),
     "in_order",  # nothing lies beyond the fresh entry

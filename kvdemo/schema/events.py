@@ -46,6 +46,9 @@ class LaneStart:
     size: float
     preview: Preview | None
     plot: dict[str, Any] | None  # the strategy's own view
+    error: (
+        NDArray[np.uint8] | None
+    )  # [layer, context]: of a lane that removes nothing, in 255ths of its entries' length
 
 
 @dataclass
@@ -61,7 +64,11 @@ class LaneFrame:
 
     flips: NDArray[np.int32]  # entries of the flat [layer, kv_head, position] mask that left or came back
     mean: NDArray[np.uint8]  # [position]: attention, averaged over layers and heads
-    detail: NDArray[np.uint8] | None  # [layer, kv_head or 1, position], as fine as the tracer has room for
+    peak: NDArray[np.uint8]  # [position]: its maximum over them
+    missed: NDArray[np.int32]  # [count, 2]: positions, and the full cache's peak in the heads that lack them here
+    detail: NDArray[np.uint8] | None  # [layer, kv_head or 1, position]: peaks, as fine as the tracer has room for
+    held_bytes: int
+    held_share: float  # of a full cache after as many tokens
 
 
 @dataclass

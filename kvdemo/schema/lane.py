@@ -82,12 +82,15 @@ class Lane(Record):
     @property
     def label(self) -> str:
         """What tells it from any other lane, such as "SnapKV (window=8) at 50% removed"."""
+        return f"{self.setting} at {self.amount}" if self.amount else self.setting
+
+    @property
+    def amount(self) -> str:
         if not self.follows_ratio:
-            return self.setting
+            return ""
         if self.size is not None:
-            return f"{self.setting} at size {100 * self.size:.3g}%"
-        amount = f"budget {self.budget}" if self.ratio is None else f"{100 * self.ratio:.3g}% removed"
-        return f"{self.setting} at {amount}"
+            return f"size {100 * self.size:.3g}%"
+        return f"budget {self.budget}" if self.ratio is None else f"{100 * self.ratio:.3g}% removed"
 
     @property
     def follows_ratio(self) -> bool:

@@ -16,7 +16,7 @@ from kvdemo.errors import RequestError, brief
 from kvdemo.io.files import write_file
 from kvdemo.io.json import read_json
 from kvdemo.limits import MAX_REPORT_BYTES
-from kvdemo.schema.attention_codes import decode_attention
+from kvdemo.schema.attention_codes import decode_mean
 from kvdemo.schema.migrations import first_release_sizes, view_from_format_1
 from kvdemo.schema.registry import FULL
 from kvdemo.schema.request import FORMAT, Request, check_format, read_request
@@ -144,7 +144,7 @@ class Report:
                     np.frombuffer(base64.b64decode(row), np.uint8)
                     for row in (self.view or {})["lanes"][lane]["attention"]
                 ]
-                weights = decode_attention(np.stack(rows))[:, None, None]
+                weights = decode_mean(np.stack(rows))[:, None, None]
             except (LookupError, TypeError, ValueError):
                 raise RequestError("This report holds no attention. Run it with attention=True.") from None
         return weights[..., : len(self.context_ids) + len(self.question_ids) + len(result.token_ids) - 1]

@@ -21,6 +21,7 @@ from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.sessions import Session, Sessions
 from kvdemo.server.sessions.stream import Stream
 
+WAITING_SECONDS = 5  # a page that waits for an example asks more often than this
 RETRY_SECONDS = 300  # after a failure, such as a download with no network
 
 
@@ -53,6 +54,8 @@ class _Result:
     session: Session = field(default_factory=Session)
     stream: Stream = field(default_factory=lambda: Stream(shared=True))
     failed_at: float | None = None
+    done: bool = False
+    readers: dict[str, float] = field(default_factory=dict)  # until then, when each page last asked for it
     # Of the session that holds its context afterwards, within the visitors' memory budget.
     secret: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -66,7 +69,7 @@ class ExampleResults:
         self._results: dict[int, _Result] = {}
         self._lock = threading.Lock()
 
-    def stream(self, index: int) -> Stream:
+    def stream(self, index: int, reader: str = "") -> Stream:
         """The messages of an example's run, for anyone to read."""
         if index not in range(len(self.examples)):
             raise RequestError("There is no such example. Reload the page.")
@@ -77,11 +80,23 @@ class ExampleResults:
                 result = self._results[index] = _Result()
                 # A new thread belongs to no visitor's request, so ZeroGPU charges no visitor for it.
                 threading.Thread(target=self._run, args=(request, result), daemon=True).start()
+            if reader and not result.done:
+                result.readers[reader] = time.monotonic()
             return result.stream
+
+    def stop(self, index: int, reader: str) -> None:
+        """Give up an unfinished run, unless another page is waiting for it. The next to ask starts it again."""
+        with self._lock:
+            if not (result := self._results.get(index)) or result.done:
+                return
+            result.readers.pop(reader, None)
+            if all(time.monotonic() - asked > WAITING_SECONDS for asked in result.readers.values()):
+                self._results.pop(index).stream.stop()
 
     def _run(self, request: Request, result: _Result) -> None:
         if not self._work(request, result.session, result.stream):
             result.failed_at = time.monotonic()
+        result.done, result.readers = True, {}
         self._sessions.session(result.secret).context = result.session.context
         result.session.context = None
         self._sessions.trim()

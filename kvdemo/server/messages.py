@@ -1,33 +1,24 @@
-"""A task's results as the messages that the page reads. Arrays travel as little-endian base64.
-
-A run sends `prompt`, `start`, a `step` per new token and `finished`. Each `rung` holds a whole slider run,
-from `start` on. web/types.d.ts lists every field.
-"""
+"""A task's results as the messages that the page reads."""
 
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from kvdemo.api.recorder import lane_view, pack, prompt_view, token_view
 from kvdemo.engine.plan import Plan
-from kvdemo.engine.recorder import lane_view, pack, prompt_view
 from kvdemo.models.model import Model
-from kvdemo.models.text_stream import label, pieces
-from kvdemo.schema.events import Finished, LaneStart, Progress, Started, Step, Token
-from kvdemo.schema.lane import Lane
-from kvdemo.schema.report import Report
+from kvdemo.models.text_stream import pieces
+from kvdemo.schema.events import Finished, Progress, Started, Step, Token
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks.slider_runs import SliderRun
 from kvdemo.server.tasks.task import Result, Task
 from kvdemo.studies import few_shot
 from kvdemo.studies.lane_timing import Alone
-from kvdemo.studies.sweep import Point, Sweep
+from kvdemo.studies.sweep import Point, Sweep, line_name
 from kvdemo.validation import plain
-from kvdemo.verdicts.judge import verdict
-from kvdemo.viz.page_data import lane_facts
-
-Message = dict[str, Any]
+from kvdemo.verdicts.names import lane_names
+from kvdemo.viz.messages import Message, finished_message, start_message
 
 
 class Encoder:
@@ -35,26 +26,30 @@ class Encoder:
 
     def __init__(self, model: Model, task: Task, session: Session) -> None:
         self._model, self._task, self._session = model, task, session
+        self._names = lane_names([lane.lane for lane in task.plan.lanes], on_slider=True)
         self._thoughts: list[few_shot.Thought] = []
 
     def __call__(self, result: Result) -> Iterator[Message]:
         plan, slider_runs = self._task.plan, self._task.slider_runs
+        own = plan, self._task.slider, list(range(len(plan.lanes)))
         match result:
             case Started():
                 yield self._prompt()
                 if slider_runs:
-                    yield {"type": "ladder", "ratios": slider_runs.ratios, "note": slider_runs.note}
-                yield self._event(result, plan)
+                    yield {"type": "slider_ratios", "ratios": slider_runs.ratios, "note": slider_runs.note}
+                yield self._event(result, *own)
             case Finished() if self._task.follow_up and not result.report.timing["prefill_reused"]:
                 yield {"type": "recompressed", "text": _why_recompressed(self._model, plan)}
-                yield self._event(result, plan)
+                yield self._event(result, *own)
             case Step() | Finished():
-                yield self._event(result, plan)
+                yield self._event(result, *own)
             case SliderRun():
                 messages = [
-                    self._event(event, result.plan) for event in result.events if not isinstance(event, Progress)
+                    self._event(event, result.plan, result.ratio, result.lanes)
+                    for event in result.events
+                    if not isinstance(event, Progress)
                 ]
-                yield {"type": "rung", "columns": result.lanes, "messages": messages}
+                yield {"type": "slider_run", "messages": messages}
             case Sweep():
                 points = {"full": _point(result.full), "points": list(map(_point, result.points))}
                 yield {"type": "sweep", **plain(result), **points}
@@ -71,6 +66,7 @@ class Encoder:
         return {
             "type": "prompt",
             "request": plan.request.to_dict(),
+            "names": self._names,
             "layer_heads": spec.by_model_layer([layer.kv_heads for layer in spec.layers], lambda: 0),
             "windows": spec.by_model_layer([layer.window for layer in spec.layers], lambda: None),
             "context_ids": plan.prompt.context,
@@ -79,32 +75,24 @@ class Encoder:
             **prompt_view(self._model, plan),
         }
 
-    def _event(self, event: Started | Step | Finished, plan: Plan) -> Message:
+    def _event(self, event: Started | Step | Finished, plan: Plan, slider: float | None, columns: list[int]) -> Message:
         match event:
             case Started():
                 run = uuid.uuid4().hex
                 self._attention = self._session.log_attention(run)
-                lanes = list(map(_lane, [lane.lane for lane in plan.lanes], event.lanes))
-                return {"type": "start", "id": run, "end": plan.end, "lanes": lanes}
+                drawn = [
+                    {"size": one.size, "kept": pack(np.packbits(one.kept)), **lane_view(one)} for one in event.lanes
+                ]
+                return start_message([lane.lane for lane in plan.lanes], drawn, plan.end, slider, columns, run)
             case Step():
                 self._attention.add(event)
                 return {"type": "step", "ratio": event.new_ratio, "tokens": list(map(self._token, event.tokens))}
             case Finished():
-                return _finished(event.report)
+                return finished_message(event.report, [self._names[column] for column in columns])
 
     def _token(self, token: Token) -> Message:
-        assert token.frame
-        return {
-            "lane": token.lane,
-            "text": token.text,
-            "label": label(self._model.tokenizer, token.id),
-            "logprob": token.logprob,
-            "kl": token.kl,
-            "lost": token.attention_lost,
-            "departs": token.departs,
-            "flips": pack(token.frame.flips),
-            "attention": pack(token.frame.mean),
-        }
+        fields = {name: getattr(token, name) for name in ("lane", "text", "logprob", "kl", "departs")}
+        return fields | {"lost": token.attention_lost} | token_view(self._model, token)
 
 
 def _why_recompressed(model: Model, plan: Plan) -> str:
@@ -115,28 +103,5 @@ def _why_recompressed(model: Model, plan: Plan) -> str:
     return "The server no longer had the caches in memory, so it compressed the context again in the same way."
 
 
-def _lane(spec: Lane, lane: LaneStart) -> Message:
-    return {
-        "spec": plain(spec),
-        **lane_facts(spec),
-        "size": lane.size,
-        "kept": pack(np.packbits(lane.kept)),
-        **lane_view(lane),
-    }
-
-
-def _finished(report: Report) -> Message:
-    """The report, less the prompt and the masks: the page has those already."""
-    whole = report.to_dict()
-    for lane in whole["lanes"]:
-        del lane["kept"], lane["final_kept"]
-    return {
-        "type": "finished",
-        "results": {name: whole[name] for name in ("timing", "lanes", "context_bytes", "full_cache_bytes", "windows")},
-        "ratio_changes": whole["request"]["ratio_changes"],
-        "verdict": plain(verdict(report)),
-    }
-
-
 def _point(point: Point) -> Message:
-    return {**plain(point), "name": point.lane.label}
+    return {**plain(point), "name": point.lane.label, "line": line_name(point.lane)}

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from kvdemo.engine.controls import Stopped
@@ -24,6 +25,7 @@ from kvdemo.server.tasks.slider_runs import MOST_CELLS, SliderRuns, attention_ce
 from kvdemo.server.tasks.task import FOLLOW_UP, Results, Task
 from kvdemo.studies import few_shot, sweep
 from kvdemo.validation import convert
+from kvdemo.viz.messages import slider_of
 
 Order = dict[str, Any]  # `task` (the page's secret, a kind and a number), `request`, and what that kind adds
 
@@ -36,7 +38,7 @@ class Service:
 
     def work(self, order: Order, gradio_id: str | None) -> None:
         """Do a page's task to its end. Its results and any failure go to its stream."""
-        with self._working(gradio_id, **order["task"]) as (session, stream):
+        with self._working(gradio_id, **order["task"]) as (session, stream), stream.while_pulled():
             self._work(lambda: self._plan(order, stream), session, stream)
 
     def run(self, data: Any, gradio_id: str | None, hung_up: Future[None]) -> dict[str, Any]:
@@ -71,8 +73,7 @@ class Service:
     def _work_on_example(self, request: Request, session: Session, stream: Stream) -> bool:
         def plan() -> tuple[Model, Task]:
             model = self._model(request, stream)
-            plan = resolve(model, request)
-            return model, Task("run", plan, drawn=True, slider_runs=SliderRuns(plan, frozenset()), example=True)
+            return model, replace(_drawn(model, request, answered=[]), example=True)
 
         return self._work(plan, session, stream)
 
@@ -122,20 +123,11 @@ class Service:
             lane = Lane("deep_thinking", options=request.lanes[0].options)
             study = few_shot.design(model, given or few_shot.built_in_examples(), lane, request.seed)
             return model, Task("think", study.plan, study=study)
-        plan = resolve(model, request)
-        if kind not in ("run", FOLLOW_UP):
-            return model, Task(kind, plan)
-        if (cells := attention_cells(plan)) > MOST_CELLS:
-            raise RequestError(
-                f"The heatmaps would have {cells:,} cells, and the page draws at most {MOST_CELLS:,}. "
-                "Ask for fewer new tokens, or run it with the kvdemo command."
-            )
         if kind == FOLLOW_UP:
-            return model, Task("run", plan, drawn=True, follow_up=True)
-        answered = convert(order.get("answered"), list[float] | None, "answered")
-        return model, Task(
-            "run", plan, drawn=True, slider_runs=None if answered is None else SliderRuns(plan, frozenset(answered))
-        )
+            return model, replace(_drawn(model, request, None), follow_up=True)
+        if kind == "run":
+            return model, _drawn(model, request, convert(order.get("answered"), list[float] | None, "answered"))
+        return model, Task(kind, resolve(model, request, on_slider=True))
 
     def _perform(self, model: Model, task: Task, session: Session, stream: Stream) -> Results:
         def wait(place: int) -> None:
@@ -152,6 +144,18 @@ class Service:
         if isinstance(result, Finished):
             self.sessions.trim()
             yield from self.host.idle_slider_runs(model, task, result.report, stream, session)
+
+
+def _drawn(model: Model, request: Request, answered: list[float] | None) -> Task:
+    """A run for the page. If it says which ratios it has `answered`, the slider's others follow."""
+    plan = resolve(model, request, on_slider=True)
+    if (cells := attention_cells(plan)) > MOST_CELLS:
+        raise RequestError(
+            f"The heatmaps would have {cells:,} cells, and the page draws at most {MOST_CELLS:,}. "
+            "Ask for fewer new tokens, or run it with the kvdemo command."
+        )
+    slider_runs = None if answered is None else SliderRuns(plan, frozenset(answered))
+    return Task("run", plan, drawn=True, slider_runs=slider_runs, slider=slider_of(request.lanes))
 
 
 def worded(error: Exception) -> str:

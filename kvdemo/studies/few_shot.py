@@ -109,6 +109,10 @@ def design(model: Model, examples: list[Example], lane: Lane, seed: int = 0, dem
         raise RequestError(
             f"The test needs 2 to {MAX_EXAMPLES:,} examples besides the demonstrations, not {len(examples):,}."
         )
+    for label in sorted(set(labels) - {example.label for example in examples}):
+        raise RequestError(
+            f"The only example of the label {brief(label)} is its demonstration, so none tests it. Add one."
+        )
     encode = model.tokenizer.encode
     refuse_huge(model, "text of the demonstrations", demonstrations, min(model.max_positions, MAX_TOKENS))
     for example in examples:

@@ -165,7 +165,7 @@ def _luck(points: list[Point], best: Point, passes: str) -> list[str]:
     """If the best point's strategy fails with more memory, say so, and name the smallest point with no such doubt."""
 
     def failures_above(point: Point) -> list[Point]:
-        alike = (other for other in points if _line(other.lane) == _line(point.lane))
+        alike = (other for other in points if line_name(other.lane) == line_name(point.lane))
         return [other for other in alike if other.size > point.size and other.outcome != "kept"]
 
     if not (failed := failures_above(best)):
@@ -180,9 +180,11 @@ def _luck(points: list[Point], best: Point, passes: str) -> list[str]:
     return sentences
 
 
-def _line(lane: Lane) -> object:
-    """Equal for the points of one strategy that differ only in their amount."""
-    return lane.settings if lane.follows_ratio else lane.strategy
+def line_name(lane: Lane) -> str:
+    """Equal for the points of one strategy that differ only in their amount, or in their bits if it has none."""
+    if lane.follows_ratio:
+        return lane.setting
+    return replace(lane, options={name: value for name, value in lane.options.items() if name != "bits"}).setting
 
 
 class SweepRows(list[Row]):

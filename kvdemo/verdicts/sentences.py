@@ -37,12 +37,12 @@ def verdict_text(
 ) -> str:
     """`lanes` are those other than the full cache, and `drifts` theirs."""
     if caveat in NOTHING_TO_JUDGE:
-        sentences = _closest(lanes, drifts)
+        sentences = closest(lanes, drifts)
     elif not lanes:
         sentences = ["The full cache gives the expected answer."] if basis == "expected" and not caveat else []
         sentences.append("No compressed lane ran, so there is nothing to compare.")
     elif caveat in ONLY_WORDING_TO_JUDGE:
-        sentences = _same_text(lanes) or _closest(lanes, drifts) or [f"{subject(lanes, 'write')} something else."]
+        sentences = _same_text(lanes) or closest(lanes, drifts) or [f"{subject(lanes, 'write')} something else."]
     else:
         # Where the full cache fails too, what a lane dropped explains nothing.
         sentences = _result(lanes, None if caveat == "full cache wrong" else place)
@@ -64,9 +64,9 @@ def _result(lanes: list[LaneVerdict], place: Place | None) -> list[str]:
     if lost:
         sentences.append(f"{subject(lost, 'lose')} {'it' if kept else 'the answer'}{_cause(lost, place)}")
     if unsure and len(sentences) == 2:
-        sentences[-1] += f"; the verdict is unsure about {_listed(unsure)}"
+        sentences[-1] += f"; the verdict is unsure about {listed(unsure)}"
     elif unsure:
-        sentences.append(f"The verdict is unsure about {_listed(unsure)}")
+        sentences.append(f"The verdict is unsure about {listed(unsure)}")
     return [f"{sentence}." for sentence in sentences]
 
 
@@ -75,7 +75,7 @@ def _same_text(lanes: list[LaneVerdict]) -> list[str]:
     return [keepers(same, "match", "the full cache word for word") + "."] if same else []
 
 
-def _closest(lanes: list[LaneVerdict], drifts: list[float | None]) -> list[str]:
+def closest(lanes: list[LaneVerdict], drifts: list[float | None]) -> list[str]:
     """With no answer to check, drift still ranks the lanes."""
     measured = [(round(drift, 3), lane) for drift, lane in zip(drifts, lanes, strict=True) if drift is not None]
     if len({drift for drift, _ in measured}) < 2:
@@ -93,14 +93,14 @@ def keepers(lanes: list[LaneVerdict], verb: str, what: str) -> str:
     least = min(lanes, key=lambda lane: lane.held_bytes or 0)
     if (least.held_share or 0) >= 1:
         return f"{sentence}, but {'saves' if len(lanes) == 1 else 'save'} no memory"
-    share = _memory(least)
-    smallest = [lane for lane in lanes if _memory(lane) == share]
+    share = memory_of(least)
+    smallest = [lane for lane in lanes if memory_of(lane) == share]
     if len(smallest) == len(lanes):
         return f"{sentence} in {share}" if len(lanes) == 1 else f"{sentence}, each in {share}"
-    return f"{sentence}; {_listed(smallest)} {'is' if len(smallest) == 1 else 'are'} the smallest, at {share}"
+    return f"{sentence}; {listed(smallest)} {'is' if len(smallest) == 1 else 'are'} the smallest, at {share}"
 
 
-def _memory(lane: LaneVerdict) -> str:
+def memory_of(lane: LaneVerdict) -> str:
     """A report that an earlier release saved with no full lane has nothing to take a share of."""
     return f"{(lane.held_bytes or 0) / 1e6:.2f} MB" if lane.held_share is None else share_of_memory(lane.held_share)
 
@@ -115,17 +115,17 @@ def _cause(lost: list[LaneVerdict], place: Place | None) -> str:
     if droppers:
         most_held = max(share for share in shares if share < 0.5)
         how_much = "" if most_held <= ALL_BUT_GONE else "most of "
-        who = they if len(droppers) == len(lost) else _listed(droppers)
+        who = they if len(droppers) == len(lost) else listed(droppers)
         return f": {who} dropped {how_much}“{place.text}”"
     return f", though {they} held {'' if min(shares) == 1 else 'at least half of '}“{place.text}”"
 
 
 def subject(lanes: list[LaneVerdict], verb: str) -> str:
     ending = "" if len(lanes) > 1 else "es" if verb.endswith("ch") else "s"
-    return f"{_listed(lanes)} {verb}{ending}"
+    return f"{listed(lanes)} {verb}{ending}"
 
 
-def _listed(lanes: list[LaneVerdict]) -> str:
+def listed(lanes: list[LaneVerdict]) -> str:
     names = [lane.name for lane in lanes]
     if len(names) > MOST_NAMED:
         names = [*names[: MOST_NAMED - 1], f"{len(names) - MOST_NAMED + 1} more"]

@@ -12,7 +12,8 @@ import plotly
 
 from kvdemo.io.files import write_file
 from kvdemo.schema.report import Report
-from kvdemo.viz.page_data import common_settings, judgement
+from kvdemo.viz.opening import page_of
+from kvdemo.viz.page_data import common_settings
 
 WEB = Path(__file__).parents[1] / "web"
 STYLE_SHEETS = sorted(WEB.glob("styles/*.css"))
@@ -21,13 +22,7 @@ PLOTLY = Path(plotly.__file__).parent / "package_data" / "plotly.min.js"
 
 def export_html(report: Report, path: str | os.PathLike[str]) -> None:
     """It opens without a server. The attention is in it if the report has kept that."""
-    view = {name: value for name, value in (report.view or {}).items() if name in ("picture", "labels", "lanes")}
-    saved = {
-        "report": report.to_dict() | {"view": view},
-        "judgements": [judgement(report)],
-        "followUpJudgements": [],
-        "settings": common_settings() | {"models": [], "examples": []},
-    }
+    saved: dict[str, object] = page_of(report) | {"settings": common_settings() | {"models": [], "examples": []}}
     text = json.dumps(saved).replace("<", "\\u003c")
     write_file(path, export_template().replace('id="saved">', f'id="saved">{text}', 1).encode())
 

@@ -9,19 +9,17 @@ import { Studying } from "./actions/studying.js";
 import { Api } from "./api/client.js";
 import { fill, h } from "./lib/dom.js";
 import { endOrphanedTimer } from "./lib/gradio_timer.js";
-import { budgetsPanel } from "./panels/budgets.js";
 import { calculatorPanel } from "./panels/calculator.js";
+import { codeMenu } from "./panels/code.js";
 import { comparePanel } from "./panels/compare.js";
 import { evidencePanel } from "./panels/evidence.js";
-import { sweepPanel } from "./panels/sweep.js";
-import { thinkingPanel } from "./panels/thinking.js";
+import { methodsPanel } from "./panels/methods.js";
+import { shareMenu } from "./panels/share.js";
 import { persist, restore } from "./state/storage.js";
 import { Store } from "./state/store.js";
-import { sliderView } from "./views/slider.js";
 import { tabsView } from "./views/tabs.js";
 
-const INTRODUCTION =
-  "A model keeps every token (word piece) that it has read in its KV cache. How much can go before the answer does?";
+const INTRODUCTION = "A model keeps all that it has read in its KV cache. How much of that can go?";
 
 const plotly = new Promise((onload, onerror) => {
   document.head.append(h("script", { src: new URL("plotly.min.js", import.meta.url).href, onload, onerror }));
@@ -39,36 +37,25 @@ export async function mount(element, settings, gradio) {
   keepCounting(store, api);
   persist(store);
 
-  const budgets = [
-    h("h2", {}, "PrefixKV's budgets"),
-    sliderView(store, comparing, "budgets-ratio"),
-    budgetsPanel(store),
-  ];
+  const actions = { editing, comparing, asking, studying, opening };
+  const compare = comparePanel(store, api, actions);
   const tabs = tabsView(store, [
-    {
-      id: "compare",
-      title: "Compare",
-      content: comparePanel(store, api, { editing, comparing, asking, studying, opening }),
-    },
-    { id: "sweep", title: "Sweep", content: sweepPanel(store, studying, editing, comparing) },
+    { id: "compare", title: "Compare", content: compare.element },
+    { id: "methods", title: "Methods", content: methodsPanel(store, api, actions) },
+    { id: "evidence", title: "Results", content: evidencePanel(store, api) },
     { id: "calculator", title: "Calculator", content: calculatorPanel(store, api, comparing) },
-    { id: "budgets", title: "PrefixKV", content: budgets },
-    { id: "thinking", title: "Deep-Thinking", content: thinkingPanel(store, api, studying) },
-    { id: "evidence", title: "Evidence", content: evidencePanel(store) },
   ]);
-  fill(
-    element,
-    h("header", { class: "kv-header" }, h("h1", {}, "kvdemo"), h("p", {}, INTRODUCTION), tabs.list),
-    tabs.panels,
-  );
+  const menus = h("div", { class: "kv-menus" }, codeMenu(store, api), shareMenu(store, api, opening, compare.board));
+  const header = [h("h1", {}, "kvdemo"), tabs.list, h("p", {}, INTRODUCTION), menus];
+  fill(element, h("header", { class: "kv-header" }, header), tabs.panels);
 
   addEventListener(
     "hashchange",
-    store.guard("run", () => opening.link()),
+    store.guard("link", () => opening.link()),
   );
-  const linked = await opening.link().catch((/** @type {Error} */ error) => error);
+  const linked = await opening.link(true).catch((/** @type {Error} */ error) => error);
   if (linked !== true) comparing.showExample();
-  if (linked instanceof Error) store.say("input", linked.message, "error");
+  if (linked instanceof Error) store.say("link", linked.message, "error");
   // The calculator's slider fetches nothing, so the comparison catches up afterwards.
   store.watch(
     ({ tab }) => [tab === "calculator"],

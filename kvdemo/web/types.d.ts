@@ -9,6 +9,7 @@ declare const Plotly: {
 type Figure = { data: any[]; layout: any };
 /** The first index, and the one after the last. */
 type Span = [number, number];
+type Box = { width: number; height: number };
 
 // Settings: kvdemo/server/page/settings.py
 
@@ -48,7 +49,7 @@ interface Settings {
   maxCharacters: number;
   maxFileBytes: number;
   strategies: Record<string, Strategy>;
-  group: number;
+  format: number;
   decades: number;
 }
 
@@ -129,11 +130,14 @@ interface ScaleFigures {
   lane_fits?: Fits;
 }
 
-// Messages: kvdemo/server/messages.py. Arrays are base64.
+// Messages: kvdemo/viz/messages.py and kvdemo/server/messages.py. Arrays are base64.
 
 /** Each layer's own sliding window, or null. It may be empty where no layer has one. */
 type Windows = (number | null)[];
 interface PromptMessage {
+  type: "prompt";
+  /** Of the lanes, by column. */
+  names: string[];
   request: RunRequest;
   /** The KV heads of each of the model's layers: 0 for one without attention. */
   layer_heads: number[];
@@ -150,30 +154,36 @@ type Prompt = PromptMessage & { layers: import("./runs/layers.js").Layers };
 /** An entry stays at a percent when its rank is below its head's count there. */
 type PackedPreview = { rank: string; counts: string; sizes?: number[] };
 type BudgetSearch = { tokens: number[]; cumulative: number[][]; thresholds: number[] | null };
-interface LaneFacts {
-  title: string;
-  movable: boolean;
-  /** Which entries are quantised, and how. */
-  packed: { reach: "all" | "groups" | "context"; words: string } | null;
-  size: number | null;
-}
-interface LaneStart extends LaneFacts {
+interface LaneStart {
   spec: LaneSpec;
+  /** Its options, and its amount if that is not the slider's. */
+  about: string;
+  movable: boolean;
+  /** How its entries are quantised, if they are. */
+  bits: string;
+  size: number | null;
   kept: string;
   preview: PackedPreview | null;
   /** Null too where the layers' windows reach unequally far: each reach then has a search of its own. */
   plot: BudgetSearch | null;
+  /** If it removes nothing: a byte for each layer and position. */
+  error: string | null;
 }
+/** The fields from `labels` on are a report's `view`, of which older reports lack some. kvdemo/schema/events.py describes them. */
 interface TokenMessage {
   lane: number;
   text: string;
-  label: string;
   logprob: number;
   kl: number | null;
   lost: number | null;
   departs: boolean;
+  labels: string;
   flips: string;
   attention: string | null;
+  peak: string | null;
+  missed: string | null;
+  held: number | null;
+  shares: number | null;
 }
 interface LaneResult {
   token_ids: number[];
@@ -198,13 +208,14 @@ type Outcome = "kept" | "lost" | "unsure" | "reference";
 type Place = { start: number; stop: number; text: string };
 type Serving = { engine: string | null; flags: string | null; text: string };
 interface Verdict {
-  text: string;
+  headline: string;
+  note: string;
   caveat: string | null;
   lanes: { name: string; outcome: Outcome; held_share?: number | null; serving?: Serving | null }[];
   best: number | null;
   place: Place | null;
 }
-/** The count over several questions: kvdemo/verdict/tally.py */
+/** The count over several questions: kvdemo/verdicts/tally.py */
 interface Tally {
   text: string;
   lanes: { name: string; kept: number[]; lost: number[]; unsure: number[]; text: string }[];
@@ -213,25 +224,41 @@ interface Tally {
 }
 /** A follow-up question could not use the first one's caches. */
 type RecompressedMessage = { type: "recompressed"; text: string };
-type StartMessage = { type: "start"; id: string | null; end: number; lanes: LaneStart[] };
-type RunMessage =
-  | StartMessage
-  | { type: "step"; ratio: number | null; tokens: TokenMessage[] }
-  | { type: "finished"; results: Results; ratio_changes: RatioChange[]; verdict: Verdict };
+interface StartMessage {
+  type: "start";
+  /** Of its attention on the server. */
+  id: string | null;
+  end: number;
+  /** Where the slider stands for it. */
+  ratio: number | null;
+  bySize: boolean;
+  /** Where each of its lanes stands on the page. */
+  columns: number[];
+  lanes: LaneStart[];
+}
+type FinishedMessage = {
+  type: "finished";
+  results: Results;
+  ratio_changes: RatioChange[];
+  verdict: Verdict;
+  precision: string;
+};
+type RunMessage = StartMessage | { type: "step"; ratio: number | null; tokens: TokenMessage[] } | FinishedMessage;
 type ComparisonMessage =
   | RunMessage
-  | ({ type: "prompt" } & PromptMessage)
-  | { type: "ladder"; ratios: number[]; note: string }
-  | { type: "rung"; columns: number[]; messages: RunMessage[] };
-/** The server's word on a saved run: kvdemo/server/page/saved_reports.py */
-interface Judgement {
-  request: RunRequest;
-  verdict: Verdict;
-  lanes: (LaneFacts & { held_bytes: number | null })[];
+  | PromptMessage
+  | { type: "slider_ratios"; ratios: number[]; note: string }
+  | { type: "slider_run"; messages: RunMessage[] };
+/** All of a page's runs: kvdemo/viz/opening.py */
+interface Page {
+  questions: (FollowUp & { messages: ComparisonMessage[] })[];
+  tallies: { ratio: number | null; tally: Tally | null }[];
 }
 
 interface SweepPoint {
   name: string;
+  /** Points with the same one make a line. */
+  line: string;
   lane: LaneSpec;
   text: string;
   outcome: Outcome;
@@ -266,16 +293,12 @@ type AloneMessage = { name: string; first_token_s: number; step_ms: number | nul
 type StudyKind = "sweep" | "think" | "alone";
 /** A study's messages so far, with the inputs that it was given. */
 type StudyResult<Message> = { draft: Draft; study: StudyDraft; messages: Message[]; complete: boolean };
-type StatusName = StudyKind | "run" | "ask" | "input" | "count" | "share" | "scale";
+type StatusName = StudyKind | "run" | "ask" | "input" | "count" | "link" | "code" | "share" | "scale";
 type Status = { text: string; state: "idle" | "busy" | "done" | "error" };
 /** What the maps show. Null means all. */
-type MapView = {
-  layer: number | null;
-  head: number | null;
-  positions: Span | null;
-  steps: Span | null;
-  token: number | null;
-};
+type MapView = { layer: number | null; head: number | null; positions: Span | null; steps: Span | null; mean: boolean };
+/** What the maps of every lane share. They span that many `positions`. */
+type Frame = { view: MapView; positions: number; place: Place | null; settings: Settings };
 type Comparison = import("./runs/comparison.js").Comparison;
 type Column = import("./runs/comparison.js").Column;
 type Run = import("./runs/run.js").Run;
@@ -287,13 +310,20 @@ type Editing = import("./actions/editing.js").Editing;
 type Comparing = import("./actions/comparing.js").Comparing;
 type Asking = import("./actions/asking.js").Asking;
 type Studying = import("./actions/studying.js").Studying;
+type Actions = {
+  editing: Editing;
+  comparing: Comparing;
+  asking: Asking;
+  studying: Studying;
+  opening: import("./actions/opening.js").Opening;
+};
 interface State {
   draft: Draft;
   study: StudyDraft;
   scale: ScaleDraft;
   /** Drafts that an example, a file or a link replaced, oldest first. */
   replaced: { draft: Draft; comparison?: Comparison | null }[];
-  /** The last link that was opened, so that a reload does not open it over later edits. */
+  /** The last link that was opened, so that a reload in the Hub's frame does not open it over later edits. */
   link: string;
   tab: string;
   /** Of the form's own question. It holds those of the follow-ups. */
@@ -313,5 +343,14 @@ interface State {
   think: StudyResult<ThoughtMessage> | null;
   alone: StudyResult<AloneMessage> | null;
   view: MapView;
+  /** The word that the visitor has pointed at, by its lane's column and its token. */
+  focus: { column: number; step: number } | null;
+  /** The position in the text that the pointer is on. */
+  pointed: number | null;
+  enlarged: number | null;
+  /** Counts the arrivals of a layer's attention. */
+  slices: number;
+  /** The slider has moved, and has not been let go. */
+  dragging: boolean;
   status: Partial<Record<StatusName, Status>>;
 }

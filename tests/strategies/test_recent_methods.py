@@ -41,7 +41,9 @@ def test_masks_tokens_and_log_probabilities(case, smol, monkeypatch):
         assert torch.equal(ours.sum(pool), theirs.sum(pool)), run["lane"]
         scores = scores.clamp(max=1) if run["lane"] == "lagkv" else scores  # kvpress's sinks and newest all tie
         cut = scores.masked_fill(ours, -torch.inf).amax(pool, keepdim=True)
-        tied = (scores - cut).abs() <= TIE * (1 if run["lane"] == "compactor" else cut.abs())  # its have a deviation of 1
+        tied = (scores - cut).abs() <= TIE * (
+            1 if run["lane"] == "compactor" else cut.abs()
+        )  # its have a deviation of 1
         assert not ((ours != theirs) & ~tied).any(), run["lane"]
 
     # The answers are compared under their masks, since ties may have fallen the other way.

@@ -76,7 +76,7 @@ def test_a_report_shows_its_verdict_and_maps_and_has_a_short_repr(report, tiny):
 
 
 def test_too_much_attention_is_refused_before_any_work(tiny, monkeypatch):
-    monkeypatch.setattr("kvdemo.engine.recorder.MAX_ATTENTION_BYTES", 1000)
+    monkeypatch.setattr("kvdemo.api.recorder.MAX_ATTENTION_BYTES", 1000)
     with pytest.raises(kvdemo.RequestError, match="Keeping the attention would take"):
         kvdemo.stream(REQUEST, tiny(), attention=True)
 

@@ -17,6 +17,7 @@ def mount() -> Mount:
         Route("/plotly.min.js", lambda request: FileResponse(PLOTLY, media_type="text/javascript")),
         Route("/export.html", lambda request: HTMLResponse(export_template())),
         Route("/evidence.html", lambda request: HTMLResponse(evidence_html())),
+        Route("/methods.json", lambda request: FileResponse(WEB.parent / "data" / "methods.json")),
         Mount("/", _Fresh(directory=WEB)),
     ]
     return Mount("/kvdemo", routes=routes, middleware=[Middleware(GZipMiddleware, compresslevel=3)])

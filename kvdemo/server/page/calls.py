@@ -4,19 +4,20 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from kvdemo.api.recorder import pack
 from kvdemo.calculator.deployment import parse_memory, scale_lane
 from kvdemo.calculator.shapes import read_shape
-from kvdemo.engine.recorder import pack
 from kvdemo.errors import RequestError
 from kvdemo.io.capped import Abandoned
 from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.prompt import encode
 from kvdemo.server import admission
 from kvdemo.server.page.lane_snippet import Setup, differences, lane_snippet
-from kvdemo.server.page.saved_reports import judge_packed
+from kvdemo.server.page.saved_reports import open_file, save_report
 from kvdemo.server.page.snippet import snippet
 from kvdemo.server.page.uploads import read_upload
 from kvdemo.server.service import Service, worded
+from kvdemo.server.sessions.attention_log import AttentionLog
 from kvdemo.server.sessions.stream import Stream
 from kvdemo.validation import convert, plain
 from kvdemo.verdicts.records import Verdict
@@ -31,7 +32,10 @@ class Calls:
             "check": lambda request: admission.parse_request(request).to_dict(),
             "code": self._code,
             "count": self._count,
-            "judge": judge_packed,
+            "heads": self._heads,
+            "open_file": open_file,
+            "save_report": save_report,
+            "stop_example": service.examples.stop,
             "open": lambda task: bool(self._stream(task)),
             "ratio": lambda task, ratio: self._stream(task).set_ratio(ratio),
             "scale": self._scale,
@@ -53,18 +57,24 @@ class Calls:
     def _stream(self, task: dict[str, Any]) -> Stream:
         return self._service.sessions.stream(task["secret"], task["kind"], task["number"])
 
-    def _pull(self, received: int, gather: float = 0, task: Any = None, example: int = 0) -> str:
+    def _pull(self, received: int, gather: float = 0, task: Any = None, example: int = 0, reader: str = "") -> str:
         """The messages of one of the page's own tasks, or else of an example."""
-        stream = self._stream(task) if task else self._service.examples.stream(example)
+        stream = self._stream(task) if task else self._service.examples.stream(example, reader)
         return stream.pull(received, gather)
 
     def _attention(self, secret: str, run: str, lane: int, layer: int, head: int | None, have: int) -> Any:
         """A lane's rows after the `have` that the browser holds. None once the run's are gone."""
+        log = self._log(secret, run)
+        return log and {"heads": log.heads, "rows": pack(log.rows(lane, layer, head, have))}
+
+    def _heads(self, secret: str, run: str, lane: int, context: int) -> list[list[float]] | None:
+        log = self._log(secret, run)
+        return log.overview(lane, context) if log else None
+
+    def _log(self, secret: str, run: str) -> AttentionLog | None:
         session = self._service.sessions.find(secret)
         log = (session and session.attention.get(run)) or self._service.examples.attention(run)
-        if not log or not log.heads:
-            return None
-        return {"heads": log.heads, "rows": pack(log.rows(lane, layer, head, have))}
+        return log if log and log.heads else None
 
     def _code(self, request: Any, lane: int | None = None, timing: dict[str, Any] | None = None) -> dict[str, Any]:
         """For one lane, or for the whole request. `timing` is that of the run on show."""
@@ -94,10 +104,10 @@ class Calls:
         for lane in admission.parse_lanes(lanes):
             try:
                 figures.append(
-                    {"title": lane.title, **scale_lane(lane, checked, tokens, batch, new_tokens).figures(room)}
+                    {"title": lane.label, **scale_lane(lane, checked, tokens, batch, new_tokens).figures(room)}
                 )
             except RequestError as error:
-                figures.append({"title": lane.title, "refusal": str(error)})
+                figures.append({"title": lane.label, "refusal": str(error)})
         return figures
 
 

@@ -1,58 +1,51 @@
-"""Judging a saved run for the page."""
+"""Opening and saving reports for the page. They can be large, so they travel compressed, and one at a time."""
 
 import base64
+import gzip
+import io
+import json
+import threading
+import zlib
 from typing import Any
 
-import numpy as np
-
 from kvdemo.errors import RequestError
-from kvdemo.schema.report import Positions, Report, to_positions
-from kvdemo.server.messages import Message
-from kvdemo.viz.page_data import judgement
+from kvdemo.io.json import json_text, parse_json
+from kvdemo.schema.report import Report
+from kvdemo.schema.request import as_saved, request_part
+from kvdemo.server.admission import parse_request
+from kvdemo.viz.opening import page_of
+from kvdemo.viz.saving import report_of
 
-MOST_ENTRIES = 2**26  # in all the masks of one report, which take eight bytes each as lists
+MOST_BYTES = 256_000_000
+
+_converting = threading.Lock()
 
 
-def judge(report: Report) -> Message:
-    kept, answers = report.lanes[0].kept, [lane.token_ids for lane in report.lanes]
-    _require_room(sum(map(len, kept)), _mask_lengths(report.context_ids, report.question_ids, answers))
-    return judgement(report)
+def open_file(name: str, content: str) -> str:
+    """A report's messages, or a request on its own."""
+    with _converting:
+        saved = as_saved(_unzipped(content, name[:200]))
+        if request_part(saved) is saved:  # with no model, the page's choice stays
+            return _zipped({"request": parse_request(saved).to_dict() | {"model": saved.get("model")}})
+        return _zipped(page_of(Report.from_dict(saved)))
 
 
-def judge_packed(report: dict[str, Any], layer_heads: list[int]) -> Message:
-    """Check and judge a run whose masks are bits: a slider run, or a report whose lists are too large to upload.
+def save_report(content: str) -> str:
+    with _converting:
+        return _zipped(report_of(_unzipped(content, "The page's runs")))
 
-    `layer_heads` has the number of KV heads in each of the model's layers.
-    """
+
+def _unzipped(content: str, name: str) -> Any:
     try:
-        answers = [lane["token_ids"] for lane in report["lanes"]]
-        lengths = _mask_lengths(report["context_ids"], report["question_ids"], answers)
-        _require_room(sum(map(bool, layer_heads)) * max(layer_heads), lengths)
-        lanes = [
-            lane | {name: _unpack(lane[name], layer_heads, length) for name, length in by_layer.items()}
-            for lane, by_layer in zip(report["lanes"], lengths, strict=True)
-        ]
-    except RequestError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise RequestError(f"The report is damaged ({type(error).__name__}: {error}).") from None
-    return judge(Report.from_dict(report | {"lanes": lanes}))
+        data = gzip.GzipFile(fileobj=io.BytesIO(base64.b64decode(content))).read(MOST_BYTES + 1)
+    except (EOFError, OSError, ValueError, zlib.error):
+        raise RequestError(f"{name} did not arrive whole. Try again.") from None
+    if len(data) > MOST_BYTES:
+        raise RequestError(
+            f"{name} is larger than the page's limit of {MOST_BYTES // 10**6} MB. Use kvdemo.Report.load."
+        )
+    return parse_json(json_text(data, name), name)
 
 
-def _mask_lengths(context: list[int], question: list[int], answers: list[list[int]]) -> list[dict[str, int]]:
-    """The positions in each lane's two masks."""
-    prompt = len(context) + len(question)
-    return [{"kept": len(context), "final_kept": prompt + len(answer) - 1} for answer in answers]
-
-
-def _require_room(rows: int, lengths: list[dict[str, int]]) -> None:
-    if rows * sum(max(1, length) for own in lengths for length in own.values()) > MOST_ENTRIES:
-        raise RequestError("The report is too large for the page. Open it with kvdemo.Report.load.")
-
-
-def _unpack(text: str, layer_heads: list[int], length: int) -> Positions:
-    """The bits are of the layers with attention, each padded to the most heads."""
-    shape = sum(map(bool, layer_heads)), max(layer_heads), length
-    bits = np.unpackbits(np.frombuffer(base64.b64decode(text), np.uint8))
-    layers = iter(to_positions(bits[: np.prod(shape)].reshape(shape).astype(bool)))
-    return [next(layers)[:heads] if heads else [] for heads in layer_heads]
+def _zipped(value: Any) -> str:
+    return base64.b64encode(gzip.compress(json.dumps(value, separators=(",", ":")).encode(), 1)).decode()

@@ -14,27 +14,13 @@ from kvdemo.io.files import check_size
 from kvdemo.io.image import data_uri, parse_picture
 from kvdemo.io.json import json_text, parse_json
 from kvdemo.io.text import decode
-from kvdemo.schema.report import Report
-from kvdemo.schema.request import as_saved, request_part
-from kvdemo.server.admission import parse_request
-from kvdemo.server.page.saved_reports import judge
 from kvdemo.studies.few_shot import parse_examples
 from kvdemo.validation import convert, plain
 
 PICTURE_EDGE = 1024  # twice what any supported model reads, and small enough to go into every request
 
 
-def _saved(text: str, name: str) -> dict[str, Any]:
-    """A report with its judgement, or a request on its own."""
-    saved = as_saved(parse_json(text, name))
-    if request_part(saved) is saved:
-        return {"request": parse_request(saved).to_dict() | {"model": saved.get("model")}}  # None: the page's choice
-    report = Report.from_dict(saved)
-    return {"judgement": judge(report), "report": report.to_dict()}
-
-
 JSON_READERS: dict[str, Callable[[str, str], Any]] = {
-    "saved": _saved,
     "budgets": lambda text, name: average(parse_samples(text, name)),
     "config": lambda text, name: plain(shape_of(convert(parse_json(text, name), dict, name))),
 }

@@ -1,12 +1,16 @@
 """One task's link with its browser: messages out, the slider and Stop in."""
 
+import contextlib
 import json
 import threading
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from kvdemo.engine.controls import Controls
 
 POLL_SECONDS = 2.0
+SILENT_SECONDS = 30.0  # without a pull, after which a page counts as gone
 URGENT = ("finished", "done", "error", "renew")  # these do not wait for more messages to gather
 
 
@@ -22,6 +26,7 @@ class Stream:
         self._dropped = 0  # messages that the browser has confirmed
         self._urgent = 0  # how many messages there were, up to the last urgent one
         self._last_status: tuple[str, int] | None = None
+        self._pulled = time.monotonic()
         lock = threading.RLock()
         self._changed = threading.Condition(lock)
         self._hurried = threading.Condition(lock)  # apart, because each thread that wakes holds up the model
@@ -51,6 +56,7 @@ class Stream:
     def pull(self, received: int, gather: float = 0) -> str:
         """A JSON list of the messages after the first `received`. They `gather` for some seconds first."""
         with self._changed:
+            self._pulled = time.monotonic()
             if not self._dropped <= received <= self._sent:
                 return json.dumps([{"type": "error", "text": "The connection was lost. Press Generate to run again."}])
             if not self._shared:
@@ -59,6 +65,22 @@ class Stream:
             self._hurried.wait_for(lambda: self._urgent > received, min(gather, POLL_SECONDS))
             self._changed.wait_for(lambda: self._sent > received, POLL_SECONDS)
             return f"[{','.join(self._messages[received - self._dropped :])}]"
+
+    @contextlib.contextmanager
+    def while_pulled(self) -> Iterator[None]:
+        """Stop the task if its page falls silent. A cut network closes no connection, so nothing else would."""
+        ended = threading.Event()
+
+        def watch() -> None:
+            while not ended.wait(SILENT_SECONDS / 3):
+                if time.monotonic() - self._pulled > SILENT_SECONDS:
+                    return self.stop()
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
 
     def set_ratio(self, ratio: float) -> None:
         with self._changed:

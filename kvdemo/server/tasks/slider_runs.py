@@ -25,6 +25,7 @@ class SliderRun:
     """One whole run at one ratio. It pickles."""
 
     plan: Plan
+    ratio: float
     lanes: list[int]  # for each of its lanes, that lane's index in the visitor's request
     events: list[Event]
 
@@ -85,14 +86,14 @@ class SliderRuns:
 
     def answer(self, model: Model, context: Context, ratio: float, controls: BackgroundControls) -> SliderRun:
         """Run one slider run on the visible run's prefill. It raises Stopped if it has to give way."""
-        moved, indices = self.plan.at_ratio(ratio), self.lanes_at(ratio)
+        moved, indices = self.plan.at_ratio(ratio).within_reach(model), self.lanes_at(ratio)
         plan = moved.vary(lanes=[moved.lanes[index].lane for index in indices])
         tracer = Tracer(model.spec, plan, previews=False, detail_bytes=DETAIL_BYTES // len(RATIOS))
         private = replace(context, checkpoints={})  # the visible run's refitted caches stay, for follow-up questions
         events = list(stream_run(Run(model, plan, controls, tracer, private)))
         if _was_stopped(final_report(events)):
             raise Stopped("The slider run gave way.")
-        return SliderRun(plan, indices, events)
+        return SliderRun(plan, ratio, indices, events)
 
 
 def _was_stopped(report: Report) -> bool:

@@ -32,6 +32,7 @@ class Task:
     slider_runs: SliderRuns | None = None
     study: few_shot.Study | None = None
     example: bool = False  # the server's own, and no visitor's
+    slider: float | None = None  # where it stands, which a lane at its smallest size does not show
     follow_up: bool = False  # another question about a context whose previews the page has
 
     def open_run(self, model: Model, controls: Controls, context: Context | None = None) -> Run:

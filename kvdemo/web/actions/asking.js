@@ -8,6 +8,10 @@ import { toRequest } from "../state/draft.js";
 
 const MOST_FOLLOW_UPS = 20;
 
+/** Whether two questions differ in nothing but case, spaces and their last mark. @param {string[]} questions */
+const alike = (...questions) =>
+  new Set(questions.map((text) => text.toLowerCase().replace(/\s+|[?!.]\s*$/g, ""))).size === 1;
+
 export class Asking {
   /** @type {import("../api/feed.js").Feed | null} */
   #feed = null;
@@ -45,11 +49,11 @@ export class Asking {
     if (!followUp.question) throw new Error("Type a question first.");
     await this.#checkLength(followUp);
     const { draft } = store.state;
-    if (followUp.question === draft.question.trim() && !draft.answer_prefix) {
+    if (alike(followUp.question, draft.question)) {
       throw new Error("That is question 1, which is counted already.");
     }
     // A question counts once. Asked again, it takes the new expected answer.
-    const twin = draft.followUps.find(({ question }) => question === followUp.question);
+    const twin = draft.followUps.find(({ question }) => alike(question, followUp.question));
     if (!twin && draft.followUps.length >= MOST_FOLLOW_UPS) {
       throw new Error(`The page keeps ${MOST_FOLLOW_UPS} follow-up questions. Remove one first.`);
     }
@@ -94,8 +98,8 @@ export class Asking {
   }
 
   #answeredBefore() {
-    const { comparison, draft } = this.store.state;
-    return draft.followUps.filter((followUp) => comparison?.followUps.get(followUp)?.runs.size);
+    const { comparison, draft, beingAsked } = this.store.state;
+    return draft.followUps.filter((one) => one === beingAsked || comparison?.followUps.get(one)?.runs.size);
   }
 
   /** @param {FollowUp} followUp */
@@ -201,7 +205,7 @@ export class Asking {
 
 /** Put a question's answers on the board. @param {Store} store @param {FollowUp | null} followUp null for the first */
 export function showQuestion(store, followUp) {
-  store.update({ shownFollowUp: followUp, view: { ...store.state.view, steps: null, token: null } });
+  store.update({ shownFollowUp: followUp, focus: null, view: { ...store.state.view, steps: null } });
 }
 
 /** Whether the comparison on the board is this server's, and of what the form says. @param {Store} store */

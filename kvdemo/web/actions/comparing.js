@@ -9,14 +9,12 @@ import { WHOLE_VIEW } from "../state/store.js";
 export class Comparing {
   /** @type {import("../api/feed.js").Feed | null} */
   #feed = null;
-  /** The feed's own run has not ended. After it, only its ladder arrives. */
+  /** The feed's own run has not ended. After it, only the slider's other runs arrive. */
   #running = false;
   /** The one that the feed fills. @type {Comparison | null} */
   #comparison = null;
   /** The slider has moved since that run began. */
   #moved = false;
-  /** And has not been let go. */
-  #held = false;
   /** Hears when answers at the slider's ratio are wanted, so that the follow-up questions can be asked there too. */
   onFetch = () => {};
 
@@ -25,6 +23,9 @@ export class Comparing {
     this.store = store;
     this.api = api;
     this.generate = store.guard("run", () => {
+      this.#generateSoon.cancel();
+      for (const name of /** @type {const} */ (["input", "link"]))
+        if (store.state.status[name]?.state === "error") store.say(name);
       const run = this.#run(true);
       this.onFetch();
       return run;
@@ -55,7 +56,7 @@ export class Comparing {
   /** Put a comparison on the board, or empty it. @param {Comparison | null} comparison */
   show(comparison) {
     this.#abandon();
-    this.store.update({ comparison, view: WHOLE_VIEW, receiving: false });
+    this.store.update({ comparison, view: WHOLE_VIEW, focus: null, receiving: false });
     this.store.say("run");
   }
 
@@ -79,8 +80,10 @@ export class Comparing {
 
   stop() {
     this.#fetchSoon.cancel();
+    this.#generateSoon.cancel();
     if (this.#feed?.address.task) return this.#feed.stop();
     if (this.#running) this.store.say("run", "Stopped.", "done");
+    else this.#feed?.stop();
     this.#abandon();
     this.store.revise({ receiving: false });
   }
@@ -89,7 +92,7 @@ export class Comparing {
   slide(percent) {
     const { store } = this;
     const { draft, comparison, status } = store.state;
-    this.#held = true;
+    if (!store.state.dragging) store.update({ dragging: true });
     this.#fetchSoon.cancel();
     if (percent === draft.percent && draft.wrongPercent === null) return;
     this.#moved = true;
@@ -99,19 +102,30 @@ export class Comparing {
     if (this.#busy || !this.#running) this.#feed?.setRatio(sliderRatio(store));
   }
 
-  /** Let the slider set sizes, or shares removed. Where that costs no quota, the lanes answer again.
-   * @param {boolean} bySize */
+  /** Let the slider set sizes, or shares removed. @param {boolean} bySize */
   measureBy(bySize) {
     const { store } = this;
-    const again = fetchesOnRelease(store) && store.state.tab === "compare";
-    store.update({ draft: { ...store.state.draft, bySize, wrongPercent: null, ratio_changes: [] } });
-    if (again && staleInputs(store).length) this.generate();
+    this.runAfter(() =>
+      store.update({ draft: { ...store.state.draft, bySize, wrongPercent: null, ratio_changes: [] } }),
+    );
   }
 
-  /** Between rungs this fetches the real answers, unless that would cost quota or replace an opened report. */
+  /** Make a change. If it alone outdates the answers, and that costs no quota, the lanes answer again.
+   * @param {() => void} change */
+  runAfter(change) {
+    const { store } = this;
+    const live = fetchesOnRelease(store) || this.#generateSoon.waiting || (this.#running && !store.settings.metered);
+    change();
+    if (live && store.state.tab === "compare") this.#generateSoon();
+  }
+
+  // Arrow keys pass through a list's other choices.
+  #generateSoon = debounce(() => (this.#running || staleInputs(this.store).length) && this.generate(), 500);
+
+  /** Between answered ratios this fetches the real answers, unless that would cost quota or replace an opened report. */
   release() {
     const { store } = this;
-    this.#held = false;
+    store.update({ dragging: false });
     if (store.state.tab !== "calculator") this.#fetchSoon(); // the calculator needs no answers
   }
 
@@ -149,20 +163,21 @@ export class Comparing {
     const { store } = this;
     for (const message of messages) comparison.receive(message, origin);
     if (store.state.comparison === comparison) this.store.revise();
-    else if (comparison.current) this.store.revise({ comparison, view: viewFor(comparison, store.state) });
+    else if (comparison.current) this.store.revise({ comparison, view: viewFor(comparison, store.state), focus: null });
     const run = comparison.current;
     if (run?.streaming) store.progress("run", `Writing token ${Math.min(run.steps + 1, run.limit)} of ${run.limit}`);
     if (!run || !messages.some((message) => message.type === "finished")) return;
     this.#running = false;
     store.say("run", run.stopped ? "Stopped." : origin === "live" ? "Done." : "", "done");
-    if (this.#moved) this.#feed?.setRatio(sliderRatio(store)); // the ladder starts from there
+    if (this.#moved) this.#feed?.setRatio(sliderRatio(store)); // the other runs start from there
     // The slider may stand where this run has no answers: a move can come too late for some lane.
-    if ((this.#moved || origin === "earlier") && !this.#held && !run.stopped) this.release();
+    if ((this.#moved || origin === "earlier") && !store.state.dragging && !run.stopped) this.release();
   }
 
   #abandon() {
     this.#fetchSoon.cancel();
-    this.#feed?.abandon();
+    this.#generateSoon.cancel();
+    this.#feed?.abandon(!this.#running && !this.#feed.address.task);
     this.#forgetFeed();
   }
 
@@ -191,7 +206,7 @@ function viewFor({ prompt }, { comparison, view }) {
   const sameModel = `${before?.layer_heads}` === `${prompt.layer_heads}`;
   return {
     ...WHOLE_VIEW,
-    ...(sameModel && { layer: view.layer, head: view.head }),
+    ...(sameModel && { layer: view.layer, head: view.head, mean: view.mean }),
     ...(before?.context_ids.length === prompt.context_ids.length && { positions: view.positions }),
   };
 }

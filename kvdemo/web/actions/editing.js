@@ -3,15 +3,19 @@
 import { listed } from "../lib/format.js";
 import { afterTextEdit, markBorrowed } from "../state/borrowed.js";
 import { exampleIn, isUntouched } from "../state/derived.js";
-import { FIELD_NAMES, fromRequest } from "../state/draft.js";
+import { FIELD_NAMES, fromRequest, newLane } from "../state/draft.js";
 
 const MOST_REPLACED = 8;
+export const MOST_LANES = 4;
 
 /** @param {number} index @param {Settings} settings */
 export const exampleDraft = (index, settings) =>
   markBorrowed(fromRequest(settings.examples[index].request, settings), settings);
 
 export class Editing {
+  /** The options that each lane had under its earlier strategies. @type {WeakMap<LaneSpec, Record<string, LaneSpec["options"]>>} */
+  #passed = new WeakMap();
+
   /** @param {Store} store */
   constructor(store) {
     this.store = store;
@@ -25,7 +29,25 @@ export class Editing {
   /** @param {number} index @param {Partial<LaneSpec>} changes */
   editLane(index, changes) {
     const { lanes } = this.store.state.draft;
-    this.edit({ lanes: lanes.with(index, { ...lanes[index], ...changes }) });
+    const lane = { ...lanes[index], ...changes };
+    this.#passed.set(lane, { ...this.#passed.get(lanes[index]), [lanes[index].strategy]: lanes[index].options });
+    this.edit({ lanes: lanes.with(index, lane) });
+  }
+
+  /** Arrow keys pass through strategies on the way to another, so the lane's amount and their options are kept.
+   * @param {number} index @param {string} strategy */
+  chooseStrategy(index, strategy) {
+    this.editLane(index, {
+      strategy,
+      options: this.#passed.get(this.store.state.draft.lanes[index])?.[strategy] ?? {},
+    });
+  }
+
+  /** Unless a lane has it already. It takes the last one's place if there is no room. @param {string} strategy */
+  addLane(strategy) {
+    const { lanes } = this.store.state.draft;
+    if (lanes.some((lane) => lane.strategy === strategy)) return;
+    this.overwrite({ lanes: lanes.toSpliced(Math.min(lanes.length, MOST_LANES - 1), 1, newLane(strategy)) });
   }
 
   /** Like `edit`, for changes that overwrite something: an upload, say. @param {Partial<Draft>} changes */
@@ -72,6 +94,7 @@ export class Editing {
     if ("question" in changes || "model" in changes) draft.question_ids = null;
     if ("model" in changes) draft.forced_ids = null;
     if (state.status.run?.state === "error") store.say("run"); // it was about other inputs
+    if (state.status.link?.text) store.say("link");
     return draft;
   }
 }

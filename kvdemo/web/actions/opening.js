@@ -1,9 +1,7 @@
 // Filling the page from elsewhere: an example, a link, a saved file, or a draft that one of those replaced.
 
 import { listed } from "../lib/format.js";
-import { Comparison } from "../runs/comparison.js";
-import { restoreFollowUps, withPromptOf } from "../runs/questions.js";
-import { judgeRuns, packedRuns, toMessages } from "../runs/reports.js";
+import { fromPage } from "../runs/pages.js";
 import { markBorrowed } from "../state/borrowed.js";
 import { fromRequest } from "../state/draft.js";
 import { readLink } from "../state/link.js";
@@ -35,11 +33,14 @@ export class Opening {
     this.comparing.show(last.comparison ?? null);
   }
 
-  /** Open the link in the address, if there is a new one. Returns whether there was. */
-  async link() {
+  /** Open the link in the address, if there is one. Returns whether there was. */
+  async link(arriving = false) {
     const { store } = this;
     const { hash } = location;
-    if (!hash.startsWith("#r=") || hash === store.state.link) return false;
+    if (!hash.startsWith("#r=")) return false;
+    // It leaves the address, so that a reload keeps later edits. Only the Hub's frame gets it back from its parent.
+    history.replaceState(null, "", location.pathname + location.search);
+    if (arriving && parent !== window && hash === store.state.link) return false;
     const { request, omitted } = await readLink(hash);
     const checked = await this.api.call("check", { request: { ...request, context: request.context || " " } });
     // Older links leave out the whole prompt or nothing, so they do not tell whether there was a picture.
@@ -54,17 +55,12 @@ export class Opening {
 
   /** A report, or a request on its own. @param {File} file */
   async file(file) {
-    // Only a report is ever too large to send. The server then checks it packed.
-    const large = file.size > this.api.maxFileBytes && /"request"\s*:/.test(await file.slice(0, 120).text());
-    const { content, warnings } = large
-      ? { content: { report: JSON.parse(await file.text()) }, warnings: [] }
-      : await this.api.upload("saved", file);
-    if (!content.report)
-      return this.#loadRequest(content.request, [`Loaded the request from ${file.name}.`, ...warnings].join(" "));
+    const opened = await this.api.openFile(file);
+    if ("request" in opened) return this.#loadRequest(opened.request, `Loaded the request from ${file.name}.`);
     // A report keeps its own model even if that cannot run here, so that no other model's answers pass for its.
-    const { comparison, followUps } = await this.#comparisonOf(content.report, file.name, content.judgement);
-    this.#load({ ...comparison.inputs, followUps }, comparison);
-    this.store.say("run", `Opened ${file.name}; no model ran.${this.#notOffered(comparison.inputs.model)}`, "done");
+    const { comparison, draft } = fromPage(opened, file.name, (request) => this.#draftOf(request));
+    this.#load(draft, comparison);
+    this.store.say("run", `Opened ${file.name}; no model ran.${this.#notOffered(draft.model)}`, "done");
   }
 
   /** Where it names no model that is offered, the chosen one stays. @param {RunRequest} request @param {string} news */
@@ -75,28 +71,6 @@ export class Opening {
     this.#load(this.#draftOf({ ...request, model: request.model || chosen }), null);
     if (warning) this.editing.edit({ model: chosen });
     this.store.say("run", `${news}${warning}${warning && " The model that was chosen here stays."}`, "done");
-  }
-
-  /** @param {import("../runs/reports.js").Report} report @param {string} name
-   * @param {Judgement} [judgement] of the report's own run, if its upload has brought one */
-  async #comparisonOf(report, name, judgement) {
-    try {
-      const runs = packedRuns(report);
-      const known = judgement ? [judgement] : [];
-      const judgements = [...known, ...(await judgeRuns(this.api, report, runs.slice(known.length)))];
-      const { request } = judgements[0];
-      const comparison = new Comparison(this.#draftOf(request), name);
-      // Lanes at another ratio than the first one's are pinned in the form, so the slider does not speak for them.
-      judgements[0].lanes.forEach((lane, at) => (lane.movable &&= !comparison.inputs.lanes[at].pinned));
-      for (const message of toMessages({ ...report, request }, runs, judgements)) comparison.receive(message, "saved");
-      const later = [];
-      for (const saved of report.view?.follow_ups ?? []) {
-        later.push(await judgeRuns(this.api, withPromptOf(report, saved), saved.runs));
-      }
-      return { comparison, followUps: restoreFollowUps(comparison, report, later) };
-    } catch (error) {
-      throw new Error(`${name} cannot be opened: ${/** @type {Error} */ (error).message}`);
-    }
   }
 
   /** @param {RunRequest} request */
@@ -110,6 +84,7 @@ export class Opening {
     this.editing.replace(draft);
     this.comparing.show(comparison);
     this.store.say("input");
+    this.store.say("link");
     this.store.update({ tab: "compare" });
   }
 

@@ -3,6 +3,8 @@
 export class Studying {
   /** @type {Partial<Record<StudyKind, import("../api/feed.js").Feed>>} */
   #feeds = {};
+  /** @type {Partial<Record<StudyKind, StudyResult<any> | null>>} */
+  #finished = {};
 
   /** @param {Store} store @param {Api} api */
   constructor(store, api) {
@@ -10,7 +12,7 @@ export class Studying {
     this.api = api;
   }
 
-  /** The last result stays until the first message of the next. @param {StudyKind} kind @param {object} order */
+  /** A finished result comes back if the next is stopped or fails. @param {StudyKind} kind @param {object} order */
   async start(kind, order) {
     const { store } = this;
     const { draft, study } = store.state;
@@ -18,19 +20,28 @@ export class Studying {
     const feed = (this.#feeds[kind] = this.api.start(kind, order));
     /** @type {any[]} */
     let messages = [];
+    if (store.state[kind]?.complete) this.#finished[kind] = store.state[kind];
+    const restore = () => this.#finished[kind] && store.update({ [kind]: this.#finished[kind] });
     /** @param {boolean} complete */
     const keep = (complete) => messages.length && store.update({ [kind]: { draft, study, messages, complete } });
     store.progress(kind, "Starting");
-    const ending = await feed.follow(
-      (arrived) => {
-        messages = [...messages, ...arrived];
-        keep(false);
-        store.progress(kind, "Running", messages.at(-1).fraction);
-      },
-      (text, fraction) => store.progress(kind, text, fraction),
-    );
+    const ending = await feed
+      .follow(
+        (arrived) => {
+          messages = [...messages, ...arrived];
+          const { fraction, step, points } = messages.at(-1);
+          if (points?.length !== 0) keep(false);
+          store.progress(kind, step ? `Step ${step} of ${study.options.steps}` : "Running", fraction);
+        },
+        (text, fraction) => store.progress(kind, text, fraction),
+      )
+      .catch((error) => {
+        restore();
+        throw error;
+      });
     if (ending === "abandoned") return;
-    keep(ending === "finished");
+    if (ending === "finished") keep(true);
+    else restore();
     store.say(kind, ending === "stopped" ? "Stopped." : "Done.", "done");
   }
 

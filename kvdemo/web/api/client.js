@@ -1,6 +1,6 @@
 // The page's calls to kvdemo/server/page/calls.py, and the tasks that it starts.
 
-import { pack } from "../lib/bytes.js";
+import { pack, through, unpack } from "../lib/bytes.js";
 import { Feed } from "./feed.js";
 
 const LOST = "The server cannot be reached. What you typed is safe: check the connection, then try again.";
@@ -10,6 +10,8 @@ const LOST = "The server cannot be reached. What you typed is safe: check the co
 export class Api {
   #secret = pack(crypto.getRandomValues(new Uint8Array(18)));
   #tasks = 0;
+  /** @type {Record<string, Promise<any>>} */
+  #uploads = {};
 
   /** @param {Gradio} gradio @param {number} maxFileBytes */
   constructor(gradio, maxFileBytes) {
@@ -34,7 +36,49 @@ export class Api {
     if (file.size > this.maxFileBytes) {
       throw new Error(`${file.name} is larger than the limit of ${this.maxFileBytes / 1e6} MB.`);
     }
-    return this.call("upload", { kind, name: file.name, content: pack(new Uint8Array(await file.arrayBuffer())) });
+    return this.#latest(kind, async () =>
+      this.call("upload", { kind, name: file.name, content: pack(new Uint8Array(await file.arrayBuffer())) }),
+    );
+  }
+
+  /** Of two files of a kind that are on their way, only the later one's result or error ever comes.
+   * @template Result @param {string} kind @param {() => Promise<Result>} send @returns {Promise<Result>} */
+  async #latest(kind, send) {
+    const mine = (this.#uploads[kind] = send());
+    await mine.catch(() => {});
+    return this.#uploads[kind] === mine ? mine : new Promise(() => {});
+  }
+
+  /** A report as a page's messages, or a request. @param {File} file @returns {Promise<Page | {request: RunRequest}>} */
+  async openFile(file) {
+    const json = await this.#latest("saved", () => this.#zipped("open_file", { name: file.name }, file, file.name));
+    return JSON.parse(new TextDecoder().decode(json));
+  }
+
+  /** The report's JSON. @param {Page} page */
+  saveReport(page) {
+    return this.#zipped("save_report", {}, JSON.stringify(page), "This report");
+  }
+
+  /** @param {string} name @param {object} given @param {BlobPart} data @param {string} what */
+  async #zipped(name, given, data, what) {
+    const zipped = await through(data, new CompressionStream("gzip"));
+    if (zipped.length > this.maxFileBytes) throw new Error(`${what} is too large for the page, even compressed.`);
+    return through(unpack(await this.call(name, { ...given, content: pack(zipped) })), new DecompressionStream("gzip"));
+  }
+
+  /** One of the server's own files. @param {string} name */
+  async text(name) {
+    const response = await fetch(new URL(`../${name}`, import.meta.url)).catch(() => null);
+    const text = response?.ok && (await response.text().catch(() => null));
+    if (!text) throw new Error(LOST);
+    return text;
+  }
+
+  /** How hard each layer and head looked into the context. Null once the server has let the run go.
+   * @param {string} run @param {number} lane @param {number} context @returns {Promise<number[][] | null>} */
+  heads(run, lane, context) {
+    return this.call("heads", { secret: this.#secret, run, lane, context });
   }
 
   /**
@@ -56,6 +100,6 @@ export class Api {
 
   /** The server's own run of an example. @param {number} example */
   example(example) {
-    return new Feed(this, { example }, async () => {});
+    return new Feed(this, { example, reader: this.#secret }, async () => {});
   }
 }

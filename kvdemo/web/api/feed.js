@@ -13,7 +13,7 @@ export class Feed {
   #ratio = 0;
   #sendingRatio = false;
 
-  /** @param {Api} api @param {{task?: object, example?: number}} address
+  /** @param {Api} api @param {{task?: object, example?: number, reader?: string}} address
    * @param {() => Promise<unknown>} submit sends the order */
   constructor(api, address, submit) {
     this.api = api;
@@ -72,15 +72,16 @@ export class Feed {
     }
   }
 
-  /** An example's run is everyone's, so it goes on. */
+  /** An example's run goes on if another page is waiting for it. */
   stop() {
-    if (this.address.task) this.api.call("stop", this.address).catch(() => {});
+    const { task, example: index, reader } = this.address;
+    (task ? this.api.call("stop", { task }) : this.api.call("stop_example", { index, reader })).catch(() => {});
   }
 
-  /** Stop, and pass nothing more on. */
-  abandon() {
+  /** Pass nothing more on. An example that only fills idle time `goesOn`, for the next visitor. */
+  abandon(goesOn = false) {
     this.abandoned = true;
-    this.stop();
+    if (!goesOn) this.stop();
   }
 
   /** Send the slider to the task. One call is under way at a time, so the last value always arrives last.

@@ -5,7 +5,6 @@ import { h } from "../lib/dom.js";
 import { Plot, channels, theme } from "./plot.js";
 
 const SHADES = 2040; // every stop of both maps' scales falls on a whole shade
-const NEXT_FRAME = 60; // milliseconds
 /** @type {Map<string, Uint32Array>} */
 const palettes = new Map();
 
@@ -33,7 +32,7 @@ export class Heatmap extends Plot {
   #canvas = h("canvas");
   #cover = h("div", { class: "kv-sketch", hidden: true }, this.#canvas);
   /** As Plotly last drew it. */
-  #layout = "";
+  #across = "";
   #catchUp = 0;
   #patience = 0;
   #inSight = false;
@@ -42,7 +41,7 @@ export class Heatmap extends Plot {
     if (this.#inSight && !this.#cover.hidden) this.draw();
   });
 
-  /** @param {(width: number) => Figure | null} figure @param {import("./plot.js").PlotSettings} settings */
+  /** @param {(box: Box) => Figure | null} figure @param {import("./plot.js").PlotSettings} settings */
   constructor(figure, settings) {
     super(figure, settings);
     this.element.append(this.#cover);
@@ -63,7 +62,7 @@ export class Heatmap extends Plot {
   /** @param {Figure | null} figure */
   render(figure) {
     clearTimeout(this.#catchUp);
-    this.#layout = JSON.stringify(figure?.layout); // first: Plotly writes into the layout
+    this.#across = `${figure?.layout.xaxis.range}`;
     super.render(figure);
     this.#cover.hidden = true;
   }
@@ -76,23 +75,20 @@ export class Heatmap extends Plot {
   }
 
   /**
-   * Like `draw`, but quick where the axes stay as they are. Plotly follows after `patience` milliseconds of rest, and a
+   * Like `draw`, but quick where the positions stay as they are. Plotly follows after `patience` milliseconds of rest, and a
    * map that is out of sight waits for that.
-   * @param {number} patience @param {boolean} axesMayWait new axes are drawn after the next frame, and not before it
+   * @param {number} patience
    */
-  sketch(patience, axesMayWait = false) {
+  sketch(patience) {
     this.#patience = patience;
-    if (!this.width) return;
+    if (!this.box.width) return;
     if (!this.#inSight) return this.#drawAfter(patience);
-    const figure = this.figure(this.width);
-    if (!figure || this.element.matches(":hover")) return this.render(figure);
-    if (JSON.stringify(figure.layout) !== this.#layout) {
-      if (!axesMayWait) return this.render(figure);
-      this.#canvas.width = 0; // an earlier sketch must not show
-      return this.#drawAfter(NEXT_FRAME);
+    const figure = this.figure(this.box);
+    if (!figure || this.element.matches(":hover") || `${figure.layout.xaxis.range}` !== this.#across) {
+      return this.render(figure);
     }
-    const { z, dx, dy = 1, zmax, colorscale } = figure.data[0];
-    const { margin, xaxis, yaxis } = figure.layout;
+    const { z, zmax, colorscale } = figure.data[0];
+    const { margin } = figure.layout;
     const [width, height, colours, blank] = [
       z[0].length,
       z.length,
@@ -103,16 +99,14 @@ export class Heatmap extends Plot {
     const pixels = new Uint32Array(image.data.buffer);
     for (let y = 0; y < height; y++) {
       for (let x = 0, row = z[y]; x < width; x++) {
-        pixels[y * width + x] = row[x] >= 0 ? colours[Math.round((row[x] / zmax) * SHADES)] : blank;
+        pixels[y * width + x] = row[x] >= 0 ? colours[Math.round(Math.min(1, row[x] / zmax) * SHADES)] : blank;
       }
     }
-    /** @param {number} cells @param {{range: Span}} axis */
-    const share = (cells, { range }) => `${(100 * cells) / Math.abs(range[1] - range[0])}%`;
     Object.assign(this.#canvas, { width, height })
       .getContext("2d", { willReadFrequently: true })
       ?.putImageData(image, 0, 0);
-    Object.assign(this.#canvas.style, { width: share(width * dx, xaxis), height: share(height * dy, yaxis) });
     this.#cover.style.inset = `${margin.t}px ${margin.r}px ${margin.b}px ${margin.l}px`;
     this.#drawAfter(patience);
+    this.drawn?.();
   }
 }

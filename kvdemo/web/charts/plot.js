@@ -2,32 +2,31 @@
 
 import { download, h } from "../lib/dom.js";
 
-// Okabe and Ito's colours, which stay apart under every common kind of colour blindness.
-export const SERIES = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"];
-export const VIRIDIS = ["#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"];
-const BOTH_THEMES = { later: "#e69f00", packed: "#cc79a7", answer: "#d55e00" };
+// Each colour has one meaning, and none is the only sign of it. styles/base.css has the same.
 const THEMES = {
   light: {
     paper: "#ffffff",
-    ink: "#1f2937",
+    ink: "#1b2230",
     grid: "#e5e7eb",
-    kept: "#0072b2",
-    pruned: "#dfe2e7",
-    outside: "#faf0c0",
-    unattended: "#b5e0cb",
-    ...BOTH_THEMES,
+    kept: "#3b78dc",
+    pruned: "#e6e8ec",
+    looks: ["#fffaf3", "#fdc689", "#f68a33", "#d14e05", "#7a2604"],
+    errors: ["#f8f5fd", "#b9a2e8", "#45208f"],
+    holds: "#0b7a55",
   },
   dark: {
-    paper: "#16181d",
+    paper: "#181b21",
     ink: "#e5e7eb",
     grid: "#33373f",
-    kept: "#56b4e9",
-    pruned: "#484d57",
-    outside: "#35300f",
-    unattended: "#1d4a39",
-    ...BOTH_THEMES,
+    kept: "#5f9bf5",
+    pruned: "#343943",
+    looks: ["#1f1710", "#7c3a0c", "#d3681a", "#fca44a", "#ffe9c7"],
+    errors: ["#1d1830", "#6a4bb8", "#e2d6ff"],
+    holds: "#3ecf9a",
   },
 };
+const DASHES = ["solid", "dash", "dot", "dashdot", "longdash"];
+const SHAPES = ["circle", "square", "diamond", "triangle-up", "star"];
 const CONFIG = {
   displayModeBar: false,
   doubleClick: false,
@@ -44,8 +43,14 @@ export const channels = (colour) => [1, 3, 5].map((at) => parseInt(colour.slice(
 /** Plotly reads labels as a subset of HTML. @param {string} text */
 export const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
-/** @param {string[]} colours */
-export const spread = (colours) => colours.map((colour, at) => [at / (colours.length - 1), colour]);
+/** @param {string[]} colours @returns {[number, string][]} */
+export const ramp = (colours) => colours.map((colour, at) => [at / (colours.length - 1), colour]);
+
+/** Colours are taken, so lines differ by their dashes and their markers. @param {number} index */
+export const lineOf = (index) => ({
+  line: { color: theme().ink, width: 1.6, dash: DASHES[index % DASHES.length] },
+  symbol: SHAPES[index % SHAPES.length],
+});
 
 /** @param {string} title @param {object} more */
 export function axis(title, more = {}) {
@@ -72,7 +77,6 @@ export function chart(title, xaxis, yaxis, more = {}) {
     margin: { l: 56, r: 12, t: 30, b: 40 },
     xaxis,
     yaxis,
-    colorway: SERIES,
     hovermode: "closest",
     dragmode: false,
     legend: { orientation: "h", y: -0.24 },
@@ -96,24 +100,31 @@ const live = new Set();
 onTheme(() => live.forEach((plot) => plot.draw()));
 
 /** The plots that have a name and something to show. */
-export const namedPlots = () => [...live].filter((plot) => plot.name && plot.figure(600));
+export const namedPlots = () => [...live].filter((plot) => plot.name && plot.figure({ width: 600, height: 0 }));
 
-/** @typedef {{name?: string, events?: Record<string, (event: any) => void>, attributes?: import("../lib/dom.js").Attributes}} PlotSettings */
+/** @typedef {{name?: string, events?: Record<string, (event: any) => void>, attributes?: import("../lib/dom.js").Attributes, drawn?: () => void}} PlotSettings */
 
 export class Plot {
-  width = 0;
+  /** @type {Box} */
+  box = { width: 0, height: 0 };
   #listening = false;
+  #height = 0;
 
-  /** `events` maps Plotly's event names to handlers. @param {(width: number) => Figure | null} figure @param {PlotSettings} settings */
-  constructor(figure, { name, events = {}, attributes } = {}) {
+  /** `events` maps Plotly's event names to handlers. @param {(box: Box) => Figure | null} figure @param {PlotSettings} settings */
+  constructor(figure, { name, events = {}, attributes, drawn } = {}) {
     this.figure = figure;
     this.name = name;
     this.events = events;
+    this.drawn = drawn;
     this.element = h("div", { class: "kv-plot", role: "img", "aria-label": name, ...attributes });
     this.watcher = new ResizeObserver(([{ contentRect }]) => {
-      if (this.width === Math.floor(contentRect.width)) return;
-      this.width = Math.floor(contentRect.width);
-      this.resized();
+      const [before, box] = [
+        this.box,
+        { width: Math.floor(contentRect.width), height: Math.floor(contentRect.height) },
+      ];
+      this.box = box;
+      // A figure that sets its own height has just changed it.
+      if (box.width !== before.width || (box.height !== before.height && box.height !== this.#height)) this.resized();
     });
     this.watcher.observe(this.element);
     live.add(this);
@@ -125,21 +136,23 @@ export class Plot {
 
   /** One that is hidden is drawn when it gets a width. */
   draw() {
-    if (this.width) this.render(this.figure(this.width));
+    if (this.box.width) this.render(this.figure(this.box));
   }
 
   /** @param {Figure | null} figure */
   render(figure) {
     this.element.classList.toggle("kv-blank", !figure);
     if (!figure) return;
-    Plotly.react(this.element, figure.data, themed({ ...figure.layout, width: this.width }), CONFIG);
+    this.#height = figure.layout.height;
+    Plotly.react(this.element, figure.data, themed({ ...figure.layout, width: this.box.width }), CONFIG);
+    this.drawn?.();
     if (this.#listening) return;
     for (const [name, handler] of Object.entries(this.events)) /** @type {any} */ (this.element).on(name, handler);
     this.#listening = true;
   }
 
   dispose() {
-    this.width = 0;
+    this.box = { width: 0, height: 0 };
     live.delete(this);
     this.watcher.disconnect();
     Plotly.purge(this.element);

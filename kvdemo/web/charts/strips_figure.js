@@ -6,7 +6,7 @@ import { OUTCOMES, marksOf, stripsOf } from "../runs/strips.js";
 import { shownPercent } from "../state/draft.js";
 import { axis, plain, theme } from "./plot.js";
 
-const COLOURS = { kept: "#00795a", lost: "#c8480a", unsure: "#7b8494" }; // styles/base.css has the same
+const COLOURS = { kept: "#0b7a55", lost: "#c2206f", unsure: "#7b8494" }; // styles/base.css has the same
 
 /** @param {Comparison} comparison @param {Settings} settings @returns {Figure} */
 export function stripsFigure(comparison, settings) {

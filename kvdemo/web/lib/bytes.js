@@ -23,11 +23,9 @@ export function unpackBits(text, length) {
   return bits;
 }
 
-/** @param {Uint8Array} bits */
-export function packBits(bits) {
-  const bytes = new Uint8Array(Math.ceil(bits.length / 8));
-  for (let at = 0; at < bits.length; at++) bytes[at >> 3] |= bits[at] << (7 - (at & 7));
-  return pack(bytes);
+/** @param {BlobPart} bytes @param {GenericTransformStream} stream such as a CompressionStream */
+export async function through(bytes, stream) {
+  return new Uint8Array(await new Response(new Blob([bytes]).stream().pipeThrough(stream)).arrayBuffer());
 }
 
 /** @param {Uint8Array} array @param {number} width */

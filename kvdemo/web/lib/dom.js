@@ -51,8 +51,9 @@ export const row = (...children) => h("div", { class: "kv-row" }, ...children);
 export const hint = (...children) => h("p", { class: "kv-hint" }, ...children);
 /** @param {string} id @param {string} title @param {Child[]} children */
 export const fold = (id, title, ...children) => h("details", { id }, h("summary", {}, title), ...children);
-/** @param {Attributes} more */
-export const numberInput = (more) => h("input", { type: "number", ...more });
+/** A box of the type "number" would drop the k of 128k and the comma of 1,5 unseen. @param {Attributes} more */
+export const numberInput = (more) =>
+  h("input", { inputmode: "decimal", class: "kv-number", autocomplete: "off", ...more });
 
 /** @param {HTMLSelectElement} select @param {[string | number, string][]} choices @param {string | number} chosen */
 export function setChoices(select, choices, chosen = select.value) {
@@ -96,4 +97,4 @@ export function download(name, content, type) {
 }
 
 /** Where the layout is one column. styles/ has the same width. */
-export const narrow = matchMedia("(max-width: 700px)");
+export const narrow = matchMedia("(max-width: 900px)");

@@ -10,8 +10,10 @@ export const sliderPercent = (ratio, bySize) => (bySize ? `size ${exactPercent(1
 export const sliderWords = (ratio, bySize) => sliderPercent(ratio, bySize) + (bySize ? "" : " removed");
 /** @param {number} number */
 export const whole = (number) => number.toLocaleString("en-US");
+/** A token that is all white space still shows. @param {string} token */
+export const visible = (token) => token.replaceAll("\n", "↵").replaceAll("\t", "⇥").trim() || (token && "␣");
 /** @param {string} token */
-export const quoted = (token) => `“${token.replaceAll("\n", "↵").replaceAll("\t", "⇥")}”`;
+export const quoted = (token) => `“${visible(token)}”`;
 /** @param {string[]} items */
 export const listed = (items) => new Intl.ListFormat("en-GB").format(items);
 /** A lane's size. @param {number} size */

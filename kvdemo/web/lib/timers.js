@@ -8,8 +8,16 @@ export function debounce(action, milliseconds) {
   let timer = 0;
   const later = () => {
     later.cancel();
-    timer = setTimeout(action, milliseconds);
+    later.waiting = true;
+    timer = setTimeout(() => {
+      later.waiting = false;
+      action();
+    }, milliseconds);
   };
-  later.cancel = () => clearTimeout(timer);
+  later.waiting = false;
+  later.cancel = () => {
+    later.waiting = false;
+    clearTimeout(timer);
+  };
   return later;
 }

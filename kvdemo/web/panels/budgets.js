@@ -1,12 +1,10 @@
 // PrefixKV's search: each layer's cumulative importance, the common threshold, and the budgets that result.
 
-import { Plot, SERIES, axis, chart, theme } from "../charts/plot.js";
+import { Plot, axis, chart, theme } from "../charts/plot.js";
 import { fill, h, hint, setText } from "../lib/dom.js";
-import { outOfDate } from "../lib/format.js";
-import { range, toPercent, total } from "../lib/numbers.js";
-import { NO_ATTENTION } from "../runs/layers.js";
+import { outOfDate, percent } from "../lib/format.js";
+import { range, total } from "../lib/numbers.js";
 import { reachOf } from "../runs/windows.js";
-import { amountOf } from "../runs/wording.js";
 import { comparisonOnShow, onShow, resultsAndInputs, staleInputs } from "../state/derived.js";
 
 const ABOUT =
@@ -66,7 +64,7 @@ export function budgetsPanel(store) {
     setText(mark, shown.length ? outOfDate(staleInputs(store)) : "");
     lanes.classList.toggle("kv-stale", Boolean(mark.textContent));
     columns().forEach((column, at) => {
-      setText(shown[at].heading, `${column.name}, ${amountOf(column, store.settings)}`);
+      setText(shown[at].heading, `${column.name}, ${percent(column.mask.removed)} removed`);
       shown[at].plots.forEach((plot) => plot.draw());
     });
   });
@@ -88,13 +86,16 @@ function lanePlots(store, { index, name, lane }) {
 }
 
 /** @param {Column} column @param {BudgetSearch | null} [search] @returns {Figure | null} */
-function importance({ lane, previewed }, search) {
+function importance({ lane, mask }, search) {
   if (!search) return null;
   const { tokens, cumulative, thresholds } = search;
-  const { ratio, budget } = lane.start.spec;
-  const threshold = budget || ratio === null ? undefined : thresholds?.[previewed ?? toPercent(ratio)];
+  // The server has searched at each whole percent.
+  const at = Math.min(99, 100 * mask.removed);
+  const threshold = thresholds
+    ? thresholds[Math.floor(at)] * (1 - (at % 1)) + thresholds[Math.ceil(at)] * (at % 1)
+    : undefined;
   const data = cumulative.map((y, layer) => {
-    const color = `rgba(30,136,200,${0.25 + (0.75 * layer) / cumulative.length})`;
+    const color = `rgba(232,116,30,${0.25 + (0.75 * layer) / cumulative.length})`;
     return {
       x: tokens,
       y,
@@ -109,13 +110,13 @@ function importance({ lane, previewed }, search) {
       y: [threshold, threshold],
       mode: "lines",
       name: "threshold",
-      line: { color: SERIES[1], width: 2 },
+      line: { color: theme().ink, width: 2 },
     });
   }
   const title =
     threshold === undefined
       ? "Cumulative importance"
-      : `Cumulative importance; threshold ${threshold.toFixed(3)} in orange`;
+      : `Cumulative importance; the line is the threshold, about ${threshold.toFixed(2)}`;
   return {
     data,
     layout: chart(title, axis("a layer's best tokens"), axis("share of its importance", { range: [0, 1.02] }), {
@@ -126,7 +127,7 @@ function importance({ lane, previewed }, search) {
 
 /** @param {Column} column @returns {Figure} */
 function budgets({ lane, mask: { kept, context } }) {
-  const { layers, layer_heads } = lane.run.prompt;
+  const { layers } = lane.run.prompt;
   const y = range(layers.count).map((layer) => {
     const [row] = layers.rowsOf(layer, 0);
     return row === undefined ? 0 : total(kept.subarray(row * context, (row + 1) * context));
@@ -138,16 +139,6 @@ function budgets({ lane, mask: { kept, context } }) {
   if (sliding) {
     const removed = reach.map((entries, layer) => entries - y[layer]);
     data.push({ type: "bar", y: removed, name: "removed", marker: { color: theme().pruned } });
-  }
-  if (!layers.allAttend) {
-    const heights = layer_heads.map((heads) => (heads ? 0 : Math.max(...reach)));
-    data.push({
-      type: "bar",
-      y: heights,
-      name: NO_ATTENTION,
-      hoverinfo: "skip",
-      marker: { color: theme().unattended },
-    });
   }
   const yaxis = axis(sliding ? "tokens" : "tokens kept", { range: [0, Math.max(...reach)] });
   const xaxis = axis("layer", layers.count < 8 ? { dtick: 1 } : {});

@@ -3,8 +3,7 @@
 import { field, fileButton, fill, h, hint, numberInput, row, setChoices, setValue, table, typed } from "../lib/dom.js";
 import { bytes, sizeShare, whole } from "../lib/format.js";
 import { debounce } from "../lib/timers.js";
-import { describeAmount } from "../runs/wording.js";
-import { lanesOf, readNumber, sliderOf } from "../state/draft.js";
+import { lanesOf, readNumber } from "../state/draft.js";
 import { sliderView } from "../views/slider.js";
 import { statusLine } from "../views/status.js";
 
@@ -21,7 +20,7 @@ function breakdownTable(figures) {
     name,
     ...figures.map((own) => bytes(own.breakdown[at].lane_bytes)),
   ]);
-  return rows && table(["Contexts alone, by layers (KV heads × width)", ...figures.map((own) => own.title)], rows);
+  return rows && table(["Contexts alone, by layers (KV heads × head_dim)", ...figures.map((own) => own.title)], rows);
 }
 
 /** @param {Store} store @param {Api} api @param {Comparing} comparing */
@@ -32,11 +31,7 @@ export function calculatorPanel(store, api, comparing) {
   const shapes = () => ({ ...settings.shapes, ...store.state.scale.uploaded });
   const model = h("select", { id: "scale-model", onchange: ({ target }) => edit({ shape: target.value }) });
   const numbers = /** @type {const} */ (["tokens", "newTokens", "batch", "memory"]).map((name) => {
-    const input = numberInput({
-      id: `scale-${name}`,
-      ...(name === "memory" ? { min: 0, step: "any" } : { min: settings.scaleLimits[name].low }),
-      oninput: ({ target }) => edit({ [name]: typed(target) }),
-    });
+    const input = numberInput({ id: `scale-${name}`, oninput: ({ target }) => edit({ [name]: typed(target) }) });
     store.watch(
       ({ scale }) => [scale[name]],
       ({ scale }) => setValue(input, scale[name]),
@@ -58,8 +53,8 @@ export function calculatorPanel(store, api, comparing) {
     /** @type {ScaleFigures[]} */
     const figures = await api.call("scale", { lanes, shape: shapes()[scale.shape], tokens, new_tokens, batch, memory });
     if (mine !== asked) return;
-    const rows = figures.map((own, at) => {
-      const name = [own.title, h("small", {}, describeAmount(lanes[at], sliderOf(lanes[at]), settings))];
+    const rows = figures.map((own) => {
+      const name = own.title;
       if (own.refusal) return [name, own.refusal];
       const fits = own.lane_fits ? [own.lane_fits.tokens, own.lane_fits.users] : [];
       const sizes = [

@@ -1,74 +1,85 @@
-// The first tab: the prompt, the verdict, the slider and the lanes.
+// The first tab: the prompt beside the verdict, the slider and the lanes.
 
-import { button, fold, h, narrow, row } from "../lib/dom.js";
+import { button, fold, h, narrow } from "../lib/dom.js";
 import { Board } from "../views/board.js";
+import { costNote } from "../views/cost.js";
 import { followUpView } from "../views/follow_up.js";
-import { lanePicker } from "../views/lane_picker.js";
+import { laneOptions } from "../views/lane_options.js";
 import { promptView } from "../views/prompt.js";
 import { samplingView } from "../views/sampling.js";
 import { sliderView } from "../views/slider.js";
 import { statusLine } from "../views/status.js";
+import { strategySelect } from "../views/strategy_select.js";
 import { stripsView } from "../views/strips.js";
 import { verdictView } from "../views/verdict.js";
-import { sharePanel } from "./share.js";
+import { sweepPanel } from "./sweep.js";
 import { timingPanel } from "./timing.js";
 
-/**
- * @param {Store} store @param {Api} api
- * @param {{editing: Editing, comparing: Comparing, asking: Asking, studying: Studying, opening: import("../actions/opening.js").Opening}} actions
- */
+/** @param {Store} store @param {Api} api @param {Actions} actions */
 export function comparePanel(store, api, { editing, comparing, asking, studying, opening }) {
-  const board = new Board(store, api, followUpView(store, asking));
-  const verdict = verdictView(store, (place, column) => board.showPlace(place, column));
-  const lanes = lanePicker(store, api, editing);
-  const options = fold("lane-options", "Options", samplingView(store, editing), lanes.options);
-  const form = h(
-    "div",
-    { class: "kv-form" },
-    promptView(store, api, editing, opening),
-    h("div", { class: "kv-picker" }, lanes.list, options),
-  );
+  /** @param {number} index @param {string} strategy */
+  const choose = (index, strategy) => comparing.runAfter(() => editing.chooseStrategy(index, strategy));
+  /** One for each card, also when a card comes back. @type {HTMLElement[]} */
+  const titles = [];
+  const board = new Board(store, api, (index) => (titles[index] ??= strategySelect(store, index, choose)));
+  const verdict = verdictView(store, (place) => board.showPlace(place));
 
   function generate() {
-    const { top, bottom } = verdict.getBoundingClientRect();
-    if (top < 0 || bottom > innerHeight / 2) verdict.scrollIntoView({ block: narrow.matches ? "start" : "nearest" });
+    if (narrow.matches || verdict.getBoundingClientRect().top < 0) verdict.scrollIntoView();
     comparing.generate();
   }
   function stop() {
     asking.stop();
     comparing.stop();
   }
-  form.addEventListener("keydown", (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && generate());
-  const buttons = [
-    button("Generate", generate, { id: "generate", class: "kv-primary" }),
-    button("Stop", stop, { id: "stop" }),
-  ];
-  const controls = h(
-    "div",
-    { class: "kv-controls" },
-    statusLine(store, "run", "status", true),
-    sliderView(store, comparing, "ratio", buttons),
+  const prompt = promptView(store, api, editing, opening);
+  const more = fold(
+    "more",
+    "More settings",
+    prompt.optional,
+    samplingView(store, editing),
+    laneOptions(store, api, editing),
   );
-  const toForm = row(
-    button("Try a text of your own", () => form.querySelector("textarea")?.focus(), {
-      class: "kv-link kv-narrow-only",
-    }),
-  );
-  const element = h(
+  const form = h(
     "div",
-    { class: "kv-compare" },
-    toForm,
-    verdict,
-    controls,
-    stripsView(store, comparing),
-    board.element,
-    sharePanel(store, api, opening, board),
-    timingPanel(store, studying),
+    { class: "kv-form", onkeydown: (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && generate() },
+    prompt.main,
+    more,
+    h("div", { class: "kv-go" }, button("Generate", generate, { id: "generate", class: "kv-primary" })),
   );
 
+  const sweep = h(
+    "section",
+    { id: "sweep", class: "kv-box", hidden: true },
+    sweepPanel(store, studying, editing, comparing),
+  );
+  const toggle = button("Sweep", () => (toggle.ariaExpanded = `${!(sweep.hidden = !sweep.hidden)}`), {
+    id: "show-sweep",
+    title: "Find the smallest cache that keeps the answer",
+    "aria-expanded": "false",
+    "aria-controls": "sweep",
+  });
+  const results = h(
+    "div",
+    { class: "kv-compare" },
+    statusLine(store, "link"),
+    verdict,
+    h(
+      "div",
+      { class: "kv-controls" },
+      sliderView(store, comparing, "ratio", [button("Stop", stop, { id: "stop" }), toggle]),
+    ),
+    stripsView(store, comparing),
+    sweep,
+    board.element,
+    followUpView(store, asking),
+    costNote(store),
+    timingPanel(store, studying),
+  );
+  const element = h("div", { class: "kv-two-sides" }, results);
   // A phone's first screen has room for the results or for the form, so there the form comes after the answers.
   const placeForm = () => (narrow.matches ? board.element.after(form) : element.prepend(form));
   narrow.addEventListener("change", placeForm);
   placeForm();
-  return element;
+  return { element, board };
 }

@@ -1,18 +1,18 @@
-// The Evidence tab. The server draws it, when it is first opened.
+// The Results tab. The server draws it, when it is first opened.
 
 import { fill, h, hint } from "../lib/dom.js";
 
-/** @param {Store} store */
-export function evidencePanel(store) {
+/** @param {Store} store @param {Api} api */
+export function evidencePanel(store, api) {
   const body = h("div");
   let asked = false;
 
   async function load() {
     asked = true;
     fill(body, hint("Drawing the charts…"));
-    const response = await fetch(new URL("../evidence.html", import.meta.url)).catch(() => null);
-    if (response?.ok) {
-      body.innerHTML = await response.text(); // the package's own, escaped by the server
+    const html = await api.text("evidence.html").catch(() => null);
+    if (html) {
+      body.innerHTML = html; // the package's own, escaped by the server
     } else {
       asked = false;
       fill(body, hint("The server did not answer. Open this tab again to retry."));

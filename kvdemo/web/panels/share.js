@@ -1,145 +1,85 @@
-// Saving and passing on: reports, links, a self-contained page, figures and code.
+// Saving and passing on: reports, links, a self-contained page and figures.
 
 import { recount } from "../actions/counting.js";
 import { mapSheet } from "../charts/map_sheet.js";
 import { namedPlots, saveFigure } from "../charts/plot.js";
 import { stripsFigure } from "../charts/strips_figure.js";
-import { button, download, field, fileButton, h, row, setChoices } from "../lib/dom.js";
-import { sliderWords, listed } from "../lib/format.js";
-import { followUpJudgements, saveFollowUps } from "../runs/questions.js";
-import { knownJudgements, toReport } from "../runs/reports.js";
-import { comparisonOnShow, onShow, sliderRatio, staleInputs } from "../state/derived.js";
-import { toRequest } from "../state/draft.js";
+import { button, download, fileButton, h, row, setChoices } from "../lib/dom.js";
+import { listed, sliderWords } from "../lib/format.js";
+import { toPage } from "../runs/pages.js";
+import { comparisonOnShow, onShow, requestOnShow, sliderRatio, staleInputs } from "../state/derived.js";
 import { makeLink } from "../state/link.js";
-import { laneChoice } from "../views/lane_choice.js";
+import { copyBox } from "../views/copy_box.js";
+import { menu } from "../views/menu.js";
 import { statusLine } from "../views/status.js";
 
-const [STRIPS, MAPS] = ["Where each strategy holds", "Masks and attention"];
+const [MAPS, STRIPS] = ["Masks and attention", "Where each strategy holds"];
 
-/** @param {Store} store @param {Api} api @param {import("../actions/opening.js").Opening} opening @param {import("../views/board.js").Board} board */
-export function sharePanel(store, api, opening, board) {
-  const output = h("textarea", {
-    id: "share-text",
-    class: "kv-code",
-    readonly: true,
-    hidden: true,
-    "aria-label": "Text to copy",
-    spellcheck: "false",
-  });
-  const choice = laneChoice(store, () => output.hidden || store.guard("share", code)());
-  const figures = h("select", { id: "figure", onfocus: listFigures });
+/** @param {Store} store @param {Api} api @param {Actions["opening"]} opening @param {import("../views/board.js").Board} board */
+export function shareMenu(store, api, opening, board) {
+  const output = copyBox(store, "share", 2);
+  const figures = h("select", { id: "figure", "aria-label": "Figure", onfocus: listFigures });
 
   /** The finished run with all lanes that is nearest to the slider. */
   function finished() {
     const { comparison } = store.state;
-    const run = comparison?.nearest(sliderRatio(store), (one) => one.whole && one.results);
+    const run = comparison?.nearest(sliderRatio(store), (one) => one.whole && one.finished);
     if (!comparison || !run) throw new Error("There is no finished run yet. Press Generate first.");
-    const at = run.ratio === null ? "" : ` with ${sliderWords(run.ratio, run.bySize)}`;
+    const at = run.ratio === null ? "" : ` with ${sliderWords(run.ratio, run.start.bySize)}`;
     store.say("share", `This is the run${at}${staleInputs(store).length ? ", from before your last changes" : ""}.`);
     return { comparison, run };
   }
 
-  /** That run's report, with the follow-up questions and their counts. */
-  async function wholeReport() {
+  /** That run, with those at other ratios, the follow-up questions and their counts. */
+  async function page() {
     await recount(store, api);
     const { comparison, run } = finished();
-    const { followUps } = store.state.draft;
-    const report = toReport(comparison, run);
-    report.view = { ...report.view, ...saveFollowUps(comparison, followUps) };
-    return { comparison, run, followUps, report };
+    return toPage(comparison, run, store.state.draft.followUps);
   }
-
-  /** The run on show, slider moves included, if it is what the form says. Otherwise the form. */
-  function currentRequest() {
-    const shown = onShow(store);
-    const dropped = shown?.run.scripted && shown.run.changes.size > 0 && !store.state.draft.ratio_changes.length;
-    const current = shown?.exact && shown.run.whole && shown.run.results && !dropped && !staleInputs(store).length;
-    return current
-      ? { request: shown.run.replay, timing: shown.run.results?.timing, what: "the run on show" }
-      : { request: toRequest(store.state.draft, store.settings), timing: null, what: "the form's request" };
-  }
-
-  /** @param {string} text @param {number} rows @param {string} message */
-  async function offer(text, rows, message) {
-    Object.assign(output, { value: text, rows, hidden: false });
-    const copied = await navigator.clipboard?.writeText(text).then(
-      () => true,
-      () => false,
-    );
-    store.say("share", `${message}${copied ? " It is on the clipboard." : ""}`);
-  }
-  // A link, code or a note about other inputs must not stay up.
-  store.watch(
-    ({ draft, shownFollowUp }) => [draft, shownFollowUp],
-    () => {
-      if (store.state.status.share?.text) store.say("share");
-      output.hidden = true;
-    },
-  );
 
   async function saveReport() {
-    download("kvdemo-report.json", JSON.stringify((await wholeReport()).report), "application/json");
+    download("kvdemo-report.json", await api.saveReport(await page()), "application/json");
   }
 
   async function exportPage() {
-    const { comparison, run, followUps, report } = await wholeReport();
-    const settings = { ...store.settings, models: [], examples: [] };
-    const saved = {
-      report,
-      judgements: knownJudgements(comparison, run),
-      followUpJudgements: followUpJudgements(comparison, followUps),
-      settings,
-    };
-    const template = await (await fetch(new URL("../export.html", import.meta.url))).text();
+    const saved = { ...(await page()), settings: { ...store.settings, models: [], examples: [] } };
     const text = JSON.stringify(saved).replaceAll("<", "\\u003c");
+    const template = await api.text("export.html");
     download(
       "kvdemo-run.html",
-      template.replace('id="saved">', (opening) => opening + text),
+      template.replace('id="saved">', (start) => start + text),
       "text/html",
     );
   }
 
   async function link() {
-    const { request, what } = currentRequest();
+    const { request, what } = requestOnShow(store);
     await api.call("check", { request });
     const { url, omitted } = await makeLink(request, store.settings.home);
-    await offer(
-      url,
-      2,
-      omitted.length
-        ? `A link has no room for ${listed(omitted)}, so this one holds the rest. Send the report for all of it.`
-        : `The link restores ${what}.${store.state.draft.followUps.length ? " It holds one question; a report holds them all." : ""}`,
-    );
-  }
-
-  async function code() {
-    const [{ request, timing, what }, { lane }] = [currentRequest(), choice];
-    const { code, differences } = await api.call("code", { request, lane, timing });
-    const subject = lane === null ? what : `lane ${lane + 1} of ${what}`;
-    await offer(
-      code,
-      18,
-      differences.length ? `This follows ${subject}. ${differences.join(" ")}` : `This reproduces ${subject}.`,
-    );
+    const message = omitted.length
+      ? `A link has no room for ${listed(omitted)}, so this one holds the rest. Send the report for all of it.`
+      : `The link restores ${what}.${store.state.draft.followUps.length ? " It holds one question; a report holds them all." : ""}`;
+    await output.offer(url, message);
   }
 
   /** @param {"png" | "svg"} format */
   const image = (format) => () => {
     const plot = namedPlots()
       .find(({ name }) => name === figures.value)
-      ?.figure(720);
+      ?.figure({ width: 720, height: 0 });
     if (plot) return saveFigure(plot, figures.value, format);
-    const { comparison } = finished();
+    const { comparison, run } = finished();
+    const setting = run.ratio === null ? "" : `, with ${sliderWords(sliderRatio(store), run.start.bySize)}`;
     store.say("share");
     const figure =
       figures.value === MAPS
-        ? mapSheet(onShow(store)?.columns ?? [], board.frame)
+        ? mapSheet(onShow(store)?.columns ?? [], board.frame, setting)
         : stripsFigure(comparisonOnShow(store) ?? comparison, store.settings);
     return saveFigure(figure, figures.value, format);
   };
 
   function listFigures() {
-    const names = [STRIPS, MAPS, ...namedPlots().map(({ name }) => name ?? "")];
+    const names = [MAPS, STRIPS, ...namedPlots().map(({ name }) => name ?? "")];
     setChoices(
       figures,
       names.map((name) => [name, name]),
@@ -150,27 +90,20 @@ export function sharePanel(store, api, opening, board) {
   const open = store.guard("share", async (/** @type {File} */ file) => {
     await opening.file(file);
     store.say("share");
-    document.getElementById("verdict")?.scrollIntoView({ block: "nearest" });
+    element.open = false;
   });
   /** @param {string} text @param {string} id @param {() => unknown} act */
   const action = (text, id, act) => button(text, store.guard("share", act), { id });
-  return h(
-    "section",
-    { id: "share", class: "kv-box", "aria-label": "Save, open and share" },
-    row(
-      action("Use this in code", "make-code", code),
-      field("for", choice.element),
-      action("Copy a link", "make-link", link),
-      action("Download the report", "save-report", saveReport),
-      action("Export as HTML", "save-html", exportPage),
-      fileButton("Open a report or request", "open-report", ".json", open),
-    ),
-    row(
-      field("Save a figure", figures),
-      action("PNG", "save-png", image("png")),
-      action("SVG", "save-svg", image("svg")),
-    ),
+  const element = menu(
+    "share",
+    "Share",
+    action("Copy a link", "make-link", link),
+    action("Download the report", "save-report", saveReport),
+    action("Export as HTML", "save-html", exportPage),
+    row(figures, action("PNG", "save-png", image("png")), action("SVG", "save-svg", image("svg"))),
+    fileButton("Open a report or request", "open-report", ".json", open),
     statusLine(store, "share"),
-    output,
+    output.element,
   );
+  return element;
 }

@@ -1,6 +1,6 @@
 // Every chosen strategy at seven ratios, for the visitor's own prompt.
 
-import { Plot, SERIES, axis, chart, plain, theme } from "../charts/plot.js";
+import { Plot, axis, chart, lineOf, plain, theme } from "../charts/plot.js";
 import { button, field, h, hint, row, setChoices, setText } from "../lib/dom.js";
 import { bytes, listed, quoted, sizeShare } from "../lib/format.js";
 import { toPercent } from "../lib/numbers.js";
@@ -14,10 +14,9 @@ const MEASURES = [
   ["Sweep: drift", "KL from the full cache", (point) => point.drift, "linear"],
   ["Sweep: perplexity", "of the full cache's answer", (point) => point.perplexity, "log"],
 ];
-const SHAPES = ["circle", "square", "diamond", "triangle-up"];
 
 /** Lanes with one key make one line. @param {LaneSpec} lane */
-const lineOf = (lane) => JSON.stringify([lane.strategy, fixedOptions(lane)]);
+const keyOf = (lane) => JSON.stringify([lane.strategy, fixedOptions(lane)]);
 /** KIVI and TurboQuant have no ratio, so their lines run over their bits. @param {LaneSpec} lane */
 const fixedOptions = ({ strategy, options }) =>
   Object.entries(options)
@@ -37,7 +36,7 @@ export function sweepPanel(store, studying, editing, comparing) {
     const lane = latest()?.points[index]?.lane;
     if (!lane) return;
     const { lanes, percent, bySize } = store.state.draft;
-    const alike = lanes.filter((other) => lineOf(other) === lineOf(lane));
+    const alike = lanes.filter((other) => keyOf(other) === keyOf(lane));
     const own = alike.find((other) => followsSlider(other, settings)) ?? alike[0];
     const at = own ? lanes.indexOf(own) : Math.min(3, lanes.length);
     const moves = takesAmount(lane, settings) && sliderOf(lane) !== null;
@@ -48,14 +47,13 @@ export function sweepPanel(store, studying, editing, comparing) {
       wrongPercent: null,
       ratio_changes: [],
     });
-    store.update({ tab: "compare" });
-    document.getElementById("generate")?.focus();
     if (!settings.metered) comparing.generate();
   }
 
   const events = { plotly_click: (/** @type {any} */ { points }) => adopt(points[0].customdata) };
   const plots = MEASURES.map(
-    (measure) => new Plot(() => figure(latest(), settings, ...measure), { name: measure[0], events }),
+    (measure) =>
+      new Plot(() => figure(latest(), store.state.sweep?.draft.lanes ?? [], ...measure), { name: measure[0], events }),
   );
   const results = h(
     "div",
@@ -103,35 +101,29 @@ export function sweepPanel(store, studying, editing, comparing) {
           .map(({ strategy }) => settings.strategies[strategy]?.title ?? strategy),
       );
       const asked = question ? `, which asks ${quoted(question.slice(0, 200))}` : "";
-      setText(
-        subject,
-        `Tries ${listed([...titles]) || "your strategies"} at seven ratios on the Compare tab's prompt${asked}.`,
-      );
+      setText(subject, `Tries ${listed([...titles]) || "your strategies"} at seven ratios on your text${asked}.`);
     },
   );
   const controls = studyControls(store, studying, "sweep", {
     label: "Run the sweep",
     order: () => ({ request: toRequest(store.state.draft, settings) }),
     changes: ({ draft }) =>
-      differences(draft, store.state.draft, settings, (lanes) => [...new Set(lanes.map(lineOf))].sort()),
+      differences(draft, store.state.draft, settings, (lanes) => [...new Set(lanes.map(keyOf))].sort()),
     results,
   });
-  return [h("h2", {}, "Which strategy, at what ratio?"), subject, controls];
+  return [subject, controls];
 }
 
-/** @param {SweepMessage | undefined} sweep @param {Settings} settings @param {string} title @param {string} unit
+/** @param {SweepMessage | undefined} sweep @param {LaneSpec[]} lanes @param {string} title @param {string} unit
  * @param {(point: SweepPoint) => number} valueOf @param {string} type @returns {Figure | null} */
-function figure(sweep, settings, title, unit, valueOf, type) {
+function figure(sweep, lanes, title, unit, valueOf, type) {
   if (!sweep) return null;
   const bySize = sweep.points.some(({ lane }) => hasSize(lane));
-  const lines = [...Map.groupBy(sweep.points, ({ lane }) => lineOf(lane)).values()].map((points, at) => {
-    const { strategy } = points[0].lane;
-    const shown = fixedOptions(points[0].lane).map(([name, value]) =>
-      Array.isArray(value) ? name : `${name} ${value}`,
-    );
-    const [color, shape] = [SERIES[at % SERIES.length], SHAPES[at % SHAPES.length]];
+  const lines = [...Map.groupBy(sweep.points, ({ line }) => line)].map(([name, points]) => {
+    const { line, symbol } = lineOf(Math.max(0, lanes.map(keyOf).indexOf(keyOf(points[0].lane))));
+    const kept = points.map(({ outcome }) => outcome === "kept");
     return {
-      name: plain([settings.strategies[strategy].title, ...shown].join(", ")),
+      name: plain(name),
       x: points.map((point) => 100 * (bySize ? point.size : point.achieved_ratio)),
       y: points.map(valueOf),
       customdata: points.map((point) => sweep.points.indexOf(point)),
@@ -140,8 +132,12 @@ function figure(sweep, settings, title, unit, valueOf, type) {
       ),
       hoverinfo: "text",
       mode: "lines+markers",
-      line: { color },
-      marker: { size: 9, color, symbol: points.map((point) => (point.outcome === "kept" ? shape : `${shape}-open`)) },
+      line,
+      marker: {
+        size: 9,
+        color: kept.map((keeps) => (keeps ? theme().holds : theme().ink)),
+        symbol: kept.map((keeps) => (keeps ? symbol : `${symbol}-open`)),
+      },
     };
   });
   const y = [valueOf(sweep.full), valueOf(sweep.full)];
@@ -151,14 +147,14 @@ function figure(sweep, settings, title, unit, valueOf, type) {
     y,
     mode: "lines",
     hoverinfo: "skip",
-    line: { dash: "dot", width: 1, color: theme().ink },
+    line: { width: 1, color: theme().ink },
   };
   return {
     data: [...lines, full],
     layout: chart(
       title,
       bySize ? axis("size, %", { range: [103, 0] }) : axis("removed, %", { range: [-3, 100] }),
-      axis(unit, { type, rangemode: "tozero" }),
+      axis(unit, { type, rangemode: "tozero", minorloglabels: "complete" }),
     ),
   };
 }

@@ -1,6 +1,6 @@
 // Deep-Thinking step by step: how the cache moves, and what that does to labelled examples.
 
-import { Plot, VIRIDIS, axis, chart, plain, spread } from "../charts/plot.js";
+import { Plot, axis, chart, lineOf, plain, ramp, theme } from "../charts/plot.js";
 import { button, field, fileButton, h, hint, numberInput, row, setText, setValue, typed } from "../lib/dom.js";
 import { outOfDate } from "../lib/format.js";
 import { onShow, resultsAndInputs, staleInputs } from "../state/derived.js";
@@ -8,7 +8,7 @@ import { readNumber } from "../state/draft.js";
 import { studyControls } from "./study_controls.js";
 
 const ABOUT =
-  "Deep-Thinking removes nothing: it rereads a few demonstrations and refines their cache. This study draws one demonstration " +
+  "Deep-Thinking removes nothing: it refines the cache of a few demonstrations by further passes. This study draws one demonstration " +
   "per label, and tests every step on the other examples. It uses the Compare tab's model and seed. Your own file needs a text and a label column.";
 
 /** @param {StrategyOption} option */
@@ -46,7 +46,12 @@ export function thinkingPanel(store, api, studying) {
   store.watch(
     ({ think }) => [think],
     ({ think }) => {
-      setText(verdict, think ? `${think.draft.model}: ${think.messages.at(-1)?.verdict}` : "");
+      setText(
+        verdict,
+        think
+          ? `${think.draft.model}, ${think.messages.length} ${think.messages.length > 1 ? "steps" : "step"}: ${think.messages.at(-1)?.verdict}`
+          : "",
+      );
       plots.forEach((plot) => plot.draw());
     },
   );
@@ -88,7 +93,6 @@ export function thinkingPanel(store, api, studying) {
     ),
   );
   return [
-    h("h2", {}, "Deep-Thinking, step by step"),
     hint(ABOUT),
     studyInputs(store, api, options),
     studyControls(store, studying, "think", { label: "Run the study", order, changes, results }),
@@ -101,12 +105,7 @@ function studyInputs(store, api, options) {
   /** @param {Partial<StudyDraft>} changes */
   const edit = (changes) => store.update({ study: { ...store.state.study, ...changes } });
   const boxes = options.map((option) => {
-    const input = numberInput({
-      id: `think-${option.name}`,
-      min: option.low,
-      max: option.high,
-      step: option.type === "int" ? 1 : "any",
-    });
+    const input = numberInput({ id: `think-${option.name}` });
     input.addEventListener("input", () =>
       edit({ options: { ...store.state.study.options, [option.name]: typed(input) } }),
     );
@@ -175,13 +174,14 @@ const stepAxis = (count) => axis("step", { dtick: Math.ceil(count / 10) });
 
 /** @param {string} title @param {{name: string, y: number[]}[]} series @returns {Figure} */
 function lines(title, series) {
-  const data = series.map(({ name, y }, symbol) => ({
+  const data = series.map(({ name, y }, at) => ({
     name: plain(name),
     x0: 1,
     dx: 1,
     y,
     mode: "lines+markers",
-    marker: { symbol },
+    line: lineOf(at).line,
+    marker: { symbol: lineOf(at).symbol },
   }));
   return { data, layout: chart(title, stepAxis(series[0].y.length), axis("share", { tickformat: ".0%" })) };
 }
@@ -200,7 +200,7 @@ function moves(part, norms) {
       x0: 2,
       dx: 1,
       zmin: 0,
-      colorscale: spread(VIRIDIS),
+      colorscale: ramp(theme().errors),
       colorbar: { thickness: 10, ticksuffix: "%" },
       hovertemplate,
     },

@@ -17,18 +17,17 @@ import { Run } from "./run.js";
  * @property {number | null} previewed the slider's percent, if the mask and the size are a preview for it
  * @property {Mask} mask
  * @property {number | null} size
- * @property {Outcome | null} outcome
  */
 
 export class Comparison {
   /** The run that was last asked for, unless the slider has left it for good. @type {Run | null} */
   current = null;
-  /** Whether the slider moves that run while it writes. One that only fills a gap between rungs keeps its ratio. */
+  /** Whether the slider moves that run while it writes. One that only fills a gap between answered ratios keeps its ratio. */
   steered;
   /** Runs that kept one ratio to their end. @type {Map<number | null, Run>} */
   runs = new Map();
   /** The ratios at which the server means to answer. @type {{ratios: number[], note: string}} */
-  ladder = { ratios: [], note: "" };
+  planned = { ratios: [], note: "" };
   /** The comparisons of further questions to the same caches. @type {Map<FollowUp, Comparison>} */
   followUps = new Map();
   /** By ratio, the count over all those questions, and the verdicts that it counts.
@@ -56,18 +55,50 @@ export class Comparison {
 
   /** @param {ComparisonMessage} message @param {Run["origin"]} origin */
   receive(message, origin) {
-    if (message.type === "prompt")
+    if (message.type === "prompt") {
       this.#prompt = { ...message, layers: new Layers(message.layer_heads, message.windows) };
-    else if (message.type === "ladder") this.ladder = message;
-    else if (message.type === "start") this.#begin(new Run(this.prompt, message, origin));
-    else if (message.type === "rung") {
+    } else if (message.type === "slider_ratios") {
+      this.planned = message;
+    } else if (message.type === "start") {
+      this.#begin(new Run(this.prompt, message, origin, this.prompt.request.ratio_changes));
+    } else if (message.type === "slider_run") {
       const [start, ...rest] = message.messages;
-      const run = new Run(this.prompt, /** @type {StartMessage} */ (start), origin, message.columns);
+      const run = new Run(this.prompt, /** @type {StartMessage} */ (start), origin, []);
       rest.forEach((one) => run.receive(one));
+      this.#borrow(run);
       this.#keep(run);
     } else if (this.current) {
       this.current.receive(message);
       this.#keep(this.current);
+    }
+  }
+
+  /** All that it holds, with `run` as the one that was asked for. @param {Run} run @returns {ComparisonMessage[]} */
+  messagesFrom(run) {
+    const { layers, ...prompt } = this.prompt;
+    const own = this.first ? [] : this.previews;
+    const lanes = run.start.lanes.map((lane, at) => ({
+      ...lane,
+      preview: own[at]?.packed ?? null,
+      plot: this.searches[at],
+    }));
+    const others = this.answered.flatMap((ratio) => this.runs.get(ratio) ?? []).filter((other) => other !== run);
+    return [
+      { ...prompt, request: run.request },
+      { ...run.start, lanes },
+      ...run.messages.slice(1),
+      ...others.map(({ messages }) => ({ type: /** @type {const} */ ("slider_run"), messages })),
+    ];
+  }
+
+  /** The errors of a lane that the slider does not move are sent only once. @param {Run} run */
+  #borrow(run) {
+    const source = (this.first ?? this).nearest(
+      0,
+      (other) => other.whole && other !== run && other.context === run.context,
+    );
+    for (const { start, index } of run.lanes) {
+      if (!start.movable) start.error ??= source?.laneIn(run.start.columns[index])?.start.error ?? null;
     }
   }
 
@@ -78,6 +109,7 @@ export class Comparison {
 
   /** @param {Run} run */
   #begin(run) {
+    this.#borrow(run);
     this.current = run;
     this.previews = run.lanes.map(({ start }) => start.preview && new Preview(start.preview, run.prompt));
     this.searches = run.lanes.map(({ start }) => start.plot);
@@ -90,7 +122,7 @@ export class Comparison {
 
   /** @param {Run} run */
   #keep(run) {
-    if (!run.results || run.stopped || run.request.ratio_changes.length) return;
+    if (!run.finished || run.stopped || run.request.ratio_changes.length) return;
     if (!run.whole && this.runs.get(run.ratio)?.whole) return;
     this.runs.set(run.ratio, run);
     this.finishedRuns++;
@@ -123,23 +155,19 @@ export class Comparison {
     return this.#all.find((run) => run.verdict?.place)?.verdict?.place ?? null;
   }
 
-  /**
-   * What the axes span while `shown` is on show. New axes cost a whole redraw, so the positions are the same for every
-   * run, and the steps go in jumps.
-   * @param {Run} shown
-   */
-  extent(shown) {
+  /** What the maps span. New axes cost a whole redraw, so it is the same for every run, and grows in jumps. */
+  get positions() {
     /** @param {Run} run */
     const reach = (run) => Math.min(run.limit, Math.max(run.streaming ? 64 : 16, 2 ** Math.ceil(Math.log2(run.steps))));
-    return { steps: reach(shown), positions: this.prompt.pieces.length + Math.max(...this.#all.map(reach)) - 1 };
+    return this.prompt.pieces.length + Math.max(...this.#all.map(reach)) - 1;
   }
 
   /** The nearest run to a ratio, among those that `suit`. @param {number} ratio @param {(run: Run) => unknown} suits */
   nearest(ratio, suits) {
     /** @param {Run} run */
     const distance = (run) => {
-      // A move before the first token leaves nothing to see, and the sizes of the ratio before it.
-      if (this.#answers(run, ratio)) return run.changes.has(0) && !run.scripted ? -1 : -2;
+      // A run that the slider moved halfway gives way to that ratio's own.
+      if (this.#answers(run, ratio)) return run.scripted || run.stopped ? -2 : -1;
       return Math.abs((run.ratio ?? ratio) - ratio) + (run.stopped || run.streaming ? 1 : 0);
     };
     return least(this.#all.filter(suits), distance);
@@ -157,7 +185,7 @@ export class Comparison {
   at(ratio) {
     const run = this.current?.streaming && this.steered ? this.current : this.nearest(ratio, () => true);
     if (!run) return null;
-    const columns = range(this.prompt.request.lanes.length).map((index) => this.#column(run, index, ratio));
+    const columns = range(this.prompt.names.length).map((index) => this.#column(run, index, ratio));
     return { run, columns, exact: columns.every((column) => column.exact) };
   }
 
@@ -169,7 +197,7 @@ export class Comparison {
     const preview = exact || !Number.isInteger(percent) ? null : this.previews[index];
     return {
       index,
-      name: this.nameOf(index),
+      name: this.prompt.names[index],
       lane,
       written: lane.tokens.length,
       streaming: lane.run.streaming,
@@ -179,14 +207,6 @@ export class Comparison {
         return preview ? preview.mask(percent) : lane.mask;
       },
       size: preview ? (preview.packed.sizes?.[percent] ?? null) : lane.start.size,
-      outcome: lane.run.verdict?.lanes[lane.index].outcome ?? null,
     };
-  }
-
-  /** A lane's title, with its number if another lane has the same. @param {number} column */
-  nameOf(column) {
-    const titles = this.#all.find((run) => run.whole)?.lanes.map((lane) => lane.start.title) ?? [];
-    const twins = titles.filter((title) => title === titles[column]).length > 1;
-    return twins ? `${titles[column]} (lane ${column + 1})` : titles[column];
   }
 }

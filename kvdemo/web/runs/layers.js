@@ -3,8 +3,6 @@
 
 import { range } from "../lib/numbers.js";
 
-export const NO_ATTENTION = "layer without attention";
-
 export class Layers {
   /** @param {number[]} layerHeads the KV heads of each layer: 0 for a recurrent or convolution layer @param {Windows} windows */
   constructor(layerHeads, windows) {

@@ -10,16 +10,16 @@ import { mean, toPercent } from "../lib/numbers.js";
  */
 
 export const OUTCOMES = {
-  kept: { mark: "✓", words: "keeps the answer" },
-  lost: { mark: "✕", words: "loses the answer" },
-  unsure: { mark: "?", words: "cannot be judged" },
-  reference: { mark: "", words: "the answer to match" },
+  kept: { mark: "✓", brief: "kept", words: "keeps the answer" },
+  lost: { mark: "✕", brief: "lost", words: "loses the answer" },
+  unsure: { mark: "?", brief: "unsure", words: "cannot be judged" },
+  reference: { mark: "", brief: "reference", words: "the answer to match" },
 };
 
 /** @param {Comparison} comparison @param {number} maxPercent @returns {Strip[]} */
 export function stripsOf(comparison, maxPercent) {
-  const { ladder, answered } = comparison.first ?? comparison; // a follow-up has no ladder, and shows the first one's places
-  const ratios = [...new Set([...ladder.ratios, ...answered, ...comparison.answered])].sort(
+  const { planned, answered } = comparison.first ?? comparison; // a follow-up shows the first question's places
+  const ratios = [...new Set([...planned.ratios, ...answered, ...comparison.answered])].sort(
     (one, other) => one - other,
   );
   const percents = ratios.map(toPercent);
@@ -34,11 +34,11 @@ export function stripsOf(comparison, maxPercent) {
           ratio,
           from: Math.max(0, here - 5, (before + here) / 2),
           to: Math.min(maxPercent, here + 5, (here + after) / 2),
-          outcome: lane?.run.verdict?.lanes[lane.index].outcome ?? null,
+          outcome: lane?.judgement?.outcome ?? null,
           drift: lane?.result?.kl ? mean(lane.result.kl) : null,
         };
       });
-      return { name: comparison.nameOf(index), cells, summary: summary(cells, comparison.inputs.bySize) };
+      return { name: comparison.prompt.names[index], cells, summary: summary(cells, comparison.inputs.bySize) };
     });
 }
 
@@ -48,7 +48,7 @@ export function marksOf(comparison) {
   return (run?.lanes ?? []).flatMap(({ index, start: { movable, size } }) => {
     const outcome = run?.verdict?.lanes[index].outcome;
     if (movable || size === null || size >= 1 || !outcome) return [];
-    return { name: comparison.nameOf(index), size, percent: 100 * (1 - size), outcome };
+    return { name: comparison.prompt.names[index], size, percent: 100 * (1 - size), outcome };
   });
 }
 

@@ -21,4 +21,5 @@ export function windowOf({ windows, layers: { rowWindows } }, layer) {
 export const outsideWords = (layer) => (layer === null ? "outside every layer's window" : OUTSIDE);
 
 /** Whether the run is long enough for a window to leave anything out. @param {Run} run */
-export const outgrowsWindow = ({ prompt, end }) => prompt.windows.some((window) => firstVisible(window, end - 1) > 0);
+export const outgrowsWindow = ({ prompt, start: { end } }) =>
+  prompt.windows.some((window) => firstVisible(window, end - 1) > 0);

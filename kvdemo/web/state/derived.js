@@ -2,7 +2,7 @@
 
 import { toRatio } from "../lib/numbers.js";
 import { countedRatios, tallyAt } from "../runs/questions.js";
-import { differences, fromRequest } from "./draft.js";
+import { differences, fromRequest, toRequest } from "./draft.js";
 
 /** What has changed in the form since the comparison ran. @param {Store} store */
 export function staleInputs({ state: { comparison, draft }, settings }) {
@@ -33,6 +33,17 @@ export function countOnShow(store) {
   if (!comparison) return null;
   const ratio = countedRatios(comparison, draft.followUps).find((one) => one === null || one === sliderRatio(store));
   return ratio === undefined ? null : { ratio, tally: tallyAt(comparison, draft.followUps, ratio) };
+}
+
+/** The request of the run on show, slider moves included, if it is what the form says. Otherwise the form's.
+ * @param {Store} store */
+export function requestOnShow(store) {
+  const [shown, { draft }] = [onShow(store), store.state];
+  const dropped = shown?.run.scripted && shown.run.changes.size > 0 && !draft.ratio_changes.length;
+  const current = shown?.exact && shown.run.whole && shown.run.finished && !dropped && !staleInputs(store).length;
+  return current
+    ? { request: shown.run.replay, timing: shown.run.finished?.results.timing, what: "the run on show" }
+    : { request: toRequest(draft, store.settings), timing: null, what: "the form's request" };
 }
 
 /** The values on which `onShow` and `staleInputs` depend. @param {State} state */

@@ -40,9 +40,6 @@ export const sliderOf = (lane) => (lane.size == null ? lane.ratio : +(1 - lane.s
 /** @param {LaneSpec} lane @param {number} ratio @param {boolean} bySize @returns {LaneSpec} */
 export const placedAt = (lane, ratio, bySize) =>
   bySize ? { ...lane, ratio: null, size: +(1 - ratio).toFixed(12) } : { ...lane, ratio, size: null };
-/** @param {LaneSpec} lane @param {Strategy | undefined} strategy @param {string} name */
-export const optionOf = (lane, strategy, name) =>
-  lane.options[name] ?? strategy?.options.find((one) => one.name === name)?.default;
 /** @param {string} text */
 const lines = (text) =>
   text
@@ -94,7 +91,7 @@ export function toRequest(draft, settings) {
     readNumber(`“${NUMBER_LABELS[name]}”`, draft[name], { ...settings.numbers[name], type });
   const expected = lines(draft.expected);
   return {
-    format: 2,
+    format: settings.format,
     ...fields,
     lanes: lanesOf(draft, settings),
     expected: expected.length > 1 ? expected : (expected[0] ?? null),
@@ -145,7 +142,11 @@ export function readNumber(label, text, { low, high, type }, unit = "") {
   if (valid && value >= (low ?? -Infinity) && value <= (high ?? Infinity)) return value;
   const limits =
     (low == null ? "" : ` from ${whole(low)}`) + (high == null || high > 1e15 ? "" : ` to ${whole(high)}${unit}`);
-  const given = Number.isFinite(value) ? `, not ${value}${unit}` : "";
+  const given = Number.isFinite(value)
+    ? `, not ${value}${unit}`
+    : /^(|\?|NaN)$/.test(`${text}`.trim())
+      ? ""
+      : `, not “${text}”`;
   throw new Error(`${label} must be ${type === "int" ? "a whole number" : "a number"}${limits}${given}.`);
 }
 

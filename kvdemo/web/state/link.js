@@ -1,6 +1,6 @@
 // A request inside a link: #r= and its JSON, deflated, in URL-safe base64. The fragment never reaches a server.
 
-import { pack, unpack } from "../lib/bytes.js";
+import { pack, through, unpack } from "../lib/bytes.js";
 
 const LONGEST = 8000; // characters that chat programs and mail pass on whole
 // What a link that is too long gives up, in this order.
@@ -11,11 +11,6 @@ const PARTS = /** @type {const} */ ([
   ["the question", ["question", "question_ids", "answer_prefix", "expected", "forced_ids"]],
 ]);
 const NO_SYSTEM = "system_omitted"; // marks a link that left it out, since older links have no `system` either
-
-/** @param {BlobPart} bytes @param {GenericTransformStream} stream */
-async function through(bytes, stream) {
-  return new Uint8Array(await new Response(new Blob([bytes]).stream().pipeThrough(stream)).arrayBuffer());
-}
 
 /**
  * The link, and the parts that it had to leave out. It never copies the page's query, which can hold an access token.

@@ -2,25 +2,12 @@
 
 import { debounce } from "../lib/timers.js";
 
-const KEY = "kvdemo-draft-1";
+const KEY = "kvdemo-draft-2";
 
 /** @returns {Partial<State>} */
 export function restore() {
   try {
-    /** @type {Partial<State>} */
-    const stored = JSON.parse(sessionStorage.getItem(KEY) ?? "{}");
-    for (const { draft } of [stored, ...(stored.replaced ?? [])]) {
-      if (draft)
-        Object.assign(draft, {
-          system: draft.system ?? null,
-          followUps: draft.followUps ?? [],
-          bySize: draft.bySize ?? false,
-        }); // an older page's
-    }
-    if (stored.scale?.memory === undefined)
-      delete stored.scale; // whose shapes had another form
-    else stored.scale.newTokens ??= "256";
-    return stored;
+    return JSON.parse(sessionStorage.getItem(KEY) ?? "{}");
   } catch {
     return {}; // the browser forbids storage
   }

@@ -3,7 +3,7 @@
 import { percent } from "../lib/format.js";
 
 /** @type {MapView} */
-export const WHOLE_VIEW = { layer: null, head: null, positions: null, steps: null, token: null };
+export const WHOLE_VIEW = { layer: null, head: null, mean: false, positions: null, steps: null };
 
 export class Store {
   /** @type {(() => void)[]} */
@@ -37,6 +37,11 @@ export class Store {
       think: null,
       alone: null,
       view: WHOLE_VIEW,
+      focus: null,
+      pointed: null,
+      enlarged: null,
+      slices: 0,
+      dragging: false,
       status: {},
       ...start,
     };

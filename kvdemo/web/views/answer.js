@@ -1,15 +1,9 @@
-// A lane's answer, token by token, tinted by drift.
+// A lane's answer, token by token and tinted by drift. The pointer or the arrow keys choose a token.
 
 import { fill, h } from "../lib/dom.js";
 import { percent, quoted, sliderPercent } from "../lib/format.js";
 
 const FULL_TINT = 3; // nats of drift
-
-/** @param {number} drift */
-export function driftTint(drift) {
-  const strength = 0.6 * Math.sqrt(Math.min(1, Math.max(0, drift) / FULL_TINT));
-  return `rgb(230 159 0/${strength > 0.03 ? strength.toFixed(2) : 0})`;
-}
 
 export class Answer {
   #text = h("p");
@@ -17,54 +11,66 @@ export class Answer {
   /** @type {Lane | null} */
   #lane = null;
   #written = 0;
+  #step = -1;
 
-  /** @param {(step: number) => void} pointAt hears which token the pointer is on */
-  constructor(pointAt) {
+  /** @param {(step: number) => void} choose */
+  constructor(choose) {
     this.#text.addEventListener("pointerover", ({ target }) => {
       const { step } = /** @type {HTMLElement} */ (target).dataset;
-      if (step) pointAt(+step);
+      if (step) choose(+step);
+    });
+    this.element.addEventListener("focus", () => this.#step < 0 && this.#written && choose(0));
+    this.element.addEventListener("keydown", (event) => {
+      const next = { ArrowLeft: this.#step - 1, ArrowRight: this.#step + 1, Home: 0, End: Infinity }[event.key];
+      if (next === undefined || !this.#written) return;
+      event.preventDefault();
+      choose(Math.max(0, Math.min(this.#written - 1, next)));
+      this.#text.querySelector(".kv-focus")?.scrollIntoView({ block: "nearest" });
     });
   }
 
   clear() {
     fill(this.#text);
-    this.#lane = null;
+    [this.#lane, this.#written] = [null, 0];
   }
 
   /** Adds only the tokens that are new, so it is cheap enough for every message. @param {Lane} lane */
   show(lane) {
+    const { run } = lane;
     if (lane !== this.#lane) {
-      fill(this.#text, h("span", { class: "kv-prefix" }, lane.run.request.answer_prefix));
+      fill(this.#text, h("span", { class: "kv-prefix" }, run.prompt.request.answer_prefix));
       [this.#lane, this.#written] = [lane, 0];
     }
     for (; this.#written < lane.tokens.length; this.#written++) {
-      const ratio = lane.run.changes.get(this.#written);
-      if (ratio !== undefined && lane.start.movable) {
-        this.#text.append(
-          h(
-            "span",
-            { class: "kv-change", title: "The ratio changed here" },
-            `→${sliderPercent(ratio, lane.run.bySize)}`,
-          ),
-        );
+      const ratio = lane.start.movable ? run.changes.get(this.#written) : undefined;
+      if (ratio !== undefined) {
+        const words = `→${sliderPercent(ratio, run.start.bySize)}`;
+        this.#text.append(h("span", { class: "kv-change", title: "The ratio changed here" }, words));
       }
       this.#text.append(tokenSpan(lane.tokens[this.#written], this.#written));
     }
-    this.element.classList.toggle("kv-following", lane.run.streaming);
+    this.element.classList.toggle("kv-following", run.streaming);
+    this.element.classList.toggle("kv-silent", lane.result?.text.trim() === "");
+  }
+
+  /** @param {number} step -1 for none */
+  mark(step) {
+    this.#step = step;
+    this.#text.querySelector(".kv-focus")?.classList.remove("kv-focus");
+    this.#text.querySelector(`[data-step="${step}"]`)?.classList.add("kv-focus");
   }
 }
 
-/** @param {import("../runs/run.js").Token} token @param {number} step */
-function tokenSpan({ text, label, logprob, kl, departs }, step) {
+/** @param {TokenMessage} token @param {number} step */
+function tokenSpan({ text, labels, logprob, kl, departs }, step) {
   const notes = [
-    `Token ${step + 1}, ${quoted(label)}: probability ${percent(Math.exp(logprob), 1)}`,
+    `Token ${step + 1}, ${quoted(labels)}: probability ${percent(Math.exp(logprob), 1)}`,
     kl !== null && `drift ${kl.toFixed(3)}`,
-    departs && "the full cache would choose another",
+    departs && "the first that the full cache would not choose",
   ];
-  const style = kl ? `background:${driftTint(kl)}` : null;
-  return h(
-    "span",
-    { class: departs && "kv-departs", style, title: notes.filter(Boolean).join(", "), "data-step": step },
-    text,
-  );
+  const strength = 0.4 * Math.min(1, (kl ?? 0) / FULL_TINT);
+  const style = strength > 0.03 && `--drift:${percent(strength)}`;
+  const title = notes.filter(Boolean).join(", ");
+  const marks = [departs && "kv-departs", text.includes("\n") && "kv-break"].filter(Boolean).join(" ");
+  return h("span", { class: marks, style, title, "data-step": step }, text);
 }

@@ -1,40 +1,42 @@
-// The lanes side by side. It decides when the maps are drawn, since drawing takes time from the model.
+// The lanes side by side, over the text. It decides when the maps are drawn, since drawing takes time from the model.
 
-import { h, hint, narrow } from "../lib/dom.js";
+import { h } from "../lib/dom.js";
 import { debounce } from "../lib/timers.js";
-import { AttentionSlice } from "../runs/attention_slice.js";
-import { comparisonOnShow, countOnShow, onShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/derived.js";
-import { followsSlider, placedAt } from "../state/draft.js";
+import { AttentionSlice } from "../runs/attention.js";
+import { tellingWord } from "../runs/focus.js";
+import { comparisonOnShow, countOnShow, onShow, resultsAndInputs, staleInputs } from "../state/derived.js";
 import { Card } from "./card.js";
+import { laneDialog } from "./lane_dialog.js";
 import { mapTools } from "./map_tools.js";
+import { MemoryChart } from "./memory_chart.js";
+import { TextPanel } from "./text_panel.js";
 import { tooltip } from "./tooltip.js";
 
 const REST = 40; // while streaming, drawing takes at most one part in this many: the model may share the CPU
 const LONGEST_REST = 1000; // milliseconds
 const PLOTLY_AFTER = 400; // milliseconds of rest
 const AROUND_PLACE = 24; // tokens
-const TERMS =
-  "Size is a share of the full cache at 16 bits. Drift (orange) is how far a lane's odds for each token stray from the " +
-  "full cache's. Each layer of a model has a few heads, which cache separately.";
 
 export class Board {
   /** @type {Card[]} */
   cards = [];
   #grid = h("div", { class: "kv-lanes", id: "lanes" });
-  #precision = h("p", { class: "kv-hint", id: "precision-note", hidden: true });
   #drawing = 0;
   #notBefore = 0;
   #zooming = false;
   tip = tooltip();
 
-  /** @param {Store} store @param {Api | null} api @param {HTMLElement} questions it stands under the answers */
-  constructor(store, api, questions) {
-    this.#grid.append(questions);
+  /** @param {Store} store @param {Api | null} api @param {(index: number) => HTMLElement} titleOf a card's heading */
+  constructor(store, api, titleOf) {
     this.store = store;
     this.api = api;
-    /** @type {import("../charts/maps.js").Frame} */
-    this.frame = { view: store.state.view, extent: { steps: 1, positions: 1 }, place: null, settings: store.settings };
-    this.element = h("div", { id: "kv-board" }, hint(TERMS), this.#precision, this.#grid, mapTools(store));
+    this.titleOf = titleOf;
+    /** @type {Frame} */
+    this.frame = { view: store.state.view, positions: 1, place: null, settings: store.settings };
+    this.text = new TextPanel(store);
+    this.memory = new MemoryChart(store);
+    this.under = h("div", { class: "kv-under" }, mapTools(store), this.text.element, this.memory.element);
+    this.element = h("div", { id: "kv-board" }, this.#grid, this.under, laneDialog(this));
     // A redraw would take the zoom box out from under the pointer.
     this.#grid.addEventListener(
       "pointerdown",
@@ -45,62 +47,68 @@ export class Board {
       (state) => [...resultsAndInputs(state), state.view],
       (state) => this.#update(state),
     );
-  }
-
-  /** @param {Record<string, any>} [timing] */
-  #notePrecision({ dtype = "float32", precision_drift: drift } = {}) {
-    const cost = Number.isFinite(drift) ? `${+drift.toPrecision(2)} from float32 on a fixed text` : "from float32";
-    this.#precision.hidden = dtype === "float32";
-    this.#precision.textContent = this.#precision.hidden
-      ? ""
-      : `Each lane's drift is from the full cache in ${dtype}. That precision itself drifts ${cost}, which is no cost of compression.`;
+    store.watch(
+      ({ focus }) => [focus],
+      () => this.#drawText(),
+    );
+    store.watch(
+      ({ pointed }) => [pointed],
+      ({ pointed }) => this.#markAt("pointed", pointed),
+    );
   }
 
   /** @param {State} state */
   #update({ draft, view }) {
     const { store } = this;
     const [comparison, shown] = [comparisonOnShow(store), onShow(store)];
-    this.#resize(shown?.columns.length ?? draft.lanes.length);
-    this.#notePrecision(shown?.run.results?.timing);
-    if (!comparison || !shown) {
-      draft.lanes.forEach((lane, at) =>
-        this.cards[at].introduce(
-          followsSlider(lane, store.settings) ? placedAt(lane, sliderRatio(store), store.state.draft.bySize) : lane,
-        ),
-      );
-      return;
-    }
-    const place = shown.run.verdict?.place ?? comparison.place;
-    const reframed = this.#reframe({ ...this.frame, view, extent: comparison.extent(shown.run), place });
+    this.#resize(draft.lanes.length);
+    const run = shown?.run;
+    const place = run?.verdict?.place ?? comparison?.place ?? null;
+    const reframed = this.#reframe({ ...this.frame, view, positions: (run && comparison?.positions) ?? 1, place });
     const stale = staleInputs(store).length > 0;
     const counts = countOnShow(store)?.tally?.lanes;
-    const changes = shown.columns.map((column, at) => this.cards[at].write(column, stale, counts?.[at].text ?? ""));
-    const patience = this.#patience(shown.run);
+    const changes = this.cards.map((card, at) => {
+      const column = shown?.columns[at];
+      const same = column?.lane.start.spec.strategy === draft.lanes[at].strategy || !stale;
+      return column && same ? card.write(column, stale, counts?.[at].text ?? "") : card.introduce(draft.lanes[at]);
+    });
+    this.under.hidden = !this.cards.some((card) => card.column);
+    this.under.classList.toggle("kv-stale", stale);
+    if (!run) return;
+    this.memory.reserve(run);
 
     // The visitor waits for what they have asked to see, but not for the maps to follow every token.
     const asked = changes.map((change) => reframed || change === "lane" || change === "preview");
     this.cards.forEach((card, at) => {
-      if (asked[at] && !this.#zooming) card.drawMaps(patience, reframed || changes[at] === "lane");
+      if (asked[at] && !this.#zooming) card.drawMaps(this.#patience(run), reframed || changes[at] === "lane");
     });
-    const grew = changes.some((change, at) => change === "tokens" && (!asked[at] || this.#zooming));
-    if (grew) this.#drawWhenRested(shown.run);
-    if (asked.includes(true) || (grew && !shown.run.streaming)) this.#drawText();
+    if (changes.some((change, at) => change === "tokens" && (!asked[at] || this.#zooming))) this.#drawWhenRested(run);
+    if (asked.includes(true)) this.#drawRestSoon();
     this.#fetchAttention();
   }
 
-  /** Whether the maps' axes or marks have changed. @param {import("../charts/maps.js").Frame} frame */
+  /** Whether the maps' axes or view have changed. @param {Frame} frame */
   #reframe(frame) {
-    const [before, after] = [this.frame, frame].map(({ view, extent, place }) => JSON.stringify([view, extent, place]));
+    const [before, after] = [this.frame, frame].map(({ view, positions }) => JSON.stringify([view, positions]));
     this.frame = frame;
+    this.#markAt("place", frame.place && (frame.place.start + frame.place.stop - 1) / 2);
     return before !== after;
+  }
+
+  /** A line through every map. @param {string} name @param {number | null} position */
+  #markAt(name, position) {
+    const [first, stop] = this.frame.view.positions ?? [0, this.frame.positions];
+    const across = position === null ? -9 : (position + 0.5 - first) / (stop - first);
+    const value = `${(100 * across).toFixed(2)}%`;
+    if (this.#grid.style.getPropertyValue(`--${name}`) !== value) this.#grid.style.setProperty(`--${name}`, value);
   }
 
   /** @param {number} count */
   #resize(count) {
     while (this.cards.length > count) this.cards.pop()?.dispose();
-    while (this.cards.length < count) {
-      this.cards.push(new Card(this, this.cards.length));
-      this.#grid.lastElementChild?.before(this.cards[this.cards.length - 1].element);
+    for (let at = this.cards.length; at < count; at++) {
+      this.cards.push(new Card(this, at, this.titleOf(at)));
+      this.#grid.append(this.cards[at].element);
     }
     this.#grid.style.setProperty("--lanes", `${Math.min(4, count)}`);
   }
@@ -117,6 +125,8 @@ export class Board {
       if (this.#zooming) return void (this.#drawing = setTimeout(draw, 100));
       const began = performance.now();
       for (const card of this.cards) card.drawMaps(this.#patience(run));
+      if (run.streaming) this.memory.draw();
+      else this.#drawRestSoon();
       this.#notBefore = began + Math.min(LONGEST_REST, REST * (performance.now() - began));
     };
     // A frame costs more than a sketch, so while text keeps coming the maps wait for a frame that it brings.
@@ -125,48 +135,67 @@ export class Board {
     else draw();
   }
 
-  #drawText = debounce(() => this.cards.forEach((card) => card.drawText()), 120);
+  #drawRestSoon = debounce(() => {
+    this.#drawText();
+    this.memory.draw();
+  }, 120);
+
+  /** The word that lights the text: the visitor's, or else the one that says most. */
+  get focus() {
+    const columns = this.cards.flatMap((card) => card.column ?? []);
+    const { focus } = this.store.state;
+    const column = columns.find(({ index }) => index === focus?.column);
+    if (!focus || !column) return tellingWord(columns, this.frame.place);
+    return { column, step: Math.max(0, Math.min(focus.step, column.lane.tokens.length - 1)) };
+  }
+
+  #drawText() {
+    const { focus } = this;
+    if (!focus) return;
+    for (const card of this.cards) card.focus(focus.step, card.column === focus.column);
+    this.text.draw(focus.column, focus.step, this.frame);
+  }
 
   #fetchAttention() {
     const { layer, head } = this.frame.view;
     for (const card of this.cards) {
       const lane = card.column?.lane;
       if (!lane) continue;
-      const redraw = () => card.column?.lane === lane && card.attention.sketch(this.#patience(lane.run));
+      const redraw = () => {
+        if (card.column?.lane !== lane) return;
+        card.drawMaps(this.#patience(lane.run));
+        this.store.update({ slices: this.store.state.slices + 1 });
+        this.#drawRestSoon();
+      };
       if (lane.slice && (lane.slice.layer !== layer || lane.slice.head !== head)) {
         lane.slice = null;
         redraw();
       }
       if (layer === null) continue;
       lane.slice ??= new AttentionSlice(lane, layer, head);
-      lane.slice.catchUp(this.api, () => card.column?.lane === lane && card.drawMaps(this.#patience(lane.run)));
+      lane.slice.catchUp(this.api, redraw);
     }
   }
 
-  /** Follow a Plotly zoom in every lane, or show everything again. @param {Record<string, number> | null} change */
-  zoomTo(change) {
-    /** @param {string} axis @param {number} offset @returns {Span | null} */
-    const read = (axis, offset) => {
-      const ends = [0, 1].map((end) => (change?.[`${axis}.range[${end}]`] ?? NaN) - offset);
-      return ends.some(Number.isNaN)
-        ? null
-        : [Math.max(0, Math.round(Math.min(...ends))), Math.round(Math.max(...ends)) + 1];
+  /** Follow a Plotly zoom in every lane, or show everything again.
+   * @param {Record<string, number> | null} change @param {boolean} rowsToo */
+  zoomTo(change, rowsToo) {
+    /** @param {string} axis @returns {Span | null} */
+    const read = (axis) => {
+      const ends = [0, 1].map((end) => change?.[`${axis}.range[${end}]`] ?? NaN);
+      if (ends.some(Number.isNaN)) return null;
+      return [Math.max(0, Math.round(Math.min(...ends))), Math.round(Math.max(...ends)) + 1];
     };
     const { positions, steps } = change ? this.store.state.view : { positions: null, steps: null };
-    // Plotly is still finishing its own redraw.
-    setTimeout(() => this.store.look({ positions: read("xaxis", 0) ?? positions, steps: read("yaxis", 1) ?? steps }));
+    const zoom = { positions: read("xaxis") ?? positions, steps: (rowsToo && read("yaxis")) || steps };
+    setTimeout(() => this.store.look(zoom)); // Plotly is still finishing its own redraw
   }
 
-  /** Zoom every map to a place in the context, and go to it in one lane. @param {Place} place @param {number} column */
-  showPlace({ start, stop }, column) {
-    const card = this.cards[column];
-    card.open(true);
-    this.store.look({
-      positions: [Math.max(0, start - AROUND_PLACE), Math.min(this.frame.extent.positions, stop + AROUND_PLACE)],
-      steps: null,
-    });
-    this.cards.forEach((one) => one.drawText());
-    card.context.focus({ preventScroll: true });
-    (narrow.matches ? card.upper : card.lower).scrollIntoView({ block: "start" });
+  /** Zoom every map to a place in the context. @param {Place} place */
+  showPlace({ start, stop }) {
+    const last = Math.min(this.frame.positions, stop + AROUND_PLACE);
+    this.store.update({ focus: null });
+    this.store.look({ positions: [Math.max(0, start - AROUND_PLACE), last], steps: null });
+    this.text.element.scrollIntoView({ block: "nearest" });
   }
 }

@@ -1,102 +1,105 @@
-// One lane on the board: its answer, its figures and its maps.
+// One lane on the board: its strategy, its answer, the memory that it holds, and its two maps.
 
 import { Heatmap } from "../charts/heatmap.js";
-import { MASK_KEYS, attentionFigure, attentionTip, maskFigure, maskTip } from "../charts/maps.js";
-import { VIRIDIS } from "../charts/plot.js";
+import { attentionFigure, attentionTip, cellOf, maskFigure, maskTip, maskTitle, rowLabels } from "../charts/maps.js";
 import { button, fill, h, setText } from "../lib/dom.js";
+import { bytes, sizeShare } from "../lib/format.js";
+import { mean } from "../lib/numbers.js";
 import { OUTCOMES } from "../runs/strips.js";
-import { OUTSIDE, outgrowsWindow } from "../runs/windows.js";
-import { amountOf, describeAmount } from "../runs/wording.js";
-import { optionOf, sliderOf } from "../state/draft.js";
 import { Answer } from "./answer.js";
-import { drawContext } from "./context_text.js";
-import { laneFigures, laneNotes } from "./lane_figures.js";
 import { drawPicture } from "./picture.js";
 
 export class Card {
   /** @type {Column | null} */
   column = null;
-  #title = h("h2");
-  #amount = h("span", { class: "kv-hint" });
+  #about = h("p", { class: "kv-hint kv-about" });
   #badge = h("p", { class: "kv-badge" });
   #count = h("b", { class: "kv-count" });
-  #mapsTitle = h("p", { class: "kv-maps-title", "aria-hidden": "true" });
-  #figures = h("div", { class: "kv-figures" });
-  #notes = h("div", { class: "kv-notes" });
+  #bar = h("i");
+  #held = h("span", { class: "kv-held" });
+  #warning = h("p", { class: "kv-hint kv-warning" });
+  #summary = h("p", { class: "kv-hint kv-summary" });
   #picture = h("div", { class: "kv-picture" });
-  #maskLegend = h("div", { class: "kv-legend" });
-  #outsideKey = legendKey("var(--outside)", OUTSIDE);
-  #about = h("p", { class: "kv-hint kv-about" });
-  /** What the legend and the explanation were last written for. */
-  #explained = "";
-  context = h("p", {
-    class: "kv-context",
-    tabindex: 0,
-    role: "group",
-    "aria-label": "The context, shaded by what this lane keeps",
-  });
+  #maskTitle = h("h3");
+  #layers = h("div", { class: "kv-labels kv-ends", "aria-hidden": "true" });
+  #words = h("div", { class: "kv-labels", "aria-hidden": "true" });
 
-  /** @param {import("./board.js").Board} board @param {number} index */
-  constructor(board, index) {
-    this.board = board;
-    /** @param {typeof maskFigure | typeof attentionFigure} figure @param {typeof attentionTip} tip @param {string} kind @param {string} label */
-    const map = (figure, tip, kind, label) => {
+  /** @param {import("./board.js").Board} board @param {number} index @param {HTMLElement} title */
+  constructor(board, index, title) {
+    const { store } = (this.board = board);
+    /** @param {number} step */
+    const choose = (step) => store.update({ focus: { column: index, step } });
+    /** @param {"mask" | "attention"} kind @param {string} label */
+    const map = (kind, label) => {
+      const [figure, tip] = kind === "mask" ? [maskFigure, maskTip] : [attentionFigure, attentionTip];
       /** @param {any} event */
-      const showTip = ({ points, event }) => this.column && board.tip(tip(this.column, board.frame, points[0]), event);
-      return new Heatmap((width) => this.column && figure(this.column, board.frame, width), {
+      const point = ({ points: [point], event }) => {
+        if (!this.column) return;
+        const { position, row } = cellOf(point);
+        board.tip(tip(this.column, board.frame, point), event);
+        store.update({ pointed: position });
+        if (kind === "attention" && store.state.focus?.step !== row) choose(row);
+      };
+      const leave = () => {
+        board.tip(null);
+        store.update({ pointed: null });
+      };
+      return new Heatmap((box) => this.column && figure(this.column, board.frame, box), {
         attributes: { class: `kv-plot kv-${kind}`, "aria-label": label },
         events: {
-          plotly_hover: showTip,
-          plotly_click: showTip,
-          plotly_unhover: () => board.tip(null),
-          plotly_relayout: (change) => board.zoomTo(change),
-          plotly_doubleclick: () => board.zoomTo(null),
+          plotly_hover: point,
+          plotly_click: point,
+          plotly_unhover: leave,
+          plotly_relayout: (change) => board.zoomTo(change, kind === "attention"),
+          plotly_doubleclick: () => board.zoomTo(null, true),
         },
+        drawn: () => kind === "attention" && this.#drawWords(),
       });
     };
-    this.mask = map(maskFigure, maskTip, "mask", "What the cache keeps, by layer and position");
-    this.attention = map(attentionFigure, attentionTip, "attention", "Attention, by new token and position");
-    this.answer = new Answer((token) => this.column?.lane.run.prompt.picture && board.store.look({ token }));
-    this.toggle = button("Maps", () => this.open(this.toggle.ariaExpanded !== "true"), {
-      class: "kv-maps-toggle kv-link",
-      "aria-expanded": "false",
+    this.mask = map("mask", "What the cache keeps, by layer and position");
+    this.attention = map("attention", "Attention, by the answer's token and position");
+    this.answer = new Answer(choose);
+    this.#words.addEventListener("pointerover", ({ target }) => {
+      const { row } = /** @type {HTMLElement} */ (target).dataset;
+      if (row) choose(+row);
     });
-    const maps = h(
-      "div",
-      { class: "kv-maps kv-result" },
-      this.#picture,
-      this.mask.element,
-      this.#maskLegend,
-      h("h3", {}, "The text, paler where less of it is kept"),
-      this.context,
-      this.attention.element,
-      attentionLegend(board.store.settings, this.#outsideKey),
+    const enlarge = button("Enlarge ⤢", () => store.update({ enlarged: index }), {
+      class: "kv-enlarge",
+      "aria-label": `Enlarge lane ${index + 1}`,
+    });
+    /** @param {HTMLElement} labels @param {Heatmap} plot */
+    const framed = (labels, plot) => h("div", { class: "kv-map" }, labels, plot.element, h("i", { class: "kv-marks" }));
+    this.element = h(
+      "section",
+      { class: "kv-lane", id: `lane-${index}` },
+      h("header", {}, title, this.#badge),
+      this.#summary,
+      h("div", { class: "kv-result kv-said" }, this.answer.element, this.#warning),
+      h("div", { class: "kv-result kv-memory" }, h("span", { class: "kv-bar" }, this.#bar), this.#held),
+      h("div", { class: "kv-result kv-small" }, this.#about, this.#count),
+      h(
+        "div",
+        { class: "kv-result kv-kept" },
+        this.#picture,
+        h("header", {}, this.#maskTitle, enlarge),
+        framed(this.#layers, this.mask),
+      ),
+      h(
+        "div",
+        { class: "kv-result kv-looks" },
+        h("h3", {}, "Where each word looked"),
+        framed(this.#words, this.attention),
+      ),
     );
-    const header = h("header", {}, this.#title, this.#amount);
-    const outcome = h("div", { class: "kv-outcome kv-result" }, this.#badge, this.#count, this.toggle);
-    const answer = h("div", { class: "kv-result" }, this.answer.element, this.#figures, this.#notes);
-    // Two parts, so that a wide screen can put the follow-up box between all the answers and all the maps.
-    this.upper = h("div", { class: "kv-lane-part" }, header, outcome, answer);
-    this.lower = h("div", { class: "kv-lane-part kv-lower" }, this.#mapsTitle, maps, this.#about);
-    this.element = h("section", { class: "kv-lane", id: `lane-${index}` }, this.upper, this.lower);
   }
 
-  /** On a phone the maps are folded away, so that the answers stand together. @param {boolean} opened */
-  open(opened) {
-    this.toggle.ariaExpanded = `${opened}`;
-    this.element.classList.toggle("kv-open", opened);
-  }
-
-  /** Before a run, a card only explains its strategy. @param {LaneSpec} spec */
+  /** Until it has run, a card only explains its strategy. @param {LaneSpec} spec */
   introduce(spec) {
-    const { settings } = this.board.store;
     this.#put(null);
     this.answer.clear();
-    for (const part of [this.#badge, this.#figures, this.#notes, this.#picture, this.context]) fill(part);
+    fill(this.#badge);
     this.element.dataset.state = "empty";
-    setText(this.#title, settings.strategies[spec.strategy]?.title ?? spec.strategy);
-    setText(this.#amount, describeAmount(spec, sliderOf(spec), settings));
-    this.#explain(spec, null);
+    setText(this.#summary, this.board.store.settings.strategies[spec.strategy]?.summary ?? "");
   }
 
   /**
@@ -104,22 +107,22 @@ export class Card {
    * @param {Column} column @param {boolean} stale @param {string} count how it has fared over all questions
    */
   write(column, stale, count) {
-    const { lane, exact, outcome } = column;
+    const { lane, exact } = column;
     const change = changeBetween(this.column, column);
     this.#put(column);
     this.element.dataset.state = stale ? "stale" : exact ? "real" : "preview";
-    setText(this.#title, column.name);
-    setText(this.#mapsTitle, column.name);
+    setText(this.#summary, "");
+    setText(this.#about, lane.start.about);
     setText(this.#count, stale ? "" : count);
-    setText(this.#amount, amountOf(column, this.board.store.settings));
-    const judged = exact && !stale ? outcome : null;
-    const unjudged = stale ? "out of date" : !exact ? "preview" : lane.run.streaming ? "writing…" : "unfinished";
-    this.#badge.dataset.outcome = judged ?? "none";
-    setText(this.#badge, judged ? `${OUTCOMES[judged].mark} ${OUTCOMES[judged].words}`.trim() : unjudged);
+    setText(this.#warning, `${lane.result?.details?.warning ?? ""}`);
+    setText(this.#maskTitle, maskTitle(column, this.board.frame));
+    const [outcome, words] = stale ? ["none", "out of date"] : exact ? badgeOf(lane) : ["none", "preview"];
+    this.#badge.dataset.outcome = outcome;
+    setText(this.#badge, words);
+    const { share, text } = memoryOf(column);
+    this.#bar.style.width = `${Math.min(100, 100 * share)}%`;
+    setText(this.#held, text);
     this.answer.show(lane);
-    fill(this.#figures, laneFigures(column));
-    fill(this.#notes, laneNotes(column));
-    this.#explain(lane.start.spec, lane.run);
     return change;
   }
 
@@ -129,45 +132,31 @@ export class Card {
     this.column = column;
   }
 
-  /** @param {LaneSpec} spec @param {Run | null} run */
-  #explain(spec, run) {
-    const [marksAnswer, sliding, hybrid] = run
-      ? [Boolean(this.board.frame.place), outgrowsWindow(run), !run.prompt.layers.allAttend]
-      : [false, false, false];
-    const strategy = this.board.store.settings.strategies[spec.strategy];
-    const rolling = Boolean(optionOf(spec, strategy, "while_decoding"));
-    const packed = Boolean(this.column?.lane.start.packed);
-    if (this.#explained === (this.#explained = `${[spec.strategy, rolling, packed, marksAnswer, sliding, hybrid]}`))
-      return;
-    const paper =
-      strategy?.paper.startsWith("https://") &&
-      h("a", { href: strategy.paper, target: "_blank", rel: "noreferrer" }, "Paper");
-    fill(
-      this.#about,
-      strategy?.summary,
-      strategy?.evicts && (rolling ? " It goes on removing as it writes." : " It removes once."),
-      " ",
-      paper,
-    );
-    const occurs = { kept: true, pruned: true, later: rolling, packed, outside: sliding, unattended: hybrid };
-    const keys = MASK_KEYS.filter(([key]) => occurs[key]);
-    this.#outsideKey.hidden = !sliding;
-    fill(
-      this.#maskLegend,
-      keys.map(([key, name]) => legendKey(`var(--${key})`, name)),
-      marksAnswer && legendKey("var(--answer);height:4px", "answer"),
-    );
-  }
-
   /** `patience` is the heatmaps'. @param {number} patience */
   drawMaps(patience, attentionToo = true) {
     this.mask.sketch(patience);
-    if (attentionToo) this.attention.sketch(patience, true);
-    if (this.column) drawPicture(this.#picture, this.column, this.board.frame);
+    if (attentionToo) this.attention.sketch(patience);
+    const last = `${(this.column?.lane.run.prompt.layers.count ?? 1) - 1}`;
+    if (this.#layers.lastChild?.textContent !== last) fill(this.#layers, h("span", {}, "layer 0"), h("span", {}, last));
   }
 
-  drawText() {
-    if (this.column) drawContext(this.context, this.column, this.board.frame);
+  #drawWords() {
+    const labels = this.column ? rowLabels(this.column, this.board.frame, this.attention.box) : [];
+    const focus = this.#words.querySelector(".kv-focus")?.getAttribute("data-row");
+    fill(
+      this.#words,
+      labels.map(({ row, text }) => h("span", { "data-row": row, class: `${row}` === focus && "kv-focus" }, text)),
+    );
+  }
+
+  /** @param {number} step the token that the text is lit by @param {boolean} own whether that is this lane's */
+  focus(step, own) {
+    this.element.classList.toggle("kv-chosen", own);
+    this.answer.mark(own ? step : -1);
+    const rows = /** @type {HTMLElement[]} */ ([...this.#words.children]);
+    const row = own && rows.findLast((one) => +(one.dataset.row ?? 0) <= step);
+    for (const one of rows) one.classList.toggle("kv-focus", one === row);
+    if (this.column) drawPicture(this.#picture, this.column, step, this.board.frame);
   }
 
   dispose() {
@@ -178,25 +167,25 @@ export class Card {
   }
 }
 
+/** Where there is no answer to check, drift is what tells lanes apart. @param {Lane} lane */
+function badgeOf({ judgement, result, run }) {
+  if (!judgement) return ["none", run.streaming ? "writing…" : "unfinished"];
+  const { outcome } = judgement;
+  if (outcome === "unsure" && result?.kl && run.verdict?.caveat) return ["none", `drift ${mean(result.kl).toFixed(2)}`];
+  return [outcome, `${OUTCOMES[outcome].mark} ${OUTCOMES[outcome].brief}`.trim()];
+}
+
+/** What it holds now. A preview knows only the context's size. @param {Column} column */
+function memoryOf({ lane, previewed, size }) {
+  const latest = lane.tokens.at(-1);
+  const [held, share] = [lane.result?.held_bytes ?? latest?.held, lane.judgement?.held_share ?? latest?.shares];
+  if (previewed !== null || !held) return { share: size ?? 0, text: size === null ? "" : `size ${sizeShare(size)}` };
+  return { share: share ?? size ?? 0, text: bytes(held) + (share ? ` · ${sizeShare(share)}` : "") };
+}
+
 /** @param {Column | null} before @param {Column} after */
 function changeBetween(before, after) {
   if (before?.lane !== after.lane) return "lane";
-  if (before.previewed !== after.previewed) return "preview";
+  if (before.previewed !== after.previewed || before.exact !== after.exact) return "preview";
   return before.written !== after.written || before.streaming !== after.streaming ? "tokens" : null;
-}
-
-/** @param {string} background @param {string} name */
-const legendKey = (background, name) => h("span", {}, h("i", { style: `background:${background}` }), name);
-
-/** @param {Settings} settings @param {HTMLElement} outsideKey */
-function attentionLegend({ decades }, outsideKey) {
-  const scale = h("i", { style: `background:linear-gradient(90deg,${VIRIDIS});width:48px` });
-  const least = `${(100 * 10 ** -decades).toFixed(decades - 2)}% `;
-  return h(
-    "div",
-    { class: "kv-legend kv-attention-legend" },
-    legendKey("var(--pruned)", "removed"),
-    outsideKey,
-    h("span", {}, least, scale, "100% of attention"),
-  );
 }

@@ -67,5 +67,5 @@ function whatAskingDoes(store) {
   if (!comparison) return "Asking runs the form first.";
   if (!hasLiveCaches(store)) return "A report holds no caches, so asking compresses again and repeats its questions.";
   if (!draft.question_visible) return "";
-  return "The question is compressed with the context (see Options), so each question compresses again, into other caches.";
+  return "The question is compressed with the context (see More settings), so each question compresses again, into other caches.";
 }

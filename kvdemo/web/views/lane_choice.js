@@ -1,4 +1,4 @@
-// The choice of what "Use this in code" is for: one lane, or the whole comparison.
+// The choice of what "Use this cache" is for: one lane, or the whole comparison.
 
 import { h, setChoices } from "../lib/dom.js";
 import { countOnShow, onShow, resultsAndInputs, staleInputs } from "../state/derived.js";
@@ -20,7 +20,7 @@ export function laneChoice(store, changed) {
   function best() {
     const run = onShow(store)?.run;
     const [count, judged] = [countOnShow(store)?.tally, run?.verdict?.best];
-    const winner = count ? count.best : judged != null ? run?.columns[judged] : null;
+    const winner = count ? count.best : judged != null ? run?.start.columns[judged] : null;
     const compressed = store.state.draft.lanes.findIndex((lane) => lane.strategy !== "full");
     return (staleInputs(store).length ? null : winner) ?? Math.max(0, compressed);
   }

@@ -1,102 +1,98 @@
-// Under the cards: the layer, head and zoom that all maps share, and what the run cost.
+// Under the cards: the key to the colours, and the attention and zoom that all maps share.
 
-import { dragZooms } from "../charts/maps.js";
-import { button, field, fill, h, hint, numberInput, row, setText } from "../lib/dom.js";
-import { whole } from "../lib/format.js";
+import { MOST_ERROR, dragZooms } from "../charts/maps.js";
+import { button, field, fill, h, numberInput, setChoices, setText } from "../lib/dom.js";
+import { percent } from "../lib/format.js";
 import { range } from "../lib/numbers.js";
+import { attentionOf } from "../runs/attention.js";
+import { outgrowsWindow } from "../runs/windows.js";
 import { comparisonOnShow, onShow, resultsAndInputs } from "../state/derived.js";
+
+/** @param {string} kind @param {string} words */
+const key = (kind, words) => h("span", {}, h("i", { class: `kv-key-${kind}` }), words);
 
 /** @param {Store} store */
 export function mapTools(store) {
-  const [layer, head] = ["layer", "head"].map((id) => h("select", { id, onchange: choose }));
-  const ends = ["from", "to"].map((end) => numberInput({ id: `zoom-${end}`, min: 0, onchange: typeZoom }));
-  const token = h("input", {
-    type: "range",
-    id: "token",
-    min: 1,
-    oninput: ({ target }) => store.look({ token: target.value - 1 }),
+  const scope = h("select", { id: "scope", "aria-label": "Whose attention", onchange: () => chooseScope() });
+  /** @type {HTMLSelectElement} */
+  const head = h("select", {
+    id: "head",
+    "aria-label": "Head",
+    onchange: () => store.look({ head: head.value === "" ? null : +head.value }),
   });
-  const tokenField = field("Answer's token", token);
-  const showAll = button("Show all", () => store.look({ positions: null, steps: null }), { id: "zoom-reset" });
-  const [advice, cost] = [hint(), h("p", { class: "kv-hint", id: "cost" })];
-  const controls = row(
-    field("Layer", layer),
-    field("Head", head),
-    field("Positions", ends[0]),
-    field("to", ends[1]),
-    showAll,
-    tokenField,
+  const ends = ["from", "to"].map((end) =>
+    numberInput({ id: `zoom-${end}`, "aria-label": `Positions ${end}`, onchange: typeZoom }),
   );
-  const element = h("div", { class: "kv-tools" }, controls, advice, cost);
+  const showAll = button("Show all", () => store.look({ positions: null, steps: null }), { id: "zoom-reset" });
+  const zoom = h(
+    "span",
+    { class: "kv-zoom", title: dragZooms() && "Or drag across a map" },
+    field("Positions", ends),
+    showAll,
+  );
+  const [legend, note] = [h("div", { class: "kv-legend" }), h("p", { class: "kv-hint", id: "scope-note" })];
+  const element = h("div", { class: "kv-tools" }, legend, h("div", { class: "kv-row" }, scope, head, zoom), note);
 
-  /** A head that the chosen layer lacks gives way to all of them. */
-  function choose() {
-    const [chosenLayer, chosenHead] = [layer, head].map(({ value }) => (value === "" ? null : +value));
-    const exists = onShow(store)?.run.prompt.layers.rowsOf(chosenLayer, chosenHead).length;
-    store.look({ layer: chosenLayer, head: exists ? chosenHead : null });
+  function chooseScope() {
+    const layer = /\d/.test(scope.value) ? +scope.value : null;
+    const stays = layer !== null && onShow(store)?.run.prompt.layers.rowsOf(layer, store.state.view.head).length;
+    store.look({ layer, mean: scope.value === "mean", ...(!stays && { head: null }) });
   }
 
   function typeZoom() {
-    const last = (onShow(store)?.run.end ?? 1) - 1;
-    const [from, to] = ends.map((input) => Math.min(last, Math.max(0, Math.round(+input.value))));
+    const last = (onShow(store)?.run.start.end ?? 1) - 1;
+    const [from, to] = ends.map((input) => Math.min(last, Math.max(0, Math.round(+input.value) || 0)));
     store.look({ positions: [from, Math.max(from, to) + 1] });
   }
 
-  /** @param {HTMLSelectElement} select @param {boolean[]} usable by number @param {number | null} chosen */
-  function offer(select, usable, chosen) {
-    if (select.dataset.offered !== `${usable}`) {
-      select.dataset.offered = `${usable}`;
-      const numbers = usable.map((can, at) =>
-        h("option", { value: at, disabled: !can }, `${at}`, !can && " (no attention)"),
-      );
-      fill(select, h("option", { value: "" }, "all"), numbers);
-    }
-    select.value = `${chosen ?? ""}`;
+  /** @param {HTMLSelectElement} select @param {[string | number, string][]} choices @param {string | number} chosen */
+  function offer(select, choices, chosen) {
+    if (select.dataset.offered !== `${choices}`) setChoices(select, choices).dataset.offered = `${choices}`;
+    select.value = `${chosen}`;
   }
 
   store.watch(
-    (state) => [...resultsAndInputs(state), state.view],
+    (state) => [...resultsAndInputs(state), state.view, state.slices],
     ({ view }) => {
-      const [comparison, run] = [comparisonOnShow(store), onShow(store)?.run];
-      element.hidden = !run;
-      if (!comparison || !run) return;
+      const [comparison, shown] = [comparisonOnShow(store), onShow(store)];
+      if (!comparison || !shown) return;
+      const { run, columns } = shown;
       const { layers, layer_heads } = run.prompt;
-      offer(layer, layer_heads.map(Boolean), view.layer);
-      const heads = view.layer === null ? layers.mostHeads : layer_heads[view.layer];
+      /** @param {number} at @param {string} name @returns {[number, string]} */
+      const numbered = (at, name) => [at, `${name} ${at}`];
+      const each = layers.attending.map((at) => numbered(at, "Layer"));
+      offer(
+        scope,
+        [["peak", "Strongest head"], ["mean", "Mean of all heads"], ...each],
+        view.layer ?? (view.mean ? "mean" : "peak"),
+      );
+      head.hidden = view.layer === null;
       offer(
         head,
-        range(heads).map(() => true),
-        view.head,
+        [["", "All heads"], ...range(layer_heads[view.layer ?? -1] ?? 0).map((at) => numbered(at, "Head"))],
+        view.head ?? "",
       );
-      const [first, stop] = view.positions ?? [0, comparison.extent(run).positions];
+      const [first, stop] = view.positions ?? [0, comparison.positions];
       [first, stop - 1].forEach((value, at) => document.activeElement === ends[at] || (ends[at].value = `${value}`));
-      tokenField.hidden = !run.prompt.picture;
-      token.max = `${run.steps}`;
-      token.value = `${(view.token ?? (run.streaming ? run.steps - 1 : 0)) + 1}`;
-      setText(advice, `${dragZooms() ? "Drag across a map" : "Type positions"} to zoom. ${attentionNote(run)}`);
-      setText(cost, costOf(run));
+      showAll.hidden = !view.positions && !view.steps;
+
+      const { logarithmic, shortfall } = attentionOf(columns[0].lane, view, store.settings);
+      setText(note, shortfall);
+      const keys = [
+        ["kept", "kept"],
+        ["pruned", "removed"],
+        columns.some(({ lane }) => lane.start.error) && ["errors", `error, to ${percent(MOST_ERROR)}`],
+        ["looks", logarithmic ? "attention, log scale" : "attention, 0 to 1"],
+        ["missed", "the full cache looked here"],
+        Boolean(run.verdict?.place) && ["place", "the answer"],
+        (outgrowsWindow(run) || !layers.allAttend) && ["blank", "in no cache"],
+      ].filter((pair) => pair !== false);
+      if (legend.dataset.keys !== `${keys}`)
+        fill(
+          legend,
+          keys.map(([kind, words]) => key(kind, words)),
+        ).dataset.keys = `${keys}`;
     },
   );
   return element;
-}
-
-/** @param {Run} run */
-function attentionNote({ lanes: [{ tokens }], id }) {
-  if (tokens.length && !tokens[0].attention) return "This report holds no attention.";
-  const limit = id
-    ? "Single layers are held for recent runs, unless they are very long."
-    : "A saved run holds it only as the mean of all layers.";
-  return `Attention is the share of its look back that a new token gives to each earlier one. ${limit}`;
-}
-
-/** @param {Run} run */
-function costOf({ context, results }) {
-  const timing = results?.timing;
-  const clock = Number.isFinite(timing?.first_token_s) && [
-    ` First token after ${timing?.first_token_s.toFixed(2)} s${timing?.prefill_reused ? ", with no second reading of the context" : ""}`,
-    Number.isFinite(timing?.step_ms) && `, then ${timing?.step_ms.toFixed(0)} ms a step for all lanes together`,
-    timing?.shared_with && `, shared with up to ${timing.shared_with} other runs`,
-    ` (${timing?.device}, ${timing?.dtype}, ${timing?.mode}).`,
-  ];
-  return [`${whole(context)} context tokens.`, clock].flat().filter(Boolean).join("");
 }

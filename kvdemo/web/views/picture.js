@@ -1,16 +1,15 @@
 // A lane's picture twice: with the removed patches veiled, and lit by one new token's attention.
 
-import { weightOf } from "../charts/maps.js";
 import { channels, theme } from "../charts/plot.js";
 import { fill, h } from "../lib/dom.js";
 import { percent, quoted } from "../lib/format.js";
 import { range, total } from "../lib/numbers.js";
-import { attentionOf } from "../runs/attention_slice.js";
+import { attentionOf } from "../runs/attention.js";
 import { asCompressed, tally } from "../runs/masks.js";
 import { outsideWords } from "../runs/windows.js";
 
-/** @param {HTMLElement} element @param {Column} column @param {import("../charts/maps.js").Frame} frame */
-export function drawPicture(element, column, { view, settings }) {
+/** @param {HTMLElement} element @param {Column} column @param {number} token @param {Frame} frame */
+export function drawPicture(element, column, token, { view, settings }) {
   const { lane } = column;
   const { picture } = lane.run.prompt;
   if (!picture) return void (element.firstChild && fill(element));
@@ -41,25 +40,23 @@ export function drawPicture(element, column, { view, settings }) {
   /** @param {number} at */
   const veil = (at) => {
     const { all, now } = tally(mask, rows, at, at + 1);
-    return all ? [40, 42, 48, 235 * (1 - now / all)] : [...channels(theme().outside), 200];
+    return all ? [...channels(theme().pruned), 245 * (1 - now / all)] : [...channels(theme().paper), 255];
   };
   const outside = outsideWords(view.layer);
   const later = now === first ? "" : `, later ${now ?? outside}`;
   const figures = [overlay(first ? `Patches kept: ${first}${later}` : `The patches lie ${outside}`, veil)];
 
-  const attention = attentionOf(lane).rows;
-  const step = Math.min(view.token ?? (lane.run.streaming ? Infinity : 0), attention.length - 1);
+  const { rows: attention, weightOf } = attentionOf(lane, view, settings);
+  const step = Math.min(token, attention.length - 1);
   const codes = column.exact && attention[step];
   if (codes) {
     /** @param {number} at */
-    const weightAt = (at) => weightOf(codes[at], settings);
+    const weightAt = (at) => weightOf(codes[at]);
     const peak = Math.max(1e-30, ...positions.map(weightAt));
     figures.push(
-      overlay(`Where ${quoted(lane.tokens[step].label)} looks`, (at) => [
-        20,
-        0,
-        40,
-        225 * (1 - Math.sqrt(weightAt(at) / peak)),
+      overlay(`Where ${quoted(lane.tokens[step].labels)} looks`, (at) => [
+        ...channels(theme().looks[2]),
+        235 * (weightAt(at) / peak),
       ]),
     );
   }

@@ -1,12 +1,12 @@
 // The prompt: examples, the model, the texts, uploads, and whatever else a loaded request carries.
 
-import { button, field, fileButton, fill, h, row, setChoices, setValue } from "../lib/dom.js";
+import { button, fileButton, fill, h, row, setChoices, setValue } from "../lib/dom.js";
 import { exampleIn } from "../state/derived.js";
 import { statusLine } from "./status.js";
 import { tokenCount } from "./token_count.js";
 
 const TEXTS = /** @type {const} */ ([
-  ["context", "context", "Context: the text that gets compressed", "Type, paste or upload a text"],
+  ["context", "context", "Text", "Type, paste or upload a text"],
   ["question", "question", "Question", "Asked after the compression"],
   ["expected", "expected", "Expected answer", "Optional. Without it, the full cache's answer counts."],
   ["answer_prefix", "prefix", "The answer starts with", "Optional"],
@@ -42,11 +42,18 @@ export function promptView(store, api, editing, opening) {
       undo.hidden = !replaced.length;
     },
   );
-  return [
-    row(examples(store, opening), undo, modelChoice(store, editing)),
-    h("div", { class: "kv-texts" }, texts),
-    row(...uploads(store, api, editing), carried(store, editing), tokenCount(store, api), statusLine(store, "input")),
+  const [context, question, ...optional] = texts;
+  const files = row(tokenCount(store, api), ...uploads(store, api, editing), carried(store, editing));
+  const main = [
+    examples(store, opening),
+    statusLine(store, "input"),
+    undo,
+    context,
+    files,
+    question,
+    modelChoice(store, editing),
   ];
+  return { main, optional };
 }
 
 /** Buttons, not a list: moving through a list with the keyboard would choose from it.
@@ -59,12 +66,7 @@ function examples(store, opening) {
     ({ draft }) => [exampleIn(draft, store.settings)],
     ({ draft }) => buttons.forEach((one, index) => (one.ariaPressed = `${index === exampleIn(draft, store.settings)}`)),
   );
-  return h(
-    "div",
-    { id: "example", class: "kv-row", role: "group", "aria-label": "Examples" },
-    h("b", {}, "Examples"),
-    buttons,
-  );
+  return h("div", { id: "example", class: "kv-row", role: "group", "aria-label": "Examples" }, buttons);
 }
 
 /** @param {Store} store @param {Editing} editing */
@@ -79,23 +81,24 @@ function modelChoice(store, editing) {
       setChoices(select, known ? offered : [...offered, [model, `${model} (not offered here)`]], model);
     },
   );
-  return h("span", { class: "kv-model" }, field("Model", select));
+  return h("label", { class: "kv-text" }, h("span", {}, "Model"), select);
 }
 
 /** @param {Store} store @param {Api} api @param {Editing} editing */
 function uploads(store, api, editing) {
   /** @param {string} kind @param {(content: string) => void} use */
-  const take = (kind, use) =>
-    store.guard("input", async (/** @type {File} */ file) => {
+  const take = (kind, use) => {
+    return store.guard("input", async (/** @type {File} */ file) => {
       store.progress("input", `Reading ${file.name}`);
       const { content, warnings } = await api.upload(kind, file);
       use(content);
       store.say("input", [`Loaded ${file.name}.`, ...warnings].join(" "), warnings.length ? "error" : "done");
     });
+  };
   const document = take("document", (context) => editing.overwrite({ context }));
   const picture = take("picture", (image) => editing.edit({ image }));
   return [
-    fileButton("Upload a context", "upload-context", null, document),
+    fileButton("Upload a file", "upload-context", null, document),
     fileButton("Add a picture", "upload-picture", "image/*", picture),
   ];
 }

@@ -3,7 +3,6 @@
 import { showQuestion } from "../actions/asking.js";
 import { button, fill, h, row } from "../lib/dom.js";
 import { sliderWords } from "../lib/format.js";
-import { range } from "../lib/numbers.js";
 import { comparisonsOf } from "../runs/questions.js";
 import { OUTCOMES } from "../runs/strips.js";
 import { countOnShow, questionOnShow, sliderRatio, staleInputs } from "../state/derived.js";
@@ -20,7 +19,7 @@ export function questionTable(store, asking) {
     const [ratio, tally] = [sliderRatio(store), countOnShow(store)?.tally];
     const comparisons = first ? comparisonsOf(first, followUps) : [];
     const names = first
-      ? range(first.prompt.request.lanes.length).map((column) => first.nameOf(column))
+      ? first.prompt.names
       : lanes.map(({ strategy }) => store.settings.strategies[strategy]?.title ?? strategy);
     /** @param {FollowUp | null} followUp */
     const isPending = (followUp) => followUp !== null && (beingAsked === followUp || waiting.includes(followUp));
@@ -82,7 +81,8 @@ export function questionTable(store, asking) {
       asking &&
       (open.length > 0 || firstIsOpen) &&
       button(words + (store.settings.metered ? " (uses GPU quota)" : ""), () => asking.ask(open), { id: "ask-again" });
-    fill(element, h("div", { class: `kv-scroll${stale ? " kv-stale" : ""}` }, table), row(again));
+    const count = tally && !stale && h("p", { id: "count", class: "kv-sentence" }, tally.text);
+    fill(element, count, h("div", { class: `kv-scroll${stale ? " kv-stale" : ""}` }, table), row(again));
   }
 
   store.watch(
@@ -118,8 +118,8 @@ function unanswered(comparison) {
 }
 
 /** @param {Lane} lane */
-function outcomeCell({ run, index, result }) {
-  const outcome = run.verdict?.lanes[index].outcome ?? "unsure";
+function outcomeCell({ run, judgement, result }) {
+  const outcome = judgement?.outcome ?? "unsure";
   const { mark, words } = OUTCOMES[outcome];
   const title = `${words}: ${run.request.answer_prefix}${result?.text ?? ""}`;
   return h("td", { "data-outcome": outcome, title }, h("b", { role: "img", "aria-label": words }, mark || "–"));

@@ -1,13 +1,13 @@
 // The answer's length, how its tokens are drawn, and the request's switches.
 
-import { field, h, numberInput, row, setChoices, setValue, typed } from "../lib/dom.js";
+import { field, h, numberInput, setChoices, setValue, typed } from "../lib/dom.js";
 import { NUMBER_LABELS } from "../state/draft.js";
 
 const NUMBERS = /** @type {const} */ ([
-  ["max_new_tokens", "new-tokens", "the longest answer", 1],
-  ["temperature", "temperature", "0 takes the likeliest token", "any"],
-  ["top_p", "top-p", "1 allows every token", "any"],
-  ["seed", "seed", "lanes share their draws", 1],
+  ["max_new_tokens", "new-tokens", "the longest answer"],
+  ["temperature", "temperature", "0 takes the likeliest token"],
+  ["top_p", "top-p", "1 allows every token"],
+  ["seed", "seed", "lanes share their draws"],
 ]);
 const SWITCHES = /** @type {const} */ ([
   ["question_visible", "Compress the question with the context"],
@@ -17,8 +17,8 @@ const SWITCHES = /** @type {const} */ ([
 
 /** @param {Store} store @param {Editing} editing */
 export function samplingView(store, editing) {
-  const numbers = NUMBERS.map(([name, id, help, step]) => {
-    const input = numberInput({ id, step, min: store.settings.numbers[name].low });
+  const numbers = NUMBERS.map(([name, id, help]) => {
+    const input = numberInput({ id });
     input.addEventListener("input", () => editing.edit({ [name]: typed(input) }));
     store.watch(
       ({ draft }) => [draft[name]],
@@ -38,7 +38,7 @@ export function samplingView(store, editing) {
     );
     return h("label", { class: "kv-field" }, input, label);
   });
-  return [row([...numbers, precisionChoice(store, editing)]), row(switches)];
+  return [...numbers, precisionChoice(store, editing), ...switches];
 }
 
 /** @param {Store} store @param {Editing} editing */

@@ -1,6 +1,6 @@
 // The share removed or the size, as a slider and a box. Several tabs show one, and all are the draft's.
 
-import { h, numberInput, setChoices, typed } from "../lib/dom.js";
+import { h, setChoices, typed } from "../lib/dom.js";
 import { sliderWords } from "../lib/format.js";
 import { least, toPercent } from "../lib/numbers.js";
 import { debounce } from "../lib/timers.js";
@@ -13,15 +13,20 @@ const SNAP = 2; // a pointer that comes this many percent from an answered ratio
 export function sliderView(store, comparing, id, buttons) {
   const limits = { min: 0, max: store.settings.maxPercent };
   const slider = h("input", { type: "range", id: `${id}-slider`, ...limits });
-  const box = numberInput({ step: "any" });
+  const box = h("input", { type: "number", step: "any" });
+  // It would drop a decimal comma unseen, and so read 1,5 as 15.
+  box.addEventListener("beforeinput", (event) => {
+    if (!event.data?.includes(",")) return;
+    event.preventDefault();
+    document.execCommand("insertText", false, event.data.replace(",", "."));
+  });
   const mode = h("select", {
     id: `${id}-mode`,
     "aria-label": "What the slider sets",
-    disabled: !store.settings.models.length, // an exported page cannot answer again
     onchange: ({ target }) => comparing.measureBy(target.value === "size"),
   });
   setChoices(mode, [
-    ["ratio", "Share removed"],
+    ["ratio", "Removed"],
     ["size", "Size"],
   ]);
   const problem = h("p", { class: "kv-status", "data-state": "error", role: "alert" });
@@ -86,6 +91,7 @@ export function sliderView(store, comparing, id, buttons) {
     [box.min, box.max] = (bySize ? [100 - limits.max, 100] : [0, limits.max]).map(String);
     slider.step = Number.isInteger(percent) ? "1" : "any";
     slider.value = `${percent}`;
+    slider.style.setProperty("--filled", `${percent / limits.max}`);
     slider.ariaValueText = sliderWords(percent / 100, bySize);
     const agrees = wrongPercent === null ? typed(box) !== "" && +typed(box) === shown : typed(box) === wrongPercent;
     if (!agrees) box.value = `${wrongPercent ?? shown}`;
@@ -93,6 +99,12 @@ export function sliderView(store, comparing, id, buttons) {
     problem.textContent = wrongPercent === null ? "" : problemWith(wrongPercent);
   }
 
+  // An exported page cannot answer again, and on ZeroGPU a run that is under way has been paid for.
+  store.watch(
+    ({ status }) => [status.run?.state],
+    ({ status }) =>
+      (mode.disabled = !store.settings.models.length || (store.settings.metered && status.run?.state === "busy")),
+  );
   store.watch(({ draft }) => [draft.percent, draft.wrongPercent, draft.bySize], show);
   return h(
     "div",

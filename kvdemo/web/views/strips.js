@@ -4,11 +4,8 @@ import { fill, h, hint } from "../lib/dom.js";
 import { sizeShare, sliderWords } from "../lib/format.js";
 import { toPercent } from "../lib/numbers.js";
 import { OUTCOMES, marksOf, stripsOf } from "../runs/strips.js";
-import { comparisonOnShow, questionOnShow, staleInputs } from "../state/derived.js";
-import { followsSlider, shownPercent } from "../state/draft.js";
-import { driftTint } from "./answer.js";
-
-const TICKS = [0, 25, 50, 75, 95];
+import { comparisonOnShow, staleInputs } from "../state/derived.js";
+import { followsSlider } from "../state/draft.js";
 
 /** @param {Store} store @param {Comparing} comparing */
 export function stripsView(store, comparing) {
@@ -25,13 +22,8 @@ export function stripsView(store, comparing) {
     };
     const words = outcome ? OUTCOMES[outcome].words : "not answered";
     const title = `${name} with ${sliderWords(ratio, bySize)}: ${words}${drift === null ? "" : `, drift ${drift.toFixed(2)}`}`;
-    const tint = outcome === "unsure" && drift !== null ? `;background:${driftTint(drift)}` : "";
-    const style = `left:${across(from)};width:${across(to - from)}${tint}`;
-    return h(
-      "i",
-      { "data-outcome": outcome ?? "none", "data-percent": toPercent(ratio), style, title, onclick },
-      outcome && OUTCOMES[outcome].mark,
-    );
+    const style = `left:${across(from)};width:${across(to - from)}`;
+    return h("i", { "data-outcome": outcome ?? "none", "data-percent": toPercent(ratio), style, title, onclick });
   }
 
   /** Pressing one gives the other lanes' contexts the same size. @param {ReturnType<typeof marksOf>[number]} mark */
@@ -40,15 +32,11 @@ export function stripsView(store, comparing) {
       comparing.slide(Math.min(maxPercent, Math.ceil(percent)));
       comparing.release();
     };
-    const words = `fixed at size ${sizeShare(size)}: ${OUTCOMES[outcome].words}`;
+    const words = `${OUTCOMES[outcome].brief} at its size, ${sizeShare(size)}`;
     const style = `left:${across(Math.min(maxPercent, percent))}`;
-    const mark = h(
-      "i",
-      { "data-outcome": outcome, style, title: `${name}, ${words}`, onclick },
-      OUTCOMES[outcome].mark,
-    );
+    const mark = h("i", { "data-outcome": outcome, style, title: `${name}, ${words}`, onclick });
     const track = h("div", { class: "kv-track", "aria-hidden": "true" }, mark);
-    return h("div", { class: "kv-strip kv-marks" }, h("b", {}, name), track, h("span", { class: "kv-hint" }, words));
+    return h("div", { class: "kv-strip kv-fixed" }, h("b", {}, name), track, h("span", { class: "kv-hint" }, words));
   }
 
   /** @param {State} state */
@@ -66,32 +54,13 @@ export function stripsView(store, comparing) {
       );
       return h("div", { class: "kv-strip" }, h("b", {}, name), track, h("span", { class: "kv-hint" }, summary));
     });
-    const ticks = TICKS.map((percent) =>
-      h("span", { style: `left:${across(percent)}` }, `${shownPercent(percent, comparison.inputs.bySize)}%`),
-    );
-    const unsure = strips.some((strip) => strip.cells.some((cell) => cell.outcome === "unsure"));
-    const key = `✓ keeps the answer, ✕ loses it${unsure ? ", ? unsure" : ""}`;
-    const scale = h(
-      "div",
-      { class: "kv-strip kv-scale" },
-      h("b"),
-      h("div", { class: "kv-track" }, ticks),
-      h("span", { class: "kv-hint" }, key),
-    );
-    const subject = draft.followUps.length > 0 && `These strips are of question ${questionOnShow(store) + 1} alone. `;
-    const note = ladderNote(comparison, receiving, store.settings);
-    fill(
-      element,
-      marksOf(comparison).map(markView),
-      rows,
-      scale,
-      h("p", { class: "kv-hint", id: "ladder-note" }, subject, note),
-    );
+    const note = h("p", { class: "kv-hint", id: "slider-note" }, shortfall(comparison, receiving, store.settings));
+    fill(element, marksOf(comparison).map(markView), rows, note);
   }
 
   store.watch(({ comparison: first, receiving, draft }) => {
     const shown = comparisonOnShow(store);
-    const answers = [shown, shown?.finishedRuns, shown?.current?.results, first?.finishedRuns, first?.ladder];
+    const answers = [shown, shown?.finishedRuns, shown?.current?.finished, first?.finishedRuns, first?.planned];
     return [draft.lanes, draft.followUps, receiving, ...answers];
   }, draw);
   store.watch(
@@ -105,11 +74,10 @@ export function stripsView(store, comparing) {
   return element;
 }
 
-/** @param {Comparison} comparison @param {boolean} receiving @param {Settings} settings */
-function ladderNote({ ladder: { ratios, note }, runs, current }, receiving, { metered }) {
+/** Why some ratios have no answers, once no more are coming. @param {Comparison} comparison @param {boolean} receiving @param {Settings} settings */
+function shortfall({ planned: { ratios, note }, runs }, receiving, { metered }) {
   const done = ratios.filter((ratio) => runs.has(ratio)).length;
-  const count = `${done} of ${ratios.length}`;
-  if (done === ratios.length || current?.streaming) return note;
-  if (receiving) return `Answering at other ratios too: ${count} so far. ${note}`;
-  return `${metered ? `The GPU time covered ${count} ratios` : `${count} ratios were answered`}. Generate answers more. ${note}`;
+  if (receiving || done === ratios.length) return note;
+  const count = `${done} of ${ratios.length} ratios`;
+  return `${metered ? `The GPU time covered ${count}` : `${count} were answered`}. Generate answers more. ${note}`;
 }

@@ -13,22 +13,21 @@ export function tokenCount(store, api) {
 
   async function recount() {
     const mine = ++asked;
+    let request;
     try {
-      const request = toRequest({ ...store.state.draft, lanes: [], wrongPercent: null }, store.settings);
+      request = toRequest({ ...store.state.draft, lanes: [], wrongPercent: null }, store.settings);
       const count = await api.call("count", { request: { ...request, lanes: null } });
       if (mine !== asked) return;
       if (!count) return store.say("count", NOT_LOADED);
       const { context, question, limit } = count;
       const total = context + question + count.new;
-      const system = count.protected ? ` (${whole(count.protected)} protected, for the system prompt)` : "";
-      const parts = `${whole(context)} of context${system}, ${whole(question)} after it and ${whole(count.new)} new`;
-      store.say(
-        "count",
-        `${whole(total)} tokens of at most ${whole(limit)}: ${parts}`,
-        total > limit ? "error" : "idle",
-      );
+      const system = count.protected ? `, ${whole(count.protected)} protected` : "";
+      const over = `With the question and the answer, ${whole(total)} tokens pass the limit of ${whole(limit)}.`;
+      if (total > limit) store.say("count", over, "error");
+      else store.say("count", `${whole(context)} tokens${system}`);
     } catch (error) {
-      if (mine === asked) store.say("count", /** @type {Error} */ (error).message, "error");
+      // What is wrong with a setting, Generate says.
+      if (mine === asked) store.say("count", request ? /** @type {Error} */ (error).message : "", "error");
     }
   }
 

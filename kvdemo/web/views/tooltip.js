@@ -11,6 +11,7 @@ export function tooltip() {
   return (lines, pointer) => {
     element.hidden = !lines;
     if (!lines || !pointer) return;
+    (document.querySelector(".kv dialog[open]") ?? document.body).append(element); // which covers all else
     fill(
       element,
       lines.map((line) => h("div", {}, line)),

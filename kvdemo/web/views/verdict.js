@@ -1,127 +1,96 @@
-// What happened, in the server's sentence or two, and what that sentence is about.
+// What happened, in the server's one sentence, and under it whatever qualifies that.
 
 import { fetchesOnRelease } from "../actions/comparing.js";
-import { button, fill, h, setText } from "../lib/dom.js";
-import { listed, outOfDate, sliderPercent, sliderWords } from "../lib/format.js";
-import { countOnShow, onShow, questionOnShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/derived.js";
+import { button, fill, h } from "../lib/dom.js";
+import { listed, outOfDate, sliderPercent } from "../lib/format.js";
+import { onShow, questionOnShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/derived.js";
+import { statusLine } from "./status.js";
 
-/** @param {Store} store @param {(place: Place, column: number) => void} showPlace */
+/** @param {Store} store @param {(place: Place) => void} showPlace */
 export function verdictView(store, showPlace) {
-  const caption = h("p", { class: "kv-caption" });
   const sentence = h("p", { class: "kv-sentence", role: "status" });
-  const asked = h("p", { class: "kv-hint kv-narrow-only kv-asked" }); // a phone has the form further down
-  const latest = h("p", { class: "kv-latest" }); // under a count, the verdict on the question on show
-  const element = h("div", { id: "verdict", class: "kv-verdict" }, asked, caption, sentence, latest);
-  /** @type {unknown[]} */
-  let written = [];
+  const caption = h("p", { class: "kv-caption" });
+  const asked = h("p", { class: "kv-narrow-only kv-asked" }); // a phone has the form further down
+  const under = h("div", { class: "kv-under-verdict" }, caption, statusLine(store, "run", "status", true));
+  const element = h("div", { id: "verdict", class: "kv-verdict" }, asked, sentence, under);
+  /** @type {unknown} */
+  let written;
+  // Having once needed two lines it keeps them, so that the slider stays under the pointer as the words change.
+  let width = 0;
+  new ResizeObserver(([{ contentRect }]) => {
+    sentence.style.minHeight = contentRect.width === width ? `${contentRect.height}px` : "";
+    width = contentRect.width;
+  }).observe(sentence);
 
   store.watch(
-    (state) => [...resultsAndInputs(state), state.status.run?.state],
-    () => {
-      const [shown, count] = [onShow(store), countOnShow(store)];
+    (state) => [...resultsAndInputs(state), state.status.run?.state, state.dragging, state.receiving],
+    ({ receiving, status }) => {
+      const shown = onShow(store);
       const stale = outOfDate(staleInputs(store));
-      element.dataset.state = stale ? "stale" : count ? "real" : stateOf(shown);
-      fill(
-        caption,
-        stale
-          ? [h("b", {}, stale), store.state.status.run?.state !== "busy" && " Press Generate."]
-          : shown && (count ? aboutCount(store, count.ratio) : about(store, shown)),
-      );
-      setText(asked, count ? "" : (shown?.run.request.question.slice(0, 200) ?? ""));
-      const headline = count && (count.tally?.text ?? "Counting…");
-      const number = questionOnShow(store) + 1;
-      const content =
-        count && !shown?.exact ? "It has no answers at this ratio yet." : (shown?.run.verdict ?? waiting(shown?.run));
-      // Off a counted ratio the text is shorter. The box keeps its height, so that the slider stays under the pointer.
-      if (!store.state.draft.followUps.length || count) element.style.minHeight = "";
-      else if (written[0] && element.offsetHeight) element.style.minHeight = `${element.offsetHeight}px`;
-      if ([headline, number, content].every((part, at) => part === written[at])) return;
-      written = [headline, number, content];
-      const own = typeof content === "string" ? content : worded(content, /** @type {Run} */ (shown?.run), showPlace);
-      fill(sentence, headline ?? own);
-      fill(latest, ...(headline ? [h("b", {}, `Question ${number}: `), own] : []));
+      element.dataset.state = stale
+        ? "stale"
+        : shown && !shown.exact
+          ? "preview"
+          : shown?.run.verdict
+            ? "real"
+            : "empty";
+      const idle = status.run?.state !== "busy";
+      fill(caption, stale ? [h("b", {}, stale), idle && " Press Generate."] : shown && about(store, shown));
+      fill(asked, shown?.run.prompt.request.question.slice(0, 200));
+      const content = shown?.run.verdict ?? waiting(shown?.run, receiving);
+      if (content === written) return;
+      written = content;
+      fill(sentence, typeof content === "string" ? content : linked(content, showPlace));
     },
   );
   return element;
 }
 
-/** @param {ReturnType<typeof onShow>} shown */
-function stateOf(shown) {
-  if (shown && !shown.exact) return "preview";
-  return shown?.run.verdict ? "real" : "empty";
-}
-
-/** @param {Run | undefined} run */
-function waiting(run) {
-  if (!run) return "Press Generate to see which caches keep the answer, and how small they can get.";
-  return run.streaming
-    ? "The lanes are writing their answers…"
-    : "This run did not reach its end, so there is no verdict.";
-}
-
-/** @param {Store} store @param {number | null} ratio */
-function aboutCount({ state: { comparison, draft } }, ratio) {
-  const source = comparison?.file ? `Saved runs, from ${comparison.file}. ` : "";
-  return `${source}Over ${draft.followUps.length + 1} questions${ratio === null ? "" : `, with ${sliderWords(ratio, draft.bySize)}`}:`;
+/** @param {Run | undefined} run @param {boolean} receiving */
+function waiting(run, receiving) {
+  if (!run) return receiving ? "Compressing the text…" : "Press Generate to see which caches keep the answer.";
+  return run.streaming ? "The lanes are writing…" : "This run did not reach its end, so there is no verdict.";
 }
 
 /** @param {Store} store @param {NonNullable<ReturnType<typeof onShow>>} shown */
 function about(store, { run, columns, exact }) {
   const { comparison, status, draft } = store.state;
-  const source = {
-    live: "",
-    earlier: "An earlier run of this example, made once by this server. ",
-    saved: comparison?.file ? `A saved run, from ${comparison.file}. ` : "",
-  }[run.origin];
-  const alone = draft.followUps.length
-    ? `Question ${questionOnShow(store) + 1} of ${draft.followUps.length + 1} alone. `
-    : "";
-  const before = (status.run?.state === "error" && !run.interrupted ? "From before the error. " : "") + alone;
-  const ratio = sliderRatio(store);
-  if (run.streaming || run.ratio === null) return source + before;
-  if (exact)
-    return `${source}${before}With ${sliderWords(ratio, run.bySize)}${run.request.ratio_changes.length ? " by the end" : ""}:`;
+  const notes = [
+    status.run?.state === "error" && !run.interrupted && "From before the error.",
+    draft.followUps.length > 0 && `Question ${questionOnShow(store) + 1} of ${draft.followUps.length + 1}.`,
+    exact && run.verdict?.note,
+    exact && run.finished?.precision,
+    run.origin === "earlier" && exact && !run.streaming && "This server ran the example earlier.",
+    run.origin === "saved" && comparison?.file && `Saved in ${comparison.file}.`,
+  ]
+    .filter(Boolean)
+    .join(" ");
+  if (exact || run.streaming) return notes;
+  const { bySize } = run.start;
   const behind = columns.filter((column) => !column.exact);
   const partly = behind.length < columns.filter(({ lane }) => lane.start.movable).length;
   const who = partly ? `For ${listed(behind.map((column) => column.name))}, the` : "The";
-  const from = listed([...new Set(behind.map(({ lane }) => sliderPercent(lane.ratio ?? 0, run.bySize)))]);
-  return [
-    h("b", {}, `Preview of ${sliderPercent(ratio, run.bySize)}. `),
-    `${alone}${who} answers are still those from ${from}. `,
-    nextStep(store),
-  ];
+  const from = listed([...new Set(behind.map(({ lane }) => sliderPercent(lane.ratio ?? 0, bySize)))]);
+  const preview = `Preview of ${sliderPercent(sliderRatio(store), bySize)}.`;
+  return [h("b", {}, preview), ` ${who} answers are still those from ${from}. ${nextStep(store)} ${notes}`];
 }
 
 /** @param {Store} store */
 function nextStep(store) {
   if (!store.settings.models.length) return ""; // an exported page, which has no model
-  if (fetchesOnRelease(store)) return "Let go of the slider, or press Generate, for the real ones.";
+  if (fetchesOnRelease(store)) return store.state.dragging ? "Let go for the real ones." : "";
   return `Press Generate for the real ones${store.settings.metered ? ", which uses GPU quota" : ""}.`;
 }
 
-/** The verdict's words. Those on how to serve a lane come last, and in smaller type.
- * @param {Verdict} verdict @param {Run} run @param {(place: Place, column: number) => void} showPlace */
-function worded(verdict, run, showPlace) {
-  const { text, lanes } = verdict;
-  const starts = lanes.map(({ name, serving }) => (serving ? text.indexOf(` ${name}: ${serving.text}`) : -1));
-  const end = Math.min(text.length, ...starts.filter((start) => start >= 0));
-  const finding = linked({ ...verdict, text: text.slice(0, end) }, run, showPlace);
-  return [finding, end < text.length && h("small", {}, text.slice(end))].flat();
-}
-
-/** A text, with a link to the answer's place in the context.
- * @param {Verdict} verdict @param {Run} run @param {(place: Place, column: number) => void} showPlace */
-function linked({ text, place, lanes, best }, run, showPlace) {
-  if (!place) return text;
-  const lost = lanes.findIndex((lane) => lane.outcome === "lost");
-  /** @param {string} words */
-  const link = (words) => {
-    const go = () => showPlace(place, run.columns[lost >= 0 ? lost : (best ?? 0)]);
-    return button(words, go, { class: "kv-link", id: "show-place", title: "Show this place in the text and the maps" });
-  };
-  const quote = `“${place.text}”`;
-  const at = text.indexOf(quote);
-  return at < 0
-    ? [`${text} `, link("Show where the answer is")]
-    : [text.slice(0, at), link(quote), text.slice(at + quote.length)];
+/** The sentence, with a link to the answer's place in the context. @param {Verdict} verdict @param {(place: Place) => void} showPlace */
+function linked({ headline, place }, showPlace) {
+  const quote = `“${place?.text}”`;
+  const at = headline.indexOf(quote);
+  if (!place || at < 0) return headline;
+  const link = button(quote, () => showPlace(place), {
+    class: "kv-link",
+    id: "show-place",
+    title: "Zoom the maps to this place",
+  });
+  return [headline.slice(0, at), link, headline.slice(at + quote.length)];
 }

@@ -1,21 +1,16 @@
-// Choosing the lanes. Each strategy's controls are built from the options that it declares.
+// Adding and removing lanes, and their options. Each strategy's controls are built from those that it declares.
 
-import { button, field, fileButton, fill, h, hint, numberInput, setChoices, typed } from "../lib/dom.js";
+import { MOST_LANES } from "../actions/editing.js";
+import { button, field, fileButton, fill, h, numberInput, setChoices, typed } from "../lib/dom.js";
 import { toPercent, toRatio } from "../lib/numbers.js";
 import { newLane, takesAmount } from "../state/draft.js";
 
-const MOST_LANES = 4;
-
-/** The list of lanes, and their options. @param {Store} store @param {Api} api @param {Editing} editing */
-export function lanePicker(store, api, editing) {
-  const list = h("div", { class: "kv-row", id: "strategies" });
-  const options = h("div", { class: "kv-lanes" });
+/** @param {Store} store @param {Api} api @param {Editing} editing */
+export function laneOptions(store, api, editing) {
+  const element = h("div", { id: "lane-options" });
   const { strategies } = store.settings;
-  const groups = [...new Set(Object.values(strategies).map(({ group }) => group))];
-  /** Typing in an option or a list must not rebuild the control that is typed in. */
+  /** Typing in an option must not rebuild the control that is typed in. */
   let typing = false;
-  /** @type {Map<string, LaneSpec["options"]>} */
-  const passedOptions = new Map();
 
   /** @param {LaneSpec[]} lanes @param {string} focus the id to focus once the controls are rebuilt */
   function setLanes(lanes, focus) {
@@ -30,65 +25,14 @@ export function lanePicker(store, api, editing) {
     typing = false;
   }
 
-  /** Arrow keys pass through strategies on the way to another, so the lane's amount and their options are kept.
-   * @param {number} index @param {string} strategy */
-  function choose(index, strategy) {
-    const before = store.state.draft.lanes[index];
-    passedOptions.set(`${index} ${before.strategy}`, before.options);
-    type(index, { strategy, options: passedOptions.get(`${index} ${strategy}`) ?? {} });
-    fill(options, store.state.draft.lanes.map(laneOptions));
-  }
-
-  /** @param {LaneSpec} lane @param {number} index */
-  function choice(lane, index) {
-    const id = `strategy-${index}`;
-    /** @param {{target: HTMLSelectElement}} event */
-    const onchange = ({ target }) => choose(index, target.value);
-    /** @param {{name: string, title: string, summary?: string}} strategy */
-    const option = ({ name, title, summary }) =>
-      h("option", { value: name, title: summary, selected: name === lane.strategy }, title);
-    const select = h(
-      "select",
-      { id, "aria-label": `Strategy of lane ${index + 1}`, onchange },
-      groups.map((label) =>
-        h(
-          "optgroup",
-          { label },
-          Object.values(strategies)
-            .filter(({ group }) => group === label)
-            .map(option),
-        ),
-      ),
-      !(lane.strategy in strategies) && option({ name: lane.strategy, title: lane.strategy }),
-    );
-    const remove = () => setLanes(store.state.draft.lanes.toSpliced(index, 1), "add-lane");
-    return h(
-      "span",
-      { class: "kv-choice" },
-      select,
-      store.state.draft.lanes.length > 1 &&
-        button("×", remove, { "aria-label": `Remove lane ${index + 1}`, id: `remove-${index}` }),
-    );
-  }
-
   /** @param {LaneSpec} lane @param {number} index */
   function amounts(lane, index) {
     const value = lane.pinned && lane.ratio !== null ? toPercent(lane.ratio) : "";
-    const own = numberInput({
-      id: `own-ratio-${index}`,
-      value,
-      min: 0,
-      max: store.settings.maxPercent,
-      step: "any",
-      placeholder: "slider",
-    });
-    const budget = numberInput({ id: `budget-${index}`, value: lane.budget, min: 1 });
+    const own = numberInput({ id: `own-ratio-${index}`, value, placeholder: "slider" });
+    const budget = numberInput({ id: `budget-${index}`, value: lane.budget });
     const size = numberInput({
       id: `own-size-${index}`,
       value: lane.pinned && lane.size != null ? toPercent(lane.size) : "",
-      min: 0,
-      max: 100,
-      step: "any",
     });
     for (const input of [own, size, budget]) {
       input.addEventListener("input", () => {
@@ -105,13 +49,13 @@ export function lanePicker(store, api, editing) {
     }
     return [
       field("Own share removed, %", own),
-      field(["Own size, %", h("small", {}, "of the full context's memory")], size),
+      field(["Own size, %", h("small", {}, "in place of a share")], size),
       field(["Entries per head", h("small", {}, "in place of a share")], budget),
     ];
   }
 
   /** @param {LaneSpec} lane @param {number} index @param {StrategyOption} option */
-  function control(lane, index, { name, type: kind, help, low, high, choices, default: usual }) {
+  function control(lane, index, { name, type: kind, help, choices, default: usual }) {
     const id = `${name}-${index}`;
     const value = lane.options[name] ?? usual;
     /** @param {unknown} given */
@@ -141,7 +85,7 @@ export function lanePicker(store, api, editing) {
       const select = h("select", { id, onchange: ({ target }) => set(all[target.selectedIndex]) });
       input = setChoices(
         select,
-        all.map((one) => [`${one}`, `${one ?? (name === "bits" ? "off" : "default")}`]),
+        all.map((one) => [`${one}`, `${one ?? "default"}`]),
         `${value}`,
       );
     } else if (kind === "bool") {
@@ -151,26 +95,28 @@ export function lanePicker(store, api, editing) {
     } else {
       /** @param {{target: HTMLInputElement}} event */
       const oninput = ({ target }) => set(typed(target) === "" ? null : +typed(target));
-      input = numberInput({
-        id,
-        value,
-        min: low,
-        max: high,
-        placeholder: usual,
-        step: kind === "int" ? 1 : "any",
-        oninput,
-      });
+      input = numberInput({ id, value, placeholder: usual, oninput });
     }
     return field([help || name, help && h("small", {}, `${name} in code`)], input);
   }
 
   /** @param {LaneSpec} lane @param {number} index */
-  function laneOptions(lane, index) {
+  function box(lane, index) {
     const strategy = strategies[lane.strategy];
     const own = strategy?.options.map((option) => control(lane, index, option)) ?? [];
-    const controls = [...(takesAmount(lane, store.settings) ? amounts(lane, index) : []), ...own];
-    const legend = h("legend", {}, `Lane ${index + 1}: ${strategy?.title ?? lane.strategy}`);
-    return h("fieldset", { class: "kv-lane" }, legend, controls.length ? controls : hint("No options."));
+    const remove = () => setLanes(store.state.draft.lanes.toSpliced(index, 1), "add-lane");
+    const cross = button("Remove", remove, {
+      "aria-label": `Remove lane ${index + 1}`,
+      id: `remove-${index}`,
+      class: "kv-link",
+    });
+    const legend = h(
+      "legend",
+      {},
+      `Lane ${index + 1}: ${strategy?.title ?? lane.strategy} `,
+      store.state.draft.lanes.length > 1 && cross,
+    );
+    return h("fieldset", {}, legend, takesAmount(lane, store.settings) && amounts(lane, index), own);
   }
 
   function add() {
@@ -182,10 +128,8 @@ export function lanePicker(store, api, editing) {
     ({ draft }) => [draft.lanes],
     ({ draft: { lanes } }) => {
       if (typing) return;
-      const label = h("span", { class: "kv-label" }, h("b", {}, "Lanes"), ", the caches to compare");
-      fill(list, label, lanes.map(choice), lanes.length < MOST_LANES && button("Add a lane", add, { id: "add-lane" }));
-      fill(options, lanes.map(laneOptions));
+      fill(element, lanes.map(box), lanes.length < MOST_LANES && button("Add a lane", add, { id: "add-lane" }));
     },
   );
-  return { list, options };
+  return element;
 }

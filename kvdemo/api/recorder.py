@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvdemo.cache.shared_prefix import SharedPrefixCache
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.decode import Run
 from kvdemo.engine.lane_state import LaneState
 from kvdemo.engine.plan import Plan
 from kvdemo.engine.scheduler import stream_run
-from kvdemo.engine.tracer import HELD, Tracer
+from kvdemo.engine.tracer import Tracer
 from kvdemo.errors import RequestError
 from kvdemo.io.image import data_uri
 from kvdemo.limits import MAX_ATTENTION_BYTES
 from kvdemo.models.model import Model
 from kvdemo.models.text_stream import label, pieces
-from kvdemo.schema.events import Event, Finished, LaneFrame, LaneStart, Started, Step
+from kvdemo.schema.events import Event, Finished, LaneStart, Started, Step, Token
 
 
 def pack(array: NDArray[Any]) -> str:
@@ -40,20 +41,36 @@ def prompt_view(model: Model, plan: Plan) -> dict[str, Any]:
 def lane_view(lane: LaneStart) -> dict[str, Any]:
     preview = lane.preview
     packed = preview and {"rank": pack(preview.rank), "counts": pack(preview.counts), "sizes": preview.sizes}
-    return {"preview": packed, "plot": lane.plot}
+    return {"preview": packed, "plot": lane.plot, "error": None if lane.error is None else pack(lane.error)}
+
+
+def token_view(model: Model, token: Token) -> dict[str, Any]:
+    """A lane's view in a report has a list under each of these names."""
+    frame = token.frame
+    assert frame
+    arrays: dict[str, Any] = {"attention": frame.mean, "peak": frame.peak, "missed": frame.missed, "flips": frame.flips}
+    figures = {"labels": label(model.tokenizer, token.id), "held": frame.held_bytes, "shares": frame.held_share}
+    return figures | {name: pack(array) for name, array in arrays.items()}
 
 
 class _Recorder(Tracer):
-    """It keeps every head's weights, unrounded."""
+    """It keeps every KV head's mean weights, unrounded."""
 
     def __init__(self, model: Model, plan: Plan) -> None:
         super().__init__(model.spec, plan, detail_bytes=0)
         self.weights: dict[LaneState, list[NDArray[np.float32]]] = defaultdict(list)
 
-    def frame(self, lane: LaneState, seen: int) -> LaneFrame:
-        weights = self._weights[lane]
-        self.weights[lane].append(weights.masked_fill(weights <= HELD, 0).cpu().numpy())
-        return super().frame(lane, seen)
+    def look(self, lanes: list[LaneState], reference: SharedPrefixCache | None, position: int) -> None:
+        super().look(lanes, reference, position)
+        for lane in lanes:
+            if lane.checkpoint:
+                groups = lane.checkpoint.cache.groups
+                weights = self._spread(groups, position, [group.latest / group.layers.spec.group for group in groups])
+            else:
+                assert reference
+                tables = [tail.latest[:, lane.reference_row] / tail.layers.spec.group for tail in reference.groups]
+                weights = self._spread_reference(reference, position, tables)
+            self.weights[lane].append(weights.cpu().numpy())
 
 
 def recorded_run(model: Model, plan: Plan, controls: Controls | None) -> Iterator[Event]:
@@ -73,12 +90,11 @@ def _events(model: Model, plan: Plan, controls: Controls | None) -> Iterator[Eve
     recorder, views = _Recorder(model, plan), list[dict[str, Any]]()
     for event in stream_run(Run(model, plan, controls, recorder)):
         if isinstance(event, Started):
-            views = [lane_view(lane) | {"labels": [], "attention": []} for lane in event.lanes]
+            views = [lane_view(lane) | {"end": plan.end} for lane in event.lanes]
             continue
         for token in event.tokens if isinstance(event, Step) else ():
-            assert token.frame
-            views[token.lane]["labels"].append(label(model.tokenizer, token.id))
-            views[token.lane]["attention"].append(pack(token.frame.mean))
+            for name, value in token_view(model, token).items():
+                views[token.lane].setdefault(name, []).append(value)
         if isinstance(event, Finished):
             event.report.view = prompt_view(model, plan) | {"lanes": views}
             event.report.keep_attention([np.stack(recorder.weights.pop(lane)) for lane in list(recorder.weights)])

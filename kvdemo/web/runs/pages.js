@@ -1,0 +1,31 @@
+// All of a page's runs as the messages that they were sent. The server turns that into a report, and a report into that.
+
+import { Comparison } from "./comparison.js";
+import { countedRatios, tallyAt, verdictsAt } from "./questions.js";
+
+/** @param {Comparison} first @param {Run} run the one that a report is of @param {FollowUp[]} followUps @returns {Page} */
+export function toPage(first, run, followUps) {
+  const later = followUps.map((followUp) => {
+    const comparison = first.followUps.get(followUp);
+    const own = comparison?.runs.get(comparison.answered[0] ?? null);
+    return { ...followUp, messages: comparison && own ? comparison.messagesFrom(own) : [] };
+  });
+  const tallies = countedRatios(first, followUps).map((ratio) => ({ ratio, tally: tallyAt(first, followUps, ratio) }));
+  return { questions: [{ question: "", expected: "", messages: first.messagesFrom(run) }, ...later], tallies };
+}
+
+/** @param {Page} page @param {string} file @param {(request: RunRequest) => Draft} draftOf */
+export function fromPage({ questions: [own, ...later], tallies }, file, draftOf) {
+  const comparison = new Comparison(draftOf(/** @type {PromptMessage} */ (own.messages[0]).request), file);
+  for (const message of own.messages) comparison.receive(message, "saved");
+  const followUps = later.map(({ question, expected, messages }) => {
+    const [followUp, answers] = [{ question, expected }, new Comparison(comparison.inputs, file, comparison)];
+    for (const message of messages) answers.receive(message, "saved");
+    if (messages.length) comparison.followUps.set(followUp, answers);
+    return followUp;
+  });
+  for (const { ratio, tally } of tallies) {
+    if (tally) comparison.tallies.set(ratio, { verdicts: verdictsAt(comparison, followUps, ratio), tally });
+  }
+  return { comparison, draft: { ...comparison.inputs, followUps } };
+}
