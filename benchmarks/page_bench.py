@@ -1,4 +1,4 @@
-"""The page's cost: a run against the same run from Python, the slider, and the ladder. `make page-bench`."""
+"""The page's cost: a run against the same run from Python, the slider, and its extra runs. `make page-bench`."""
 
 import contextlib
 import random
@@ -7,7 +7,7 @@ import time
 
 import psutil
 from caller import Caller
-from driver import Visitor, chromium, serve
+from driver import Visitor, chromium, new_context, serve
 
 import kvdemo
 from kvdemo.server.tasks.slider_runs import RATIOS
@@ -62,7 +62,7 @@ def page_against_python(visitor, model):
         time.sleep(1.5)
         page = visitor.page.evaluate(TIMED_RUN)
         assert visitor.finish()[0] == "done"
-        visitor["#stop"].click()  # the ladder, which has begun
+        visitor["#stop"].click()  # the slider's runs, which have begun
         time.sleep(1.5)
         with alone():
             began = time.perf_counter()
@@ -78,20 +78,20 @@ def slider(visitor):
     def slide_to(percents):
         return [visitor.page.evaluate(TIMED_SLIDE, percent) for percent in percents]
 
-    rungs = sorted(round(100 * ratio) for ratio in RATIOS)
-    between = [percent for percent in range(11, 92, 2) if percent not in rungs]
+    stored = sorted(round(100 * ratio) for ratio in RATIOS)
+    between = [percent for percent in range(11, 92, 2) if percent not in stored]
     for tokens, target in ((512, "target < 100"), (2048, "target < 50"), (8000, "")):
         visitor.load({**request(tokens, 0), "max_new_tokens": 64 if tokens < 8000 else 16})
         visitor.generate()
         time.sleep(2)
-        show(f"Slider while the ladder fills, at {tokens:,} tokens, ms", slide_to(between), target)
-        visitor.wait_for_ladder()
-        show(f"Slider between rungs at {tokens:,} tokens, ms", slide_to(between), target)
-        show(f"Slider to a rung's answers at {tokens:,} tokens, ms", slide_to(rungs * 3), "target < 100")
+        show(f"Slider while its runs arrive, at {tokens:,} tokens, ms", slide_to(between), target)
+        visitor.wait_for_slider_runs()
+        show(f"Slider between stored ratios at {tokens:,} tokens, ms", slide_to(between), target)
+        show(f"Slider to a stored ratio at {tokens:,} tokens, ms", slide_to(stored * 3), target)
 
 
-def ladder_cost(url):
-    """The time to a run's last answer, with its own ladder and behind another visitor's, against neither."""
+def slider_runs_cost(url):
+    """The time to a run's last answer, with its own slider runs and behind another visitor's, against neither."""
 
     def seconds(caller, seed, answered):
         began = time.perf_counter()
@@ -102,23 +102,23 @@ def ladder_cost(url):
     with contextlib.closing(Caller(url)) as one, contextlib.closing(Caller(url)) as other:
         for seed in range(100, 100 + 3 * ROUNDS, 3):
             plain, with_own = seconds(one, seed, None), seconds(one, seed + 1, [])
-            time.sleep(1 + random.random())  # a rung is under way
+            time.sleep(1 + random.random())  # a slider run is under way
             rounds.append((with_own / plain, seconds(other, seed + 2, None) / plain))
             one.tell("stop")
             one.finish()
-    show("A run with its ladder / without", [own for own, _ in rounds], "target ≤ 1.1")
-    show("A run during another's ladder / alone", [behind for _, behind in rounds], "target ≤ 1.1")
+    show("A run with its slider runs / without", [own for own, _ in rounds], "target ≤ 1.1")
+    show("A run during another's slider runs / alone", [behind for _, behind in rounds], "target ≤ 1.1")
 
 
 def main():
     model = kvdemo.load_model(kvdemo.Request.model)
     with serve([model.name]) as app, chromium() as browser:
-        visitor = Visitor(browser, app.url)
-        visitor.wait_for_ladder()
+        visitor = Visitor(new_context(browser), app.url)
+        visitor.wait_for_slider_runs()
         page_against_python(visitor, model)
         slider(visitor)
         visitor.context.close()
-        ladder_cost(app.url)
+        slider_runs_cost(app.url)
 
 
 if __name__ == "__main__":

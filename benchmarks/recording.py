@@ -15,7 +15,7 @@ def main():
     with serve([kvdemo.Request.model]) as app, chromium() as browser:
         visitor = Visitor(browser, app.url, viewport={"width": 1280, "height": 1300})
         page, mouse = visitor.page, visitor.page.mouse
-        visitor.wait_for_ladder()
+        visitor.wait_for_slider_runs()
         visitor.heatmap(3, "attention")
         page.screenshot(path=ROOT / "assets/screenshot.png", full_page=True)
 

@@ -35,12 +35,12 @@ def visit(url, models, seed):
     if ending == "stop":
         caller.tell("stop")
     if not ending.startswith("close"):
-        # One who stays sees two rungs, which have to give way to the other visitors.
-        caller.until(lambda: caller.of("finished") and len(caller.rungs) >= 2 * (ending == "finish"))
+        # One who stays sees two slider runs, which have to give way to the other visitors.
+        caller.until(lambda: caller.of("finished") and len(caller.slider_ratios) >= 2 * (ending == "finish"))
         caller.tell("stop")
         assert caller.finish(), caller.messages[-1]
     caller.close()
-    return len(caller.rungs)
+    return len(caller.slider_ratios)
 
 
 def main():
@@ -51,10 +51,10 @@ def main():
     with serve(arguments.models) as app, ThreadPoolExecutor(3) as visitors:
         server, readings = psutil.Process(app.process.pid), []
         for first in range(0, arguments.runs, ROUND):
-            rungs = sum(visitors.map(lambda seed: visit(app.url, arguments.models, seed), range(first, first + ROUND)))
+            extra = sum(visitors.map(lambda seed: visit(app.url, arguments.models, seed), range(first, first + ROUND)))
             time.sleep(3)
             readings.append(server.memory_info().rss / 1e6)
-            print(f"{first + ROUND} runs: {readings[-1]:.0f} MB, {server.num_threads()} threads, {rungs} rungs")
+            print(f"{first + ROUND} runs: {readings[-1]:.0f} MB, {server.num_threads()} threads, {extra} slider runs")
             sys.stdout.flush()
         busy, quarter = server.cpu_percent(3), max(1, len(readings) // 4)
         growth = (

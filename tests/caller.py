@@ -27,7 +27,7 @@ class Caller:
         return self.call(name, task=self.task, **arguments)["result"]
 
     def start(self, request, kind="run", answered=None):
-        """With `answered`, a list of ratios, the ladder's other rungs follow the run."""
+        """With `answered`, a list of ratios, the slider's other ratios follow the run."""
         self.number, self.messages = self.number + 1, []
         self.task = {"secret": self.secret, "kind": kind, "number": self.number}
         self._event = {"order": {"task": self.task, "request": request, "answered": answered}}
@@ -70,9 +70,9 @@ class Caller:
         return {"request": request, "context_ids": prompt["context_ids"], **finished["results"]}
 
     @property
-    def rungs(self):
-        """The ratios that the ladder has answered, in order."""
-        starts = [rung["messages"][0]["lanes"] for rung in self.of("rung")]
+    def slider_ratios(self):
+        """The ratios that slider runs have answered, in order."""
+        starts = [run["messages"][0]["lanes"] for run in self.of("slider_run")]
         return [next(lane["spec"]["ratio"] for lane in lanes if lane["movable"]) for lanes in starts]
 
     def read_example(self, index=0):

@@ -133,7 +133,8 @@ def page_app(folder, tmp_path_factory):
     import driver
 
     gate = driver.Gate(tmp_path_factory.mktemp("gate"))
-    with driver.serve([folder("llama"), folder("llava"), folder("qwen3")], **gate.environment) as running:
+    names = ("llama", "llava", "qwen3", "lfm2", "deepseek_v3", "gpt_oss", "qwen2_5_vl", "gemma3", "mistral")
+    with driver.serve(list(map(folder, names)), **gate.environment) as running:
         running.gate = gate
         yield running
 
@@ -164,20 +165,29 @@ def ran(visitor, page_request):
     return visitor
 
 
+@pytest.fixture(scope="module")
+def context(browser):
+    """Its cache makes a page load three times as fast. What a page stores goes with its tab."""
+    import driver
+
+    return driver.new_context(browser)
+
+
 @pytest.fixture
-def visit(browser):
+def visit(browser, context):
     """Opens pages, and checks afterwards that none threw an error or asked another host for anything."""
     import driver
 
     visitors = []
 
     def open_page(url, **settings):
-        visitors.append(driver.Visitor(browser, url, **settings))
+        visitors.append(driver.Visitor(driver.new_context(browser, **settings) if settings else context, url))
         return visitors[-1]
 
     yield open_page
     for visitor in visitors:
-        visitor.context.close()
+        (visitor.page if visitor.context is context else visitor.context).close()
+    context.set_offline(False)
     for visitor in visitors:
         assert visitor.errors == []
         assert [url for url in visitor.requested if url.startswith("http") and "//127.0.0.1:" not in url] == []

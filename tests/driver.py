@@ -94,12 +94,15 @@ def chromium():
         browser.close()
 
 
+def new_context(browser, width=1440, height=900, **settings):
+    return browser.new_context(viewport={"width": width, "height": height}, **settings)
+
+
 class Visitor:
     """One person with the page open."""
 
-    def __init__(self, browser, url, **settings):
-        self.context = browser.new_context(**{"viewport": {"width": 1280, "height": 800}, **settings})
-        self.page = self.context.new_page()
+    def __init__(self, context, url):
+        self.context, self.page = context, context.new_page()
         self.page.set_default_timeout(PATIENCE)
         self.errors, self.requested = [], []
         self.page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
@@ -162,32 +165,60 @@ class Visitor:
 
     def study(self, kind):
         """Run the sweep, the timing or Deep-Thinking's study, and return its last state and status."""
+        if kind == "sweep" and self["#sweep"].is_hidden():
+            self["#show-sweep"].click()
         self[f"#{kind}-status"].evaluate("element => element.dataset.state = 'pressed'")
         self[f"#run-{kind}"].click()
         return self.finish(f"#{kind}-status")
 
-    def wait_for_ladder(self):
-        """Until the server has no more rungs to send. Returns each strip's outcomes by percent."""
+    def wait_for_slider_runs(self):
+        """Until the server has no more ratios to answer. Returns each strip's outcomes by percent."""
         # With a real model on one busy core, its thirteen runs take minutes.
         self.page.wait_for_selector("#strips[aria-busy=false] i", state="attached", timeout=5 * PATIENCE)
-        return self["#strips .kv-strip:not(.kv-marks):has(i)"].evaluate_all(
+        return self["#strips .kv-strip:not(.kv-fixed):has(i)"].evaluate_all(
             "strips => strips.map((strip) => Object.fromEntries("
             "[...strip.querySelectorAll('i')].map(({dataset}) => [dataset.percent, dataset.outcome])))"
         )
+
+    def wait_for_answers_at(self, percent):
+        expect(self["#ratio input[type=number]"]).to_have_value(str(percent))
+        expect(self["#verdict"]).to_have_attribute("data-state", "real")
 
     def states(self):
         """Each card's: empty, real, preview or stale."""
         return self["#lanes .kv-lane"].evaluate_all("cards => cards.map((card) => card.dataset.state)")
 
-    def shared_text(self, button):
-        self["#share-text"].evaluate("box => box.value = ''")
+    def _copied(self, menu, button):
+        self.unfold(menu)
+        expect(self["#code-text"] if menu == "code" else self[f"#{button}"]).to_be_visible()
+        self[f"#{menu}-text"].evaluate("box => box.value = ''")
         self[f"#{button}"].click()
-        expect(self["#share-text"]).not_to_have_value("")
-        return self["#share-text"].input_value()
+        expect(self[f"#{menu}-text"]).not_to_have_value("")
+        self.page.keyboard.press("Escape")
+        return self[f"#{menu}-text"].input_value()
 
-    def code_for_all_lanes(self):
-        self["#code-lane"].select_option("all")
-        return self.shared_text("make-code")
+    def link(self):
+        return self._copied("share", "make-link")
+
+    def code(self, lane="all"):
+        self.unfold("code")
+        self["#code-lane"].select_option(str(lane))
+        return self._copied("code", "make-code")
+
+    def sent(self, call):
+        """A context that ends once the server has answered a call of that name."""
+        return self.page.expect_response(lambda response: f'"name":"{call}"' in (response.request.post_data or ""))
+
+    def enlarge(self, lane):
+        self[f"#lane-{lane} .kv-enlarge"].click()
+
+    def figures(self, lane):
+        """Those of the enlarged lane, by name."""
+        self.enlarge(lane)
+        expect(self["#lane-dialog"]).to_be_visible()
+        cells = self["#lane-figures > *"].all_text_contents()
+        self.page.keyboard.press("Escape")
+        return dict(zip(cells[::2], cells[1::2], strict=True))
 
     def slide(self, percent, release=True):
         events = ["input", "change"] if release else ["input"]
@@ -215,9 +246,16 @@ class Visitor:
         return self[f"#lane-{lane} .kv-{kind}"].evaluate(cells)
 
     def download(self, button):
+        self.unfold("share")
         with self.page.expect_download() as download:
             self[f"#{button}"].click()
+        self.page.keyboard.press("Escape")
         return Path(download.value.path()).read_bytes()
+
+    def export(self, folder):
+        """The address of the exported page."""
+        (folder / "run.html").write_bytes(self.download("save-html"))
+        return (folder / "run.html").as_uri()
 
     def report(self):
         return json.loads(self.download("save-report"))

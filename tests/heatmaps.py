@@ -5,8 +5,9 @@ import pytest
 from driver import expect
 
 import kvdemo
+from kvdemo.verdicts.headline import headline
 
-NO_ATTENTION = 8  # a mask's cell in a layer without attention
+BLANK = -1  # a cell that no cache has
 
 
 def shares(table, length):
@@ -16,8 +17,7 @@ def shares(table, length):
 
 def drawn(visitor, lane, length):
     """The same, read back from the mask on the page."""
-    z = np.array(visitor.heatmap(lane, "mask"), dtype=float)[:, :length]
-    return z - np.where(z >= 2, 2 * (z // 2), 0)
+    return np.array(visitor.heatmap(lane, "mask"), dtype=float)[:, :length].clip(0)
 
 
 def hover(visitor, plot, position, of, height=0.5):
@@ -26,13 +26,16 @@ def hover(visitor, plot, position, of, height=0.5):
     visitor.page.mouse.move(box["x"] + box["width"] * (position + 0.5) / of, box["y"] + box["height"] * height)
 
 
-def assert_shows(visitor, report, verdict="#verdict .kv-sentence"):
-    """Answers, masks, sizes and the verdict."""
+def sentence_of(report):
+    verdict = kvdemo.verdict(report)
+    return headline(report, verdict, [lane.name for lane in verdict.lanes])[0]
+
+
+def assert_shows(visitor, report):
+    """Answers, masks, memory and the verdict."""
     assert visitor.answers() == [lane.text for lane in report.lanes]
-    expect(visitor[verdict]).to_contain_text(kvdemo.verdict(report).text)
+    expect(visitor["#verdict .kv-sentence"]).to_have_text(sentence_of(report))
     for index, lane in enumerate(report.lanes):
         seen = len(report.context_ids) + len(report.question_ids) + len(lane.token_ids) - 1
         assert drawn(visitor, index, seen) == pytest.approx(shares(lane.final_kept, seen))
-        shown = visitor[f"#lane-{index} .kv-size"].text_content()
-        assert float(shown.removesuffix("%")) == pytest.approx(100 * lane.size, abs=0.5)
-        expect(visitor[f"#lane-{index} .kv-bytes"]).to_contain_text(f"{lane.held_bytes / 1e3:.1f} kB")
+        expect(visitor[f"#lane-{index} .kv-held"]).to_contain_text(f"{lane.held_bytes / 1e3:.1f} kB")

@@ -50,8 +50,8 @@ def test_the_opening_comparison_with_its_ladder_runs_five_times_a_day(shape, smo
     plan, costs = resolve(smol, read_examples([smol.name])[0].request), CostModel()
     model, opening = shaped(smol, *shape) if shape else smol, Task("run", plan, True, SliderRuns(plan, frozenset()))
     seconds = costs.seconds(model, opening)
-    ladder = costs.slider_runs_seconds(model, opening, seconds)
-    assert ladder > 0 and 5 * round(FACTOR * (seconds + ladder)) <= DAILY_SECONDS
+    others = costs.slider_runs_seconds(model, opening, seconds)
+    assert others > 0 and 5 * round(FACTOR * (seconds + others)) <= DAILY_SECONDS
 
 
 def test_replays_and_refits_count(smol):

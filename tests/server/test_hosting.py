@@ -121,7 +121,7 @@ def test_a_follow_up_repeats_no_work_and_equals_ask(app, call, tiny):
     request = {"context": context, "system": "Be brief.", "question": "When?", "max_new_tokens": 5}
     request["lanes"], caller = [{"strategy": name} for name in strategies], call()
     caller.start(request, answered=[ratio for ratio in RATIOS if ratio != 0.9]).finish()
-    assert len(stages(caller)) == 3 and caller.rungs == [0.9]
+    assert len(stages(caller)) == 3 and caller.slider_ratios == [0.9]
     scored = app.gate.scored
 
     def ask(question, ratio):
@@ -146,12 +146,12 @@ def test_a_follow_up_on_an_example_reads_it_no_second_time(app, call):
 def test_each_rung_equals_a_run_of_its_own_and_costs_no_second_call(app, call, tiny):
     before, caller = app.log.count("/schedule"), call()
     caller.start({**PLAIN, "max_new_tokens": 6}, answered=[0.1]).finish()
-    assert sorted(caller.rungs) == [0.2, 0.3, 0.4, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98]
-    assert caller.rungs[:2] == [0.95, 0.75] if app.zero else sorted(caller.rungs[:2]) == [0.4, 0.6]
+    assert sorted(caller.slider_ratios) == [0.2, 0.3, 0.4, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98]
+    assert caller.slider_ratios[:2] == [0.95, 0.75] if app.zero else sorted(caller.slider_ratios[:2]) == [0.4, 0.6]
     assert app.log.count("/schedule") - before == app.zero
     request = kvdemo.Request.from_dict(caller.report["request"])
-    for ratio, rung in zip(caller.rungs, caller.of("rung"), strict=True):
-        alone, finished = kvdemo.run(request.at_ratio(ratio), tiny()), rung["messages"][-1]
+    for ratio, run in zip(caller.slider_ratios, caller.of("slider_run"), strict=True):
+        alone, finished = kvdemo.run(request.at_ratio(ratio), tiny()), run["messages"][-1]
         assert finished["results"]["timing"]["prefill_reused"]
         assert finished["verdict"]["text"] == kvdemo.verdict(alone).text
         for ours, theirs in zip(finished["results"]["lanes"], alone.lanes, strict=True):
@@ -163,33 +163,33 @@ def test_the_ratio_that_a_move_ends_on_is_the_first_rung(app, call):
     app.gate.set(PROMPT + 2)
     held_at(app, caller.start({**GATED, "max_new_tokens": 5}, answered=[]), 2, None).tell("ratio", ratio=0.23)
     app.gate.set("open")
-    caller.until(lambda: caller.rungs).tell("stop")
+    caller.until(lambda: caller.slider_ratios).tell("stop")
     caller.finish()
-    assert caller.rungs[0] == 0.23
+    assert caller.slider_ratios[0] == 0.23
 
 
 def test_a_rung_gives_way_to_anyones_real_request(app, call):
     if app.zero:
-        pytest.skip("on ZeroGPU the ladder is part of its own visitor's call")
+        pytest.skip("on ZeroGPU slider runs are part of their own visitor's call")
     owner = call().start(GATED, answered=[])
     owner.until(lambda: owner.of("finished"))
     app.gate.set(PROMPT + 5)
-    wait_until(lambda: app.gate.seen == PROMPT + 5)  # a rung is under way
+    wait_until(lambda: app.gate.seen == PROMPT + 5)  # a slider run is under way
     other = call().start(PLAIN)
     other.until(lambda: other.messages)
     time.sleep(0.5)  # from its first message to its place in the queue
-    app.gate.set(PROMPT + 7)  # a rung that went on would hold the engine here for good
+    app.gate.set(PROMPT + 7)  # a slider run that went on would hold the engine here for good
     assert other.finish()
     app.gate.set("open")
     owner.finish()
-    assert len(owner.rungs) == len(set(owner.rungs)) == 12
+    assert len(owner.slider_ratios) == len(set(owner.slider_ratios)) == 12
 
 
 def test_an_example_is_run_once_for_all_visitors(app, call):
     before = app.log.count("/schedule")
     assert call().read_example() == app.example
     assert app.log.count("/schedule") == before
-    assert sum(message["type"] == "rung" for message in app.example) == 12
+    assert sum(message["type"] == "slider_run" for message in app.example) == 12
 
 
 def test_eight_visitors_each_get_their_own_result(app, call, tiny):
@@ -299,9 +299,9 @@ def test_the_quota_and_the_token_of_a_visitor_who_is_not_signed_in(folder):
         caller.new_token = lambda: token("a visitor")
         assert caller.start({**PLAIN, "max_new_tokens": 400}, answered=[]).finish()
         assert asked(caller) == [16] and "durationSeconds=24" in app.log
-        # What is left holds a short run, but not its ladder.
+        # What is left holds a short run, but not its slider runs.
         assert caller.start({**PLAIN, "max_new_tokens": 2}, answered=[]).finish()
-        assert len(asked(caller)) == 2 and caller.rungs == []
+        assert len(asked(caller)) == 2 and caller.slider_ratios == []
         while caller.start({**PLAIN, "max_new_tokens": 2}).finish():
             assert caller.number < 12
         assert re.search("quota is spent.*Sign in", caller.of("error")[0]["text"])

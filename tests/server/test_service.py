@@ -201,10 +201,10 @@ def test_a_refitting_lane_sits_out_the_slow_rungs_and_the_ladder_says_so(folder,
     messages = work(
         Service(LocalHost(), [folder()]), "a", {**REQUEST, "context_ids": ids(100), "lanes": lanes}, answered=[]
     )
-    [plan] = (message for message in messages if message["type"] == "ladder")
+    [plan] = (message for message in messages if message["type"] == "slider_ratios")
     assert plan["note"].startswith("Attention matching answers at fewer ratios")
-    rungs = {m["messages"][0]["lanes"][-1]["spec"]["ratio"]: m["columns"] for m in messages if m["type"] == "rung"}
-    assert rungs == {ratio: [0, 1, 2] if ratio >= 0.8 else [1, 2] for ratio in slider_runs.RATIOS if ratio != 0.5}
+    runs = {m["messages"][0]["lanes"][-1]["spec"]["ratio"]: m["columns"] for m in messages if m["type"] == "slider_run"}
+    assert runs == {ratio: [0, 1, 2] if ratio >= 0.8 else [1, 2] for ratio in slider_runs.RATIOS if ratio != 0.5}
 
 
 def test_a_ladder_needs_a_lane_that_moves_and_stays_within_what_a_browser_can_hold(tiny):

@@ -1,69 +1,72 @@
 """What a newcomer meets: the examples and the page, with real models, and the installed package."""
 
+import base64
 import json
 import shutil
 import subprocess
 import sys
 
+import methods
+import numpy as np
 import pytest
 from conftest import ROOT, SMOL, SMOLVLM
 from driver import expect, serve
 from PIL import Image
 
 import kvdemo
+from kvdemo.schema.registry import available
 from kvdemo.server.examples import read_examples
 
 EXAMPLES = {example.title: example.request for example in read_examples([SMOL, SMOLVLM])}
 
 
-def test_the_page_opens_on_a_comparison_that_a_drag_breaks_for_one_lane_and_not_another(visit):
+def test_the_page_opens_on_a_buried_fact_that_one_lane_keeps(visit):
     with serve([SMOL]) as app:
         visitor = visit(app.url)
-        kvzip, auto = visitor.wait_for_ladder()
-        assert [kvzip["75"], kvzip["90"], auto["90"], auto["95"]] == ["kept", "lost", "kept", "kept"]
-        expect(visitor["#strips .kv-marks"]).to_contain_text("fixed at size 28%: keeps the answer")
-        for words in ("KVzip loses it", "for_generate", "--cache-type-k q4_0"):
-            expect(visitor["#verdict"]).to_contain_text(words)
-        assert ["5831" in answer for answer in visitor.answers()] == [True, True, False, True]
-        for selector in ("#verdict", "#strips", "#lane-3 .kv-answer"):
+        expect(visitor["#verdict"]).not_to_contain_text("Press Generate")
+        expect(visitor["#verdict"]).to_contain_text("Only KVzip keeps the answer")
+        assert ["5831" in answer for answer in visitor.answers()] == [True, False, False, True]
+        assert len({str(visitor.heatmap(lane, "mask")) for lane in range(4)}) == 4
+        cards = [f"#lane-{lane}" for lane in range(4)]
+        for selector in ("#context", "#question", "#verdict", "#ratio", "#strips", *cards, "#text"):
             expect(visitor[selector]).to_be_in_viewport(ratio=1)
+        assert "".join(visitor["#text .kv-place"].all_text_contents()) == "5831"
+        expect(visitor["#text .kv-place.kv-missed"].first).to_be_in_viewport()
 
-        slider = visitor["#ratio input[type=range]"].bounding_box()
-        visitor.page.mouse.move(slider["x"] + 0.9 * slider["width"], slider["y"] + slider["height"] / 2)
-        visitor.page.mouse.down()
-        visitor.page.mouse.move(slider["x"] + 0.75 * slider["width"], slider["y"] + slider["height"] / 2, steps=4)
-        visitor.page.mouse.up()
-        assert all("5831" in answer for answer in visitor.answers())
+        visitor["#show-place"].click()
+        first, digits = int(visitor["#zoom-from"].input_value()), visitor["#text .kv-place"]
+        start = int(digits.first.get_attribute("data-at")) - first
+        step = visitor["#lane-0 [data-step]"].all_text_contents().index("5")
+        for lane in (0, 3):  # copying is a diagonal
+            assert np.diagonal(np.array(visitor.heatmap(lane, "attention"))[step:, start:])[:4].min() > 128
+
+        visitor["#strips i[data-percent='85']:not([data-outcome=none])"].last.click()
+        expect(visitor["#lane-3 .kv-badge"]).to_have_text("✓ kept")
         assert visitor.tasks_started == 0
 
-        visitor.slide(95)
-        visitor["#show-place"].click()
-        mark = visitor["#lane-2 mark"]
-        expect(mark).to_have_text("5831")
-        for element in (mark, visitor["#lane-2 .kv-mask"]):
-            expect(element).to_be_in_viewport(ratio=0.99)
-        assert len(visitor.heatmap(2, "mask")[0]) < 60
 
-        assert visitor.ask("When does the supply boat call?", "Mondays") == ("done", "Done.")
-        expect(visitor["#lane-3 .kv-count"]).to_have_text("kept 2 of 2")
-        visitor["#remove-question-2"].click()
-
-        visitor["#strategy-1"].select_option("streaming_llm")
-        visitor["#context textarea"].fill("The spare key is under the third flowerpot. " + "The gate squeaks. " * 12)
-        visitor["#question textarea"].fill("Where is the spare key?")
-        visitor.slide(75)
-        visitor.generate()
-        expect(visitor["#lane-1 .kv-badge"]).to_contain_text("loses the answer")
-        expect(visitor["#verdict"]).to_contain_text("flowerpot”")
-        visitor["#show-place"].click()
-        expect(visitor["#lane-1 mark"].first).to_have_css("text-decoration-line", "line-through")
+def test_without_its_sinks_a_window_strays_far(smol):
+    _, window, sinks = kvdemo.run(EXAMPLES["Attention sinks"], smol).lanes
+    assert window.drift > 3 * sinks.drift and window.achieved_ratio == sinks.achieved_ratio
 
 
-@pytest.mark.parametrize("title", [title for title, request in EXAMPLES.items() if not request.image][1:])
-def test_strategies_visibly_differ_in_each_example(title, smol):
-    lanes = kvdemo.run(EXAMPLES[title], smol).lanes
-    assert len({lane.text for lane in lanes}) >= 3
-    assert max(lane.drift for lane in lanes) > 2 * min(lane.drift for lane in lanes[1:])
+def test_at_the_size_of_four_bits_pruning_loses_the_answer(smol):
+    report = kvdemo.run(EXAMPLES["4 bits against pruning"], smol)
+    assert [lane.outcome for lane in kvdemo.verdict(report).lanes] == ["kept", "kept", "lost", "kept"]
+    assert [lane.size for lane in report.lanes[1:]] == pytest.approx([0.28] * 3, abs=0.005)
+
+
+def test_no_example_forces_the_start_of_its_answer():
+    assert len(EXAMPLES) == 5 and not any(request.answer_prefix for request in EXAMPLES.values())
+
+
+def test_the_methods_tab_has_every_strategy_as_it_compresses_now(smol):
+    saved = json.loads(methods.PATH.read_text())["maps"]
+    assert set(saved) == {name for name, cls in available().items() if cls.__module__.startswith("kvdemo.")}
+    for name in ("snapkv", "q4_0"):
+        cells, error = methods.map_of(smol, name)
+        stored = np.frombuffer(base64.b64decode(saved[name]["cells"]), np.uint8)
+        assert error == saved[name]["error"] and np.abs(cells.ravel().astype(int) - stored).mean() < 0.5
 
 
 def test_a_wide_picture_is_shown_in_its_own_proportions(smolvlm):

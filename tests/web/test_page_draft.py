@@ -12,7 +12,7 @@ def test_the_keyboard_passes_the_examples_and_changes_nothing(visitor, gate, fol
     gate.set(PROMPT + 3)
     visitor.start()
     visitor.wait_for_tokens(3)
-    visitor["#tab-compare"].focus()
+    visitor["#share > summary"].focus()
     for _ in range(4):
         visitor.page.keyboard.press("Tab")
         visitor.page.keyboard.press("ArrowDown")
@@ -23,12 +23,12 @@ def test_the_keyboard_passes_the_examples_and_changes_nothing(visitor, gate, fol
 
 
 def test_examples_an_upload_and_a_link_can_all_be_undone(visitor, page_app):
-    link = visitor.shared_text("make-link")
+    link = visitor.link()
     expect(visitor["#undo"]).to_be_hidden()
     visitor["#context textarea"].fill(MINE)
     visitor["#question textarea"].fill("Mine?")
     for overwrite in (
-        lambda: [visitor.choose_example(title) for title in ("Code", "A summary")],
+        lambda: [visitor.choose_example(title) for title in ("Attention sinks", "4 bits")],
         lambda: visitor.upload("upload-context", b"From a file.", "notes.txt"),
         lambda: visitor.page.goto(link),
     ):
@@ -38,15 +38,15 @@ def test_examples_an_upload_and_a_link_can_all_be_undone(visitor, page_app):
         visitor["#undo"].click()
         expect(visitor["#context textarea"]).to_have_value(MINE)
         expect(visitor["#question textarea"]).to_have_value("Mine?")
-    visitor.reload()  # the link is still in the address
+    visitor.reload()
     expect(visitor["#context textarea"]).to_have_value(MINE)
 
 
 def test_everything_typed_survives_an_immediate_reload(visitor, picture):
     visitor["#upload-picture"].set_input_files(picture)
     expect(visitor["#remove-picture"]).to_be_visible()
-    visitor.unfold("lane-options")
-    typed = {"#context textarea": MINE, "#expected textarea": "a\nb", "#sinks-2": "7", "#seed": "5", "#top-p": ""}
+    visitor.unfold("more")
+    typed = {"#context textarea": MINE, "#expected textarea": "a\nb", "#sinks-1": "7", "#seed": "5", "#top-p": ""}
     typed["#ratio input[type=number]"] = "150"
     for selector, text in typed.items():
         visitor[selector].fill(text)
@@ -57,7 +57,7 @@ def test_everything_typed_survives_an_immediate_reload(visitor, picture):
 
 
 def test_a_lost_connection_loses_nothing_and_the_page_does_not_reload(ran):
-    ran.wait_for_ladder()
+    ran.wait_for_slider_runs()
     ran["#context textarea"].fill(MINE)
     ran.page.evaluate("window.sameVisit = true")
     ran.context.set_offline(True)
@@ -71,31 +71,34 @@ def test_a_lost_connection_loses_nothing_and_the_page_does_not_reload(ran):
 
 
 def test_typing_in_a_lanes_list_finds_the_strategy_and_passing_through_it_loses_nothing(visitor):
-    visitor.unfold("lane-options")
+    visitor.unfold("more")
     visitor["#own-ratio-2"].fill("30")
-    visitor["#sinks-2"].fill("9")
+    visitor["#window-2"].fill("9")
     for key in ("ArrowDown", "ArrowUp"):
         visitor["#strategy-2"].press(key)
-    assert [visitor[name].input_value() for name in ("#own-ratio-2", "#sinks-2")] == ["30", "9"]
+    assert [visitor[name].input_value() for name in ("#own-ratio-2", "#window-2")] == ["30", "9"]
     visitor["#strategy-2"].press_sequentially("keyd")
     expect(visitor["#strategy-2"]).to_have_value("keydiff")
+    visitor["#remove-2"].click()  # the next lane takes its place, and none of its options
+    visitor["#strategy-2"].select_option("snapkv")
+    expect(visitor["#window-2"]).to_have_value("64")
 
 
 def test_what_came_with_an_example_goes_with_its_text_unless_the_visitor_set_it(visitor, visit):
     pressed = visitor["#example [aria-pressed=true]"]
     expect(pressed).to_have_text("A buried fact")
     visitor["#question textarea"].fill("Who keeps goats?")
-    for name in ("prefix", "expected"):
-        expect(visitor[f"#{name} textarea"]).to_have_value("")
+    expect(visitor["#expected textarea"]).to_have_value("")
     expect(pressed).to_have_count(0)
-    expect(visitor["#input-status"]).to_contain_text("the expected answer, the start of the answer and the number")
+    expect(visitor["#input-status"]).to_contain_text("the expected answer and the number")
     visitor["#question textarea"].fill("What is the code for the boathouse lock?")
     expect(visitor["#expected textarea"]).to_have_value("5831")
     expect(visitor["#verdict"]).to_have_attribute("data-state", "real")
-    linked = visit(visitor.shared_text("make-link"))
+    linked = visit(visitor.link())
     linked["#context textarea"].fill(MINE)
-    expect(linked["#prefix textarea"]).to_have_value("")
-    visitor.choose_example("A long story")
+    expect(linked["#expected textarea"]).to_have_value("")
+    visitor.choose_example("A long answer")
+    visitor.unfold("more")
     visitor["#prefix textarea"].fill("Mine:")
     visitor["#context textarea"].fill(MINE)
     expect(visitor["#prefix textarea"]).to_have_value("Mine:")
@@ -103,7 +106,7 @@ def test_what_came_with_an_example_goes_with_its_text_unless_the_visitor_set_it(
 
 
 def test_a_result_is_marked_for_as_long_as_any_input_differs(ran, folder):
-    ran.unfold("lane-options")
+    ran.unfold("more")
     for selector, other, named in [
         ("#context textarea", MINE, "the context"),
         ("#question textarea", "Go?", "the question"),
@@ -112,11 +115,10 @@ def test_a_result_is_marked_for_as_long_as_any_input_differs(ran, folder):
         ("#new-tokens", "", "the number of new tokens"),
         ("#window-2", "8", "the lanes"),
         ("#own-ratio-1", "50", "the lanes"),
-        ("#strategy-1", "knorm", "the lanes"),
         ("#model", folder("qwen3"), "the model"),
     ]:
         control, before = ran[selector], ran[selector].input_value()
-        change = control.select_option if selector in ("#strategy-1", "#model") else control.fill
+        change = control.select_option if selector == "#model" else control.fill
         change(other)
         expect(ran["#verdict"]).to_contain_text(f"Out of date: you have changed {named} since")
         assert ran.states() == ["stale"] * 4
@@ -154,14 +156,14 @@ def test_bad_input_names_its_cause_in_sight_and_loses_nothing(ran, page_request,
     answers = ran.answers()
 
     def refused(message):
-        ran["#share"].scroll_into_view_if_needed()
+        ran["#alone"].scroll_into_view_if_needed()
         ran.start()
         state, text = ran.finish()
         assert state == "error" and message in text
         expect(ran["#status"]).to_be_in_viewport(ratio=1)
         assert ran.answers() == answers and ran.states() == ["stale"] * 4
 
-    ran.unfold("lane-options")
+    ran.unfold("more")
     ran["#window-2"].fill("0")
     refused("Lane 3 (AdaKV): “Last tokens that vote, and stay” must be a whole number from 1 to 4,096, not 0.")
     ran["#window-2"].fill("")
@@ -176,6 +178,7 @@ def test_bad_input_names_its_cause_in_sight_and_loses_nothing(ran, page_request,
     expect(ran["#remove-picture"]).to_be_visible()
     refused(f"cannot read a picture. Choose {folder('llava').rpartition('/')[2]}, or remove it.")
     ran["#remove-picture"].click()
+    ran.unfold("share")
     ran.upload("open-report", {**page_request, "lanes": [{"strategy": "snapkb"}]}, "request.json")
     expect(ran["#share-status"]).to_contain_text("Did you mean 'snapkv'?")
     expect(ran["#share-status"]).to_be_in_viewport()
@@ -190,9 +193,9 @@ def test_bad_input_names_its_cause_in_sight_and_loses_nothing(ran, page_request,
 
 @pytest.mark.parametrize(("new", "state"), [(3000, "idle"), (4000, "error")])
 def test_the_token_count_includes_the_new_tokens(new, state, ran):
-    ran.unfold("lane-options")
+    ran.unfold("more")
     ran["#new-tokens"].fill(str(new))
-    expect(ran["#token-count"]).to_contain_text(f"{146 + new:,} tokens of at most 4,096")
+    expect(ran["#token-count"]).to_contain_text("138 tokens" if state == "idle" else f"{146 + new:,} tokens pass")
     expect(ran["#token-count"]).to_have_attribute("data-state", state)
 
 
@@ -204,3 +207,33 @@ def test_an_upload_in_an_old_encoding_arrives_whole_and_a_picture_is_refused_as_
     visitor["#upload-context"].set_input_files(picture)
     expect(visitor["#input-status"]).to_contain_text("is a PNG picture")
     expect(visitor["#context textarea"]).to_have_value(text)
+    visitor.generate()
+    expect(visitor["#input-status"]).to_be_hidden()
+
+
+def test_of_two_uploads_the_later_wins_however_slow_the_first(visitor):
+    held = []
+
+    def hold_the_first(route):
+        if held or '"name":"upload"' not in (route.request.post_data or ""):
+            route.continue_()
+        else:
+            held.append(route)
+
+    visitor.page.route("**/component_server*", hold_the_first)
+    visitor.upload("upload-context", b"The first.", "first.txt")
+    while not held:
+        visitor.page.wait_for_timeout(20)
+    visitor.upload("upload-context", b"The second.", "second.txt")
+    expect(visitor["#context textarea"]).to_have_value("The second.")
+    with visitor.sent("upload"):
+        held[0].continue_()
+    expect(visitor["#token-count"]).to_have_text("21 tokens")
+    expect(visitor["#context textarea"]).to_have_value("The second.")
+
+
+def test_choosing_a_strategy_on_its_card_answers_again(ran):
+    ran["#strategy-1"].select_option("knorm")
+    expect(ran["#strips"]).to_contain_text("Key norm")
+    expect(ran["#verdict"]).to_have_attribute("data-state", "real")
+    assert ran.report()["lanes"][1]["strategy"] == "knorm"

@@ -40,7 +40,7 @@ def ask_all(visitor, reports):
 def assert_counts(visitor, reports):
     count = tally(list(map(kvdemo.verdict, reports)), [lane.strategy for lane in reports[0].lanes])
     assert not any(count.not_counted)
-    expect(visitor["#verdict .kv-sentence"]).to_have_text(count.text)
+    expect(visitor["#count"]).to_have_text(count.text)
     expect(visitor[".kv-count"]).to_have_text([lane.text for lane in count.lanes])
     outcomes = visitor["#questions [data-outcome]"].evaluate_all("cells => cells.map((cell) => cell.dataset.outcome)")
     assert outcomes == [lane.outcome for report in reports for lane in kvdemo.verdict(report).lanes]
@@ -50,27 +50,26 @@ def assert_counts(visitor, reports):
 def test_the_count_is_per_ratio_and_survives_a_report_and_an_export(visitor, reports, page_app, visit, tmp_path):
     little, most = reports(0.01), reports(0.93)
     ask_all(visitor, little)
-    expect(visitor["#cost"]).to_contain_text("with no second reading of the context")
+    expect(visitor["#cost"]).to_contain_text("with no new prefill")
     counted = assert_counts(visitor, little)
-    assert_shows(visitor, little[2], "#verdict .kv-latest")
+    assert_shows(visitor, little[2])
     visitor["#question-2"].click()
-    assert_shows(visitor, little[1], "#verdict .kv-latest")
+    assert_shows(visitor, little[1])
     expect(visitor["#question-2"]).to_have_text(QUESTIONS[1])
 
     height = visitor["#verdict"].bounding_box()["height"]
     visitor.slide(93, release=False)
     assert visitor["#verdict"].bounding_box()["height"] >= height - 1  # or the slider would leave the pointer
-    expect(visitor["#verdict"]).to_contain_text("Question 2 of 3 alone")
+    expect(visitor["#verdict"]).to_contain_text("Question 2 of 3.")
     expect(visitor["#questions [data-outcome], .kv-count:not(:empty)"]).to_have_count(0)
     visitor.slide(93)
     assert assert_counts(visitor, most) != counted
 
-    visitor.wait_for_ladder()
+    visitor.wait_for_slider_runs()
     saved = visitor.report()
     assert {one["ratio"]: one["tally"]["text"] for one in saved["view"]["tallies"]}[0.01] == counted
     assert kvdemo.Report.from_dict(saved).request == most[0].request
-    (tmp_path / "run.html").write_bytes(visitor.download("save-html"))
-    opened, exported = visit(page_app.url), visit((tmp_path / "run.html").as_uri())
+    opened, exported = visit(page_app.url), visit(visitor.export(tmp_path))
     opened.load(saved)
     assert opened.report() == saved
     for other in (opened, exported):
@@ -91,6 +90,7 @@ def test_the_count_is_per_ratio_and_survives_a_report_and_an_export(visitor, rep
 def test_questions_outlive_an_edit_and_a_reload_but_their_answers_do_not(visitor, reports):
     half = reports(0.5)
     ask_all(visitor, half)
+    visitor.unfold("more")
     visitor["#system textarea"].fill("Be brief.")
     expect(visitor["#follow-up-note"]).to_contain_text("You have changed the system prompt")
     expect(visitor[".kv-count:not(:empty)"]).to_have_count(0)
@@ -113,13 +113,13 @@ def test_a_follow_up_takes_nothing_from_the_first_question_and_its_code_runs(vis
     visitor.load({**shared, "answer_prefix": "So", "expected": "stop"})
     expect(visitor["#system textarea"]).to_have_value("Be brief.")
     visitor.generate()
-    expect(visitor["#token-count"]).to_contain_text(re.compile(r"\(1\d protected, for the system prompt\)"))
+    expect(visitor["#token-count"]).to_contain_text(re.compile(r", 1\d protected"))
     for question, refusal in ((" ", "Type a question"), ("x" * 5000, "the limit is 4,096")):
         state, text = visitor.ask(question)
         assert state == "error" and refusal in text
         expect(visitor[BOX]).to_have_value(question)
-    for _ in range(2):  # it counts once
-        visitor[BOX].fill("And then?")
+    for again in ("And then?", "and THEN?"):  # it counts once
+        visitor[BOX].fill(again)
         visitor[BOX].press("Enter")
         expect(visitor[BOX]).to_have_value("")
         expect(visitor["#questions [data-outcome]"]).to_have_count(8)
@@ -128,27 +128,41 @@ def test_a_follow_up_takes_nothing_from_the_first_question_and_its_code_runs(vis
     assert visitor.report()["view"]["follow_ups"][0]["request"] == report.request.to_dict() | {"context": ""}
 
     names = {}
-    visitor["#code-lane"].select_option("2")
-    exec(visitor.shared_text("make-code"), names)
+    exec(visitor.code(2), names)
     assert names["new_tokens"].tolist() == report.lanes[2].token_ids != report.lanes[0].token_ids
 
 
 def test_a_stopped_question_is_not_counted_and_can_be_asked_again(visitor, gate, folder):
     visitor.load({**GATED, "model": folder(), "max_new_tokens": 10})
     visitor.generate()
-    visitor.wait_for_ladder()
+    visitor.wait_for_slider_runs()
     gate.set(50)  # the context, a question of five tokens, and five new ones
     visitor[BOX].fill("Go")
     visitor[BOX].press("Enter")
     expect(visitor["#ask-status"]).to_contain_text("Writing token")
-    with visitor.page.expect_response(lambda response: '"stop"' in (response.request.post_data or "")):
+    with visitor.sent("stop"):
         visitor["#stop"].click()
     gate.set("open")
     expect(visitor["#ask-status"]).to_have_text("Stopped, so this question is not counted.")
     expect(visitor["#questions td[colspan]"]).to_have_text("stopped")
     visitor["#ask-again"].click()
-    expect(visitor["#verdict"]).to_contain_text("Over 2 questions")
+    expect(visitor["#count"]).to_contain_text("Over 2 questions")
     expect(visitor["#lane-0 [data-step]"]).to_have_count(10)
+
+
+def test_a_question_that_is_being_answered_follows_the_slider(visitor, gate, folder):
+    visitor.load({**GATED, "model": folder(), "max_new_tokens": 10})
+    visitor.generate()
+    visitor.wait_for_slider_runs()
+    gate.set(50)
+    visitor[BOX].fill("Go")
+    visitor[BOX].press("Enter")
+    expect(visitor["#ask-status"]).to_contain_text("Writing token")
+    visitor.slide(80)
+    expect(visitor["#verdict"]).not_to_contain_text("Let go")
+    gate.set("open")
+    expect(visitor["#questions"]).to_contain_text("With 80% removed")
+    expect(visitor["#questions [data-outcome]"]).to_have_count(6)
 
 
 def test_a_question_that_is_compressed_with_the_context_is_said_to_be(visitor, page_request):
@@ -156,27 +170,28 @@ def test_a_question_that_is_compressed_with_the_context_is_said_to_be(visitor, p
     visitor.generate()
     expect(visitor["#follow-up-note"]).to_contain_text("each question compresses again")
     assert "the context was compressed again" in visitor.ask("And then?")[1]
-    expect(visitor["#verdict"]).to_contain_text("each had caches of its own")
-    visitor.shared_text("make-code")
-    expect(visitor["#share-status"]).to_contain_text("compress never sees a question")
+    expect(visitor["#count"]).to_contain_text("each had caches of its own")
+    visitor.code(1)
+    expect(visitor["#code-status"]).to_contain_text("compress never sees a question")
 
 
 def test_a_link_holds_the_system_prompt_or_says_that_it_does_not(visitor, page_request, visit):
     visitor.load({**page_request, "system": "Be brief."})
-    other = visit(visitor.shared_text("make-link"))
+    other = visit(visitor.link())
     expect(other["#system textarea"]).to_have_value("Be brief.")
+    visitor.unfold("more")
     visitor["#system textarea"].fill(str(7**4000) + str(11**4000) + str(13**3800) + str(17**3400) + str(19**3300))
-    other.page.goto(visitor.shared_text("make-link"))
+    other.page.goto(visitor.link())
     expect(other["#status"]).to_contain_text("the system prompt")
     expect(other["#system textarea"]).to_have_value("")
 
 
 def test_on_zerogpu_the_slider_asks_nothing_until_the_visitor_does(visit, folder, reports):
     with serve([folder()], ["--cold"]) as app:
-        visitor = visit(app.url, viewport={"width": 320, "height": 640})
+        visitor = visit(app.url, width=320, height=640)
         ask_all(visitor, reports(0.5))
         assert visitor["#kv-page"].evaluate("page => page.scrollWidth") <= 320
-        visitor.wait_for_ladder()
+        visitor.wait_for_slider_runs()
         before = visitor.tasks_started
         visitor.slide(95)
         expect(visitor["#questions td[colspan]"]).to_have_text(["not answered at this ratio"] * 2)

@@ -8,25 +8,24 @@ from zerogpu_mock import token
 
 
 def test_a_lower_precision_is_chosen_recorded_and_told_apart_from_compression(ran, visit, tmp_path):
-    expect(ran["#precision-note"]).to_be_hidden()
-    ran.unfold("lane-options")
+    expect(ran["#verdict"]).not_to_contain_text("precision")
+    ran.unfold("more")
     ran["#dtype"].select_option("int8")
     assert set(ran.states()) == {"stale"}
     ran.generate()
     report = ran.report()
     assert report["request"]["dtype"] == report["timing"]["dtype"] == "int8"
     note = f"That precision itself drifts {report['timing']['precision_drift']:.2g} from float32"
-    expect(ran["#precision-note"]).to_contain_text(note)
-    assert "int8" in ran.code_for_all_lanes()
-    (tmp_path / "page.html").write_bytes(ran.download("save-html"))
-    expect(visit((tmp_path / "page.html").as_uri())["#precision-note"]).to_contain_text(note)
+    expect(ran["#verdict"]).to_contain_text(note)
+    assert "int8" in ran.code()
+    expect(visit(ran.export(tmp_path))["#verdict"]).to_contain_text(note)
 
     ran.reload()
-    ran.unfold("lane-options")
+    ran.unfold("more")
     expect(ran["#dtype"]).to_have_value("int8")
     ran["#dtype"].select_option("")
     ran.generate()
-    expect(ran["#precision-note"]).to_be_hidden()
+    expect(ran["#verdict"]).not_to_contain_text("precision")
 
 
 def test_an_order_whose_token_expired_in_the_queue_is_sent_again(folder, visit, page_request):

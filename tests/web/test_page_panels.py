@@ -18,29 +18,48 @@ def test_the_sweep_loads_its_recommended_point_into_the_lane_that_it_came_from(v
     best = result.points[result.best]
     assert result.best > 0 and best.lane.options  # neither the first point nor the first lane
     visitor.load(request)
-    visitor.tab("sweep")
     assert visitor.study("sweep")[0] == "done"
     expect(visitor["#recommendation"]).to_have_text(result.recommendation)
     assert visitor["#sweep .main-svg"].first.bounding_box()["width"] > 300  # first drawn while hidden
     visitor["#load-point"].click()
-    expect(visitor["#verdict"]).to_contain_text(f"With {best.lane.ratio:.0%} removed")
+    visitor.wait_for_answers_at(round(100 * best.lane.ratio))
     report = visitor.report()
     assert [lane["options"] for lane in report["request"]["lanes"]] == [{}, kivi(8)]
     assert (report["lanes"][1]["size"], report["lanes"][1]["held_bytes"]) == (best.size, best.held_bytes)
 
-    visitor.tab("sweep")
     expect(visitor["#sweep-mark"]).to_be_hidden()
     visitor["#sweep .kv-plot .point"].first.click(force=True)
-    expect(visitor["#verdict"]).to_contain_text("With 25% removed")
+    visitor.wait_for_answers_at(25)
     visitor["#question textarea"].fill("Another?")
-    visitor.tab("sweep")
     expect(visitor["#sweep-mark"]).to_contain_text("you have changed the question")
     expect(visitor["#recommendation"]).to_have_text(result.recommendation)
 
 
+def test_stopping_a_new_sweep_brings_back_the_finished_one(visitor, gate, folder):
+    visitor.load({**GATED, "model": folder(), "lanes": [Gate.LANE], "max_new_tokens": 4})
+    assert visitor.study("sweep")[0] == "done"
+    points = visitor["#sweep-point option"].all_text_contents()
+    gate.set(PROMPT + 1)
+    visitor["#run-sweep"].click()
+    wait_until(lambda: visitor.page.wait_for_timeout(20) or gate.seen == PROMPT + 1)
+    with visitor.sent("stop"):
+        visitor["#stop-sweep"].click()
+    gate.set("open")
+    assert visitor.finish("#sweep-status") == ("done", "Stopped.")
+    assert visitor["#sweep-point option"].all_text_contents() == points != []
+
+
+def test_a_method_is_one_press_from_a_comparison(ran):
+    ran.tab("methods")
+    expect(ran["#method-snapkv a"]).to_have_attribute("href", "https://arxiv.org/abs/2404.14469")
+    expect(ran["#method-snapkv image"]).to_be_attached()
+    ran["#method-snapkv button"].click()
+    expect(ran["#strips"]).to_contain_text("SnapKV")
+    expect(ran["#strategy-3"]).to_be_in_viewport()
+
+
 def test_a_sweep_of_no_strategy_is_refused(visitor, page_request):
     visitor.load({**page_request, "lanes": [{"strategy": "full"}]})
-    visitor.tab("sweep")
     state, text = visitor.study("sweep")
     assert state == "error" and "no strategy to sweep" in text
 
@@ -48,7 +67,7 @@ def test_a_sweep_of_no_strategy_is_refused(visitor, page_request):
 def test_the_slider_does_not_end_a_running_study(visitor, gate, folder):
     visitor.load({**GATED, "model": folder(), "lanes": [{"strategy": "knorm"}, Gate.LANE], "max_new_tokens": 8})
     visitor.generate()
-    visitor.wait_for_ladder()
+    visitor.wait_for_slider_runs()
     gate.set(PROMPT + 3)
     visitor.unfold("alone")
     visitor["#run-alone"].click()
@@ -59,11 +78,12 @@ def test_the_slider_does_not_end_a_running_study(visitor, gate, folder):
     assert visitor.finish("#alone-status") == ("done", "Done.")
     expect(visitor["#alone-results tr"]).to_have_count(3)
     expect(visitor["#alone-mark"]).to_contain_text("the share removed")
-    expect(visitor["#verdict"]).to_contain_text("With 51% removed")
+    visitor.wait_for_answers_at(51)
 
 
 def test_the_study_outlives_a_comparison_and_is_marked_when_its_inputs_change(visitor, page_request):
-    visitor.tab("thinking")
+    visitor.tab("methods")
+    visitor.unfold("thinking")
     visitor["#think-step_size"].fill("")
     assert visitor.study("think") == ("error", "“Step size” must be a number from 0 to 1.")
     visitor["#think-step_size"].fill("0.02")
@@ -74,7 +94,8 @@ def test_the_study_outlives_a_comparison_and_is_marked_when_its_inputs_change(vi
 
     visitor.load({**page_request, "lanes": [{"strategy": "deep_thinking"}]})
     visitor.generate()
-    visitor.tab("thinking")
+    visitor.tab("methods")
+    visitor.unfold("thinking")
     expect(visitor["#think-verdict"]).to_have_text(verdict)
     expect(visitor["#think-mark"]).to_be_hidden()
     assert len(visitor["#think-accuracy"].evaluate("plot => plot.data[0].y")) == 3
@@ -90,7 +111,8 @@ def test_every_prefixkv_lane_is_plotted_by_name_and_follows_the_slider(visitor, 
     visitor.load({**page_request, "lanes": lanes})
     visitor.generate()
     report = visitor.report()
-    visitor.tab("budgets")
+    visitor.tab("methods")
+    visitor.unfold("budgets")
     expect(visitor["#budgets h3"]).to_have_text(["PrefixKV (lane 1), 50% removed", "PrefixKV (lane 2), 20% removed"])
 
     def budgets(lane):
@@ -110,9 +132,11 @@ def test_the_calculator_scales_a_budget_as_a_budget_and_words_its_limits(visitor
     expect(visitor["#scale-results td:nth-child(2)"]).to_have_text(["1.11 GB", "36.2 MB"])
     visitor["#scale-newTokens"].fill("0")
     expect(visitor["#scale-results td:nth-child(2)"]).to_have_text(["1.07 GB", "2.6 MB"])
-    visitor["#scale-tokens"].fill("1e308")
-    expect(visitor["#scale-status"]).to_contain_text("must be a whole number from 1 to 1,000,000,000")
-    expect(visitor["#scale-results"]).to_be_empty()
+    for wrong in ("1e308", "128k", "1,5"):
+        visitor["#scale-tokens"].fill("")
+        visitor["#scale-tokens"].press_sequentially(wrong)
+        expect(visitor["#scale-status"]).to_contain_text("must be a whole number from 1 to 1,000,000,000, not")
+        expect(visitor["#scale-results"]).to_be_empty()
 
 
 def test_the_strategies_are_grouped_by_idea_with_the_plugins_last(visitor):

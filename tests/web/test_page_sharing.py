@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from conftest import DATA
 from driver import GATED, PROMPT, expect, serve, wait_until
-from heatmaps import hover
+from heatmaps import hover, sentence_of
 from PIL import Image
 
 import kvdemo
@@ -21,10 +21,9 @@ LONG = base64.b64encode(np.random.default_rng(0).bytes(9000)).decode()
 def test_text_stays_text_in_the_page_the_hover_and_the_export(visitor, visit, page_request, tiny, tmp_path):
     visitor.load({**page_request, "context": ODD, "question": ODD, "forced_ids": tiny().tokenizer.encode(ODD)})
     visitor.generate()
-    (tmp_path / "run.html").write_bytes(visitor.download("save-html"))
-    exported = visit((tmp_path / "run.html").as_uri())
+    exported = visit(visitor.export(tmp_path))
     for one in (visitor, exported):
-        expect(one["#lane-0 .kv-context"]).to_contain_text(ODD)
+        expect(one["#text"]).to_contain_text(ODD)
         assert one.answers() == [ODD] * 4
         expect(one[".kv img, .kv-answer b"]).to_have_count(0)
         one["#zoom-to"].fill("19")
@@ -34,10 +33,9 @@ def test_text_stays_text_in_the_page_the_hover_and_the_export(visitor, visit, pa
     assert [url for url in exported.requested if url.startswith("http")] == []
 
 
-def test_a_report_and_an_export_hold_the_ladder_and_need_no_model(ran, page_app, visit, tmp_path):
-    strips, saved = ran.wait_for_ladder(), ran.report()
-    (tmp_path / "run.html").write_bytes(ran.download("save-html"))
-    opened, exported = visit(page_app.url), visit((tmp_path / "run.html").as_uri())
+def test_a_report_and_an_export_hold_every_ratio_and_need_no_model(ran, page_app, visit, tmp_path):
+    strips, saved = ran.wait_for_slider_runs(), ran.report()
+    opened, exported = visit(page_app.url), visit(ran.export(tmp_path))
     opened.load(saved)
     assert opened.report() == saved
 
@@ -49,7 +47,7 @@ def test_a_report_and_an_export_hold_the_ladder_and_need_no_model(ran, page_app,
         for visitor in (ran, opened, exported):
             visitor.slide(percent, release=visitor is not ran)
         assert shown(opened) == shown(exported) == shown(ran)
-    assert opened.wait_for_ladder() == exported.wait_for_ladder() == strips
+    assert opened.wait_for_slider_runs() == exported.wait_for_ladder() == strips
     expect(opened["#verdict"]).to_contain_text("Press Generate for the real ones")
     assert opened.tasks_started == 0
 
@@ -66,24 +64,28 @@ def test_a_report_too_large_to_upload_opens_all_the_same(ran, page_app, visit):
     assert other.answers() == ran.answers()
 
 
-def test_a_live_move_stays_in_the_report_and_in_the_link(visitor, gate, page_app, visit, folder):
+def test_a_live_move_stays_in_a_stopped_runs_report_and_in_its_link(visitor, gate, page_app, visit, folder):
     visitor.load({**GATED, "model": folder(), "max_new_tokens": 10})
     gate.set(PROMPT + 3)
     visitor.start()
     visitor.wait_for_tokens(3)
-    with visitor.page.expect_response(lambda response: '"ratio"' in (response.request.post_data or "")):
+    with visitor.sent("ratio"):
         visitor.slide(20)
+    gate.set(PROMPT + 7)
+    visitor.wait_for_tokens(7)
+    with visitor.sent("stop"):
+        visitor["#stop"].click()
     gate.set("open")
     visitor.finish()
-    saved, opened, linked = visitor.report(), visit(page_app.url), visit(visitor.shared_text("make-link"))
+    saved, opened, linked = visitor.report(), visit(page_app.url), visit(visitor.link())
     assert saved["request"]["ratio_changes"] == [{"step": 4, "ratio": 0.2}]
     opened.load(saved)
     linked.generate()
     for other in (opened, linked):
-        expect(other["#ratio input[type=number]"]).to_have_value("20")
-        expect(other["#lane-0 header"]).to_contain_text("20% removed")
+        other.wait_for_answers_at(20)
+        expect(other["#lane-0 .kv-change"]).to_have_text("→20%")
         assert other.states() == ["real"] * 3 and other.answers() == visitor.answers()
-        assert other.report()["request"] == saved["request"]
+        assert other.report()["request"]["ratio_changes"] == saved["request"]["ratio_changes"]
 
 
 @pytest.mark.parametrize(
@@ -93,13 +95,14 @@ def test_released_reports_open_whole_and_a_nudge_runs_nothing(name, visitor):
     saved = json.loads((DATA / name).read_text())
     visitor.load(saved)
     expect(visitor["#status"]).to_contain_text("which this page does not offer")
-    expect(visitor["#verdict"]).to_contain_text(kvdemo.verdict(kvdemo.Report.from_dict(saved)).text)
+    expect(visitor["#verdict"]).to_contain_text(sentence_of(kvdemo.Report.from_dict(saved)))
     assert set(visitor.states()) == {"real"}
     again = visitor.report()
     assert [{key: lane[key] for key in old} for lane, old in zip(again["lanes"], saved["lanes"], strict=True)] == saved[
         "lanes"
     ]
     if saved["view"]:
+        expect(visitor["#scope-note"]).to_have_text("This report holds only the mean attention.")
         assert [lane["attention"] for lane in again["view"]["lanes"]] == [
             lane["attention"] for lane in saved["view"]["lanes"]
         ]
@@ -114,7 +117,7 @@ def test_a_report_with_odd_and_unequal_ratios_opens_as_it_ran(visitor, page_requ
     lanes = [{"strategy": "knorm", "ratio": 1 / 3}, {"strategy": "window", "ratio": 0.9}]
     visitor.load(kvdemo.run({**page_request, "lanes": lanes}, tiny()).to_dict())
     assert visitor.states() == ["real", "real"]
-    expect(visitor["#strips .kv-strip:not(.kv-marks):has(i) > b"]).to_have_text(["Key norm"])
+    expect(visitor["#strips .kv-strip:not(.kv-fixed):has(i) > b"]).to_have_text(["Key norm"])
     visitor.slide(60)
     assert visitor.states() == ["preview", "real"]
 
@@ -122,7 +125,7 @@ def test_a_report_with_odd_and_unequal_ratios_opens_as_it_ran(visitor, page_requ
 @pytest.mark.parametrize(
     ("lane", "amount", "refusal"),
     [
-        ({"strategy": "elsewhere", "options": {"depth": 2}}, "50% removed", "which this server lacks"),
+        ({"strategy": "elsewhere", "options": {"depth": 2}}, "elsewhere", "which this server lacks"),
         ({"strategy": "prefixkv", "options": {"profile": "absent/budgets.json"}}, "budget file", "cannot name a file"),
     ],
 )
@@ -131,7 +134,7 @@ def test_a_report_opens_with_a_lane_that_cannot_run_here(lane, amount, refusal, 
     saved["request"]["lanes"][3] |= lane
     visitor.load(saved)
     assert visitor.answers() == [own["text"] for own in saved["lanes"]] and visitor.states() == ["real"] * 4
-    expect(visitor["#lane-3 header"]).to_contain_text(amount)
+    expect(visitor["#lane-3"]).to_contain_text(amount)
     visitor.start()
     state, text = visitor.finish()
     assert state == "error" and refusal in text
@@ -143,45 +146,49 @@ def test_an_uploaded_report_is_not_sent_again_to_be_judged(visitor, page_request
     report, calls = kvdemo.run(page_request, tiny()), []
     visitor.page.on("request", lambda request: calls.append(request.post_data or ""))
     visitor.load(report.to_dict())
-    expect(visitor["#verdict"]).to_contain_text(kvdemo.verdict(report).text)
-    assert [sum(f'"name":"{name}"' in call for call in calls) for name in ("upload", "judge")] == [1, 0]
+    expect(visitor["#verdict"]).to_contain_text(sentence_of(report))
+    assert [sum(f'"name":"{name}"' in call for call in calls) for name in ("open_file", "save_report")] == [1, 0]
 
 
 def test_a_released_link_restores_its_request(page_app, visit, folder):
     visitor = visit(page_app.url + (DATA / "released/link.txt").read_text().strip())
     names = {}
-    exec(visitor.code_for_all_lanes().replace("kvdemo.run(", "kvdemo.Request.from_dict(").split("for lane")[0], names)
+    exec(visitor.code().replace("kvdemo.run(", "kvdemo.Request.from_dict(").split("for lane")[0], names)
     assert names["report"] == kvdemo.Request.load(DATA / "released/request.json").replace(model=folder())
     expect(visitor["#status"]).to_contain_text("SmolLM2-135M-Instruct, which this page does not offer")
 
 
 def test_code_and_figures(ran, capsys):
-    ran.wait_for_ladder()
+    ran.wait_for_slider_runs()
     ran.slide(80)
     report, names = ran.report(), {}
-    exec(ran.code_for_all_lanes(), names)
+    exec(ran.code(), names)
     assert [lane.token_ids for lane in names["report"].lanes] == [lane["token_ids"] for lane in report["lanes"]]
-    assert capsys.readouterr().out.splitlines()[-1] in ran["#verdict"].text_content()
-    strips = ran.download("save-svg")
-    assert b"where it breaks" in strips and b"StreamingLLM" in strips
-    ran["#figure"].select_option("Masks and attention")
+    assert capsys.readouterr().out.splitlines()[-1] in kvdemo.verdict(kvdemo.Report.from_dict(report)).text
     assert b"80% removed" in ran.download("save-svg")
     assert Image.open(io.BytesIO(ran.download("save-png"))).convert("RGB").getcolors(8) is None
+    ran.unfold("share")
+    ran["#figure"].select_option("Where each strategy holds")
+    strips = ran.download("save-svg")
+    assert b"where it breaks" in strips and b"StreamingLLM" in strips
     ran.slide(70)
-    expect(ran["#share-text"]).to_be_hidden()
+    expect(ran["#code-text"]).to_have_attribute("hidden", "")
 
 
 def test_a_link_restores_the_request_and_never_holds_the_query(page_app, visit, page_request):
     visitor = visit(f"{page_app.url}?__sign=secret")
     visitor.load({**page_request, "expected": ["go", "stop"]})
     visitor.generate()
-    link = visitor.shared_text("make-link")
+    link = visitor.link()
     assert link.startswith(f"{page_app.url}#r=")
     other = visit(link)
     other.generate()
     assert other.report()["request"] == visitor.report()["request"]
+    other["#question textarea"].fill("Edited?")
+    other.page.goto(link)
+    expect(other["#question textarea"]).to_have_value("Stop?")
     other.page.goto(link[:-9])
-    expect(other["#status"]).to_contain_text("link is damaged")
+    expect(other["#link-status"]).to_contain_text("link is damaged")
 
 
 def test_a_long_link_gives_up_only_what_it_must(ran, visit, tmp_path):
@@ -190,16 +197,16 @@ def test_a_long_link_gives_up_only_what_it_must(ran, visit, tmp_path):
     )
     ran["#upload-picture"].set_input_files(tmp_path / "noise.png")
     expect(ran["#remove-picture"]).to_be_visible()
-    other = visit(ran.shared_text("make-link"))
+    other = visit(ran.link())
     expect(ran["#share-status"]).to_contain_text("no room for the picture, so")
     expect(other["#status"]).to_contain_text("no room for the picture")
     expect(other["#context textarea"]).to_have_value(re.compile("^go go"))
     ran["#context textarea"].fill(LONG)
-    other.page.goto(ran.shared_text("make-link"))
+    other.page.goto(ran.link())
     expect(other["#status"]).to_contain_text("no room for the picture and the context")
     expect(other["#question textarea"]).to_have_value("Stop?")
 
 
 def test_on_a_space_a_link_leads_to_the_hubs_frame(visit, folder):
     with serve([folder()], SPACE_ID="someone/kvdemo") as app:
-        assert visit(app.url).shared_text("make-link").startswith("https://huggingface.co/spaces/someone/kvdemo#r=")
+        assert visit(app.url).link().startswith("https://huggingface.co/spaces/someone/kvdemo#r=")

@@ -1,7 +1,7 @@
 """Comparing at equal size on the page, with formats beside the lanes that follow the slider."""
 
 import pytest
-from driver import expect
+from driver import GATED, PROMPT, expect
 
 import kvdemo
 
@@ -17,35 +17,48 @@ def test_the_slider_switches_to_sizes_and_every_lane_gets_the_same_memory(visito
     visitor.load(page_request | {"lanes": LANES, "max_new_tokens": 4})
     visitor.slide(60)
     visitor.generate()
-    expect(visitor["#lanes .kv-size"]).to_have_text(["100%", "50%", "20%", "40%"])
-    expect(visitor["#lane-1 .kv-serving code"]).to_have_text("--kv-cache-dtype fp8")
-    expect(visitor["#lane-2 .kv-serving"]).to_contain_text("for_generate")
-    expect(visitor["#lane-3 .kv-chosen"]).to_contain_text("bits")
+    for lane, (size, words) in enumerate([("50%", "--kv-cache-dtype fp8"), ("20%", "for_generate"), ("40%", "bits")]):
+        assert visitor.figures(lane + 1)["Size"] == size
+        expect(visitor["#lane-dialog"]).to_contain_text(words)
 
     visitor["#ratio-mode"].select_option("size")
     box = visitor["#ratio input[type=number]"]
-    expect(box).to_have_value("40")
-    expect(visitor["#lanes .kv-size"]).to_have_text(["100%", "50%", "40%", "40%"])
-    visitor.wait_for_ladder()
+    visitor.wait_for_answers_at(40)
+    assert [visitor.figures(lane)["Size"] for lane in (2, 3)] == ["40%"] * 2
+    visitor.wait_for_slider_runs()
     box.fill("0")
     expect(visitor["#ratio .kv-status"]).to_contain_text("The size must be a number from 1 to 100%")
     box.fill("25")
-    expect(visitor["#verdict"]).to_contain_text("With size 25%")
+    box.press("Enter")
+    visitor.wait_for_answers_at(25)
     saved = visitor.report()
     assert [(lane["ratio"], lane["size"]) for lane in saved["request"]["lanes"][2:]] == [(None, 0.25)] * 2
     for shown, lane in zip(saved["lanes"], kvdemo.run(saved["request"], tiny()).lanes, strict=True):
         assert (shown["size"], shown["kept"]) == (pytest.approx(lane.size), lane.kept)
-    visitor["#code-lane"].select_option("3")
-    assert "'auto', size=0.25" in visitor.shared_text("make-code")
+    assert "'auto', size=0.25" in visitor.code(3)
 
-    visitor["#strips .kv-marks i"].click()
+    visitor["#strips .kv-fixed i"].click()
     expect(box).to_have_value("50")
-    visitor.page.reload()
+    box.fill("1")  # beyond the reach of one lane, which stops where it can
+    visitor.generate()
+    assert visitor.states() == ["real"] * 4
+    visitor.reload()
     expect(visitor["#ratio-mode"]).to_have_value("size")
-    visitor.unfold("lane-options")
+    visitor.unfold("more")
     visitor["#own-size-2"].fill("0.1")
     visitor.start()
     assert "the nearest that it can reach is" in visitor.finish()[1]
+
+
+def test_switching_to_sizes_during_a_run_ends_in_real_answers(visitor, gate, folder):
+    visitor.load({**GATED, "model": folder(), "max_new_tokens": 6})
+    gate.set(PROMPT + 2)
+    visitor.start()
+    visitor.wait_for_tokens(2)
+    visitor["#ratio-mode"].select_option("size")
+    gate.set("open")
+    visitor.wait_for_answers_at(50)
+    assert visitor.report()["request"]["lanes"][0]["size"] == 0.5
 
 
 def test_the_calculator_shows_each_kind_of_layer_and_what_fits(visitor, page_request):
