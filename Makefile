@@ -5,7 +5,7 @@ NODE_BIN := node_modules/.bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 BENCH := PYTHONPATH=tests $(BIN)/python  # the benchmarks that open the page share the tests' driver
 
-.PHONY: run test quick lint format soak bench page-bench recording gpu
+.PHONY: run test quick lint format soak quality bench page-bench recording gpu
 
 run: .venv/ready
 	$(BIN)/python app.py
@@ -30,6 +30,9 @@ format: .venv/ready-to-test node_modules/ready
 
 soak: .venv/ready-to-test
 	$(BENCH) benchmarks/soak.py
+
+quality: .venv/ready-to-test
+	$(BENCH) -m pytest -p conftest benchmarks/quality.py
 
 bench: .venv/ready
 	$(BIN)/python -m kvdemo bench --parts speed steps first-token memory waiting reuse startup

@@ -113,7 +113,7 @@ def slider_runs_cost(url):
 def main():
     model = kvdemo.load_model(kvdemo.Request.model)
     with serve([model.name]) as app, chromium() as browser:
-        visitor = Visitor(new_context(browser), app.url)
+        visitor = Visitor(new_context(browser).new_page(), app.url)
         visitor.wait_for_slider_runs()
         page_against_python(visitor, model)
         slider(visitor)

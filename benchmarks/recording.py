@@ -2,44 +2,46 @@
 
 import io
 
-from driver import ROOT, Visitor, chromium, serve
+from driver import ROOT, Visitor, chromium, new_context, serve
 from PIL import Image
 
 import kvdemo
 
 # Where the pointer drags the slider, and for how many milliseconds each frame stays.
-PATH = [(50, 1600), (60, 400), (70, 400), (75, 1400), (80, 400), (85, 600), (90, 2000), (95, 2600)]
+PATH = [
+    (80, 2400),
+    (70, 400),
+    (60, 400),
+    (50, 400),
+    (30, 1600),
+    (50, 400),
+    (70, 400),
+    (85, 400),
+    (90, 1600),
+    (95, 2400),
+]
 
 
 def main():
     with serve([kvdemo.Request.model]) as app, chromium() as browser:
-        visitor = Visitor(browser, app.url, viewport={"width": 1280, "height": 1300})
+        visitor = Visitor(new_context(browser).new_page(), app.url)
         page, mouse = visitor.page, visitor.page.mouse
         visitor.wait_for_slider_runs()
         visitor.heatmap(3, "attention")
-        page.screenshot(path=ROOT / "assets/screenshot.png", full_page=True)
-
-        track, verdict = visitor["#ratio input[type=range]"].bounding_box(), visitor["#verdict"].bounding_box()
-        bottom = visitor["#lane-0 .kv-context"].bounding_box()
-        clip = {
-            "x": 0,
-            "y": verdict["y"] - 4,
-            "width": 1280,
-            "height": bottom["y"] + bottom["height"] + 6 - verdict["y"],
-        }
+        page.screenshot(path=ROOT / "assets/screenshot.png")
+        track = visitor["#ratio input[type=range]"].bounding_box()
 
         def point_at(percent):
-            mouse.move(
-                track["x"] + 10 + (track["width"] - 20) * percent / 99, track["y"] + track["height"] / 2, steps=3
-            )
+            x = track["x"] + 10 + (track["width"] - 20) * percent / 99
+            mouse.move(x, track["y"] + track["height"] / 2, steps=3)
 
-        point_at(90)
+        point_at(PATH[0][0])
         mouse.down()
         frames = []
         for percent, _ in PATH:
             point_at(percent)
             page.wait_for_timeout(700)
-            frames.append(Image.open(io.BytesIO(page.screenshot(clip=clip))))
+            frames.append(Image.open(io.BytesIO(page.screenshot())))
         durations = [milliseconds for _, milliseconds in PATH]
         # Lossless, because a GIF's 256 colours would change what the maps' colours mean.
         frames[0].save(

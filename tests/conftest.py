@@ -1,4 +1,5 @@
 import functools
+import gc
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="the kernels need torch 2.10, and numba in KVDEMO_KERNELS"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of torch and transformers
 
 
 @pytest.fixture(scope="session")
@@ -119,7 +124,7 @@ def command(capsys, folder, tmp_path, monkeypatch):
     return run
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def browser():
     import driver
 
@@ -165,29 +170,37 @@ def ran(visitor, page_request):
     return visitor
 
 
-@pytest.fixture(scope="module")
-def context(browser):
-    """Its cache makes a page load three times as fast. What a page stores goes with its tab."""
+@pytest.fixture(scope="session")
+def space(folder):
+    """A server under the ZeroGPU mock, which starts a new worker for each call."""
     import driver
 
-    return driver.new_context(browser)
+    with driver.serve([folder()], ["--cold"], SPACE_ID="someone/kvdemo") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def tabs(browser):
+    import driver
+
+    return driver.Tabs(driver.new_context(browser))
 
 
 @pytest.fixture
-def visit(browser, context):
+def visit(browser, tabs):
     """Opens pages, and checks afterwards that none threw an error or asked another host for anything."""
     import driver
 
     visitors = []
 
     def open_page(url, **settings):
-        visitors.append(driver.Visitor(driver.new_context(browser, **settings) if settings else context, url))
+        page = driver.new_context(browser, **settings).new_page() if settings else tabs.take()
+        visitors.append(driver.Visitor(page, url))
         return visitors[-1]
 
     yield open_page
     for visitor in visitors:
-        (visitor.page if visitor.context is context else visitor.context).close()
-    context.set_offline(False)
+        tabs.give_back(visitor)
     for visitor in visitors:
         assert visitor.errors == []
         assert [url for url in visitor.requested if url.startswith("http") and "//127.0.0.1:" not in url] == []

@@ -12,6 +12,7 @@ import time
 import urllib.request
 import uuid
 from pathlib import Path
+from urllib.parse import urljoin
 
 from filelock import FileLock
 from oracle import ids
@@ -19,6 +20,7 @@ from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parent.parent
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
+SCREEN = {"width": 1440, "height": 900}
 PATIENCE = int(os.environ.get("KVDEMO_TEST_PATIENCE", 120)) * 1000  # milliseconds; only a failure waits this long
 expect.set_options(timeout=PATIENCE)
 
@@ -73,14 +75,23 @@ def wait_until(condition, seconds=PATIENCE / 1000):
 
 def find_chromium(playwright):
     """KVDEMO_CHROMIUM, one on the PATH or Playwright's own. Failing those, install one."""
-    names = (os.environ.get("KVDEMO_CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    names = (
+        os.environ.get("KVDEMO_CHROMIUM", "chromium-headless-shell"),
+        "chromium",
+        "chromium-browser",
+        "google-chrome",
+    )
 
     def found():
         return next(filter(None, map(shutil.which, [*names, playwright.chromium.executable_path])), None)
 
     with FileLock(Path(tempfile.gettempdir()) / "kvdemo-chromium.lock"):  # test workers must not both install
         if not found() and shutil.which("apt-get") and os.geteuid() == 0:
-            subprocess.run("apt-get update -q; apt-get install -q -y chromium", shell=True, check=False)
+            subprocess.run(
+                "apt-get update -q; apt-get install -q -y chromium-headless-shell || apt-get install -q -y chromium",
+                shell=True,
+                check=False,
+            )
         if not found():
             subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
     return found()
@@ -94,21 +105,54 @@ def chromium():
         browser.close()
 
 
-def new_context(browser, width=1440, height=900, **settings):
+def new_context(browser, width=SCREEN["width"], height=SCREEN["height"], **settings):
     return browser.new_context(viewport={"width": width, "height": height}, **settings)
+
+
+class Tabs:
+    """Tabs that are used again. One that has compiled the page's scripts loads it in a third of the time."""
+
+    def __init__(self, context):
+        self._context, self._free = context, []
+
+    def take(self):
+        return self._free.pop() if self._free else self._context.new_page()
+
+    def give_back(self, visitor):
+        page = visitor.page
+        if page.context is not self._context:
+            return page.context.close()
+        self._context.set_offline(False)
+        home = urljoin(page.url, "/")
+        if not (home.startswith("http") and _answers(home)):
+            return page.close()
+        page.unroute_all()
+        page.goto(home + "kvdemo/styles/base.css")
+        page.evaluate("sessionStorage.clear()")
+        page.set_viewport_size(SCREEN)
+        visitor.stop_listening()
+        self._free.append(page)
 
 
 class Visitor:
     """One person with the page open."""
 
-    def __init__(self, context, url):
-        self.context, self.page = context, context.new_page()
+    def __init__(self, page, url):
+        self.context, self.page = page.context, page
         self.page.set_default_timeout(PATIENCE)
         self.errors, self.requested = [], []
-        self.page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
-        self.page.on("request", lambda request: self.requested.append(request.url))
+        self._listeners = {
+            "pageerror": lambda error: self.errors.append(error.stack or error.message),
+            "request": lambda request: self.requested.append(request.url),
+        }
+        for event, listener in self._listeners.items():
+            page.on(event, listener)
         self.page.goto(url)
         self.page.wait_for_selector("#lane-0" if url.startswith("file:") else "#kv-page[data-ready]")
+
+    def stop_listening(self):
+        for event, listener in self._listeners.items():
+            self.page.remove_listener(event, listener)
 
     def reload(self):
         self.page.reload()

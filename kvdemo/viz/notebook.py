@@ -31,7 +31,7 @@ def report_html(report: Report) -> str:
     columns = ("Lane", "Answer is", "Memory held", "Context's size", "Drift", "Answer", "Maps")
     head = "".join(f"<th {CELL}>{name}</th>" for name in columns)
     attention = (
-        "The lower one has each new token's attention, brighter for more."
+        "The lower one has each new token's attention, darker for more."
         if report.view
         else "Run with attention=True to see the attention too."
     )

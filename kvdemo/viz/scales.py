@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-KEPT_COLOURS = ("#dfe2e7", "#0072b2")
-ATTENTION_COLOURS = ("#440154", "#3b528b", "#21918c", "#5ec962", "#fde725")
+KEPT_COLOURS = ("#e6e8ec", "#3b78dc")
+ATTENTION_COLOURS = ("#fffaf3", "#fdc689", "#f68a33", "#d14e05", "#7a2604")
 FAINTEST = -4  # the power of ten at which the scale of attention starts
 
 

@@ -46,7 +46,7 @@ def test_the_longest_call_fits_a_day_of_a_visitor_who_is_not_signed_in():
 
 
 @pytest.mark.parametrize("shape", [(2, 6), (8, 2), None], ids=["Qwen2.5-1.5B", "Qwen3-1.7B", "SmolLM2-135M"])
-def test_the_opening_comparison_with_its_ladder_runs_five_times_a_day(shape, smol):
+def test_the_opening_comparison_with_its_slider_runs_runs_five_times_a_day(shape, smol):
     plan, costs = resolve(smol, read_examples([smol.name])[0].request), CostModel()
     model, opening = shaped(smol, *shape) if shape else smol, Task("run", plan, True, SliderRuns(plan, frozenset()))
     seconds = costs.seconds(model, opening)

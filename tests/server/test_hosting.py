@@ -25,9 +25,10 @@ pytestmark = pytest.mark.slow
 PLAIN = {**GATED, "lanes": GATED["lanes"][:2]}
 
 
-@pytest.fixture(scope="module", params=["local", "warm", "cold"])
+@pytest.fixture(scope="module", params=["local", "cold"])
 def app(request, folder, tmp_path_factory):
-    gate, mock = Gate(tmp_path_factory.mktemp("gate")), {"local": None, "warm": [], "cold": ["--cold"]}[request.param]
+    """On a cold ZeroGPU, no worker serves two calls. The tests of the quota have warm ones."""
+    gate, mock = Gate(tmp_path_factory.mktemp("gate")), {"local": None, "cold": ["--cold"]}[request.param]
     with serve([folder("llama"), folder("gpt2"), folder("llava")], mock, **gate.environment) as running:
         running.gate, running.zero = gate, mock is not None
         with closing(Caller(running.url)) as caller:  # so that the example's own call is not counted as a test's
@@ -143,7 +144,7 @@ def test_a_follow_up_on_an_example_reads_it_no_second_time(app, call):
     assert caller.finish()["timing"]["prefill_reused"] and stages(caller) == set()
 
 
-def test_each_rung_equals_a_run_of_its_own_and_costs_no_second_call(app, call, tiny):
+def test_each_slider_run_equals_a_run_of_its_own_and_costs_no_second_call(app, call, tiny):
     before, caller = app.log.count("/schedule"), call()
     caller.start({**PLAIN, "max_new_tokens": 6}, answered=[0.1]).finish()
     assert sorted(caller.slider_ratios) == [0.2, 0.3, 0.4, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98]
@@ -158,7 +159,7 @@ def test_each_rung_equals_a_run_of_its_own_and_costs_no_second_call(app, call, t
             assert (ours["token_ids"], ours["size"]) == (theirs.token_ids, theirs.size)
 
 
-def test_the_ratio_that_a_move_ends_on_is_the_first_rung(app, call):
+def test_the_ratio_that_a_move_ends_on_is_answered_first(app, call):
     caller = call()
     app.gate.set(PROMPT + 2)
     held_at(app, caller.start({**GATED, "max_new_tokens": 5}, answered=[]), 2, None).tell("ratio", ratio=0.23)
@@ -168,7 +169,7 @@ def test_the_ratio_that_a_move_ends_on_is_the_first_rung(app, call):
     assert caller.slider_ratios[0] == 0.23
 
 
-def test_a_rung_gives_way_to_anyones_real_request(app, call):
+def test_a_slider_run_gives_way_to_anyones_real_request(app, call):
     if app.zero:
         pytest.skip("on ZeroGPU slider runs are part of their own visitor's call")
     owner = call().start(GATED, answered=[])
@@ -350,5 +351,7 @@ def test_not_all_that_zerogpu_titles_so_is_a_spent_quota(message, words):
 def test_zerogpu_runs_auto_and_q4_0_in_bfloat16(folder):
     lanes = [{"strategy": name} for name in ("full", "q4_0", "auto")]
     with serve([folder("llama-wide")], [], KVDEMO_DTYPE="bfloat16") as app, closing(Caller(app.url)) as caller:
-        caller.start(PLAIN | {"lanes": lanes, "context_ids": ids(200)}).finish()
-        assert caller.of("finished")[0]["results"]["timing"]["dtype"] == "bfloat16"
+        request = PLAIN | {"lanes": lanes, "context_ids": ids(200)}
+        first, second = (caller.start(request).finish() for _ in range(2))  # on one worker
+        assert first["timing"]["dtype"] == "bfloat16" and second["timing"]["prefill_reused"]
+        assert [lane["token_ids"] for lane in first["lanes"]] == [lane["token_ids"] for lane in second["lanes"]]

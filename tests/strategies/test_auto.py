@@ -1,11 +1,8 @@
 """`auto`: its probes, its format and its fit, and what it keeps with real weights."""
 
-import json
-
 import oracle
 import pytest
 import torch
-from conftest import DATA
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import ids
@@ -154,13 +151,6 @@ def test_it_compresses_a_picture_and_refuses_latent_attention(tiny, picture):
         assert 0.35 < kvdemo.run(request, tiny(family)).lanes[0].size <= 0.4
     with pytest.raises(kvdemo.RequestError, match="latent attention"):
         run(tiny("deepseek_v3"), [Lane("auto")])
-
-
-def test_it_finds_every_needle_in_a_thirty_second_of_the_memory(smol):
-    for case in map(json.loads, (DATA / "needles.jsonl").read_text().splitlines()):
-        cache = kvdemo.compress(smol, case["context"], "auto", size=1 / 32)
-        answer = cache.ask(case["question"], answer_prefix=case["answer_prefix"], max_new_tokens=8)
-        assert cache.size <= 1 / 32 and case["answer"].lower() in answer.text.lower()
 
 
 @torch.inference_mode()

@@ -14,7 +14,6 @@ from kvdemo.schema.request import with_profiles_read
 
 KVPRESS = json.loads(gzip.decompress((DATA / "kvpress-open.json.gz").read_bytes()))
 PREFIXKV = json.loads(gzip.decompress((DATA / "prefixkv-open.json.gz").read_bytes()))
-NEEDLES = [json.loads(line) for line in (DATA / "needles.jsonl").read_text().splitlines()]
 
 
 def lane_of(run):
@@ -101,17 +100,6 @@ def test_the_authors_budget_file(shared, tiny):
     assert with_profiles_read([lane])[0].options["profile"][0] == 0.11433945133085736
     with pytest.raises(kvdemo.RequestError, match="for 32 layers; this model has 3"):
         kvdemo.run({"context": "abc", "lanes": [lane]}, tiny())
-
-
-def test_attention_matching_finds_needles_with_nine_tenths_removed(smol):
-    found = 0
-    for case in NEEDLES:
-        request = {name: case[name] for name in ("context", "question", "answer_prefix")}
-        lanes = [{"strategy": "attention_matching", "ratio": 0.9}]
-        report = kvdemo.run({**request, "lanes": lanes, "max_new_tokens": 12, "drift": False}, smol)
-        assert len(report.context_ids) == case["context_tokens"]
-        found += case["answer"].lower() in report.lanes[0].text.split(".")[0].lower()
-    assert found >= 7
 
 
 def test_sinks_keep_the_model_sane_where_a_plain_window_does_not(smol):

@@ -26,19 +26,6 @@ def test_deep_thinking_reproduces_the_reference_norms_and_labels(shared, gpt2):
         assert lane.logprobs[0] == pytest.approx(step["label_logprobs"][0][0], abs=1e-4)
 
 
-def test_deep_thinking_reproduces_the_sst2_curve(shared, gpt2):
-    reference = json.loads((shared / "deepthinking-open.json").read_text())
-    examples = few_shot.parse_examples((shared / "sst2-validation.jsonl").read_text(), "SST-2")[:100]
-    lane = Lane("deep_thinking", options={"steps": 9})
-    study = few_shot.design(gpt2, examples, lane, demonstrations=reference["demo_text"])
-    thoughts = list(filter(None, few_shot.think(gpt2, study, Controls())))
-    expected = [step["accuracy"] for step in reference["curve"]["steps"][:9]]
-    assert (expected[0], expected[8]) == (0.63, 0.77)
-    assert [thought.accuracy for thought in thoughts] == pytest.approx(expected, abs=0.0101)
-    for thought, step in zip(thoughts, reference["steps"], strict=False):
-        assert torch.allclose(torch.tensor(thought.logprobs[:3]), torch.tensor(step["label_logprobs"]), atol=2e-4)
-
-
 def test_rotary_keys_are_turned_back_before_mixing(tiny):
     """The first layer's keys depend on position alone, so turned back they equal the old ones and do not move."""
     [lane] = kvdemo.run({"context_ids": ids(30), "lanes": [{"strategy": "deep_thinking"}]}, tiny()).lanes

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import kvdemo
 from kvdemo import Lane, Report, Request, validation
 from kvdemo.schema.report import LaneReport
+from kvdemo.verdicts.headline import headline
 from kvdemo.verdicts.tally import tally
 from kvdemo.verdicts.words import split_words
 
@@ -444,3 +445,17 @@ def test_a_reply_s_padding_need_not_be_in_the_context():
 def test_a_question_whose_reference_is_made_up_marks_no_lane_down():
     count = tally([asked(CODE, *["5831"] * 4), asked(WHERE, WRONG, RIGHT, WRONG, WRONG)], STRATEGIES)
     assert count.lanes[1].text == "kept 1 of 1" and "not found in the context" in count.not_counted[1]
+
+
+@pytest.mark.parametrize(
+    ("answers", "start"),
+    [
+        ((RIGHT, WRONG), "Only SnapKV keeps the answer"),
+        ((RIGHT, RIGHT), "SnapKV and Key norm keep the answer"),
+        ((WRONG, WRONG), "No lane keeps the answer"),
+    ],
+)
+def test_the_headline_is_one_sentence_that_names_who_kept_the_answer(answers, start):
+    run = report(full(), lane(answers[0]), lane(answers[1], "knorm"))
+    sentence, note = headline(run, kvdemo.verdict(run), ["Full cache", "SnapKV", "Key norm"])
+    assert sentence.startswith(start) and ". " not in sentence and not note

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import nbclient
 import nbformat
@@ -67,7 +68,7 @@ def test_a_report_shows_its_verdict_and_maps_and_has_a_short_repr(report, tiny):
     html = report._repr_html_()
     pictures = [Image.open(io.BytesIO(base64.b64decode(data))) for data in re.findall(r"base64,(.*?)\"", html)]
     assert kvdemo.verdict(report).text.split()[0] in html and len(pictures) == 6
-    assert pictures[0].getcolors() == [(3 * len(report.context_ids), (0, 114, 178))] != pictures[2].getcolors()
+    assert pictures[0].getcolors() == [(3 * len(report.context_ids), (59, 120, 220))] != pictures[2].getcolors()
     assert len(repr(report)) < 600 and "adakv, 60% removed" in repr(report)
     plain = kvdemo.run(REQUEST, tiny())
     assert plain._repr_html_().count("<img") == 3
@@ -103,7 +104,7 @@ def test_the_command_writes_a_page_that_opens_without_a_server(command, browser,
         expect(page.locator("#verdict")).to_contain_text("Key norm")
         expect(page.locator("#lane-1 .kv-attention .main-svg").first).to_be_visible(timeout=60_000)
         page.locator("#ratio input[type=range]").fill("80")
-        expect(page.locator("#lane-1 .kv-size")).to_have_text(re.compile("^(19|20)"))
+        expect(page.locator("#lane-1 .kv-held")).to_have_text(re.compile("^size (19|20)"))
         assert not errors and page.locator("img[src=x]").count() == 0
 
 
@@ -112,7 +113,9 @@ def test_the_example_notebook_goes_from_a_scorer_to_a_figure(folder, tmp_path):
     notebook = nbformat.read(ROOT / "examples/new_scorer.ipynb", 4)
     for cell in notebook.cells:
         cell.source = cell.source.replace(f'"{SMOL}"', repr(folder()))
-    nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    client = nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}})
+    with ThreadPoolExecutor() as pool:  # the browser's event loop may be running in this thread
+        pool.submit(client.execute).result()
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert {"text/html", "application/vnd.plotly.v1+json"} <= {kind for data in shown for kind in data}
     assert any("<svg" in data.get("text/html", "") for data in shown) and (

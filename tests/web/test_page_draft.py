@@ -1,5 +1,7 @@
 """What a visitor typed is never lost, and a result never passes for that of other inputs."""
 
+from pathlib import Path
+
 import pytest
 from driver import GATED, PROMPT, expect
 from oracle import ids
@@ -176,7 +178,7 @@ def test_bad_input_names_its_cause_in_sight_and_loses_nothing(ran, page_request,
     ran["#profile-3-button"].click()
     ran["#upload-picture"].set_input_files(picture)
     expect(ran["#remove-picture"]).to_be_visible()
-    refused(f"cannot read a picture. Choose {folder('llava').rpartition('/')[2]}, or remove it.")
+    refused(f"cannot read a picture. Choose {Path(folder('llava')).name} or {Path(folder('qwen2_5_vl')).name}, or")
     ran["#remove-picture"].click()
     ran.unfold("share")
     ran.upload("open-report", {**page_request, "lanes": [{"strategy": "snapkb"}]}, "request.json")

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from driver import GATED, expect, serve
+from driver import GATED, expect
 from heatmaps import assert_shows
 
 import kvdemo
@@ -133,10 +133,11 @@ def test_a_follow_up_takes_nothing_from_the_first_question_and_its_code_runs(vis
 
 
 def test_a_stopped_question_is_not_counted_and_can_be_asked_again(visitor, gate, folder):
-    visitor.load({**GATED, "model": folder(), "max_new_tokens": 10})
+    visitor.load({**GATED, "model": folder(), "max_new_tokens": 10, "expected": "gate"})
     visitor.generate()
     visitor.wait_for_slider_runs()
     gate.set(50)  # the context, a question of five tokens, and five new ones
+    visitor["#follow-up-expected textarea"].fill("gate")
     visitor[BOX].fill("Go")
     visitor[BOX].press("Enter")
     expect(visitor["#ask-status"]).to_contain_text("Writing token")
@@ -186,15 +187,14 @@ def test_a_link_holds_the_system_prompt_or_says_that_it_does_not(visitor, page_r
     expect(other["#system textarea"]).to_have_value("")
 
 
-def test_on_zerogpu_the_slider_asks_nothing_until_the_visitor_does(visit, folder, reports):
-    with serve([folder()], ["--cold"]) as app:
-        visitor = visit(app.url, width=320, height=640)
-        ask_all(visitor, reports(0.5))
-        assert visitor["#kv-page"].evaluate("page => page.scrollWidth") <= 320
-        visitor.wait_for_slider_runs()
-        before = visitor.tasks_started
-        visitor.slide(95)
-        expect(visitor["#questions td[colspan]"]).to_have_text(["not answered at this ratio"] * 2)
-        visitor["#ask-again"].click()
-        assert_counts(visitor, reports(0.95))
-        assert visitor.tasks_started == before + 2
+def test_on_zerogpu_the_slider_asks_nothing_until_the_visitor_does(space, visit, reports):
+    visitor = visit(space.url, width=320, height=640)
+    ask_all(visitor, reports(0.5))
+    assert visitor["#kv-page"].evaluate("page => page.scrollWidth") <= 320
+    visitor.wait_for_slider_runs()
+    before = visitor.tasks_started
+    visitor.slide(95)
+    expect(visitor["#questions td[colspan]"]).to_have_text(["not answered at this ratio"] * 2)
+    visitor["#ask-again"].click()
+    assert_counts(visitor, reports(0.95))
+    assert visitor.tasks_started == before + 2

@@ -2,7 +2,6 @@
 
 import itertools
 
-import driver
 from playwright.sync_api import expect
 from zerogpu_mock import token
 
@@ -28,15 +27,37 @@ def test_a_lower_precision_is_chosen_recorded_and_told_apart_from_compression(ra
     expect(ran["#verdict"]).not_to_contain_text("precision")
 
 
-def test_an_order_whose_token_expired_in_the_queue_is_sent_again(folder, visit, page_request):
-    with driver.serve([folder()], []) as app:
-        visitor, lives = visit(app.url), itertools.chain([-1], itertools.repeat(3600))
+def test_on_zerogpu_one_call_fills_the_slider_and_the_example_costs_none(space, visit, page_request):
+    visitor = visit(space.url)
+    assert "none" not in visitor.wait_for_slider_runs()[0].values()
+    expect(visitor["#verdict"]).to_contain_text("ran the example earlier")
+    assert visitor.tasks_started == 0
+    calls = space.log.count("/schedule")
+    visitor.load(page_request)
+    visitor.generate()
+    visitor.wait_for_slider_runs()
+    visitor.slide(80)
+    assert visitor.states() == ["real"] * 4 and visitor.report()["lanes"][1]["ratio"] == 0.8
+    visitor.slide(82)
+    expect(visitor["#verdict"]).to_contain_text("uses GPU quota")
+    visitor.page.wait_for_timeout(600)
+    assert (visitor.tasks_started, space.log.count("/schedule")) == (1, calls + 1)
+    visitor.generate()
+    assert visitor.report()["lanes"][1]["ratio"] == 0.82 and space.log.count("/schedule") == calls + 2
 
-        def with_token(route):
-            route.continue_(headers=route.request.headers | {"x-ip-token": token("a visitor", next(lives))})
 
-        visitor.load(page_request)
-        visitor.page.route("**/queue/join*", with_token)
-        before = visitor.tasks_started
-        visitor.generate()
-        assert visitor.tasks_started == before + 2 and set(visitor.states()) == {"real"}
+def test_on_a_space_a_link_leads_to_the_hubs_frame(space, visit):
+    assert visit(space.url).link().startswith("https://huggingface.co/spaces/someone/kvdemo#r=")
+
+
+def test_an_order_whose_token_expired_in_the_queue_is_sent_again(space, visit, page_request):
+    visitor, lives = visit(space.url), itertools.chain([-1], itertools.repeat(3600))
+
+    def with_token(route):
+        route.continue_(headers=route.request.headers | {"x-ip-token": token("a visitor", next(lives))})
+
+    visitor.load(page_request)
+    visitor.page.route("**/queue/join*", with_token)
+    before = visitor.tasks_started
+    visitor.generate()
+    assert visitor.tasks_started == before + 2 and set(visitor.states()) == {"real"}

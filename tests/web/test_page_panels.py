@@ -113,7 +113,7 @@ def test_every_prefixkv_lane_is_plotted_by_name_and_follows_the_slider(visitor, 
     report = visitor.report()
     visitor.tab("methods")
     visitor.unfold("budgets")
-    expect(visitor["#budgets h3"]).to_have_text(["PrefixKV (lane 1), 50% removed", "PrefixKV (lane 2), 20% removed"])
+    expect(visitor["#budgets h3"]).to_have_text(["PrefixKV, 50% removed", "PrefixKV at 20% removed"])
 
     def budgets(lane):
         return wait_until(lambda: visitor[f"#layer-budgets-{lane}"].evaluate("plot => plot.data?.[0].y"))

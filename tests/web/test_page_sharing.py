@@ -8,7 +8,7 @@ import re
 import numpy as np
 import pytest
 from conftest import DATA
-from driver import GATED, PROMPT, expect, serve, wait_until
+from driver import GATED, PROMPT, expect, wait_until
 from heatmaps import hover, sentence_of
 from PIL import Image
 
@@ -47,7 +47,7 @@ def test_a_report_and_an_export_hold_every_ratio_and_need_no_model(ran, page_app
         for visitor in (ran, opened, exported):
             visitor.slide(percent, release=visitor is not ran)
         assert shown(opened) == shown(exported) == shown(ran)
-    assert opened.wait_for_slider_runs() == exported.wait_for_ladder() == strips
+    assert opened.wait_for_slider_runs() == exported.wait_for_slider_runs() == strips
     expect(opened["#verdict"]).to_contain_text("Press Generate for the real ones")
     assert opened.tasks_started == 0
 
@@ -126,7 +126,7 @@ def test_a_report_with_odd_and_unequal_ratios_opens_as_it_ran(visitor, page_requ
     ("lane", "amount", "refusal"),
     [
         ({"strategy": "elsewhere", "options": {"depth": 2}}, "elsewhere", "which this server lacks"),
-        ({"strategy": "prefixkv", "options": {"profile": "absent/budgets.json"}}, "budget file", "cannot name a file"),
+        ({"strategy": "prefixkv", "options": {"profile": "absent/budgets.json"}}, "profile=", "cannot name a file"),
     ],
 )
 def test_a_report_opens_with_a_lane_that_cannot_run_here(lane, amount, refusal, visitor, page_request, tiny):
@@ -205,8 +205,3 @@ def test_a_long_link_gives_up_only_what_it_must(ran, visit, tmp_path):
     other.page.goto(ran.link())
     expect(other["#status"]).to_contain_text("no room for the picture and the context")
     expect(other["#question textarea"]).to_have_value("Stop?")
-
-
-def test_on_a_space_a_link_leads_to_the_hubs_frame(visit, folder):
-    with serve([folder()], SPACE_ID="someone/kvdemo") as app:
-        assert visit(app.url).link().startswith("https://huggingface.co/spaces/someone/kvdemo#r=")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from driver import GATED, PROMPT, Gate, expect, serve
+from driver import GATED, PROMPT, Gate, expect
 from heatmaps import assert_shows, drawn, shares
 from oracle import ids
 
@@ -155,22 +155,3 @@ def test_a_ratio_that_a_refitting_lane_sat_out_previews_that_lane_alone(visitor,
     saved = visitor.report()
     visitor.load(saved)
     assert len(saved["lanes"]) == 2 and visitor.wait_for_slider_runs()[0].keys() == matching.keys()
-
-
-def test_on_zerogpu_one_call_fills_the_slider_and_the_example_costs_none(visit, page_request, folder):
-    with serve([folder()], mock=[]) as app:
-        visitor = visit(app.url)
-        assert "none" not in visitor.wait_for_slider_runs()[0].values()
-        expect(visitor["#verdict"]).to_contain_text("ran the example earlier")
-        assert visitor.tasks_started == 0
-        visitor.load(page_request)
-        visitor.generate()
-        visitor.wait_for_slider_runs()
-        visitor.slide(80)
-        assert visitor.states() == ["real"] * 4 and visitor.report()["lanes"][1]["ratio"] == 0.8
-        visitor.slide(82)
-        expect(visitor["#verdict"]).to_contain_text("uses GPU quota")
-        visitor.page.wait_for_timeout(600)
-        assert (visitor.tasks_started, app.log.count("/schedule")) == (1, 2)
-        visitor.generate()
-        assert visitor.report()["lanes"][1]["ratio"] == 0.82 and app.log.count("/schedule") == 3

@@ -64,7 +64,8 @@ export function budgetsPanel(store) {
     setText(mark, shown.length ? outOfDate(staleInputs(store)) : "");
     lanes.classList.toggle("kv-stale", Boolean(mark.textContent));
     columns().forEach((column, at) => {
-      setText(shown[at].heading, `${column.name}, ${percent(column.mask.removed)} removed`);
+      const amount = `${percent(column.mask.removed)} removed`;
+      setText(shown[at].heading, column.name.endsWith(amount) ? column.name : `${column.name}, ${amount}`);
       shown[at].plots.forEach((plot) => plot.draw());
     });
   });

@@ -95,7 +95,7 @@ export function laneDialog(board) {
 
   function draw() {
     const shown = column();
-    if (!shown) return element.close();
+    if (!shown) return close();
     const { lane } = shown;
     if (!element.open) element.showModal();
     if (heads?.lane !== lane && !lane.run.streaming) fetchHeads(lane);
@@ -138,12 +138,12 @@ export function laneDialog(board) {
   /** @type {HTMLDialogElement} */
   const element = h(
     "dialog",
-    { id: "lane-dialog", class: "kv-dialog", onclick: ({ target }) => target === element && element.close() },
+    { id: "lane-dialog", class: "kv-dialog", onclick: ({ target }) => target === element && close() },
     h(
       "header",
       {},
       title,
-      button("Close", () => element.close(), { id: "close-lane" }),
+      button("Close", close, { id: "close-lane" }),
     ),
     h(
       "div",
@@ -161,10 +161,12 @@ export function laneDialog(board) {
       h("div", {}, headsTitle, overview.element, strongest, keptTitle, mask.element, facts),
     ),
   );
-  element.addEventListener("close", () => {
+  function close() {
     centre = null;
+    element.close();
     store.update({ enlarged: null });
-  });
+  }
+  element.addEventListener("cancel", close);
   // After the board's own update, which gives the cards their columns.
   store.watch(
     (state) => [...resultsAndInputs(state), state.view, state.enlarged, state.slices],
