@@ -254,7 +254,7 @@ def test_the_size_command_lists_its_shapes_and_words_its_refusals(capsys):
     for flags, words in [
         (["--model", "Llama 9"], "--list"),
         (["--memory", "lots"], "such as 24GB"),
-        (["--strategy", "q4_0", "--size", "0.1"], "0.281"),
+        (["--strategy", "q4_0", "--size", "0.1"], "28.1%"),
     ]:
         assert (
             main(["size", *["--model", "Mistral 7B"] * ("--model" not in flags), *flags]) == 2

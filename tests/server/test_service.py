@@ -195,7 +195,7 @@ def test_a_long_stage_lets_a_short_run_through_and_ends_on_stop(owner, stage, fo
             given_up.set()
 
 
-def test_a_refitting_lane_sits_out_the_slow_rungs_and_the_ladder_says_so(folder, monkeypatch):
+def test_a_refitting_lane_sits_out_the_slow_ratios_and_the_page_says_so(folder, monkeypatch):
     monkeypatch.setattr(slider_runs, "MOST_REFITTED", 21)
     lanes = [{"strategy": name} for name in ("attention_matching", "full", "knorm")]
     messages = work(
@@ -203,11 +203,12 @@ def test_a_refitting_lane_sits_out_the_slow_rungs_and_the_ladder_says_so(folder,
     )
     [plan] = (message for message in messages if message["type"] == "slider_ratios")
     assert plan["note"].startswith("Attention matching answers at fewer ratios")
-    runs = {m["messages"][0]["lanes"][-1]["spec"]["ratio"]: m["columns"] for m in messages if m["type"] == "slider_run"}
+    starts = [message["messages"][0] for message in messages if message["type"] == "slider_run"]
+    runs = {start["ratio"]: start["columns"] for start in starts}
     assert runs == {ratio: [0, 1, 2] if ratio >= 0.8 else [1, 2] for ratio in slider_runs.RATIOS if ratio != 0.5}
 
 
-def test_a_ladder_needs_a_lane_that_moves_and_stays_within_what_a_browser_can_hold(tiny):
+def test_slider_runs_need_a_lane_that_moves_and_stay_within_what_a_browser_can_hold(tiny):
     def plan(**fields):
         return slider_runs.SliderRuns(resolve(tiny(), kvdemo.Request.from_dict(REQUEST | fields)), frozenset())
 

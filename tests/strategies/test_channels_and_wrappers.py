@@ -74,7 +74,7 @@ def test_narrowed_keys_survive_growth_and_a_rebuild_in_a_static_block(tiny):
 def test_what_think_cannot_do_is_refused(tiny):
     with pytest.raises(kvdemo.RequestError, match="takes a ratio or a size, not a budget"):
         Lane("think_keys", budget=8)
-    with pytest.raises(kvdemo.RequestError, match=r"nearest that it can reach is 0\.5"):
+    with pytest.raises(kvdemo.RequestError, match=r"nearest that it can reach is 5\d"):
         run(tiny(), Lane("think_keys", size=0.4))
 
 

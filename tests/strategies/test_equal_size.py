@@ -63,7 +63,7 @@ def test_a_size_out_of_reach_is_refused_before_any_work_with_one_that_works(name
     with monkeypatch.context() as patched, pytest.raises(kvdemo.RequestError, match="cannot reach size") as info:
         patched.delattr(ContextReader, "prefill")
         kvdemo.run(request | {"lanes": [Lane(name, size=0.0001)]}, tiny("llama-wide"))
-    nearest = float(re.search(r"reach is ([\d.]*\d)", str(info.value))[1])
+    nearest = round(float(re.search(r"reach is ([\d.]+)%", str(info.value))[1]) / 100, 6)
     [lane] = kvdemo.run(request | {"lanes": [Lane(name, size=nearest)]}, tiny("llama-wide")).lanes
     # ChunkKV's last chunk can be short.
     assert 0 < lane.size <= nearest if name == "chunkkv" else lane.size == pytest.approx(nearest, abs=5e-4)

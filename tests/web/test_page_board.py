@@ -139,12 +139,13 @@ def test_one_strategy_at_several_ratios(visitor, page_request):
     visitor.unfold("more")
     visitor["#add-lane"].click()
     visitor["#own-ratio-0"].fill("25")
+    visitor["#keys-1"].select_option("kivi")
     visitor["#bits-1"].select_option("4")
     visitor.slide(75)
     visitor.generate()
     assert [lane["ratio"] for lane in visitor.report()["lanes"]] == [0.25, 0.75]
     expect(visitor["#lane-0 .kv-about"]).to_contain_text("25% removed")
-    assert "4 bits" in visitor.figures(1)["Stored in"]
+    assert "4-bit kivi" in visitor.figures(1)["Stored in"]
 
 
 def test_a_lane_that_only_rounds_shows_its_error(visitor, page_request):
@@ -172,6 +173,7 @@ def test_a_picture_shows_its_kept_patches_and_a_preview_counts_as_the_run_does(v
 
     caption = visitor["#lane-1 .kv-picture figcaption"].first
     visitor.slide(33, release=False)
+    expect(caption).not_to_contain_text("later")
     previewed = caption.text_content()
     visitor.slide(33)
     expect(visitor["#lane-1"]).to_have_attribute("data-state", "real")

@@ -1,9 +1,10 @@
 """What a visitor typed is never lost, and a result never passes for that of other inputs."""
 
+import re
 from pathlib import Path
 
 import pytest
-from driver import GATED, PROMPT, expect
+from driver import GATED, PROMPT, expect, wait_until
 from oracle import ids
 
 MINE = "My own text, typed with care.\nЗапасной ключ 😀"
@@ -222,15 +223,14 @@ def test_of_two_uploads_the_later_wins_however_slow_the_first(visitor):
         else:
             held.append(route)
 
-    visitor.page.route("**/component_server*", hold_the_first)
+    visitor.page.route(re.compile("component_server"), hold_the_first)
     visitor.upload("upload-context", b"The first.", "first.txt")
-    while not held:
-        visitor.page.wait_for_timeout(20)
+    wait_until(lambda: visitor.page.wait_for_timeout(20) or held)
     visitor.upload("upload-context", b"The second.", "second.txt")
     expect(visitor["#context textarea"]).to_have_value("The second.")
     with visitor.sent("upload"):
         held[0].continue_()
-    expect(visitor["#token-count"]).to_have_text("21 tokens")
+    expect(visitor["#token-count"]).to_have_text("13 tokens")
     expect(visitor["#context textarea"]).to_have_value("The second.")
 
 

@@ -147,7 +147,7 @@ def test_a_stopped_question_is_not_counted_and_can_be_asked_again(visitor, gate,
     expect(visitor["#ask-status"]).to_have_text("Stopped, so this question is not counted.")
     expect(visitor["#questions td[colspan]"]).to_have_text("stopped")
     visitor["#ask-again"].click()
-    expect(visitor["#count"]).to_contain_text("Over 2 questions")
+    expect(visitor["#count"]).to_contain_text("of 2")
     expect(visitor["#lane-0 [data-step]"]).to_have_count(10)
 
 

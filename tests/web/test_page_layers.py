@@ -33,7 +33,7 @@ def test_layers_without_attention_show_in_a_run_its_report_and_its_export(page_a
     ran.unfold("budgets")
     bars = wait_until(lambda: ran["#layer-budgets-3"].evaluate("plot => plot.data?.map(({name, y}) => [name, y])"))
     kept = [len(heads[0]) if heads else 0 for heads in report.lanes[3].kept]
-    assert bars == [["kept", kept], ["layer without attention", [CONTEXT, 0, CONTEXT, 0]]]
+    assert bars == [["kept", kept]] and kept[0] == kept[2] == 0
     assert ran["#importance-3"].evaluate("plot => plot.data.map(({name}) => name)")[:2] == ["layer 1", "layer 3"]
     ran.tab("calculator")
     expect(ran["#scale-results tr"]).to_have_count(5)

@@ -40,8 +40,11 @@ export const theme = () => THEMES[document.body.classList.contains("dark") ? "da
 /** Red, green and blue. @param {string} colour */
 export const channels = (colour) => [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16));
 
+const NOT_IN_XML = /[\p{Cc}\p{Cs}\ufffe\uffff]/gu; // with one of these, no figure could be saved
+
 /** Plotly reads labels as a subset of HTML. @param {string} text */
-export const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+export const plain = (text) =>
+  text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;").replace(NOT_IN_XML, "\ufffd");
 
 /** @param {string[]} colours @returns {[number, string][]} */
 export const ramp = (colours) => colours.map((colour, at) => [at / (colours.length - 1), colour]);
