@@ -13,7 +13,7 @@ os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 _EXPORTS = {
     "api.runs": ("run", "stream"),
     "api.batcher": ("Batcher",),
-    "api.compression": ("compress", "load_cache"),
+    "api.compression": ("compress", "load_cache", "start_chat", "load_chat"),
     "api.cache": ("Cache",),
     "api.chat": ("Chat",),
     "api.contract": ("check_strategy",),
@@ -36,6 +36,10 @@ _EXPORTS = {
     "validation": ("option",),
 }
 __all__ = [name for names in _EXPORTS.values() for name in names]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "parts", "__version__"]
 
 
 def __getattr__(name: str) -> Any:

@@ -22,6 +22,16 @@ def finish(steps: Steps[T], between: Callable[[], None] | None = None) -> T:
             between()
 
 
+def quietly(steps: Steps[T]) -> Steps[T]:
+    """The same steps, with a pause in place of each event."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
+        yield
+
+
 def pause() -> Steps[None]:
     yield
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 import torch
@@ -12,13 +12,23 @@ from kvdemo.api import cache_file
 from kvdemo.api.cache_state import CacheState
 from kvdemo.api.chat import Chat
 from kvdemo.api.hf_generate import generate_inputs
-from kvdemo.api.questions import OnText, answers, as_query, check_room, open_run
+from kvdemo.api.questions import OnText, answers, as_asked
+from kvdemo.api.states import require_growth, with_more
+from kvdemo.api.turns import Begun, Turns
+from kvdemo.engine.growing import require_room
+from kvdemo.engine.plan import Decoding, token_limit
 from kvdemo.errors import RequestError
-from kvdemo.models.prompt import encode_query, frame
+from kvdemo.models.prompt import check_ids, encode_query, frame, refuse_huge
+from kvdemo.models.writer import Writer
+from kvdemo.schema.events import Notify, follow
+from kvdemo.schema.messages import Message, is_conversation, read_messages
 from kvdemo.schema.report import LaneReport
-from kvdemo.schema.request import Query
+from kvdemo.schema.request import ContextSpec, context_field
+from kvdemo.steps import finish
+from kvdemo.validation import build
 
-Question = str | list[int]
+Question = str | list[int] | list[Message]
+Texts = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | list[int]
 
 
 class Cache:
@@ -26,6 +36,7 @@ class Cache:
 
     def __init__(self, state: CacheState) -> None:
         self.model, self.state = state.model, state
+        self._base = state  # the context behind the opening that was last asked for
 
     @property
     def size(self) -> float:
@@ -35,7 +46,7 @@ class Cache:
     @property
     def nbytes(self) -> int:
         """Of every tensor that it holds, in the model's precision, with each entry's position."""
-        return sum(tensor.nbytes for tensor in self.state.tensors.values())
+        return self.state.nbytes
 
     @property
     def details(self) -> dict[str, Any]:
@@ -56,36 +67,62 @@ class Cache:
     def ask(self, question: Question, *, on_text: OnText | None = None, **keywords: Any) -> LaneReport: ...
 
     @overload
-    def ask(self, question: list[str] | list[list[int]], **keywords: Any) -> list[LaneReport]: ...
+    def ask(self, question: list[str] | list[list[int]] | list[list[Message]], **keywords: Any) -> list[LaneReport]: ...
 
     @torch.inference_mode()
     def ask(self, question: Any, *, on_text: OnText | None = None, **keywords: Any) -> LaneReport | list[LaneReport]:
-        """Answer a text or a list of ids, or a list of those as one batch. `on_text` hears each piece of one answer."""
+        """Answer a text, ids or messages, or a list of those as one batch. `on_text` hears each piece of one answer."""
         several = isinstance(question, list | tuple) and all(isinstance(one, str | list) for one in question)
         if several and on_text:
             raise RequestError("on_text goes with one question, not with a batch.")
-        queries = [as_query(one, keywords) for one in (question if several else [question])]
-        start = self.state.checkpoint()
-        runs = [open_run(self.model, self.state.lane, start, self._following(one), one) for one in queries]
+        runs = [self._begin(one, keywords).run() for one in (question if several else [question])]
         found = {run: event.answer for run, event in answers(runs, on_text)} if runs else {}
         return [found[run] for run in runs] if several else found[runs[0]]
 
-    def chat(self) -> Chat:
+    @torch.inference_mode()
+    def extend(self, context: Texts, *, notify: Notify | None = None) -> "Cache":
+        """A new cache whose context goes on with a blank line and more text, at the same size."""
+        model, state = self.model, self.state
+        require_growth(state.lane)
+        spec, text = build(ContextSpec, context_field(context), "context"), Writer(model.tokenizer, state.header.tail)
+        if not (spec.context.strip() or spec.context_ids):
+            raise RequestError("The text is empty, so there is nothing to add.")
+        refuse_huge(model, "text", spec.context, token_limit(model, state.lane.recipe, state.header.picture))
+        check_ids(model, context=spec.context_ids)
+        ids = spec.context_ids or text.add("\n\n" + spec.context, literal=True)
+        return Cache(follow(with_more(state, ids, "" if spec.context_ids else text.before), notify))
+
+    @torch.inference_mode()
+    def chat(self, memory_mb: float | None = None) -> Chat:
         """A new conversation. Its first user turn is the context, a newline and the first question."""
-        return Chat(self.state)
+        return Chat(finish(Turns.within(self.state, memory_mb)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         cache_file.write(path, self.state.header, self.state.tensors)
 
     @contextlib.contextmanager
-    def for_generate(self, hf_model: Any, question: Question = "", answer_prefix: str = "") -> Iterator[dict[str, Any]]:
+    def for_generate(
+        self, hf_model: Any, question: Question = "", answer_prefix: str = "", **template: Any
+    ) -> Iterator[dict[str, Any]]:
         """The arguments for one call of `hf_model.generate`, inside the block, that answers from this cache."""
-        query = as_query(question, {"answer_prefix": answer_prefix, "max_new_tokens": 1})
-        prompt = check_room(self.model, self.context_ids, self._following(query), query)
-        with generate_inputs(hf_model, self.model, self.state.checkpoint, prompt.question) as inputs:
+        for name in template.keys() - {"tools", "chat_template_kwargs"}:
+            raise RequestError(f"for_generate does not take {name}. Give that to generate.")
+        begun = self._begin(question, template | {"answer_prefix": answer_prefix, "max_new_tokens": 1})
+        with generate_inputs(hf_model, self.model, begun.start.checkpoint, begun.following) as inputs:
             yield inputs
 
-    def _following(self, query: Query) -> list[int]:
-        """The ids that `run` reads after the context."""
-        header = self.state.header
-        return encode_query(self.model, frame(self.model, header.system, header.picture), header.tail, query)
+    @torch.inference_mode()
+    def _begin(self, question: Any, keywords: dict[str, Any]) -> Begun:
+        model, state, asked = self.model, self.state, as_asked(keywords)
+        if is_conversation(question) or asked.template_settings:
+            begun = finish(Turns(state).begin([self._base], read_messages(question), asked))
+            self._base = begun.base
+            return begun
+        # As `run` reads it.
+        asked = as_asked(keywords, **{"question_ids" if isinstance(question, list) else "question": question})
+        header = state.header
+        if not (following := encode_query(model, frame(model, header.system, header.picture), header.tail, asked)):
+            raise RequestError("The question is empty, and this model has no chat template to go on with. Give one.")
+        check_ids(model, question=following, forced_ids=asked.forced_ids)
+        require_room(model, state.checkpoint(), len(following), asked.steps)
+        return Begun(state, state, following, Decoding.of(asked))

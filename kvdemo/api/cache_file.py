@@ -1,4 +1,4 @@
-"""A kept cache as one safetensors file, which holds data and no code."""
+"""A kept cache or a chat as one safetensors file, which holds data and no code."""
 
 import dataclasses
 import hashlib
@@ -10,24 +10,25 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from kvdemo.api.cache_header import FORMAT, Header
+from kvdemo.api.cache_header import CHAT_FORMAT, FORMAT, ChatHeader, Header
 from kvdemo.cache.packed import Packed
 from kvdemo.errors import RequestError, brief
 from kvdemo.io.files import write_file
 from kvdemo.schema.migrations import lane_from_format_1
 from kvdemo.validation import convert
 
-VERSION_KEY, HEADER_KEY, CHECKSUM_KEY = "kvdemo_cache_format", "header", "sha256"
+VERSION_KEY, CHAT_KEY, HEADER_KEY, CHECKSUM_KEY = "kvdemo_cache_format", "kvdemo_chat_format", "header", "sha256"
 
 
-def write(path: str | os.PathLike[str], header: Header, tensors: Packed) -> None:
+def write(path: str | os.PathLike[str], header: Header | ChatHeader, tensors: Packed) -> None:
     text = json.dumps(dataclasses.asdict(header), separators=(",", ":"))
-    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+    tensors = {name: tensor.to("cpu", copy=isinstance(header, ChatHeader)) for name, tensor in tensors.items()}
     metadata = {VERSION_KEY: str(FORMAT), HEADER_KEY: text, CHECKSUM_KEY: _checksum(text, tensors)}
+    metadata |= {CHAT_KEY: str(CHAT_FORMAT)} if isinstance(header, ChatHeader) else {}
     write_file(path, save(tensors, metadata))
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Header, Packed]:
+def read(path: str | os.PathLike[str]) -> tuple[Header | ChatHeader, Packed]:
     try:
         with _open(path) as file:
             metadata = _metadata(path, file.metadata())
@@ -39,7 +40,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Header, Packed]:
     return _header(path, metadata), tensors
 
 
-def read_header(path: str | os.PathLike[str]) -> Header:
+def read_header(path: str | os.PathLike[str]) -> Header | ChatHeader:
     """Without the tensors, so the checksum is not looked at."""
     with _open(path) as file:
         return _header(path, _metadata(path, file.metadata()))
@@ -68,12 +69,15 @@ def _metadata(path: object, metadata: dict[str, str] | None) -> dict[str, str]:
             f"The cache {path} has format {brief(metadata[VERSION_KEY])}, and this kvdemo reads up to {FORMAT}. "
             "A newer file needs an upgrade."
         )
+    if metadata.get(CHAT_KEY, "1") != str(CHAT_FORMAT):
+        raise RequestError(f"The chat {path} has format {brief(metadata[CHAT_KEY])}. A newer file needs an upgrade.")
     return metadata
 
 
-def _header(path: object, metadata: dict[str, str]) -> Header:
+def _header(path: object, metadata: dict[str, str]) -> Header | ChatHeader:
     try:
-        header = convert(json.loads(metadata.get(HEADER_KEY, "")), Header, "header", strict=False)
+        kind = ChatHeader if CHAT_KEY in metadata else Header
+        header = convert(json.loads(metadata.get(HEADER_KEY, "")), kind, "header", strict=False)
     except (ValueError, RecursionError) as error:
         raise damaged(path, str(error).rstrip(".")) from None
     return dataclasses.replace(header, lane=lane_from_format_1(header.lane)) if metadata[VERSION_KEY] == "1" else header

@@ -1,90 +1,106 @@
 """A conversation about a compressed context."""
 
+import contextlib
+import copy
+import os
 import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from kvdemo.api import cache_file
+from kvdemo.api.cache_header import ChatHeader
 from kvdemo.api.cache_state import CacheState
-from kvdemo.api.questions import OnText, answers, as_query, open_run
-from kvdemo.engine.checkpoint import Checkpoint
-from kvdemo.engine.sequences import read_on
+from kvdemo.api.questions import OnText, answers, in_chat
+from kvdemo.api.turns import Turns
+from kvdemo.engine.report_builder import listed_positions
 from kvdemo.errors import RequestError
-from kvdemo.limits import MAX_TOKENS
-from kvdemo.models.chat_template import Turn
-from kvdemo.models.conversation import encode_turns
-from kvdemo.models.prompt import refuse_huge, shared_length
-from kvdemo.schema.report import LaneReport
+from kvdemo.schema.messages import Message, read_messages
+from kvdemo.schema.report import LaneReport, Positions
 from kvdemo.steps import finish
 
 
-class Chat:
-    """Each turn renders the whole conversation, and reads only what is new.
+@dataclass(frozen=True)
+class History:
+    """It is replaced as a whole, so a turn that is interrupted leaves no trace."""
 
-    A template may write an earlier turn differently once another follows it, and an answer's text may encode to
-    other ids than were generated. The chat then goes back to a checkpoint that still holds, and reads on from there.
-    """
-
-    def __init__(self, cache: CacheState) -> None:
-        self._cache = cache
-        self._turns: list[Turn] = []
-        self._lock, self._answering = threading.RLock(), False
-        self._latest: Checkpoint | None = None  # after the last answer
-        self._settled: Checkpoint | None = None  # where the conversation last differed from what had been read
+    turns: list[list[Message]]  # what each call of `ask` added
+    states: list[tuple[int, CacheState]]  # the newest last, each with the number of turns that it has read
 
     @property
-    def messages(self) -> list[dict[str, str]]:
-        """The turns so far, without the system prompt and the context."""
-        return [{"role": role, "content": text} for role, text in self._turns]
+    def messages(self) -> list[Message]:
+        return [message for turn in self.turns for message in turn]
+
+
+class Chat:
+    """Besides the document's cache, it keeps those from before and after the last turn."""
+
+    def __init__(self, turns: Turns, history: History | None = None) -> None:
+        self.turns, self.history = turns, history or History([], [])
+        self._lock, self._answering = threading.RLock(), False
+
+    @property
+    def messages(self) -> list[Message]:
+        """The turns so far, without the cache's own system prompt and the context."""
+        return copy.deepcopy(self.history.messages)
+
+    @property
+    def held_bytes(self) -> int:
+        """Counted as a report's."""
+        return (self.history.states[-1][1] if self.history.states else self.turns.origin).held_bytes
 
     @torch.inference_mode()
-    def ask(self, question: str, *, on_text: OnText | None = None, **keywords: Any) -> LaneReport:
+    def ask(self, question: str | list[Message], *, on_text: OnText | None = None, **keywords: Any) -> LaneReport:
         """As `Cache.ask`, and the turn is remembered. One that fails or is interrupted is not. Threads take turns."""
+        new, asked = read_messages(question), in_chat(self.turns.origin.model, keywords)
+        with self._alone():
+            turns, done = self.history.turns, len(self.history.turns)
+            if isinstance(question, str) and not question.strip() and (turns or self.turns.origin.header.empty):
+                raise RequestError("The question is empty. Give one.")
+            known = [state for _, state in self.history.states]
+            begun = finish(self.turns.begin(known, self.history.messages + new, asked))
+            [(_, end)] = answers([begun.run()], on_text)
+            assert end.checkpoint
+            latest = finish(self.turns.rest(begun.start, end.checkpoint))
+            states = {begun.base: 0} | {begun.start: 0 if begun.start is begun.base else done, latest: done + 1}
+            reply = {"role": "assistant", "content": asked.answer_prefix + end.answer.text}
+            kept = [(count, state) for state, count in states.items() if state is not self.turns.origin]
+            self.history = History([*turns, [*new, reply]], kept)
+            end.answer.held_bytes = latest.held_bytes
+            end.answer.final_kept = _positions_of(latest) if self.turns.memory else end.answer.final_kept
+            return end.answer
+
+    def undo(self) -> None:
+        """Forget the last turn."""
+        with self._alone():
+            if not (turns := self.history.turns):
+                raise RequestError("The chat has no turn to undo.")
+            self.history = History(
+                turns[:-1], [(done, state) for done, state in self.history.states if done < len(turns)]
+            )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """With all the turns that have ended."""
+        history = self.history
+        states = [self.turns.origin, *(state for _, state in history.states)]
+        done = [count for count, _ in history.states]
+        header = ChatHeader([state.header for state in states], done, history.turns, self.turns.memory)
+        tensors = {f"{at}/{name}": own for at, state in enumerate(states) for name, own in state.tensors.items()}
+        cache_file.write(path, header, tensors)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
         with self._lock:
             if self._answering:
-                raise RequestError(
-                    "The chat is still answering. Ask the next question after this answer, not during it."
-                )
+                raise RequestError("The chat is still answering. Go on after this answer, not during it.")
             self._answering = True
             try:
-                return self._ask(question, on_text, keywords)
+                yield
             finally:
                 self._answering = False
 
-    def _ask(self, question: str, on_text: OnText | None, keywords: dict[str, Any]) -> LaneReport:
-        if not isinstance(question, str):
-            raise RequestError(f"A chat takes one question at a time, as a text, not {type(question).__name__}.")
-        cache, model, query = self._cache, self._cache.model, as_query(question, keywords)
-        if self._turns and not question.strip():
-            raise RequestError("The question is empty. Give one.")
-        limit = min(model.max_positions, MAX_TOKENS)
-        refuse_huge(model, "question", question + query.answer_prefix, limit)
-        turns, header = [*self._turns, Turn("user", question)], cache.header
-        later = encode_turns(model, header.system, header.picture, header.tail, turns, query.answer_prefix)
-        ids = cache.ids + later
-        if len(ids) + query.steps > limit:
-            raise RequestError(
-                f"Too many tokens: the conversation would have {len(ids)}, and {query.steps} new ones would pass "
-                f"the limit of {limit} positions, which compression does not raise. The turn is not kept: "
-                "ask for fewer new tokens, shorten the question or start a new chat."
-            )
-        start = self._start(ids)
-        [(_, end)] = answers([open_run(model, cache.lane, start, ids[len(start.ids) :], query)], on_text)
-        answer = end.answer
-        self._turns, self._latest = [*turns, Turn("assistant", query.answer_prefix + answer.text)], end.checkpoint
-        return answer
 
-    def _start(self, ids: list[int]) -> Checkpoint:
-        """The checkpoint to go on from, which has read a part of `ids` and nothing else."""
-        cache, latest = self._cache, self._latest
-        if latest and _leads_to(latest, ids):
-            return latest
-        start = self._settled if self._settled and _leads_to(self._settled, ids) else cache.checkpoint()
-        agreed = shared_length(latest.ids, ids[:-1]) if latest else 0
-        if agreed > len(start.ids):  # so that the next turn need not go back as far
-            start = self._settled = finish(read_on(cache.model.decoder, start, ids[len(start.ids) : agreed]))
-        return start
-
-
-def _leads_to(checkpoint: Checkpoint, ids: list[int]) -> bool:
-    return checkpoint.ids == ids[:-1][: len(checkpoint.ids)]
+def _positions_of(state: CacheState) -> Positions:
+    return listed_positions(state.model.spec, state.checkpoint().compression.kept)

@@ -1,4 +1,4 @@
-"""Making a Cache: from a context, or from a saved file."""
+"""Making a Cache or a Chat: from a context, or from a saved file."""
 
 import dataclasses
 import os
@@ -7,37 +7,35 @@ from typing import Any
 import torch
 
 from kvdemo.api import cache_file
-from kvdemo.api.cache import Cache
-from kvdemo.api.cache_header import EvictionHeader, Header
+from kvdemo.api.cache import Cache, Texts
+from kvdemo.api.cache_header import ChatHeader, Header
 from kvdemo.api.cache_state import CONTEXT_IDS, CacheState
+from kvdemo.api.chat import Chat, History
 from kvdemo.api.runs import ModelLike, as_model, models
+from kvdemo.api.states import compressed
+from kvdemo.api.turns import Turns
 from kvdemo.cache.encoding import Encoding
-from kvdemo.cache.memory import Memory
-from kvdemo.cache.packed import pack
-from kvdemo.engine.checkpoint import Room
-from kvdemo.engine.compress import Compressor
-from kvdemo.engine.controls import Controls
+from kvdemo.cache.packed import Packed
+from kvdemo.engine.growing import require_span
 from kvdemo.engine.lane_plan import LanePlan, resolve_lane
-from kvdemo.engine.plan import check_lanes
-from kvdemo.engine.prefill import prefill
+from kvdemo.engine.plan import check_lanes, token_limit, within_reach
+from kvdemo.engine.sequences import GROWTH
 from kvdemo.errors import RequestError, brief
-from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.model import Model
-from kvdemo.models.prompt import Prompt, check_fits, encode_context
+from kvdemo.models.prompt import check_fits, check_ids, encode_context
 from kvdemo.parts import Scorer
 from kvdemo.parts.ranking import Budget
 from kvdemo.parts.recipes import Recipe
 from kvdemo.schema.events import Notify, follow
 from kvdemo.schema.lane import Lane, read_lane
-from kvdemo.schema.plugins import is_plugin
-from kvdemo.schema.request import ContextSpec, Query, with_profiles_read
-from kvdemo.steps import Steps
-from kvdemo.validation import as_list, build, plain
+from kvdemo.schema.messages import read_messages
+from kvdemo.schema.request import ContextSpec, Query, context_field, with_profiles_read
+from kvdemo.validation import build
 
 
 def compress(
     model: ModelLike,
-    context: str | list[int],
+    context: Texts,
     strategy: str = "kvzip",
     ratio: float | str | None = None,
     *,
@@ -49,75 +47,99 @@ def compress(
     notify: Notify | None = None,
     **options: Any,
 ) -> Cache:
-    """Read a text or a list of ids once, and keep what the strategy leaves of it. `options` are the strategy's.
+    """Read texts, documents or a list of ids once, and keep what the strategy leaves. `options` are the strategy's.
 
     `notify(stage, fraction)` hears of progress.
     """
-    given = {"context_ids" if isinstance(as_list(context), list) else "context": context}
-    spec = build(ContextSpec, given | {"system": system, "image": image}, "context")
     lane = read_lane({"strategy": strategy, "ratio": ratio, "budget": budget, "size": size, "options": options}, 0)
+    spec = build(ContextSpec, context_field(context) | {"system": system, "image": image}, "context")
     return compress_context(model, spec, lane, Query(seed=seed).seed, notify)
 
 
+@torch.inference_mode()
 def compress_context(model: ModelLike, spec: ContextSpec, lane: Lane, seed: int, notify: Notify | None) -> Cache:
     if not (spec.context.strip() or spec.context_ids or spec.image):
         raise RequestError("The context is empty, so there is nothing to compress.")
     plan = resolve_lane(*with_profiles_read([lane]))
     loaded = models.get(model, notify) if isinstance(model, str) else as_model(model)
-    prompt = encode_context(loaded, spec)
-    check_fits(loaded, prompt, 1, None, MAX_TOKENS)
+    limit = token_limit(loaded, plan.recipe, bool(spec.image))
+    prompt = encode_context(loaded, spec, limit)
+    if loaded.max_positions <= (n := len(prompt.context)) < limit:
+        check_ids(loaded, context=prompt.context)
+        per_head = plan.target.per_head(n) if isinstance(plan.target, Budget) else round(n * plan.target.share)
+        require_span(loaded, per_head + GROWTH + 1)
+    else:
+        check_fits(loaded, prompt, 1, None, limit)
+    plan = resolve_lane(within_reach(loaded, prompt, plan)) if lane.has_default_size else plan
     check_lanes(loaded, prompt, [plan])
-    return Cache(follow(_compress(loaded, prompt, plan, seed, spec.system), notify))
+    return Cache(follow(compressed(loaded, prompt, plan, seed, spec.system), notify))
+
+
+def start_chat(
+    model: ModelLike,
+    strategy: str = "auto",
+    ratio: float | str | None = None,
+    *,
+    budget: int | None = None,
+    size: float | str | None = None,
+    system: str | None = None,
+    memory_mb: float | None = None,
+    **options: Any,
+) -> Chat:
+    """A conversation with no document. The keywords are those of `compress` and `Cache.chat`."""
+    fields = {"strategy": strategy, "ratio": ratio, "budget": budget, "size": size, "options": options}
+    return empty_cache(model, ContextSpec(system=system), fields, memory_mb is not None).chat(memory_mb)
 
 
 @torch.inference_mode()
-def _compress(model: Model, prompt: Prompt, lane: LanePlan, seed: int, system: str | None) -> Steps[CacheState]:
-    model.check_unchanged()
-    memory, rewrite = Memory(model.decoder.device), lane.recipe.rewrite
-    exact = not (rewrite and rewrite.replaces_prefill)
-    context = (yield from prefill(model, prompt, seed, [lane.recipe], memory, Controls(), exact))[0]
-    checkpoint = yield from Compressor(model, context, lane).compress(Room(context.n, context.n, memory))
-    eviction = checkpoint.eviction
-    header = Header(
-        model=model.identity,
-        lane=plain(lane.lane),
-        size=checkpoint.compression.size,
-        details=checkpoint.compression.details,
-        system=system,
-        picture=prompt.picture is not None,
-        tail=prompt.tail,
-        protected=prompt.protected,
-        position_shift=context.positioning.shift,
-        eviction=[
-            EvictionHeader(quota, eviction.anchors[layers].flatten().tolist())
-            for layers, quota in eviction.quotas.items()
-        ]
-        if eviction
-        else [],
-        key_ratio=checkpoint.cache.groups[0].encoding.key_ratio,
-        needs_plugin=is_plugin(type(lane.lane.settings))
-        and (bool(eviction) or lane.recipe.encoding != Encoding.of(lane.lane.storage)),
-    )
-    ids = torch.tensor(prompt.context, dtype=torch.int32)
-    return CacheState(model, lane, header, pack(checkpoint.cache) | {CONTEXT_IDS: ids})
+def empty_cache(model: ModelLike, spec: ContextSpec, lane: dict[str, Any], bounded: bool) -> Cache:
+    """Of the chat template's opening alone. A policy that is `bounded` by memory needs no ratio too."""
+    plan, loaded = resolve_lane(read_lane(lane, 0)), as_model(model)
+    if bounded and plan.recipe.policy and all(lane.get(name) is None for name in ("ratio", "budget", "size")):
+        plan = resolve_lane(read_lane(lane | {"ratio": 0.0}, 0))
+    prompt = encode_context(loaded, spec, loaded.max_positions)
+    prompt = dataclasses.replace(prompt, protected=len(prompt.context))
+    check_fits(loaded, prompt, 1, None, loaded.max_positions)
+    check_lanes(loaded, prompt, [plan], sizes=False)
+    state = follow(compressed(loaded, prompt, plan, 0, spec.system), None)
+    return Cache(dataclasses.replace(state, header=dataclasses.replace(state.header, empty=True)))
 
 
-@torch.inference_mode()
 def load_cache(path: str | os.PathLike[str], model: ModelLike) -> Cache:
     """Open a saved cache for the model that made it, on that model's device and in its precision."""
     header, tensors = cache_file.read(path)
-    loaded = as_model(model)
-    header.model.require(loaded.identity, f"The cache {path}")
-    lane = _saved_lane(header)
+    if isinstance(header, ChatHeader):
+        raise RequestError(f"{path} is a saved chat, and not a cache. Open it with load_chat.")
+    return Cache(_opened(path, as_model(model), header, tensors))
+
+
+def load_chat(path: str | os.PathLike[str], model: ModelLike) -> Chat:
+    """Go on with a saved chat, as `load_cache` opens a cache. Nothing is read again."""
+    header, tensors = cache_file.read(path)
+    if not isinstance(header, ChatHeader):
+        raise RequestError(f"{path} is a saved cache, and not a chat. Open it with load_cache, and call its chat().")
+    if len(header.states) != len(header.done) + 1:
+        raise cache_file.damaged(path, "its states do not match its turns")
+    loaded, states = as_model(model), []
+    for at, own in enumerate(header.states):
+        named = {name.partition("/")[2]: tensor for name, tensor in tensors.items() if name.startswith(f"{at}/")}
+        states.append(_opened(path, loaded, own, named))
+    history = History(list(map(read_messages, header.turns)), list(zip(header.done, states[1:], strict=True)))
+    return Chat(Turns(states[0], header.memory), history)
+
+
+@torch.inference_mode()
+def _opened(path: object, model: Model, header: Header, tensors: Packed) -> CacheState:
+    header.model.require(model.identity, f"The cache {path}")
+    state = CacheState(model, _saved_lane(header), header, tensors)
     try:
         ids = tensors[CONTEXT_IDS]
-        if ids.ndim != 1 or ids.dtype != torch.int32 or not 0 <= int(ids.min()) <= int(ids.max()) < loaded.vocabulary:
+        if ids.ndim != 1 or ids.dtype != torch.int32 or ((ids < 0) | (ids >= model.vocabulary)).any():
             raise ValueError("its context is not a list of this model's ids")
-        placed = CacheState(loaded, lane, header, tensors).checkpoint().cache
+        checkpoint = state.checkpoint()
     except (KeyError, ValueError, RuntimeError) as error:
         raise cache_file.damaged(path, str(error)) from None
-    header = dataclasses.replace(header, model=loaded.identity)
-    return Cache(CacheState(loaded, lane, header, pack(placed) | {CONTEXT_IDS: ids}))
+    return state.after(checkpoint, model=model.identity)
 
 
 def _saved_lane(header: Header) -> LanePlan:

@@ -110,13 +110,15 @@ class GenerateCache(HFCache):
         sequences, end = self._sequences, self._seen + ids.shape[1]
         if longer_prompt := ids.shape[1] > 1 and end > sequences.room.prompt_end:
             sequences.room = sequences.room._replace(prompt_end=end)
-        if longer_prompt or sequences.is_full:
+        if longer_prompt:
             finish(sequences.grow())
         if len(ids) != len(sequences.checkpoints):
             sequences.checkpoints = [sequences.checkpoints[0].fork(sequences.room) for _ in ids]
         if ids.shape[1] > 1:
             output = finish(sequences.read(ids.tolist()))
         else:
+            if upkeep := sequences.upkeep():
+                finish(upkeep)
             feeds = [sequences.feed(ids.tolist())]
             if not (self._forward and self._forward.fits(feeds)):
                 self._forward = Forward(self._decoder, feeds)

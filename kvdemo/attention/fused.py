@@ -65,7 +65,7 @@ def _describe_store(store: Store, side: Tasks) -> None:
     )
     side["kind"], side["row_bytes"] = _KINDS[type(format)], codes.shape[1]
     side["data"] = codes.data_ptr() + starts * codes.shape[1]
-    side["ring"], side["ring_size"], side["ring_origin"] = addresses(ring), ring.shape[2], store.origin
+    side["ring"], side["ring_size"] = addresses(ring), ring.shape[2]
     side["ring_start"] = store.ring_start.data_ptr()
     if format.rotation and (matrices := format.rotation.matrices(store.head_dim, store.device)):
         side["rotation"], side["inverse"] = (matrix.data_ptr() for matrix in matrices)

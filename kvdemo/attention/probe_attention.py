@@ -1,12 +1,13 @@
-"""Attention of short sequences that each follow the same full cache, with the statistics that a fit needs."""
+"""Attention of short sequences that each follow the same cache, with the statistics that a fit needs."""
 
 import torch
 from torch import Tensor
 
-from kvdemo.attention import tiled
+from kvdemo.attention.held import attend_held
 from kvdemo.attention.layer import Layer
 from kvdemo.attention.logits import attention_logits
 from kvdemo.attention.mask import Visibility
+from kvdemo.cache.entries import KV
 from kvdemo.schema.spec import LayerSpec
 from kvdemo.steps import Steps
 
@@ -19,15 +20,13 @@ def head_mask(spec: LayerSpec, head: int, queries: Tensor, keys: Tensor) -> Tens
     return Visibility(one_head, keys.device).mask(queries, keys.unsqueeze(-2)).squeeze(-3)
 
 
-def attend_probes(
-    fresh: Layer, keys: Tensor, values: Tensor, n: int, positions: Tensor
-) -> Steps[tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """`fresh` holds rows of tokens at `positions` [row, token], behind the last entries of a context of n.
+def attend_probes(fresh: Layer, held: KV, n: int, positions: Tensor) -> Steps[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """`fresh` holds rows of tokens at `positions` [row, token], behind the entries that are `held` of n tokens.
 
     It returns, by KV head, the queries as they were rounded to 16 bits, their outputs and their normalisers, all in the
     order [row, token, group]. Last come the squared weights on each of the context's entries, summed.
     """
-    spec, (rows, length), entries = fresh.spec, positions.shape, keys.shape[1]
+    spec, (rows, length), keys = fresh.spec, positions.shape, fresh.keys
     queries = fresh.queries.transpose(1, 2)
     queries = queries.clamp(-65504, 65504).half() if queries.dtype == torch.float32 else queries.contiguous()
     # First among each row's own tokens, with tensors [kv_head × row, token × group, …].
@@ -50,10 +49,8 @@ def attend_probes(
         for part in (peaks, weights.sum(2, keepdim=True), weights @ own_values.float())
     )
     # Then with the context as well.
-    seen, beyond = torch.arange(n - entries, n, device=keys.device), (peaks + totals.log())[..., 0]
-    found = yield from tiled.attend(
-        spec, queries.transpose(1, 2), keys, values, positions.flatten(), seen, "squares", beyond=beyond
-    )
+    beyond = (peaks + totals.log())[..., 0]
+    found = yield from attend_held(spec, queries.transpose(1, 2), held, n, positions.flatten(), "squares", beyond)
     outputs = found.outputs.addcmul_(sums, (peaks - found.normalisers[..., None]).exp())
     outputs, normalisers = (part.transpose(1, 2).flatten(1, 2) for part in (outputs, found.normalisers))
     return queries.flatten(1, 2), outputs, normalisers, found.gathered.sum(1)

@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvdemo import kernels
@@ -55,11 +56,12 @@ def attend(
     *,
     factors: Tensor | None = None,
     beyond: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Steps[Attended]:
     """Queries [kv_head, group, q, head_dim] at the positions `asking`, over keys and values at `seen`, which ascend.
 
     `factors` [q] multiply each query's weights in the statistic. `beyond` [kv_head, group, q] is the log of whatever
-    else is in the softmax's denominator.
+    else is in the softmax's denominator. `bias` [kv_head, m] is added to the logits.
     """
     (heads, group, length, _), device = queries.shape, keys.device
     values = keys[..., :0] if values is None else values
@@ -71,11 +73,14 @@ def attend(
     outputs = normalisers.new_empty((length, heads, group, values.shape[2])).permute(1, 2, 0, 3)
     found = Attended(outputs, normalisers, normalisers.new_zeros((heads, group, len(seen))))
     factors = normalisers.new_ones(length) if factors is None else factors.float().contiguous()
-    work = _in_kernel if is_compiled(spec, device) else _in_torch
-    if length and len(seen):
-        yield from work(spec, queries, keys, values, asking, seen, statistic, factors, found)
-    else:
+    if not (length and len(seen)):
         outputs.zero_()
+    elif is_compiled(spec, device):
+        if bias is not None:  # as one more channel
+            queries, keys = F.pad(queries.float(), (0, 1), value=1 / spec.scale), torch.cat([keys, bias[..., None]], 2)
+        yield from _in_kernel(spec, queries, keys, values, asking, seen, statistic, factors, found)
+    else:
+        yield from _in_torch(spec, queries, keys, values, asking, seen, statistic, factors, found, bias)
     return found
 
 
@@ -139,6 +144,7 @@ def _in_torch(
     statistic: Statistic | None,
     factors: Tensor,
     found: Attended,
+    bias: Tensor | None,
 ) -> Steps[None]:
     (heads, group, length, _), device = queries.shape, keys.device
     size = max(FEWEST_ROWS // group, min(TILE[device.type] // (group * len(seen)), len(seen) // 4), 1)
@@ -154,6 +160,8 @@ def _in_torch(
         # Most often, only the last keys need a mask.
         plain = 0 if spec.slopes or max(firsts[rows]) > columns.start else max(0, min(stops[rows]) - columns.start)
         logits[..., plain:] += visibility.mask(asking[rows], seen[None, columns][:, plain:])[:, None]
+        if bias is not None:
+            logits += bias[:, None, None, columns]
         beyond = found.normalisers[:, :, rows, None]
         peak = logits.amax(3, keepdim=True).maximum(beyond).clamp_(min=tasks.LOWEST)
         mass = logits.sub_(peak).exp_().sum(3, keepdim=True) + (beyond - peak).exp()

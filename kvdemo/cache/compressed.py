@@ -42,12 +42,14 @@ class CompressedCache:
     ) -> "CompressedCache":
         """To be loaded with `counts` [layer, kv_head] entries. `room` is its capacity, and the horizon that gives.
 
-        For mixed bits, `bits` [layer, kv_head, context] has those of each entry that will be loaded.
+        For mixed bits, `bits` [layer, kv_head, position] has those of each entry that will be loaded on a grid.
         """
         (capacity, horizon), groups = room, []
         for layers in spec.groups:
             loaded = part_of(counts, layers)
-            planes = 0 if bits is None else int(part_of(bits, layers).sum())
+            own = torch.zeros(0, dtype=torch.uint8) if bits is None else part_of(bits, layers)
+            fresh = int(loaded.sum()) - int(own.count_nonzero()) + (horizon - seen) * loaded.numel()
+            planes = int(own.sum()) + encoding.fresh_planes(fresh)
             layout = Layout(capacity(layers, loaded, seen), horizon, loaded, seen, context, planes)
             groups.append(CacheGroup(layers, encoding, layout, dtype, memory))
         return cls(spec, groups)
@@ -56,6 +58,10 @@ class CompressedCache:
     def seen(self) -> int:
         """The tokens that it has been fed, whether or not it still holds them."""
         return self.groups[0].seen
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.groups[0].encoding
 
     @property
     def horizon(self) -> int:
@@ -77,6 +83,17 @@ class CompressedCache:
     def load(self, layer: int, held: Tensor, entries: KV) -> None:
         group, index = self.spec.places[layer]
         self.groups[group].load(index, held, entries)
+
+    def entries(self, layer: int) -> KV:
+        group, index = self.spec.places[layer]
+        return self.groups[group].entries(index)
+
+    def bits(self) -> Tensor:
+        """uint8 [layer, kv_head, position], with mixed bits."""
+        tables = (torch.stack([g.grids(layer)[0].bits for layer in range(len(g.positions))]) for g in self.groups)
+        return join(
+            self.spec, [g.by_position(t.to(torch.uint8), self.seen) for g, t in zip(self.groups, tables, strict=True)]
+        )
 
     def fork(self, room: tuple[Capacity, int], memory: Memory) -> "CompressedCache":
         """An independent copy with the given room. A cache grows by being replaced with its fork."""

@@ -57,6 +57,10 @@ class Encoding:
     def has_mixed_bits(self) -> bool:
         return isinstance(self.keys, MixedBits)
 
+    def fresh_planes(self, entries: int) -> int:
+        """What so many entries take before they are compacted, on one side."""
+        return entries * mixed_bits.MOST_BITS * self.has_mixed_bits
+
     def key_channels(self, head_dim: int) -> int:
         """How many of `head_dim` the context's keys have."""
         return max(1, head_dim - int(round(head_dim * self.key_ratio, 6)))

@@ -1,6 +1,5 @@
 """The compressed entries of one group of layers, with the table of each slot's original position."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -11,7 +10,7 @@ from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.entries import KV
 from kvdemo.cache.formats.base import NUMBER_BYTES, Format, TokenFormat
 from kvdemo.cache.formats.kivi import KiviKeys
-from kvdemo.cache.formats.mixed_bits import MixedBits
+from kvdemo.cache.formats.mixed_bits import Grid, MixedBits
 from kvdemo.cache.layout import ABSENT, FREE, Layout
 from kvdemo.cache.memory import Memory
 from kvdemo.cache.stores.base import Shape, Store
@@ -39,6 +38,13 @@ def _highest(table: Tensor, count: int) -> Tensor:
     if table.is_cpu:  # NumPy's search is vectorised, and torch's is not
         return torch.from_numpy(table.numpy().argmax(2, keepdims=True))
     return table.argmax(2, keepdim=True)
+
+
+def _gather(vectors: Tensor, index: Tensor) -> Tensor:
+    """Of [kv_head, entry, head_dim], along whichever axis lies last in memory."""
+    if vectors.stride(2) == 1:
+        return vectors[torch.arange(len(vectors), device=index.device)[:, None], index]
+    return vectors.mT.gather(2, index[:, None].expand(-1, vectors.shape[2], -1)).mT
 
 
 def free_lowest(positions: Tensor, priority: Tensor, limits: Tensor, most: int) -> None:
@@ -75,6 +81,10 @@ class CacheGroup:
         self.latest = torch.zeros(self.positions.shape, dtype=torch.float32, device=memory.device)
         self.total: Tensor | None = None
         self.peak: Tensor | None = None  # for the page: the most from any one of the group, in the newest query
+        self.queries: Tensor | None = (
+            None  # [layer, kv_head, group, token, head_dim]: the newest, if a policy reads them
+        )
+        self.slots = self.positions.new_zeros((0, 0, 1))  # of the pass that it expects
         self.seen = layout.loaded_after
         # [layer, kv_head], on the CPU. It is exact, except that a window may have taken more.
         self.most_held = layout.loaded
@@ -100,10 +110,11 @@ class CacheGroup:
     def held_bytes(self) -> int:
         """Counted as every size is."""
         biases = 0 if self.bias is None else int((self.positions < ABSENT).sum()) * NUMBER_BYTES
-        return biases + sum(store.held_bytes(self.positions, self.seen) for store in self.stores)
+        queries = 0 if self.queries is None else self.queries.numel() * NUMBER_BYTES
+        return biases + queries + sum(store.held_bytes(self.positions, self.seen) for store in self.stores)
 
     def load(self, layer: int, held: Tensor, entries: KV) -> None:
-        """Fill a layer with those of the newest m `entries` that are `held` [kv_head, m]."""
+        """Fill a layer with those of the m `entries` that are `held` [kv_head, m]."""
         keys, values, bias, grids = entries.keys, entries.values, entries.bias, entries.grids
         if isinstance(self.keys, NarrowedKeys) and entries.channels is not None:
             self.keys.rank_channels(layer, entries.channels)
@@ -113,9 +124,10 @@ class CacheGroup:
         taken = torch.arange(positions.shape[1]) < held.sum(1, keepdim=True)
         index = torch.zeros(taken.shape, dtype=torch.long).masked_scatter_(taken, held.nonzero()[:, 1])
         taken, index = taken.to(positions.device), index.to(positions.device)
-        positions.copy_(torch.where(taken, index + (self.seen - count), positions))
+        own = index + (self.seen - count) if entries.positions is None else entries.positions.gather(1, index)
+        positions.copy_(torch.where(taken, own, positions))
         for side, (store, vectors) in enumerate(zip(self.stores, (keys, values), strict=True)):
-            chosen = vectors.mT.gather(2, index[:, None].expand(-1, store.head_dim, -1)).mT
+            chosen = _gather(vectors, index)
             if isinstance(store, MixedBitsStore):
                 store.load_on_grid(layer, chosen, positions, grids[side].of_entries(index) if grids else None)
             else:
@@ -126,7 +138,8 @@ class CacheGroup:
     def fork(self, capacity: Tensor, horizon: int, memory: Memory) -> "CacheGroup":
         """An independent copy with at least `capacity` [layer, kv_head] slots."""
         capacity, horizon = capacity.maximum(self.layout.capacity), max(horizon, self.layout.horizon)
-        layout = replace(self.layout, capacity=capacity, horizon=horizon)
+        planes = self.layout.planes + self.encoding.fresh_planes((horizon - self.layout.horizon) * capacity.numel())
+        layout = replace(self.layout, capacity=capacity, horizon=horizon, planes=planes)
         copy = CacheGroup(self.layers, self.encoding, layout, self.dtype, memory)
         for ours, theirs in zip(copy.stores, self.stores, strict=True):
             ours.copy_from(theirs)
@@ -136,6 +149,7 @@ class CacheGroup:
         copy.latest = F.pad(self.latest, added)
         copy.bias, copy.total = (None if table is None else F.pad(table, added) for table in (self.bias, self.total))
         copy.seen, copy.most_held, copy.removals = self.seen, self.most_held, self.removals
+        copy.queries = self.queries
         return copy
 
     def expect(self, length: int) -> None:
@@ -180,19 +194,33 @@ class CacheGroup:
         self.most_held = self.most_held.minimum(limits)
         self.removals += 1
 
-    def entries(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Between passes: each layer's keys and values [kv_head, slot, head_dim], decoded to float32."""
-        self.expect(0)
-        for store in self.stores:
-            store.claim(self.slots, self.seen)
-            store.locate(self.slots, self.positions)
-        slots = self.positions.shape[2]
-        for layer in range(len(self.positions)):
-            keys, values = (
-                torch.cat([F.pad(span.float(), (0, 0, 0, slots - span.shape[1])) for span in store.read(layer)])
-                for store in self.stores
-            )
-            yield keys, values
+    def decoded(self, layer: int) -> list[Tensor]:
+        """A layer's keys and values [kv_head, slot, head_dim] in float32. It undoes what a pass has prepared."""
+        if self.slots.shape[2]:
+            self.expect(0)
+            for store in self.stores:
+                store.claim(self.slots, self.seen)
+                store.locate(self.slots, self.positions)
+        slots = int(self.layout.capacity[layer].max())
+        return [
+            torch.cat([F.pad(span.float(), (0, 0, 0, slots - span.shape[1])) for span in store.read(layer)])
+            for store in self.stores
+        ]
+
+    def grids(self, layer: int) -> tuple[Grid, ...]:
+        """By slot, with mixed bits."""
+        return tuple(s.grid(layer, self.positions[layer]) for s in self.stores if isinstance(s, MixedBitsStore))
+
+    def entries(self, layer: int) -> KV:
+        """Those that a layer holds, in the order of their positions. See `decoded`."""
+        positions = self.positions[layer].clamp(max=ABSENT)
+        bias = torch.zeros_like(self.latest[layer]) if self.bias is None else self.bias[layer]
+        if not (slots := int(self.layout.capacity[layer].max())):
+            nothing = (bias.new_zeros((len(bias), 0, store.head_dim)) for store in self.stores)
+            return KV(next(nothing), next(nothing), bias[:, :0], positions=positions[:, :0])
+        keys, values = self.decoded(layer)
+        order = positions[:, :slots].argsort(1)[:, : int((positions < ABSENT).sum(1).max())]
+        return KV(keys, values, bias, self.grids(layer), positions=positions).at(order)
 
     def by_position(self, table: Tensor, length: int) -> Tensor:
         """Spread a per-slot table over positions 0 to `length`, with zeros where nothing is held."""

@@ -38,7 +38,7 @@ class Layout:
     loaded: Tensor  # the entries that the cache was built with
     loaded_after: int  # the tokens seen by then
     context: int = 0  # the tokens of the context; some stores treat later ones differently
-    planes: int = 0  # the sum of their bits, if they have bits of their own
+    planes: int = 0  # with mixed bits: the sum of the entries' bits, and the room for those until the horizon
 
     @cached_property
     def rows(self) -> int:

@@ -8,29 +8,38 @@ from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.layout import ABSENT, FREE, Layout
 from kvdemo.cache.memory import Memory
-from kvdemo.limits import MAX_TOKENS
 from kvdemo.schema.spec import LayerGroup, ModelSpec
 
 Packed = dict[str, Tensor]
 
-POSITION = torch.int16
-assert torch.iinfo(POSITION).max + 1 >= MAX_TOKENS
-
 
 def pack(cache: CompressedCache) -> Packed:
-    """Of a cache that was built with no room to spare and has not been fed since. The two share their entries."""
+    """It shares the entries of a cache that has no room to spare."""
     packed = {f"state.{name}": tensor.contiguous() for name, tensor in cache.states[0].items()}
     for number, group in enumerate(cache.groups):
-        assert not (group.positions == FREE).any() and group.seen == group.layout.horizon
-        held = group.positions < ABSENT
-        fields = {"counts": group.layout.loaded.int(), "positions": group.positions[held].to(POSITION)}
-        fields |= {
-            name: table[held] for name, table in (("bias", group.bias), ("total", group.total)) if table is not None
-        }
-        for side, store in (("keys", group.keys), ("values", group.values)):
-            fields |= {f"{side}.{name}": tensor for name, tensor in (store.tensors | store.tables).items()}
-        packed |= {f"{number}.{name}": tensor for name, tensor in fields.items()}
+        packed |= {f"{number}.{name}": tensor.contiguous() for name, tensor in _pack_group(group).items()}
     return packed
+
+
+def _pack_group(group: CacheGroup) -> Packed:
+    layout, (positions, slots) = group.layout, group.positions.sort(dim=2, stable=True)
+    held, narrow = positions < ABSENT, group.seen <= torch.iinfo(torch.int16).max + 1
+    fields = {
+        "counts": held.sum(2).int().cpu(),
+        "positions": positions[held].to(torch.int16 if narrow else torch.int32),
+    }
+    tables = {"bias": group.bias, "total": group.total}
+    fields |= {name: table.gather(2, slots)[held] for name, table in tables.items() if table is not None}
+    if group.queries is not None:
+        fields["queries"] = group.queries
+    if (layout.loaded_after, layout.context) != (group.seen, group.seen) or not layout.loaded.equal(fields["counts"]):
+        fields |= {"loaded": layout.loaded.int(), "built": torch.tensor([layout.loaded_after, layout.context])}
+    as_built = "built" not in fields and group.seen == layout.horizon and layout.rows == len(fields["positions"])
+    rows = (layout.starts.to(slots.device)[..., None] + slots)[held]
+    for side, store in (("keys", group.keys), ("values", group.values)):
+        tensors = store.tensors | store.tables if as_built else store.packed(rows, group.seen)
+        fields |= {f"{side}.{name}": tensor for name, tensor in tensors.items()}
+    return fields
 
 
 def unpack(
@@ -58,17 +67,30 @@ def _group(
     counts = _take(packed, "counts", (len(layers.layers), layers.spec.kv_heads)).long()
     if counts.min() < 0 or counts.max() > layers.spec.visible(seen):
         raise ValueError("a head has an impossible number of entries")
-    layout = Layout(counts, seen, counts, seen, seen, len(packed.get("keys.planes", [0])[1:]))
+    loaded, (loaded_after, context) = counts, (seen, seen)
+    if "built" in packed:  # it has been fed since
+        loaded, (loaded_after, context) = (
+            _take(packed, "loaded", counts.shape).long(),
+            _take(packed, "built", (2,)).tolist(),
+        )
+    if not (0 <= context <= loaded_after <= seen and 0 <= loaded.min() <= loaded.max() <= loaded_after):
+        raise ValueError("it was built with entries that it cannot have had")
+    layout = Layout(counts, seen, loaded, loaded_after, context, len(packed.get("keys.planes", [0])[1:]))
     positions = _take(packed, "positions", (layout.rows,))
     if layout.rows and not 0 <= int(positions.min()) <= int(positions.max()) < seen:
         raise ValueError("an entry lies outside the context")
     group = CacheGroup(layers, encoding, layout, dtype, _Unallocated(device))
-    held = group.positions == FREE
+    held, group.seen, group.most_held = group.positions == FREE, seen, counts
     group.positions[held] = positions.to(group.positions)
     group.total = torch.zeros_like(group.latest) if "total" in packed else None
     for name, table in (("bias", group.bias), ("total", group.total)):
         if table is not None:
             table[held] = _take(packed, name, (layout.rows,)).to(table)
+    if group.total is not None:  # until the next pass, the scores stand in for the newest attention
+        group.latest.copy_(group.total)
+    if "queries" in packed:
+        shape = *counts.shape, layers.spec.group, packed["queries"].shape[-2], layers.spec.key_width
+        group.queries = _take(packed, "queries", shape).to(device, dtype)
     for side, store in (("keys", group.keys), ("values", group.values)):
         for tensors in (store.tensors, store.tables):
             for name, empty in tensors.items():

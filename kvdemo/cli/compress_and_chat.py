@@ -102,7 +102,7 @@ def _load(arguments: argparse.Namespace) -> "Cache":
     from kvdemo.api.compression import load_cache
     from kvdemo.models.load import load_model
 
-    made_with = read_header(arguments.cache).model
+    made_with = read_header(arguments.cache).model  # type: ignore[union-attr]
     name, revision = (arguments.model, None) if arguments.model else (made_with.name, made_with.revision)
     with output.stages() as notify:
         return load_cache(arguments.cache, load_model(name, notify=notify, revision=revision))

@@ -1,24 +1,32 @@
 """What one budget or size means for one lane: its mask and its size. No keys or values are touched."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvdemo.cache.formats.base import Counts
 from kvdemo.engine.context import Context
-from kvdemo.engine.scores import combine, rank
+from kvdemo.engine.scores import Analysis, combine, rank
 from kvdemo.engine.sizes import budget_within
-from kvdemo.parts import Quota
+from kvdemo.parts import Quota, Scorer
 from kvdemo.parts.ranking import Size, Target
 from kvdemo.parts.recipes import Recipe
 from kvdemo.schema.spec import LayerGroup, ModelSpec
 from kvdemo.steps import finish
 
 
+class Analysed(NamedTuple):
+    """What an allocation needs of a context."""
+
+    n: int
+    analyses: dict[Scorer, Analysis]
+    protected: int = 0
+
+
 class Allocation:
-    def __init__(self, spec: ModelSpec, context: Context, recipe: Recipe, target: Target) -> None:
+    def __init__(self, spec: ModelSpec, context: Context | Analysed, recipe: Recipe, target: Target) -> None:
         """A size that is out of reach gives the smallest cache."""
         if isinstance(target, Size):
             target = budget_within(target, recipe, context.n, lambda own: Allocation(spec, context, recipe, own).size())

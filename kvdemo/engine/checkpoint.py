@@ -8,7 +8,9 @@ from torch import Tensor
 from kvdemo.cache.compressed import CompressedCache
 from kvdemo.cache.memory import Memory
 from kvdemo.engine.eviction import Eviction, room
+from kvdemo.engine.probe_runner import ProbeFrame
 from kvdemo.models.decoder import Positioning
+from kvdemo.parts import Compaction, Recipe
 
 
 class Room(NamedTuple):
@@ -27,6 +29,23 @@ class Compression(NamedTuple):
     details: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Growth:
+    """What a recipe with a compaction needs to go on."""
+
+    recipe: Recipe
+    compaction: Compaction
+    size: float  # for new text
+    probes: ProbeFrame
+    first: int  # the tokens before it are sinks or the system prompt, and are never compacted again
+    compacted: int  # those from it on have not been compacted yet
+
+    @classmethod
+    def of(cls, recipe: Recipe, size: float, probes: ProbeFrame, protected: int, n: int) -> "Growth | None":
+        first = max(protected, recipe.scorer.sinks if recipe.scorer else 0)
+        return cls(recipe, recipe.compaction, size, probes, first, max(n, first)) if recipe.compaction else None
+
+
 @dataclass(eq=False)
 class Checkpoint:
     """A compressed cache with the ids that it has read. Decoding writes to it, so whoever keeps one hands out forks."""
@@ -36,11 +55,16 @@ class Checkpoint:
     eviction: Eviction | None  # what holds it to its budget
     positioning: Positioning
     compression: Compression
+    growth: Growth | None = None
+    memory: Memory | None = None  # its own part of static memory, if it lies there
 
     def fork(self, space: Room) -> "Checkpoint":
-        fork = replace(self, ids=list(self.ids))
+        fork = replace(self, ids=list(self.ids), memory=None)
         fork.grow(space)
         return fork
 
     def grow(self, space: Room) -> None:
-        self.cache = self.cache.fork(room(self.eviction, space.prompt_end, space.horizon), space.memory)
+        """In static memory, only a cache that was rebuilt elsewhere can."""
+        if self.memory:
+            self.memory.reset()
+        self.cache = self.cache.fork(room(self.eviction, space.prompt_end, space.horizon), self.memory or space.memory)

@@ -7,13 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvdemo.cache.compressed import CompressedCache
+from kvdemo.cache.formats.base import NUMBER_BYTES
+from kvdemo.cache.memory import Memory
 from kvdemo.cache.state import State
 from kvdemo.cache.tables import join, part_of
+from kvdemo.engine import compaction
 from kvdemo.engine.allocation import Allocation
-from kvdemo.engine.checkpoint import Checkpoint, Compression, Room
+from kvdemo.engine.checkpoint import Checkpoint, Compression, Growth, Room
 from kvdemo.engine.context import Context
 from kvdemo.engine.eviction import Eviction, room
+from kvdemo.engine.grown_cache import GrownCache
 from kvdemo.engine.lane_plan import LanePlan
+from kvdemo.engine.sizes import growth_size
 from kvdemo.models.model import Model
 from kvdemo.parts import KV
 from kvdemo.parts.ranking import Target
@@ -47,17 +52,69 @@ class Compressor:
         details = ((self._rewriter and self._rewriter.details) or {}) | allocation.details()
         return Compression(allocation.keep(), allocation.size(), details)
 
+    @property
+    def in_chunks(self) -> bool:
+        return self._recipe.reads_in_chunks(self._context.n, self._context.picture)
+
     def compress(self, space: Room) -> Steps[Checkpoint]:
-        allocation = self._allocate(self._lane.target)
+        context, target = self._context, self._lane.target
+        if self.in_chunks:
+            checkpoint = yield from self._read_in_chunks(target)
+            checkpoint.memory = space.memory if space.memory.static else None
+            checkpoint.grow(space)
+            return checkpoint
+        allocation = self._allocate(target)
         cache, eviction = yield from self._build(allocation, self._history(None), space)
-        context = self._context
-        return Checkpoint(list(context.ids), cache, eviction, context.positioning, self.describe(allocation))
+        checkpoint = Checkpoint(list(context.ids), cache, eviction, context.positioning, self.describe(allocation))
+        checkpoint.growth, checkpoint.memory = (
+            self._growth(target, context.n),
+            space.memory if space.memory.static else None,
+        )
+        return checkpoint
 
     def recompress(self, checkpoint: Checkpoint, target: Target, space: Room) -> Steps[None]:
         """Build its cache again, with the passes that were noted. The old one goes first, as its memory is reused."""
-        history = self._history(checkpoint.cache)
+        history, queries = self._history(checkpoint.cache), [group.queries for group in checkpoint.cache.groups]
         del checkpoint.cache
+        checkpoint.growth = self._growth(target, self._context.n)
+        if self.in_chunks:
+            start = (yield from self._read_in_chunks(target)).cache
+            grown = GrownCache.of(start)
+            if self._seen > start.seen:
+                grown = GrownCache(
+                    start, self._seen, self._state, list(map(self._later_entries, sorted(start.spec.places)))
+                )
+            checkpoint.cache = yield from grown.rebuilt(*grown.tables())
+            checkpoint.grow(space)
+            return
+        space = space._replace(memory=checkpoint.memory or space.memory)
         checkpoint.cache, checkpoint.eviction = yield from self._build(self._allocate(target), history, space)
+        for group, own in zip(checkpoint.cache.groups, queries, strict=True):
+            group.queries = own
+
+    def _growth(self, target: Target, compacted: int) -> Growth | None:
+        context = self._context
+        if not (self._recipe.compaction and context.probes):
+            return None
+        size = growth_size(self._model.spec, self._recipe, context.n, target)
+        return Growth.of(self._recipe, size, context.probes, context.protected, compacted)
+
+    def _read_in_chunks(self, target: Target) -> Steps[Checkpoint]:
+        spec, context, recipe, decoder = self._model.spec, self._context, self._recipe, self._model.decoder
+        nothing = torch.zeros((len(spec.layers), spec.kv_heads), dtype=torch.long)
+        empty = CompressedCache.empty(
+            spec, recipe.encoding, nothing, 0, room(None, 0, 0), decoder.dtype, Memory(self._device)
+        )
+        checkpoint = Checkpoint(
+            [], empty, None, context.positioning, Compression(nothing, 1.0, {}), self._growth(target, 0)
+        )
+        growth = checkpoint.growth
+        assert growth
+        limit = growth.size * spec.cache_bytes(context.n, NUMBER_BYTES)
+        size = compaction.share_within(spec, recipe, growth.first, context.n, limit)
+        yield from compaction.read_in_chunks(decoder, checkpoint, context.ids, size, limit)
+        checkpoint.compression = compaction.described(checkpoint.cache, recipe)
+        return checkpoint
 
     def _allocate(self, target: Target) -> Allocation:
         return Allocation(self._model.spec, self._context, self._recipe, target)
@@ -131,12 +188,17 @@ class Compressor:
         entries = self._context.layers[layer]
         if self._rewriter:
             entries = yield from self._rewriter.entries(layer, keep, bits)
-        group, index = self._model.spec.places[layer]
-        if not (passes := self._later[group]):
+        if self._seen == self._context.n:
             return entries
+        later = self._later_entries(layer)
         return replace(
             entries,
-            keys=torch.cat([entries.keys, *(keys[index] for keys, _ in passes)], 1),
-            values=torch.cat([entries.values, *(values[index] for _, values in passes)], 1),
+            keys=torch.cat([entries.keys, later.keys], 1),
+            values=torch.cat([entries.values, later.values], 1),
             bias=None if entries.bias is None else F.pad(entries.bias, (0, self._seen - self._context.n)),
         )
+
+    def _later_entries(self, layer: int) -> KV:
+        group, index = self._model.spec.places[layer]
+        keys, values = ([own[index] for own in side] for side in zip(*self._later[group], strict=True))
+        return KV(torch.cat(keys, 1), torch.cat(values, 1))

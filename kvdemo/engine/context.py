@@ -7,6 +7,7 @@ from kvdemo.cache.shared_prefix import Prefix
 from kvdemo.cache.state import State, state_bytes
 from kvdemo.engine.checkpoint import Checkpoint
 from kvdemo.engine.plan import Plan
+from kvdemo.engine.probe_runner import ProbeFrame
 from kvdemo.engine.scores import Analysis
 from kvdemo.models.decoder import Positioning
 from kvdemo.models.model import Model
@@ -30,6 +31,8 @@ class Context:
     analyses: dict[Scorer, Analysis] = field(default_factory=dict)
     rewriters: dict[Rewrite, Rewriter] = field(default_factory=dict)
     checkpoints: dict[tuple[Recipe, Target], Checkpoint] = field(default_factory=dict)  # kept for later questions
+    probes: ProbeFrame | None = None
+    picture: bool = False
 
     @property
     def n(self) -> int:
@@ -44,7 +47,7 @@ class Context:
 
     def serves(self, model: Model, plan: Plan) -> bool:
         """Whether the plan needs no prefill of its own."""
-        scorers, rewrites = analysing_parts(plan.recipes)
+        scorers, rewrites = analysing_parts(plan.recipes, plan.prompt)
         return (
             self.identity == identity(model, plan.prompt, plan.decoding.seed)
             and all(scorer in self.analyses for scorer in scorers)
@@ -59,7 +62,13 @@ def identity(model: Model, prompt: Prompt, seed: int) -> Hashable:
     return model.name, model.precision, tuple(prompt.context), picture, seed, length, prompt.protected
 
 
-def analysing_parts(recipes: list[Recipe]) -> tuple[list[Scorer], list[Rewrite]]:
+def prefilled(recipes: list[Recipe], prompt: Prompt) -> list[Recipe]:
+    """Those that start from the prefill. The others read the context in chunks of their own."""
+    return [recipe for recipe in recipes if not recipe.reads_in_chunks(len(prompt.context), bool(prompt.picture))]
+
+
+def analysing_parts(recipes: list[Recipe], prompt: Prompt) -> tuple[list[Scorer], list[Rewrite]]:
     """A scorer comes after its inputs."""
+    recipes = prefilled(recipes, prompt)
     scorers = dict.fromkeys(scorer for recipe in recipes for scorer in recipe.scorers)
     return list(scorers), list(dict.fromkeys(recipe.rewrite for recipe in recipes if recipe.rewrite))

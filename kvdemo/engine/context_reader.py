@@ -11,13 +11,13 @@ from kvdemo.attention.layer import Layer
 from kvdemo.cache.shared_prefix import Prefix
 from kvdemo.cache.state import State
 from kvdemo.engine.controls import Controls
-from kvdemo.engine.probe_runner import read_probes
+from kvdemo.engine.probe_runner import ProbeFrame, read_probes
 from kvdemo.errors import RequestError
 from kvdemo.models.decoder import Batch, Positioning
 from kvdemo.models.model import Model
 from kvdemo.models.prompt import Prompt
 from kvdemo.parts import KV, Probed, Replay
-from kvdemo.parts.probes import QUESTION_WORDS, make_probes
+from kvdemo.parts.probes import make_probes
 from kvdemo.parts.reader import GRADIENT_CHUNK, REPLAY_CHUNK
 from kvdemo.parts.recipes import UNKNOWN_ROTATION
 from kvdemo.schema.events import Progress
@@ -92,16 +92,10 @@ class ContextReader:
 
     def probes(self) -> Steps[list[Probed]]:
         if self._probed is None:
-            prompt, probes = self._prompt, make_probes(min(self._prompt.opening, self.n - 1), self.n, self._seed)
-            leads = [self._embed(self._instruction(f"\n{word}")) for word in QUESTION_WORDS]
-            closing = self._embed(self._instruction("?") + prompt.closing)
-            rows = [
-                torch.cat([leads[probe.lead], self._embeddings[probe.asked], closing, self._embeddings[probe.quoted]])
-                for probe in probes
-            ]
-            room = self._model.max_positions - self.n if self.spec.learned_positions else None
+            probes = make_probes(min(self._prompt.opening, self.n - 1), self.n, self._seed)
+            frame = ProbeFrame.of(self._model, self._prompt.closing, self._seed)
             behind = self.n, self.layers, self.state, self.positioning
-            self._probed = yield from read_probes(self._model.decoder, probes, rows, room, *behind)
+            self._probed = yield from read_probes(self._model.decoder, frame, probes, self._embeddings, 0, *behind)
         return self._probed
 
     def reread(self, cache: list[KV]) -> Steps[list[KV]]:

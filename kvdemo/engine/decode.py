@@ -11,7 +11,7 @@ from kvdemo.cache.memory import Memory
 from kvdemo.cache.shared_prefix import SharedPrefixCache
 from kvdemo.engine.checkpoint import Checkpoint, Compression, Room
 from kvdemo.engine.compress import Compressor
-from kvdemo.engine.context import Context
+from kvdemo.engine.context import Context, prefilled
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.drift import DriftMeter, Measurement
 from kvdemo.engine.lane_plan import LanePlan
@@ -27,7 +27,7 @@ from kvdemo.engine.timer import Timing
 from kvdemo.engine.tracer import Tracer
 from kvdemo.errors import KVDemoError
 from kvdemo.models.model import Model
-from kvdemo.models.text_stream import TextStream
+from kvdemo.models.text_stream import StoppingStream, TextStream
 from kvdemo.schema.events import Started, Step, Token
 from kvdemo.steps import Steps
 
@@ -60,7 +60,7 @@ class Run:
         self._tracer, self._keep = tracer, keep
         # A captured step must keep its shapes: rows are then neither shared nor dropped.
         self._fixed = captures(model.decoder) is not None
-        self._sampler = Sampler(plan.decoding, model.decoder.device)
+        self._sampler = Sampler(plan.decoding, plan.prompt.context + plan.prompt.question, model.decoder.device)
         self._new_ratio: float | None = None  # set from a change of ratio until the token that follows it
         self._before_change: dict[LaneState, Holding] = {}  # for that same time, in case the run is stopped in it
 
@@ -98,7 +98,8 @@ class Run:
     def _prefill_and_compress(self, memory: Memory) -> Steps[None]:
         model, plan, sequences = self.model, self.plan, self.sequences
         if not self.context:
-            steps = prefill(model, plan.prompt, plan.decoding.seed, plan.recipes, memory, self.controls)
+            exact = bool(self._tracer or reference_rows(plan) or prefilled(plan.recipes, plan.prompt))
+            steps = prefill(model, plan.prompt, plan.decoding.seed, plan.recipes, memory, self.controls, exact)
             self.context = (yield from steps)[0]
         self.timing.mark("prefill_s")
         context, sequences.positioning = self.context, self.context.positioning
@@ -123,11 +124,11 @@ class Run:
         kept = context.checkpoints.get(plan.key)
         lane = self._add_lane(plan, kept.fork(space) if kept else (yield from compressor.compress(space)))
         if plan.movable and self._ratio_may_change:
-            lane.compressor, lane.memory = compressor, space.memory
+            lane.compressor = compressor
 
     def _add_lane(self, plan: LanePlan, start: Checkpoint | Compression) -> LaneState:
         checkpoint, compression = (start, start.compression) if isinstance(start, Checkpoint) else (None, start)
-        text = TextStream(self.model.tokenizer, self.plan.prompt.question)
+        text = StoppingStream(TextStream(self.model.tokenizer, self.plan.prompt.question), self.plan.decoding.stop)
         lane = LaneState(plan, compression, text, plan.lane.slider, checkpoint)
         lane.reference_row = 0 if self.meter.reference and (plan.is_full or self.plan.drift) else None
         self.lanes.append(lane)
@@ -142,21 +143,20 @@ class Run:
                 lane.compressor.note(output.entries[lane.checkpoint.cache], lane.checkpoint.cache.states[0])
 
     def preparation(self) -> Steps[None] | None:
-        """The work that must come before the next pass: making room, and following a change of ratio."""
+        """The work that must come before the next pass: following a change of ratio, and the caches' upkeep."""
         ratio = self.schedule.due(self.index)
         moved = [lane for lane in self.running if lane.compressor and ratio not in (None, lane.ratio)]
-        return self._prepare(ratio, moved) if moved or self.sequences.is_full else None
+        return self._change_ratio(ratio, moved) if ratio is not None and moved else self.sequences.upkeep()
 
-    def _prepare(self, ratio: float | None, moved: list[LaneState]) -> Steps[None]:
+    def _change_ratio(self, ratio: float, moved: list[LaneState]) -> Steps[None]:
         if self.sequences.is_full:
             yield from self.sequences.grow()
-        if ratio is None or not moved:
-            return
         self._new_ratio, self._before_change = ratio, {lane: self._holding(lane) for lane in moved}
         for lane in moved:
-            assert lane.compressor and lane.checkpoint and lane.memory
-            lane.ratio, space = ratio, self.sequences.room._replace(memory=lane.memory)
-            yield from lane.compressor.recompress(lane.checkpoint, lane.plan.target_at(ratio), space)
+            assert lane.compressor and lane.checkpoint
+            lane.ratio = ratio
+            yield from lane.compressor.recompress(lane.checkpoint, lane.plan.target_at(ratio), self.sequences.room)
+        yield from self.sequences.upkeep() or ()
 
     def feed(self) -> Feed:
         """What the next decoding step reads."""
@@ -184,10 +184,13 @@ class Run:
     def _write(self, lane: LaneState, measured: Measurement) -> Token:
         if not math.isfinite(measured.logprob):
             raise KVDemoError(f"The model's output under {lane.plan.lane.strategy} is not a number. Try float32.")
+        decoding = self.plan.decoding
+        ended = measured.token in self.model.eos and not (decoding.ignore_eos or decoding.forced_ids)
+        last = ended or self.index + 1 == decoding.steps
         token = Token(
             lane=self.lanes.index(lane),
             id=measured.token,
-            text=lane.text.push(measured.token),
+            text=lane.text.push(measured.token, last),
             logprob=measured.logprob,
             kl=measured.kl,
             attention_lost=measured.attention_lost,
@@ -196,11 +199,10 @@ class Run:
         )
         lane.tokens.append(token)
         lane.departed |= measured.departs
-        decoding = self.plan.decoding
-        if token.id in self.model.eos and not (decoding.ignore_eos or decoding.forced_ids):
-            lane.finish, lane.final = "eos", self._holding(lane)
-        elif self.index + 1 == decoding.steps:
-            lane.finish, lane.final = "length", self._holding(lane)
+        self._sampler.note(token.id)
+        if last or lane.text.stopped:
+            lane.finish = "stop" if lane.text.stopped else "eos" if ended else "length"
+            lane.final = self._holding(lane)
         return dataclasses.replace(token, frame=self._tracer.frame(lane, self.seen)) if self._tracer else token
 
     def _holding(self, lane: LaneState) -> Holding:

@@ -59,7 +59,7 @@ class DriftMeter:
             compared = rows if full is None or forced is not None else [full] * len(lanes)
         chosen, other = torch.tensor([rows, compared]).to(logits.device, non_blocking=logits.is_cuda)
         logprobs = logits.log_softmax(-1)
-        choices = sampler.choose(logprobs)
+        choices = sampler.choose(logits)
         tokens = choices[chosen] if forced is None else torch.full_like(chosen, forced)
         columns = [tokens, logprobs[chosen, tokens], choices[chosen] != choices[other]]
         if self._drift:

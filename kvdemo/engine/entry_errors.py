@@ -18,12 +18,11 @@ def entry_errors(lane: LaneState, context: Context) -> Steps[NDArray[np.uint8] |
     if not changes or not np.array_equal(lane.compression.kept.numpy(), cache.spec.full_mask(context.n)):
         return None
     errors = torch.zeros((len(cache.spec.layers), context.n), dtype=torch.float32)
-    for group in cache.groups:
-        for layer, held in zip(group.layers.layers, group.entries(), strict=True):
-            full = context.layers[layer]
-            count = full.keys.shape[1]  # the slots begin with these, in order
-            for ours, exact in zip(held, (full.keys.float(), full.values.float()), strict=True):
-                shares = (ours[:, :count] - exact).norm(dim=2) / exact.norm(dim=2).clamp(min=1e-12)
-                errors[layer, context.n - count :] += shares.mean(0).cpu() / 2
-            yield
+    for layer, full in enumerate(context.layers):
+        held, count = cache.entries(layer), full.keys.shape[1]
+        for ours, exact in ((held.keys, full.keys.float()), (held.values, full.values.float())):
+            errors[layer, context.n - count :] += (
+                (ours - exact).norm(dim=2) / exact.norm(dim=2).clamp(min=1e-12)
+            ).mean(0).cpu() / 2
+        yield
     return errors.clamp(max=1).mul(255).round().to(torch.uint8).numpy()

@@ -1,13 +1,15 @@
 """Holds a cache to its budget while tokens are added, and says how much room that takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvdemo.cache.compressed import Capacity, CompressedCache
-from kvdemo.cache.group import free_lowest
+from kvdemo.cache.group import CacheGroup, free_lowest
 from kvdemo.cache.layout import ABSENT, FREE
+from kvdemo.cache.memory import Memory
 from kvdemo.engine.model_runner import LONGEST_PASS
 from kvdemo.parts import Policy, Quota, Slots
 from kvdemo.schema.spec import LayerGroup
@@ -21,6 +23,12 @@ class Eviction:
     quotas: dict[tuple[int, ...], Quota]
     anchors: dict[tuple[int, ...], Tensor]  # [layer, 1, 1]
     protected: int = 0  # the first tokens, which stay whatever the policy says
+    max_positions: int = 0  # the model's, if the cache may pass them
+    shift: int = 0  # how far the sinks' keys have then been moved towards the newest
+
+    @property
+    def anchored(self) -> int:
+        return max(self.policy.sinks, self.protected)
 
     def limits(self, group: LayerGroup, seen: int) -> Tensor:
         """[layer, 1]: the most entries per head after `seen` tokens."""
@@ -36,25 +44,43 @@ class Eviction:
         finite = priority.float().clamp(max=torch.finfo(torch.float32).max / 2)
         return finite.masked_fill(slots.positions < self.protected, torch.inf)
 
-    def apply(self, cache: CompressedCache) -> None:
+    def apply(self, cache: CompressedCache, most: int | None = None) -> None:
+        """With `most`, it does not wait for its interval, and no head keeps more entries than that."""
         for group in cache.groups:
             limits = self.limits(group.layers, group.seen)
-            if group.excess(limits):
+            if most is not None:
+                limits = limits.clamp(max=max(most, self.anchored + 1))
+            if group.excess(limits) >= (self.policy.interval if most is None else 1):
                 total = group.latest if group.total is None else group.total
                 anchors = self.anchors[group.layers.layers]
                 slots = Slots(group.positions, total, group.latest, group.seen, int(limits.max()), anchors)
-                group.evict(self._priority(slots), limits)
+                group.evict(self._priority(_with_entries(slots, group) if self.policy.reads_entries else slots), limits)
+
+    def note_queries(self, cache: CompressedCache, queries: list[Tensor]) -> None:
+        """A pass's, for each group of layers."""
+        for group, fresh in zip(cache.groups, queries, strict=True) if self.policy.queries else ():
+            known = [fresh] if group.queries is None else [group.queries, fresh]
+            group.queries = torch.cat(known, 3)[:, :, :, -self.policy.queries :].clone()
 
     def thin(self, group: LayerGroup, held: Tensor, total: Tensor, latest: Tensor) -> Tensor:
         """Bring a mask within the budget, before a cache is built from it. All are [layer, kv_head, position]."""
         seen = held.shape[2]
         limits = self.limits(group, seen)
-        if (most := int((held.sum(2) - limits).max())) <= 0:
+        if (most := int((held.sum(2) - limits).max())) <= 0 or self.policy.reads_entries:  # that has to wait for a pass
             return held
         positions = torch.where(held, torch.arange(seen), FREE).to(total.device)
         slots = Slots(positions, total, latest, seen, int(limits.max()), self.anchors[group.layers])
         free_lowest(positions, self._priority(slots), limits.to(total.device), most)
         return (positions < ABSENT).cpu()
+
+
+def _with_entries(slots: Slots, group: CacheGroup) -> Slots:
+    spec, (layers, heads, width) = group.layers.spec, group.positions.shape
+    copy = group.fork(group.layout.capacity, group.layout.horizon, Memory(group.positions.device))  # see `decoded`
+    decoded = zip(*map(copy.decoded, range(layers)), strict=True)
+    keys, values = (torch.stack([F.pad(own, (0, 0, 0, width - own.shape[1])) for own in side]) for side in decoded)
+    queries = keys.new_zeros((layers, heads, spec.group, 1, spec.key_width)) if group.queries is None else group.queries
+    return replace(slots, spec=spec, keys=keys, values=values, queries=queries)
 
 
 def room(eviction: Eviction | None, prompt_end: int, horizon: int) -> tuple[Capacity, int]:
@@ -63,7 +89,9 @@ def room(eviction: Eviction | None, prompt_end: int, horizon: int) -> tuple[Capa
     def capacity(group: LayerGroup, held: Tensor, seen: int) -> Tensor:
         slots, unread = held + (horizon - seen), max(0, prompt_end - seen)
         if eviction:  # a new token joins before another leaves
-            slots = slots.minimum((held + unread).maximum(eviction.limits(group, max(horizon - 1, 1)) + 1))
+            slots = slots.minimum(
+                (held + max(1, unread)).maximum(eviction.limits(group, max(horizon - 1, 1)) + eviction.policy.interval)
+            )
         if window := group.spec.window:
             slots = slots.clamp(max=window - 1 + max(1, min(unread, LONGEST_PASS)))
         return slots

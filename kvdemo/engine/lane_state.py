@@ -4,11 +4,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from kvdemo.cache.memory import Memory
 from kvdemo.engine.checkpoint import Checkpoint, Compression
 from kvdemo.engine.compress import Compressor
 from kvdemo.engine.lane_plan import LanePlan
-from kvdemo.models.text_stream import TextStream
+from kvdemo.models.text_stream import StoppingStream
 from kvdemo.schema.events import Token
 
 
@@ -25,11 +24,10 @@ class Holding:
 class LaneState:
     plan: LanePlan
     compression: Compression  # the first
-    text: TextStream
+    text: StoppingStream
     ratio: float | None  # the slider's, as it is in force
     checkpoint: Checkpoint | None = None  # None for `full`
     compressor: Compressor | None = None  # only if the ratio may change
-    memory: Memory | None = None  # likewise: where its cache lies
     reference_row: int | None = None  # the row of the full cache that reads this lane's tokens
     tokens: list[Token] = field(default_factory=list)
     departed: bool = False  # it has written a token that the full cache would not have

@@ -45,6 +45,7 @@ class Output:
     logits: Tensor  # [row, vocabulary], of each row's last token
     # For each cache and group of layers, its first row's new keys and values [layer, kv_head, length, head_dim].
     entries: dict[Cache, list[tuple[Tensor, Tensor]]]
+    queries: dict[Cache, list[Tensor]]  # likewise, [layer, kv_head, group, length, head_dim]
 
 
 def capture_cuda(function: Callable[[], Tensor]) -> Replay:
@@ -96,10 +97,9 @@ class Forward:
             attenders = self._fuse([bound[number] for bound in self._bound.values()])
             for index, layer in enumerate(group.layers):
                 self._layers[layer] = _LayerWork(index, buffers, attenders)
-        self._entries = {
-            cache: [(keys[:, 0], values[:, 0]) for _, keys, values in (part.buffers.views() for part in bound)]
-            for cache, bound in self._bound.items()
-        }
+        views = {cache: [part.buffers.views() for part in bound] for cache, bound in self._bound.items()}
+        self._entries = {cache: [(keys[:, 0], values[:, 0]) for _, keys, values in own] for cache, own in views.items()}
+        self._queries = {cache: [queries[:, 0] for queries, _, _ in own] for cache, own in views.items()}
         self._replay: Replay | None = None
         self._calls = 0
         self.mode = "eager"
@@ -124,7 +124,7 @@ class Forward:
                 self.mode = f"eager, because graph capture failed: {str(error).splitlines()[0]}"
         logits = self._replay() if self._replay else (yield from self._compute(feeds))
         shares = logits.split([len(f.tokens) * self._logits for f in feeds]) if self._logits else [logits] * len(feeds)
-        return [Output(self._inputs.shape[2], share, self._entries) for share in shares]
+        return [Output(self._inputs.shape[2], share, self._entries, self._queries) for share in shares]
 
     def _begin(self, feeds: list[Feed]) -> None:
         length = self._inputs.shape[2]

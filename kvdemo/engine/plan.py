@@ -7,12 +7,13 @@ from typing import Any
 from kvdemo.engine.lane_plan import LanePlan, resolve_lane
 from kvdemo.engine.sizes import check_reachable, estimated_size, nearest_reachable
 from kvdemo.errors import RequestError
-from kvdemo.limits import MAX_TOKENS
+from kvdemo.limits import MAX_ENDLESS_TOKENS, MAX_TOKENS
 from kvdemo.models.model import Model
 from kvdemo.models.prompt import Prompt, check_fits, encode
 from kvdemo.parts.ranking import Size
 from kvdemo.parts.recipes import Recipe
 from kvdemo.schema.lane import Lane, naming_lane
+from kvdemo.schema.messages import Asked
 from kvdemo.schema.request import Query, Request
 
 
@@ -24,10 +25,14 @@ class Decoding:
     top_p: float
     seed: int
     forced_ids: list[int] | None
+    stop: tuple[str, ...] = ()
+    top_k: int = 0
+    repetition_penalty: float = 1.0
 
     @classmethod
     def of(cls, query: Query) -> "Decoding":
-        return cls(query.steps, query.ignore_eos, query.temperature, query.top_p, query.seed, query.forced_ids)
+        more = (tuple(query.stop or ()), query.top_k, query.repetition_penalty) if isinstance(query, Asked) else ()
+        return cls(query.steps, query.ignore_eos, query.temperature, query.top_p, query.seed, query.forced_ids, *more)
 
 
 @dataclass(frozen=True)
@@ -72,9 +77,24 @@ def resolve(model: Model, request: Request, max_tokens: int = MAX_TOKENS, on_sli
     prompt = encode(model, request, max_tokens)
     check_fits(model, prompt, request.steps, request.forced_ids, max_tokens)
     plan = _plan(prompt, request)
+    if any(lane.has_default_size for lane in request.lanes):  # nobody asked for that size
+        plan = plan.vary(
+            lanes=[within_reach(model, prompt, one) if one.lane.has_default_size else one.lane for one in plan.lanes]
+        )
     plan = plan.within_reach(model) if on_slider else plan
     check_lanes(model, prompt, plan.lanes)
     return plan
+
+
+def is_endless(model: Model, recipe: Recipe, picture: bool) -> bool:
+    """Whether a kept cache may pass the model's limit, by moving its sinks along."""
+    rotary = model.decoder.rotary and model.spec.rotation_known and not picture
+    return bool(rotary and recipe.policy and recipe.policy.endless and model.max_positions < MAX_ENDLESS_TOKENS)
+
+
+def token_limit(model: Model, recipe: Recipe, picture: bool) -> int:
+    """Of a kept cache."""
+    return MAX_ENDLESS_TOKENS if is_endless(model, recipe, picture) else min(model.max_positions, MAX_TOKENS)
 
 
 def within_reach(model: Model, prompt: Prompt, lane: LanePlan) -> Lane:
@@ -84,20 +104,20 @@ def within_reach(model: Model, prompt: Prompt, lane: LanePlan) -> Lane:
     return replace(lane.lane, size=min(1.0, nearest)) if nearest else lane.lane
 
 
-def check_lanes(model: Model, prompt: Prompt, lanes: list[LanePlan]) -> None:
+def check_lanes(model: Model, prompt: Prompt, lanes: list[LanePlan], sizes: bool = True) -> None:
     for index, lane in enumerate(lanes):
         with naming_lane(index, lane.title):
-            check_lane(lane, model, prompt)
+            check_lane(lane, model, prompt, sizes)
 
 
-def check_lane(lane: LanePlan, model: Model, prompt: Prompt) -> None:
+def check_lane(lane: LanePlan, model: Model, prompt: Prompt, sizes: bool = True) -> None:
     spec, n = model.spec_for(prompt.picture), len(prompt.context)
     lane.recipe.check(spec, n, model.max_positions)
     for need in sorted(lane.recipe.needs & model.decoder.lacks.keys()):
         raise RequestError(
             f"It needs the {need.replace('_', ' ')}, and {model.decoder.lacks[need]}. Choose another strategy."
         )
-    if lane.lane.size is not None:
+    if sizes and lane.lane.size is not None and not lane.lane.has_default_size:
         size_of = functools.partial(estimated_size, spec, lane.recipe, n, protected=prompt.protected)
         check_reachable(Size(lane.lane.size), lane.recipe, n, size_of)
 

@@ -7,9 +7,10 @@ import torch
 from kvdemo.attention.layer import Layer
 from kvdemo.cache.memory import Memory
 from kvdemo.cache.shared_prefix import Prefix
-from kvdemo.engine.context import Context, analysing_parts, identity
+from kvdemo.engine.context import Context, analysing_parts, identity, prefilled
 from kvdemo.engine.context_reader import ContextReader
 from kvdemo.engine.controls import Controls
+from kvdemo.engine.probe_runner import ProbeFrame
 from kvdemo.engine.scores import combine, rank, refuse_nan
 from kvdemo.models.model import Model
 from kvdemo.models.prompt import Prompt
@@ -28,16 +29,16 @@ def prefill(
     controls: Controls,
     exact: bool = True,
 ) -> Steps[tuple[Context, ContextReader]]:
-    """Unless the `exact` keys and values are wanted, the context serves only rewrites that make their own."""
+    """Unless the `exact` keys and values are wanted, the context serves only recipes that make their own, once."""
     spec, n = model.spec, len(prompt.context)
-    scorers, rewrites = analysing_parts(recipes)
-    prefixes = [Prefix.empty(group, n, model.decoder.dtype, memory) for group in spec.groups]
+    scorers, rewrites = analysing_parts(recipes, prompt)
+    prefixes = [Prefix.empty(group, n * exact, model.decoder.dtype, memory) for group in spec.groups]
     if prompt.picture:
         yield Progress("Encoding the picture", 0.0)
-    reader = ContextReader(model, prompt, seed, prefixes, controls, needs := needs_of(recipes))
-    context = Context(
-        identity(model, prompt, seed), prompt.context, prefixes, reader.layers, reader.positioning, prompt.protected
-    )
+    reader = ContextReader(model, prompt, seed, prefixes, controls, needs := needs_of(prefilled(recipes, prompt)))
+    own = identity(model, prompt, seed) if exact else None
+    context = Context(own, prompt.context, prefixes, reader.layers, reader.positioning, prompt.protected)
+    context.probes, context.picture = ProbeFrame.of(model, prompt.closing, seed), bool(prompt.picture)
     tables = {
         scorer: torch.zeros(len(spec.layers), spec.kv_heads, n, dtype=torch.float32)
         for scorer in scorers

@@ -1,14 +1,20 @@
-"""Runs the probes through the model, each behind the context's full cache."""
+"""Runs the probes through the model, each behind the same cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from kvdemo.attention.layer import Layer
 from kvdemo.attention.probe_attention import attend_probes
+from kvdemo.cache.entries import KV
 from kvdemo.cache.state import State
 from kvdemo.models.decoder import Batch, Decoder, Positioning
-from kvdemo.parts import KV, Probed
-from kvdemo.parts.probes import Probe
+from kvdemo.models.model import Model
+from kvdemo.parts import Probed
+from kvdemo.parts.probes import QUESTION_WORDS, Probe
 from kvdemo.schema.events import Progress
 from kvdemo.steps import Steps
 
@@ -16,31 +22,69 @@ ROWS_AT_ONCE = 24
 STAGE = "Asking made-up questions"
 
 
+@dataclass(frozen=True)
+class ProbeFrame:
+    """All that probes need besides the text."""
+
+    leads: list[list[int]]  # the question words
+    closing: list[int]  # from a question's end to the answer
+    seed: int
+    max_positions: int
+
+    @classmethod
+    def of(cls, model: Model, closing: list[int], seed: int) -> "ProbeFrame":
+        tokenizer = model.tokenizer
+        encode: Callable[[str], list[int]] = tokenizer.encode if tokenizer.reads_text else lambda text: []
+        return cls([encode(f"\n{word}") for word in QUESTION_WORDS], encode("?") + closing, seed, model.max_positions)
+
+
+class Behind(Protocol):
+    def __getitem__(self, layer: int, /) -> KV: ...
+
+
 def read_probes(
     decoder: Decoder,
+    frame: ProbeFrame,
     probes: list[Probe],
-    rows: list[Tensor],
-    room: int | None,
+    embeddings: Tensor,
+    start: int,
     n: int,
-    behind: list[KV],
+    behind: Behind,
     state: State,
     positioning: Positioning,
 ) -> Steps[list[Probed]]:
-    """`rows` has each probe's input. `room` is the positions that the model has left, if they end."""
-    length = min(min(map(len, rows)), room or len(rows[0]))
-    delays = [min(probe.delay, room - length) if room else probe.delay for probe in probes]
-    positions = (n + torch.tensor(delays)[:, None] + torch.arange(length)).to(decoder.device)
-    places = torch.tensor([probe.quoted[0] for probe in probes], device=decoder.device).repeat_interleave(length)
+    """`embeddings` are those of the text from position `start` on. The cache has seen n tokens.
+
+    If its entries have positions of their own, `squares` is by position.
+    """
+    device, depth = decoder.device, len(decoder.spec.layers)
+
+    def row(probe: Probe) -> Tensor:
+        lead, closing = (
+            decoder.tokens(torch.tensor(ids, dtype=torch.long, device=device))
+            for ids in (frame.leads[probe.lead], frame.closing)
+        )
+        asked, quoted = (embeddings[[at - start for at in places]] for places in (probe.asked, probe.quoted))
+        return torch.cat([lead, asked, closing, quoted])
+
+    rows, room = list(map(row, probes)), frame.max_positions - n
+    length = min(*map(len, rows), max(1, room) if decoder.spec.learned_positions else len(rows[0]))
+    delays = [min(probe.delay, max(0, room - length)) for probe in probes]
+    positions = (n + torch.tensor(delays)[:, None] + torch.arange(length)).to(device)
+    places = torch.tensor([probe.quoted[0] for probe in probes], device=device).repeat_interleave(length)
     passes = torch.arange(len(probes)).tensor_split(-(-len(probes) // ROWS_AT_ONCE))
-    found: list[list[tuple[Tensor, ...]]] = [[] for _ in behind]
+    found: list[list[tuple[Tensor, ...]]] = [[] for _ in range(depth)]
 
     def read(number: int, batch_rows: list[int]) -> Steps[None]:
         def attend(index: int, projected: Tensor) -> Steps[Tensor]:
-            spec, full = decoder.spec.layers[index], behind[index]
+            spec, held = decoder.spec.layers[index], behind[index]
             fresh = Layer.from_projected(spec, index, projected)
-            queries, outputs, *rest = yield from attend_probes(fresh, full.keys, full.values, n, positions[batch_rows])
-            found[index].append((queries, outputs.bfloat16(), *rest))
-            yield Progress(STAGE, (number + (index + 1) / len(behind)) / len(passes))
+            queries, outputs, normalisers, squares = yield from attend_probes(fresh, held, n, positions[batch_rows])
+            if held.positions is not None:
+                spread = squares.new_zeros((len(squares), n + 1))
+                squares = spread.scatter_(1, held.positions.clamp(max=n).long(), squares)[:, :n]
+            found[index].append((queries, outputs.bfloat16(), normalisers, squares))
+            yield Progress(STAGE, (number + (index + 1) / depth) / len(passes))
             return outputs.to(projected.dtype).unflatten(1, (-1, spec.group)).transpose(0, 1).flatten(1)
 
         x = torch.cat([rows[row][:length] for row in batch_rows])

@@ -62,8 +62,8 @@ def _lane_report(run: Run, lane: LaneState) -> LaneReport:
         text="".join(token.text for token in tokens),
         logprobs=[token.logprob for token in tokens],
         kl=[token.kl or 0.0 for token in tokens] if drift else None,
-        kept=_positions(run.model.spec, lane.compression.kept),
-        final_kept=_positions(run.model.spec, lane.final.mask),
+        kept=listed_positions(run.model.spec, lane.compression.kept),
+        final_kept=listed_positions(run.model.spec, lane.final.mask),
         cache_bytes=tokens[-1].cache_bytes,
         index_bytes=lane.final.index_bytes,
         size=lane.compression.size,
@@ -94,7 +94,7 @@ def _key_warning(model: Model, recipe: Recipe) -> dict[str, Any]:
     return {"warning": f"This model's keys resist quantising: {cost}. Try keys=f16, or auto."}
 
 
-def _positions(spec: ModelSpec, mask: Tensor) -> Positions:
+def listed_positions(spec: ModelSpec, mask: Tensor) -> Positions:
     """Each layer lists the heads that it has, so a layer without attention lists none."""
     listed = zip(to_positions(mask.numpy()), spec.layers, strict=True)
     return spec.by_model_layer([heads[: layer.kv_heads] for heads, layer in listed], list)

@@ -1,27 +1,38 @@
-"""Choosing tokens. Every row gets the same random draws, so only the cache makes lanes differ."""
+"""Choosing tokens, with transformers' processors. All rows get the same random draws, so only caches differ."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from kvdemo.engine.plan import Decoding
 
 
 class Sampler:
-    def __init__(self, decoding: Decoding, device: torch.device) -> None:
-        self._temperature, self._top_p = decoding.temperature, decoding.top_p
-        self._generator = torch.Generator(device).manual_seed(decoding.seed)
+    def __init__(self, decoding: Decoding, prompt: list[int], device: torch.device) -> None:
+        self._temperature, self._generator = decoding.temperature, torch.Generator(device).manual_seed(decoding.seed)
+        self._warpers: list[Any] = [TopKLogitsWarper(decoding.top_k)] if decoding.top_k else []
+        self._warpers += [TopPLogitsWarper(decoding.top_p)] * (decoding.top_p < 1)
+        self._penalty: Any = decoding.repetition_penalty != 1 and RepetitionPenaltyLogitsProcessor(
+            float(decoding.repetition_penalty)
+        )
+        self._seen = set(prompt) if self._penalty else set()
 
-    def choose(self, logprobs: Tensor) -> Tensor:
-        """[row, vocabulary] → [row]."""
+    def choose(self, logits: Tensor) -> Tensor:
+        """[row, vocabulary] → [row]. With a penalty there is one row, as only a kept cache's questions have one."""
+        if self._penalty:
+            logits = self._penalty(torch.tensor([list(self._seen)], device=logits.device), logits)
         if self._temperature < 1e-6:
-            return logprobs.max(-1).indices
-        scores = logprobs / self._temperature
-        if self._top_p < 1:
-            ordered, order = scores.softmax(-1).sort(descending=True)
-            outside = ordered.cumsum(-1) - ordered >= max(self._top_p, 1e-9)
-            scores = scores.masked_fill(outside.scatter(-1, order, outside), -torch.inf)
+            return logits.max(-1).indices
+        scores = logits.log_softmax(-1) / self._temperature
+        for warper in self._warpers:
+            scores = warper(None, scores)
         # Gumbel noise per token id: rows that nearly agree then nearly always pick alike.
         noise = torch.rand(
             scores.shape[-1], generator=self._generator, dtype=torch.float32, device=scores.device
         ).clamp_(min=1e-20)
         return (scores - (-noise.log()).log()).max(-1).indices
+
+    def note(self, token: int) -> None:
+        self._seen.add(token)

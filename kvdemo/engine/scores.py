@@ -85,12 +85,12 @@ def refuse_nan(scores: Tensor, scorer: Scorer, layer: int) -> None:
         raise KVDemoError(f"The score of {scorer.name} is not a number (NaN) in layer {layer}, at position {position}.")
 
 
-def rank(spec: ModelSpec, scorer: Scorer, scores: Tensor, protected: int) -> Steps[Analysis]:
+def rank(spec: ModelSpec, scorer: Scorer, scores: Tensor, protected: int, spare_sinks: bool = True) -> Steps[Analysis]:
     n, rankings = scores.shape[2], []
     for layers in spec.alike(lambda layer: (layer.first_visible(n), layer.kv_heads)):
         first, heads = spec.layers[layers[0]].first_visible(n), spec.layers[layers[0]].kv_heads
         visible = scores if (len(layers), first) == (len(scores), 0) else scores[list(layers), :heads, first:]
-        sinks, order = max(0, scorer.sinks - first), torch.empty(visible.shape, dtype=torch.int32)
+        sinks, order = max(0, scorer.sinks * spare_sinks - first), torch.empty(visible.shape, dtype=torch.int32)
         for index, layer in enumerate(visible):
             refuse_nan(scores[layers[index]], scorer, layers[index])
             order[index] = _protect(scorer.order(layer, sinks), protected - first)

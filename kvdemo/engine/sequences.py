@@ -1,10 +1,14 @@
 """Checkpoints that read on in step. Both a run and transformers' `generate` decode through this."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from kvdemo.cache.memory import Memory
 from kvdemo.cache.shared_prefix import SharedPrefixCache
 from kvdemo.engine.checkpoint import Checkpoint, Room
+from kvdemo.engine.compaction import catch_up, is_due
+from kvdemo.engine.eviction import Eviction
+from kvdemo.engine.grown_cache import with_keys_moved
 from kvdemo.engine.model_runner import LONGEST_PASS, Cache, Feed, Forward, Output
 from kvdemo.models.decoder import Decoder, Positioning
 from kvdemo.steps import Steps
@@ -45,6 +49,22 @@ class Sequences:
             checkpoint.grow(self.room)
             yield
 
+    def upkeep(self, length: int = 1) -> Steps[None] | None:
+        """What must come before a pass of `length` tokens: compacting, moving the sinks, and making room."""
+        compacting = [one for one in self.checkpoints if self.seen >= self.room.prompt_end and is_due(one)]
+        moving = [one for one in self.checkpoints if _sinks_lag(one.eviction, self.seen + length)]
+        return self._upkeep(compacting, moving) if compacting or moving or self.is_full else None
+
+    def _upkeep(self, compacting: list[Checkpoint], moving: list[Checkpoint]) -> Steps[None]:
+        for checkpoint in compacting:
+            yield from catch_up(self._decoder, checkpoint)
+            checkpoint.grow(self.room)
+        for checkpoint in moving:
+            yield from _move_sinks(checkpoint)
+            checkpoint.grow(self.room)
+        if self.is_full:
+            yield from self.grow()
+
     def feed(self, tokens: list[list[int]]) -> Feed:
         """One pass over `tokens` [row][length], which `commit` ends."""
         caches, self._fed = self.caches, tokens
@@ -54,8 +74,9 @@ class Sequences:
     def read(self, tokens: list[list[int]]) -> Steps[Output]:
         """Feed any number of `tokens` [row][length]. The last pass is left to be committed."""
         while True:
-            limits = [checkpoint.cache.groups[0].encoding.longest_pass(self.seen) for checkpoint in self.checkpoints]
+            limits = [checkpoint.cache.encoding.longest_pass(self.seen) for checkpoint in self.checkpoints]
             length = min(LONGEST_PASS * 4 // max(4, len(tokens)), *filter(None, limits), len(tokens[0]))
+            yield from self.upkeep(length) or ()
             feeds, tokens = [self.feed([row[:length] for row in tokens])], [row[length:] for row in tokens]
             [output] = yield from Forward(self._decoder, feeds, logits=0 if tokens[0] else 1).run(feeds)
             if not tokens[0]:
@@ -69,14 +90,25 @@ class Sequences:
         for checkpoint, ids in zip(self.checkpoints, self._fed[len(self._fed) - len(self.checkpoints) :], strict=True):
             checkpoint.ids += ids
             checkpoint.cache.commit()
-            if checkpoint.eviction and self.seen >= self.room.prompt_end:
-                checkpoint.eviction.apply(checkpoint.cache)
+            if eviction := checkpoint.eviction:
+                eviction.note_queries(checkpoint.cache, output.queries[checkpoint.cache])
+                if self.seen >= self.room.prompt_end:
+                    eviction.apply(checkpoint.cache)
 
 
-def read_on(decoder: Decoder, start: Checkpoint, ids: list[int]) -> Steps[Checkpoint]:
-    """A fork that has read `ids` too."""
-    end = len(start.ids) + len(ids)
-    sequences = Sequences(decoder, len(start.ids), end, end, Memory(decoder.device))
-    sequences.positioning, sequences.checkpoints = start.positioning, [start.fork(sequences.room)]
-    sequences.commit((yield from sequences.read([ids])))
-    return sequences.checkpoints[0]
+def _sinks_lag(eviction: Eviction | None, end: int) -> bool:
+    """Whether the token before `end` would see them from further than the model was trained for."""
+    return bool(eviction and eviction.max_positions and end - eviction.shift > eviction.max_positions)
+
+
+def _move_sinks(checkpoint: Checkpoint) -> Steps[None]:
+    """Put them just before the oldest of the other entries. RoPE sees only distances, so those can stay."""
+    eviction = checkpoint.eviction
+    assert eviction
+    first, seen = eviction.anchored, len(checkpoint.ids)
+    later = checkpoint.cache.held(seen + 1).any(0).any(0)[first:].nonzero()
+    shift = int(later[0]) if len(later) else seen - first
+    checkpoint.cache = yield from with_keys_moved(
+        checkpoint.cache, checkpoint.positioning, first, shift - eviction.shift
+    )
+    checkpoint.eviction = replace(eviction, shift=shift)

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvdemo.cache.formats.base import NUMBER_BYTES, Counts
 from kvdemo.errors import RequestError
-from kvdemo.parts.ranking import Budget, Size
+from kvdemo.parts.ranking import Budget, Size, Target
 from kvdemo.parts.recipes import Recipe
 from kvdemo.schema.spec import LayerSpec, ModelSpec
 
@@ -74,6 +74,11 @@ def estimated_bytes(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, pro
 def estimated_size(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, protected: int = 0) -> float:
     full = spec.cache_bytes(n, NUMBER_BYTES)
     return estimated_bytes(spec, recipe, n, budget, protected) / full if full else 1.0
+
+
+def growth_size(spec: ModelSpec, recipe: Recipe, n: int, target: Target) -> float:
+    """The size at which a context of n tokens is to grow."""
+    return target.share if isinstance(target, Size) else estimated_size(spec, recipe, n, target)
 
 
 def nearest_reachable(size: Size, recipe: Recipe, n: int, size_of: Callable[[Budget], float]) -> float | None:

@@ -46,7 +46,12 @@ class Tracer:
         for lane in lanes:
             self._shown[lane] = F.pad(lane.compression.kept, (0, self._end - context.n), value=True)
             recipe, preview, plot = lane.plan.recipe, None, None
-            if self._previews and recipe.scorer and context.n:
+            if (
+                self._previews
+                and recipe.scorer
+                and context.n
+                and not recipe.reads_in_chunks(context.n, context.picture)
+            ):
                 rankings = context.analyses[recipe.scorer].rankings
                 plot = recipe.allocator.plot(rankings[0]) if len(rankings) == 1 else None
                 preview = (

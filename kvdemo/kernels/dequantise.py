@@ -35,6 +35,28 @@ def encode(kind: int, vector: Any, dim: int, out: int) -> None:
         out += 2 + (BLOCK if kind == Q8 else HALF)
 
 
+@exact
+def encode_planes(side: Any, slot: int, vector: int, dim: int) -> None:
+    """As mixed bits, with the most. It uses the vector up."""
+    for channel in range(0, dim if side.centre else 0, LANES):
+        at = vector + FLOAT * channel
+        store(at, load(at) - simd.load_float16(side.centre + 2 * channel))
+    numbers, largest, header = floats(vector), F32(0), simd.shorts(side.data + 2 * slot)
+    for channel in range(dim):
+        largest = max(largest, abs(numbers[channel]))
+    simd.set_float16(side.data + 2 * slot, min(max(largest / F32(127), F32(2**-14)), F32(2**15)))
+    header[0] -= header[0] & BITS_FIELD
+    step = simd.total(spread_float16(side.data + 2 * slot)) / F32(LANES)
+    header[0] += MOST_BITS - 1
+    planes = simd.octets(side.table + simd.ints(side.index)[slot] * (dim // 8))
+    for at in range(dim):
+        planes[at] = 0
+    for channel in range(dim):
+        code = min(255, max(0, int(np.floor(numbers[channel] / step)) + 128))
+        for plane in range(MOST_BITS):
+            planes[plane * (dim // 8) + channel // 8] |= (code >> plane & 1) << channel % 8
+
+
 @inlined
 def _q8(rows: int, row_bytes: int, count: int, dim: int, tile: int) -> None:
     for channel in range(0, dim, BLOCK):
@@ -112,7 +134,7 @@ def _mixed_bits(side: Any, first: int, count: int, dim: int, tile: int) -> None:
         bits = (header & BITS_FIELD) + (header & BITS_FIELD > 0)
         simd.shorts(place(tile, slot, 0))[0] = header - (header & BITS_FIELD)
         step, middle = spread_float16(place(tile, slot, 0)), spread(F32(0.5) * F32((1 << bits) - 1))
-        planes = table + simd.ints(side.index)[MOST_BITS * (first + slot)] * plane_bytes
+        planes = table + simd.ints(side.index)[first + slot] * plane_bytes
         for channel in range(0, dim, LANES):
             numbers = spread(F32(0))
             for plane in range(bits - 1, -1, -1):

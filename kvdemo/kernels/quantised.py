@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from kvdemo.kernels import simd
-from kvdemo.kernels.dequantise import decode, encode, rotate
+from kvdemo.kernels.dequantise import decode, encode, encode_planes, rotate
 from kvdemo.kernels.maths import F32, compiled, fill, inlined, widen
 from kvdemo.kernels.plain import Matrix
 from kvdemo.kernels.simd import FLOAT, LANES, floats
 from kvdemo.kernels.slots import QUERIES, SLOTS, WIDE, add_blend, dot_products, place
+from kvdemo.kernels.tasks import MIXED_BITS
 
 
 @inlined
@@ -25,7 +26,7 @@ def spare_floats(count: int, dim: int) -> int:
 @inlined
 def _in_ring(task: Any, side: Any, position: int) -> int:
     """The address of a position's vector."""
-    return int(side.ring + task.size * task.dim * ((position - side.ring_origin) % side.ring_size))
+    return int(side.ring + task.size * task.dim * (position % side.ring_size))
 
 
 @compiled
@@ -41,7 +42,10 @@ def write(task: Any, side: Any, slot: int, spare: int) -> None:
     widen(side.fresh, task.size, spare, dim)
     fill(rotated, dim, F32(0))
     rotate(spare, 1, dim, side.rotation, rotated)
-    encode(side.kind, floats(rotated), dim, side.data + slot * side.row_bytes)
+    if side.kind == MIXED_BITS:
+        encode_planes(side, slot, rotated, dim)
+    else:
+        encode(side.kind, floats(rotated), dim, side.data + slot * side.row_bytes)
 
 
 @compiled

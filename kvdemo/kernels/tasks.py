@@ -47,7 +47,7 @@ SIDE = _record(
     *("index", "index_step"),  # for each slot, an int32 that points into them
     "centre",  # [d] of float16, or 0
     *("rotation", "inverse"),  # [d, d], or 0
-    *("ring", "ring_size", "ring_origin"),  # the residual, as in cache/stores/encoded.py
+    *("ring", "ring_size"),  # the residual, as in cache/stores/encoded.py
     "ring_start",  # an int64: the first position in the ring
 )
 

@@ -52,13 +52,16 @@ def build(
     config, digest = hf_model.config.get_text_config(decoder=True), weights_digest(hf_model)
     eos = token_ids(getattr(config, "eos_token_id", None)) | token_ids(hf_model.generation_config.eos_token_id)
     eos |= token_ids(tokenizer.eos)
+    settings = generation_settings(hf_model.generation_config.to_dict())
     positions = getattr(config, "max_position_embeddings", None) or UNLIMITED
     known = mapped or families.knows(hf_model)
     if backend == "native" and not known:
         raise RequestError(f"The native backend does not know {name}, of the family {hf_model.config.model_type!r}.")
 
     def wrap(decoder: Decoder, weight_bytes: int) -> Model:
-        return Model(name, decoder, tokenizer, positions, config.vocab_size, eos, weight_bytes, digest, found)
+        model = Model(name, decoder, tokenizer, positions, config.vocab_size, eos, weight_bytes, digest, found)
+        model.generation_settings = settings
+        return model
 
     with _refusing(name, hf_model.config.model_type):
         reference, found = check.hf_logits(hf_model, check.some_ids(config.vocab_size)), fingerprint(hf_model)
@@ -134,6 +137,12 @@ def _reason(error: Exception) -> str:
     return (
         f"its code does not work with kvdemo's cache and attention ({type(error).__name__}: {brief(str(error), 160)})"
     )
+
+
+def generation_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """From a generation config. transformers samples from the best 50 unless that says otherwise."""
+    names = {"top_k": "top_k", "top_p": "top_p", "repetition_penalty": "repetition_penalty", "stop": "stop_strings"}
+    return {"top_k": 50} | {ours: config[theirs] for ours, theirs in names.items() if config.get(theirs) is not None}
 
 
 def token_ids(value: int | list[int] | None) -> frozenset[int]:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from kvdemo.errors import RequestError
-from kvdemo.models.chat_template import Turn
 from kvdemo.models.fingerprint import Fingerprint
 from kvdemo.models.tokenizer import Tokenizer
 from kvdemo.schema.spec import LayerSpec, ModelSpec
@@ -56,9 +55,11 @@ def prompts_digest(tokenizer: Tokenizer) -> str | None:
     if not tokenizer.reads_text:
         return None
     template, text = tokenizer.template, "Where is the 3rd key, Zoë?\n\n  鍵 (31.5%)"
-    turns = [Turn("user", text), Turn("assistant", "Here."), Turn("user", "Thanks.")]
+    turns = [
+        {"role": role, "content": own} for role, own in (("user", text), ("assistant", "Here."), ("user", "Thanks."))
+    ]
     with contextlib.suppress(RequestError):  # a template may allow only one turn
-        text = tokenizer.chat.render(None, turns) if tokenizer.chat else text
+        text = tokenizer.chat.render(turns) if tokenizer.chat else text
     ids = [*template.opening_ids, *tokenizer.encode(template.opening + text + template.closing), *template.closing_ids]
     return hashlib.sha256(json.dumps(ids).encode()).hexdigest()
 

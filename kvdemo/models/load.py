@@ -200,6 +200,7 @@ def _load_mapped(
     mapped.adjust(raw, model.decoder)
     if (settings := folder / "generation_config.json").is_file():
         model.eos |= backends.token_ids(read_json(settings).get("eos_token_id"))
+        model.generation_settings = backends.generation_settings(read_json(settings))
     return model
 
 

@@ -1,6 +1,6 @@
 """A loaded model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,7 @@ class Model:
     float32_reference: Float32Reference | None = None  # if it runs in a lower precision
     adopted: bool = False  # whether it was given as a loaded model, and not by name
     borrowed: Any = None  # a transformers model on the same weights, if the user can still change those
+    generation_settings: dict[str, Any] = field(default_factory=dict)  # its publisher's, as keywords of a chat
 
     @property
     def precision(self) -> str:

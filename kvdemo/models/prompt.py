@@ -33,12 +33,16 @@ class Prompt:
         return len(self.context) + max(1, len(self.question))
 
 
-def check_fits(model: Model, prompt: Prompt, steps: int, forced_ids: list[int] | None, max_tokens: int) -> None:
-    """Refuse ids that the model lacks, and a prompt that leaves no room for `steps` new tokens."""
-    for name, ids in (("context", prompt.context), ("question", prompt.question), ("forced_ids", forced_ids)):
+def check_ids(model: Model, **named: list[int] | None) -> None:
+    for name, ids in named.items():
         if ids and not 0 <= min(ids) <= max(ids) < model.vocabulary:
             wrong = min(ids) if min(ids) < 0 else max(ids)
             raise RequestError(f"The id {wrong} in the {name} is outside the vocabulary, 0 to {model.vocabulary - 1}.")
+
+
+def check_fits(model: Model, prompt: Prompt, steps: int, forced_ids: list[int] | None, max_tokens: int) -> None:
+    """Refuse ids that the model lacks, and a prompt that leaves no room for `steps` new tokens."""
+    check_ids(model, context=prompt.context, question=prompt.question, forced_ids=forced_ids)
     limit = min(model.max_positions, max_tokens)
     if (total := prompt.length + steps) > limit:
         raise TooLong(
@@ -66,9 +70,9 @@ def encode(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Prom
     return _prompt(model, template, picture, context, following, request.system, tail)
 
 
-def encode_context(model: Model, spec: ContextSpec) -> Prompt:
+def encode_context(model: Model, spec: ContextSpec, limit: int) -> Prompt:
     """With no question yet."""
-    template, picture, context, tail = _read_context(model, spec, min(model.max_positions, MAX_TOKENS))
+    template, picture, context, tail = _read_context(model, spec, limit)
     return _prompt(model, template, picture, context, [], spec.system, tail)
 
 
@@ -120,8 +124,11 @@ def _prompt(
     opened = min(shared, picture.positions[0]) if picture else shared if shared >= len(opening) - 1 else 0
     # The opening's last token can merge with the context's first.
     protected = 0 if system is None else opened if picture else min(shared + 1, len(opening), len(context))
-    closing = [*model.tokenizer.encode(template.closing), *template.closing_ids]
-    return Prompt(context, question, opened, closing, picture, protected, tail)
+    return Prompt(context, question, opened, closing_ids(model, template), picture, protected, tail)
+
+
+def closing_ids(model: Model, template: Template) -> list[int]:
+    return [*model.tokenizer.encode(template.closing), *template.closing_ids]
 
 
 def after_context(question: str) -> str:
@@ -166,18 +173,23 @@ def _template(model: Model, spec: ContextSpec) -> tuple[Template, Picture | None
             f"{model.name} is a text model and cannot read a picture. "
             f"Remove the picture, or choose a vision model such as {VISION_MODEL}."
         )
-    template = frame(model, spec.system, bool(spec.image))
+    template = frame(model, spec.system, bool(spec.image), isinstance(spec, Request) and spec.thinking)
     if model.vision and spec.image:
         return model.vision.with_picture(template, read_picture(spec.image))
     return template, None
 
 
-def frame(model: Model, system: str | None, picture: bool) -> Template:
+def frame(model: Model, system: str | None, picture: bool, thinking: bool = False) -> Template:
     """What stands around the context and the question. A picture is still only a mark in it."""
     tokenizer, vision = model.tokenizer, model.vision
     shown = shown_system(model, system)
-    if chat := (vision or tokenizer).chat:
-        template = tokenizer.template if system is None and not vision else chat.frame(shown, picture)
+    chat = (vision or tokenizer).chat
+    if thinking and not (chat and chat.can_think):
+        raise RequestError(f"The chat template of {model.name} has no switch for thinking. Turn that off.")
+    if chat:
+        template = (
+            chat.frame(shown, picture, thinking) if system is not None or vision or thinking else tokenizer.template
+        )
     else:
         template = vision.plain_template(picture) if vision else tokenizer.template
         template = replace(template, opening=f"{shown}\n\n" * bool(shown) + template.opening)

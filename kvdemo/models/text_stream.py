@@ -35,6 +35,23 @@ class TextStream:
         return piece
 
 
+class StoppingStream:
+    """A stream that ends before the first stop string, and holds back whatever may be the start of one."""
+
+    def __init__(self, stream: TextStream, stops: Sequence[str]) -> None:
+        self._stream, self._stops, self._held, self.stopped = stream, stops, "", False
+
+    def push(self, token: int, last: bool) -> str:
+        text = self._held + self._stream.push(token)
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            self.stopped = True
+            return text[: min(found)]
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        end = len(text) if last else next(starts, len(text))
+        self._held = text[end:]
+        return text[:end]
+
+
 def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     """Each token's share of the text, special tokens included."""
     stream = TextStream(tokenizer, special=True)

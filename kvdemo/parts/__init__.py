@@ -15,11 +15,13 @@ from kvdemo.cache.formats.mixed_bits import Grid, MixedBits
 from kvdemo.cache.formats.rotation import Hadamard, RandomRotation
 from kvdemo.errors import RequestError
 from kvdemo.parts.allocator import Allocator
+from kvdemo.parts.compaction import Compaction
 from kvdemo.parts.policy import Policy, Quota, Slots
 from kvdemo.parts.probes import PROBE_STRIDE, probe_tokens
 from kvdemo.parts.ranking import Budget, Ranking, round_down
 from kvdemo.parts.reader import Probed, Reader, Replay
 from kvdemo.parts.recipes import Recipe
+from kvdemo.parts.rescoring import Rescoring
 from kvdemo.parts.resolve import recipe
 from kvdemo.parts.rewrite import Replaced, Rewrite, Rewriter
 from kvdemo.parts.scorer import Scorer
@@ -39,6 +41,7 @@ __all__ = [
     "Allocator",
     "Attended",
     "Budget",
+    "Compaction",
     "Encoding",
     "Evicting",
     "Format",
@@ -62,6 +65,7 @@ __all__ = [
     "Replaced",
     "Replay",
     "RequestError",
+    "Rescoring",
     "Rewrite",
     "Rewriter",
     "Scorer",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvdemo.parts.base import Part
 from kvdemo.parts.ranking import Budget
+from kvdemo.schema.spec import LayerSpec
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Slots:
     seen: int  # tokens so far
     limit: int  # entries that the fullest layer may keep
     anchors: Tensor  # [layer, 1, 1]: earlier positions are never evicted
+    # For a policy that reads entries:
+    spec: LayerSpec | None = None
+    keys: Tensor | None = None  # [layer, kv_head, slot, head_dim], after RoPE
+    values: Tensor | None = None
+    queries: Tensor | None = None  # [layer, kv_head, group, token, head_dim]: the newest, or zeros before any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +44,12 @@ class Policy(Part):
     """Goes on evicting as new tokens arrive, so that the budget holds. This one drops the oldest past the sinks."""
 
     reads_attention: ClassVar[bool] = False  # whether it reads Slots.total or Slots.latest
+    reads_entries: ClassVar[bool] = False  # whether it reads Slots.keys, values or queries
 
     sinks: int = 0
+    interval: int = 1  # it evicts only once a head is so many entries over its limit
+    queries: int = 0  # how many of the newest it reads
+    endless: bool = False  # it holds only the sinks and the newest, and so may pass a rotary model's limit
 
     def limits(self, quota: Quota, visible: int) -> list[int]:
         """Per layer, the entries that a head may hold when an unpruned one holds `visible`."""

@@ -23,15 +23,15 @@ class Probe:
     delay: int
 
 
-def make_probes(first: int, n: int, seed: int) -> list[Probe]:
-    """For the context's positions from `first` up to n."""
+def make_probes(first: int, n: int, seed: int, ahead: int = 0, fewest: int = FEWEST) -> list[Probe]:
+    """For the context's positions from `first` up to n. Most start late if more tokens lie `ahead`."""
     draw, length = random.Random(seed), n - first
 
     def stretch(start: int, count: int) -> list[int]:
         start = max(0, min(start - first, length - count))
         return [first + (start + offset) % length for offset in range(count)]
 
-    count, probes = max(FEWEST, -(-length // PROBE_STRIDE)), []
+    count, probes = max(fewest, -(-length // PROBE_STRIDE)), []
     for number in range(count):
         place = first + number * length // count
         near = place + draw.randint(-4, PROBE_STRIDE - 6)
@@ -41,6 +41,7 @@ def make_probes(first: int, n: int, seed: int) -> list[Probe]:
         words = [words[index] for index in sorted(draw.sample(range(len(words)), ASKED - len(apart)))]
         asked = apart + words if draw.random() < 0.5 else words + apart
         delay = draw.randint(0, LATEST) if number % 4 == 3 else 0
+        delay += (0, draw.randint(0, ahead), draw.randint(ahead // 2, ahead), ahead)[number % 4] if ahead else 0
         probes.append(Probe(draw.randrange(len(QUESTION_WORDS)), asked, stretch(place, PROBE_STRIDE + OVERLAP), delay))
     return probes
 

@@ -1,6 +1,6 @@
 """What a part can read after the prefill."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
@@ -51,7 +51,9 @@ class Reader(Protocol):
 
     spec: ModelSpec
     n: int  # the context's tokens
-    layers: list[KV]
+
+    @property
+    def layers(self) -> Sequence[KV]: ...
 
     def replays(self) -> Steps[list[Replay]]:
         """Ask the model to repeat the context, chunk by chunk. It does so once, however many parts ask."""

@@ -6,6 +6,7 @@ from kvdemo.cache.encoding import Encoding
 from kvdemo.errors import RequestError, TooLong, unknown
 from kvdemo.parts.allocator import Allocator
 from kvdemo.parts.base import NEEDS, Part
+from kvdemo.parts.compaction import Compaction
 from kvdemo.parts.policy import Policy
 from kvdemo.parts.ranking import Budget
 from kvdemo.parts.rewrite import Rewrite
@@ -28,6 +29,7 @@ class Recipe:
     policy: Policy | None = None  # without one, the context is pruned once
     rewrite: Rewrite | None = None
     encoding: Encoding = Encoding()
+    compaction: Compaction | None = None  # it needs a scorer, and a rewrite that fits
 
     @property
     def scorers(self) -> list[Scorer]:
@@ -50,6 +52,15 @@ class Recipe:
     def ranks_by_ratio(self) -> bool:
         """Whether each ratio has a ranking of its own."""
         return any(scorer.follows_ratio for scorer in self.scorers)
+
+    @property
+    def grows(self) -> bool:
+        """Whether a cache can read more text and stay at its size."""
+        only_stores = not self.scorer and (not self.rewrite or self.rewrite.replaces_prefill)
+        return bool(self.compaction or self.policy) or only_stores
+
+    def reads_in_chunks(self, n: int, picture: bool) -> bool:
+        return bool(self.compaction and n > self.compaction.whole and not picture)
 
     def encoding_at(self, budget: Budget) -> Encoding:
         return replace(self.encoding, key_ratio=self.allocator.key_ratio(budget))

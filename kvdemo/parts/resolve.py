@@ -50,4 +50,6 @@ def _own_recipe(strategy: Strategy) -> Recipe:
             f"The recipe of {strategy.name} does not suit its base. One of kvdemo.Evicting needs a scorer, "
             "and one of kvdemo.Strategy can have neither a scorer nor a policy."
         )
+    if found.compaction and (found.policy or not (found.scorer and found.refits)):
+        raise RequestError(f"The compaction of {strategy.name} needs a scorer, a rewrite that fits, and no policy.")
     return found

@@ -40,6 +40,11 @@ class Lane(Record):
         if self.follows_ratio and not given:
             size = settings and settings.default_size
             object.__setattr__(self, *(("size", size) if size else ("ratio", DEFAULT_RATIO)))
+            vars(self)["_default_size"] = bool(size)
+
+    @property
+    def has_default_size(self) -> bool:
+        return bool(vars(self).get("_default_size"))
 
     def _name_by_format(self, storage: Storage) -> None:
         """So that `full` always means the cache that the others are measured against."""

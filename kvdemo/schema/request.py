@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import field
 from typing import Annotated, Any, cast
@@ -10,6 +11,8 @@ from pydantic import BeforeValidator, ValidationInfo, field_validator
 
 from kvdemo.errors import RequestError, brief
 from kvdemo.io.budgets import read_budgets
+from kvdemo.io.document import read_document
+from kvdemo.io.files import read_bytes
 from kvdemo.io.json import read_json
 from kvdemo.limits import MAX_CHARACTERS, MAX_LANES, MAX_NEW_TOKENS, MAX_REPORT_BYTES
 from kvdemo.schema.lane import Lane, naming_lane, read_lane
@@ -59,6 +62,8 @@ class ContextSpec(Record):
     @field_validator("system", "context", "image", mode="before")
     @classmethod
     def _check_context(cls, text: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "context" and isinstance(text, os.PathLike):
+            text = _document(text)
         return _as_text(text) if info.field_name == "image" else check_text(text, str(info.field_name))
 
     def __post_init__(self) -> None:
@@ -101,6 +106,7 @@ class Request(Query, ContextSpec, _Head):
 
     expected: Annotated[str | list[str] | None, BeforeValidator(as_list)] = None
     question_visible: bool = False
+    thinking: bool = False
     lanes: list[Lane] = field(default_factory=lambda: [Lane(name) for name in DEFAULT_STRATEGIES])
     drift: bool = True
     ratio_changes: list[RatioChange] = field(default_factory=list)
@@ -206,6 +212,22 @@ def check_format(version: object) -> None:
         raise RequestError(
             f"This kvdemo reads formats up to {FORMAT}, not {brief(version)}. A newer file needs an upgrade."
         )
+
+
+def context_field(context: Any) -> dict[str, Any]:
+    """From a list of ids, or from one or several texts and paths of documents, which a blank line joins."""
+    if not isinstance(parts := as_list(context), list):
+        return {"context": context}
+    if parts and all(isinstance(part, str | os.PathLike) for part in parts):
+        return {"context": "\n\n".join(part if isinstance(part, str) else _document(part) for part in parts)}
+    return {"context_ids": parts}
+
+
+def _document(path: os.PathLike[str]) -> str:
+    document = read_document(read_bytes(path), os.fspath(path))
+    for warning in document.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return document.text
 
 
 def _as_text(path: Any) -> Any:

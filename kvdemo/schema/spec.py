@@ -49,6 +49,10 @@ class LayerSpec:
         """The numbers that one token has in its queries, its keys and its values."""
         return [self.query_heads * self.key_width, self.kv_heads * self.key_width, self.kv_heads * self.value_width]
 
+    def of_head(self, head: int) -> "LayerSpec":
+        sinks = self.sink_logits and self.sink_logits[head * self.group : (head + 1) * self.group]
+        return replace(self, kv_heads=1, slopes=self.slopes and (self.slopes[head],), sink_logits=sinks)
+
     def first_visible(self, seen: int) -> int:
         return first_visible(self.window, seen)
 

@@ -4,7 +4,7 @@ The refit moves the survivors' keys, biases and values until the probes get thei
 fitted alone, and one chunk of the context at a time, so the cost grows in line with the context.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from kvdemo.parts import (
     MIXED_BITS,
     PROBE_STRIDE,
     Budget,
+    Compaction,
     Encoding,
     Evicting,
     Grid,
@@ -61,7 +62,9 @@ class Auto(Evicting):
 
     def recipe(self) -> Recipe:
         encoding = MIXED_BITS if self.chooses_bits else Encoding()
-        return Recipe(ProbeAttention(sinks=1), WithBits(self.chooses_bits), None, ProbeMatching(), encoding)
+        return Recipe(
+            ProbeAttention(sinks=1), WithBits(self.chooses_bits), None, ProbeMatching(), encoding, Compaction()
+        )
 
 
 @dataclass(frozen=True)
@@ -131,8 +134,9 @@ class _Fitter(Rewriter):
     def entries(self, layer: int, keep: Tensor, bits: Tensor | None = None) -> Steps[KV]:
         full, spec, probed = self._layers[layer], self._spec.layers[layer], self._probed[layer]
         keys, values = (part.to(torch.float32, copy=True) for part in (full.keys, full.values))
-        keep, bias, first = keep.to(keys.device), keys.new_zeros(keep.shape), spec.first_visible(self._n)
-        grids = () if bits is None else _grids(keys, values, keep, bits.to(keys.device).long())
+        keep, first = keep.to(keys.device), spec.first_visible(self._n)
+        bias = keys.new_zeros(keep.shape) if full.bias is None else full.bias.clone()
+        grids = () if bits is None else _grids(KV(keys, values, grids=full.grids), bits.to(keys.device).long())
         for chunk in torch.arange(first, self._n, device=keys.device).tensor_split(
             max(1, round(keep.shape[1] / CHUNK))
         ):
@@ -141,9 +145,10 @@ class _Fitter(Rewriter):
                 kept = keep[head, local]
                 if not kept.any() or (kept.all() and not grids):
                     continue
-                entries = KV(keys[None, head, local], values[None, head, local])
+                entries = KV(keys[None, head, local], values[None, head, local], bias[None, head, local])
+                entries = entries if full.bias is not None else replace(entries, bias=None)
                 queries, dropped = yield from queries_of(probed, spec, head, rows, entries, chunk, kept)
-                fit, at = ChunkFit(queries, dropped, chunk, keys[head, local], values[head, local], kept), local[kept]
+                fit, at = ChunkFit(queries, dropped, chunk, entries, kept), local[kept]
                 yield from fit.descend()
                 if grids:
                     grids[0].steps[head, at] = fit.round_keys(grids[0].bits[head, at], grids[0].centres[head])
@@ -158,13 +163,11 @@ class _Fitter(Rewriter):
         return KV(keys, values, bias, grids) if grids else KV(keys.to(full.keys), values.to(full.values), bias)
 
 
-def _grids(keys: Tensor, values: Tensor, keep: Tensor, bits: Tensor) -> tuple[Grid, ...]:
-    """With their steps still to be found."""
-    grids = []
-    for format, vectors in ((KEYS, keys), (VALUES, values)):
-        centres = torch.stack([format.centre(head[kept]) for head, kept in zip(vectors, keep, strict=True)])
-        grids.append(Grid(bits, vectors.new_zeros(bits.shape), centres.nan_to_num()))
-    return tuple(grids)
+def _grids(entries: KV, bits: Tensor) -> tuple[Grid, ...]:
+    """With their steps still to be found. A cache that is already on grids keeps its centres."""
+    sides = (KEYS, entries.keys), (VALUES, entries.values)
+    centres = [grid.centres for grid in entries.grids] or [torch.stack(list(map(f.centre, own))) for f, own in sides]
+    return tuple(Grid(bits, entries.keys.new_zeros(bits.shape), own) for own in centres)
 
 
 def _rows_for(probed: Probed, chunk: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class ValueMerge(Rewrite):
 
     def analyse(self, reader: Reader, observed: list[Any]) -> Steps[Rewriter]:
         yield
-        return _Merger(reader.layers, self.threshold)
+        return _Merger(list(reader.layers), self.threshold)
 
     def working_bytes(self, spec: ModelSpec, n: int) -> int:
         return 4 * (min(ROWS, n) * n + 2 * max(layer.numbers(n) for layer in spec.layers))

@@ -17,4 +17,4 @@ class StreamingLLM(Rolling):
     sinks: int = sinks_option()
 
     def recipe(self) -> Recipe:
-        return Recipe(Scorer(sinks=self.sinks), policy=self.rolling(Policy(sinks=self.sinks)))
+        return Recipe(Scorer(sinks=self.sinks), policy=self.rolling(Policy(sinks=self.sinks, endless=True)))

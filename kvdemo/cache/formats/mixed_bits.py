@@ -1,4 +1,4 @@
-"""The format of `auto`: each vector of the context has its own number of bits, and later ones stay unquantised.
+"""The format of `auto`: each vector has its own number of bits. One that is not compacted yet has the most.
 
 A vector is rotated, and rounded to a uniform grid around its head's centre. Its bytes are a header of 16 bits,
 with the grid's step and the number of bits, and one plane for each bit, which holds that bit of every channel.
@@ -64,6 +64,12 @@ class MixedBits(Format):
 KEYS, VALUES = MixedBits(centred=True, rotation=Hadamard()), MixedBits(rotation=Hadamard())
 
 
+def finest(offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The steps and bits for vectors [n, head_dim] that are stored as they come. The kernel does the same."""
+    steps = (offsets.abs().amax(1) / (2 ** (MOST_BITS - 1) - 1)).clamp(2**-14, 2**15)
+    return read_headers(headers(steps, torch.full_like(steps, MOST_BITS, dtype=torch.long)))
+
+
 def headers(steps: Tensor, bits: Tensor) -> Tensor:
     """int16 [n]. A header of 0 stands for no vector."""
     return steps.half().view(torch.int16) & ~BITS_FIELD | (bits - 1).to(torch.int16)
@@ -84,12 +90,19 @@ def levels(numbers: Tensor, steps: Tensor, bits: Tensor) -> Tensor:
     return (numbers - (2.0 ** (bits[:, None].float() - 1) - 0.5)).mul_(steps[:, None])
 
 
+def all_planes(numbers: Tensor) -> Tensor:
+    """Codes [n, head_dim] → uint8 [n, MOST_BITS, bytes], each vector's lowest bit first."""
+    words = F.pad(numbers, (0, -numbers.shape[1] % 8)).contiguous().view(torch.int64)
+    # Each word is a table of eight codes by eight bits. Three swaps across its diagonal transpose it.
+    for shift, mask in ((7, 0x00AA00AA00AA00AA), (14, 0x0000CCCC0000CCCC), (28, 0x00000000F0F0F0F0)):
+        swapped = (words ^ (words >> shift)) & mask
+        words = words ^ swapped ^ (swapped << shift)
+    return words.view(torch.uint8).unflatten(1, (-1, 8)).mT
+
+
 def to_planes(numbers: Tensor, bits: Tensor) -> Tensor:
-    """Codes [n, head_dim] → uint8 [all the vectors' bits, bytes], each vector's lowest bit first."""
-    shifts = torch.arange(8, dtype=torch.uint8, device=numbers.device)
-    by_byte = F.pad(numbers, (0, -numbers.shape[1] % 8)).unflatten(1, (-1, 8))
-    planes = ((by_byte[:, None] >> shifts[:, None, None] & 1) << shifts).sum(3, dtype=torch.uint8)
-    return planes[shifts < bits[:, None]]
+    """Only the planes that each vector has: [all the vectors' bits, bytes]."""
+    return all_planes(numbers)[torch.arange(MOST_BITS, device=bits.device) < bits[:, None]]
 
 
 def from_planes(planes: Tensor, head_dim: int) -> Tensor:

@@ -42,6 +42,10 @@ class Store:
         """Take over the entries of a store in which no head has more room."""
         raise NotImplementedError
 
+    def packed(self, rows: Tensor, seen: int) -> dict[str, Tensor]:
+        """The tensors and tables of a store that has only these `rows`, which go head by head, and no room."""
+        return {}
+
     def expect(self, length: int) -> None:
         """Make the buffers for passes of `length` tokens."""
         raise NotImplementedError

@@ -3,6 +3,7 @@
 from typing import Self, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvdemo.cache.formats.base import Format, TokenFormat
@@ -16,12 +17,9 @@ Position = TypeVar("Position", int, Tensor)
 class EncodedStore(Store):
     """Reading decodes one layer into scratch space, and lays the residual over it."""
 
-    def __init__(
-        self, format: Format, shape: Shape, memory: Memory, row_bytes: int, ring: int, origin: int = 0
-    ) -> None:
-        """`origin` is a position that has the ring's first place."""
+    def __init__(self, format: Format, shape: Shape, memory: Memory, row_bytes: int, ring: int) -> None:
         super().__init__(format, shape, memory)
-        self._ring_size, self.origin, self._decoded = ring, origin, shape.decoded or shape.dtype
+        self._ring_size, self._decoded = ring, shape.decoded or shape.dtype
         self._spare_row = self.layout.rows  # takes the writes for entries that are not held
         self.tensors["codes"] = memory.zeros((self.layout.rows + 1, row_bytes), torch.uint8)
         # [layer, kv_head, place, head_dim]
@@ -39,7 +37,7 @@ class EncodedStore(Store):
         raise NotImplementedError
 
     def _place(self, positions: Position) -> Position:
-        return (positions - self.origin) % max(1, self._ring_size)
+        return positions % max(1, self._ring_size)
 
     def _load_residual(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
         start = self._residual_start(self.layout.loaded_after)
@@ -48,7 +46,10 @@ class EncodedStore(Store):
 
     def copy_from(self, other: Self) -> None:
         self._codes[other.layout.rows_in(self.layout)] = other._codes[:-1]
-        self._ring[:, :, : other._ring_size] = other._ring
+        self._ring.copy_(other._ring)
+
+    def packed(self, rows: Tensor, seen: int) -> dict[str, Tensor]:
+        return self.tensors | {"codes": F.pad(self._codes[rows], (0, 0, 0, 1))}
 
     def expect(self, length: int) -> None:
         self._starts = self.layout.starts.to(self.device)[..., None]

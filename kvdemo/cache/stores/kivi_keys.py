@@ -69,6 +69,14 @@ class KiviKeyStore(EncodedStore):
         self._group_of[other.layout.rows_in(self.layout)] = other._group_of[:-1]
         self._unused_groups.copy_(other._unused_groups)
 
+    def packed(self, rows: Tensor, seen: int) -> dict[str, Tensor]:
+        scales = F.pad(self._scales[: self._groups_after(seen)], (0, 0, 0, 0, 0, 1))
+        return (
+            super().packed(rows, seen)
+            | self.tables
+            | {"scales": scales, "group_of": F.pad(self._group_of[rows], (0, 1))}
+        )
+
     def _ring_start(self, seen: int, length: int) -> int:
         return self.format.residual_start(seen)  # a group that this pass fills is quantised only afterwards
 

@@ -45,6 +45,10 @@ class NarrowedKeys(Store):
         self.tensors["later"][:, :, : other.tensors["later"].shape[2]] = other.tensors["later"]
         self.tables["channels"].copy_(other.tables["channels"])
 
+    def packed(self, rows: Tensor, seen: int) -> dict[str, Tensor]:
+        later = self.tensors["later"][:, :, : 1 + seen - self.layout.context].clone()
+        return self._narrow.packed(rows, seen) | {"later": later, "channels": self.tables["channels"]}
+
     def expect(self, length: int) -> None:
         self._narrow.expect(length)
         self._channels = self.tables["channels"].long()

@@ -47,6 +47,15 @@ class PlainStore(Store):
             for target, source in zip(*heads, strict=True):
                 target[: len(source)] = source
 
+    def packed(self, rows: Tensor, seen: int) -> dict[str, Tensor]:
+        starts = self.layout.starts.flatten()
+        by_head = rows.tensor_split(torch.searchsorted(rows.cummax(0).values.cpu(), starts[1:]))
+        heads = (head for spans in self._views for span in spans for head in span)
+        parts = (
+            head.mT[:, own - start].flatten() for head, own, start in zip(heads, by_head, starts.tolist(), strict=True)
+        )
+        return {"data": torch.cat(list(parts))}
+
     def expect(self, length: int) -> None:
         starts, capacity = (table.to(self.device)[..., None] for table in (self.layout.starts, self.layout.capacity))
         first_slot = starts * self.head_dim + torch.arange(self.head_dim, device=self.device) * capacity

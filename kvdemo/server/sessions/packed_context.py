@@ -37,7 +37,7 @@ class PackedContext:
         lanes = list(filter(_can_be_packed, plan.lanes))
         by_lane = [
             (
-                [context.analyses[scorer] for scorer in lane.recipe.scorers],
+                [context.analyses[scorer] for scorer in lane.recipe.scorers if scorer in context.analyses],
                 context.rewriters.get(lane.recipe.rewrite) if lane.recipe.rewrite else None,
                 context.checkpoints.get(lane.key),
             )
@@ -52,7 +52,7 @@ class PackedContext:
         context: Context
         context, by_lane = torch.load(io.BytesIO(self.data), weights_only=False)  # a worker's bytes, never a visitor's
         for lane, (analyses, rewriter, refitted) in zip(self.lanes, by_lane, strict=True):
-            context.analyses.update(zip(lane.recipe.scorers, analyses, strict=True))
+            context.analyses.update(zip(lane.recipe.scorers, analyses, strict=False))
             if lane.recipe.rewrite and rewriter:
                 context.rewriters[lane.recipe.rewrite] = rewriter
             if refitted:

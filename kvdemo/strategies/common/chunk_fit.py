@@ -64,7 +64,7 @@ def queries_of(
     vectors, outputs = (part[head].index_select(0, rows).float() for part in (probed.queries, probed.outputs))
     normalisers, asking = probed.normalisers[head, rows, None], probed.positions[rows]
     summed = torch.cat([chunk.values, ~kept[None, :, None]], 2)
-    found = yield from attend(spec, vectors[None, None], chunk.keys, summed, asking, positions)
+    found = yield from attend(spec, vectors[None, None], chunk.keys, summed, asking, positions, bias=chunk.bias)
     share = (found.normalisers[0, 0, :, None] - normalisers).clamp(max=-LOWEST_LOGIT).exp()
     sums = found.outputs[0, 0] * share
     rest = outputs - sums[:, :-1], (1 - share).clamp(min=1e-6)
@@ -72,13 +72,14 @@ def queries_of(
 
 
 class ChunkFit:
-    def __init__(
-        self, queries: Queries, dropped: float, positions: Tensor, keys: Tensor, values: Tensor, kept: Tensor
-    ) -> None:
+    def __init__(self, queries: Queries, dropped: float, positions: Tensor, chunk: KV, kept: Tensor) -> None:
         """Of the chunk's entries, those in the mask `kept` stay. The others had `dropped` of the attention."""
         self._queries, self._positions = queries, positions[kept]
+        keys, values = chunk.keys[0], chunk.values[0]
         self._tiles = queries.split(ROWS if keys.is_cpu else len(queries.vectors))
         self.keys, self.values, self.bias = keys[kept], values[kept], keys.new_zeros(len(self._positions))
+        if chunk.bias is not None:
+            self.bias = chunk.bias[0, kept]
         self._effort = min(1.0, dropped / MUCH_DROPPED)
         self._spread = values.std(1).median()
 

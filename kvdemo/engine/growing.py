@@ -1,0 +1,91 @@
+"""A checkpoint that reads more text: its limits, and holding it to a number of bytes."""
+
+from kvdemo.cache.formats.base import NUMBER_BYTES
+from kvdemo.cache.memory import Memory
+from kvdemo.engine import compaction
+from kvdemo.engine.checkpoint import Checkpoint
+from kvdemo.engine.sequences import GROWTH, Sequences
+from kvdemo.errors import TooLong
+from kvdemo.limits import MAX_ENDLESS_TOKENS, MAX_TOKENS
+from kvdemo.models.decoder import Decoder
+from kvdemo.models.model import Model
+from kvdemo.parts import Recipe
+from kvdemo.schema.events import Progress
+from kvdemo.schema.spec import ModelSpec
+from kvdemo.steps import Steps
+
+FEWEST = 4  # tokens that a memory must have room for, besides the sinks and the system prompt
+
+
+def read_on(decoder: Decoder, start: Checkpoint, ids: list[int]) -> Steps[Checkpoint]:
+    """A fork that has read `ids` as it reads a question."""
+    end = len(start.ids) + len(ids)
+    sequences = Sequences(decoder, len(start.ids), end, end, Memory(decoder.device))
+    sequences.positioning, sequences.checkpoints = start.positioning, [start.fork(sequences.room)]
+    sequences.commit((yield from sequences.read([ids])))
+    return sequences.checkpoints[0]
+
+
+def extended(decoder: Decoder, checkpoint: Checkpoint, ids: list[int]) -> Steps[Checkpoint]:
+    """With `ids` as more of its context, at the size that it has. It uses the checkpoint up."""
+    if growth := checkpoint.growth:
+        before, after = (decoder.spec.cache_bytes(len(checkpoint.ids) + more, NUMBER_BYTES) for more in (0, len(ids)))
+        limit = growth.size * after + max(0, checkpoint.cache.held_bytes - growth.size * before)
+        yield from compaction.read_in_chunks(decoder, checkpoint, ids, growth.size, limit)
+        return checkpoint
+    piece = GROWTH if checkpoint.eviction else len(ids)
+    for start in range(0, len(ids), piece):
+        yield Progress("Reading on", start / len(ids))
+        checkpoint = yield from read_on(decoder, checkpoint, ids[start : start + piece])
+    if checkpoint.eviction:
+        checkpoint.eviction.apply(checkpoint.cache, most=len(checkpoint.ids))
+        for group in checkpoint.cache.groups:
+            group.queries = None
+    return checkpoint
+
+
+def least_bytes(spec: ModelSpec, recipe: Recipe, protected: int) -> int:
+    """The smallest memory that a chat can be held to."""
+    assert recipe.scorer
+    tokens = max(protected, recipe.scorer.sinks) + FEWEST
+    queries = recipe.policy.queries * sum(layer.projection_widths[0] for layer in spec.layers) if recipe.policy else 0
+    return compaction.whole_bytes(spec, recipe, tokens) + queries * NUMBER_BYTES
+
+
+def hold_to(decoder: Decoder, checkpoint: Checkpoint, limit: int) -> Steps[None]:
+    """Bring its held bytes within `limit`, which is at least `least_bytes`."""
+    if checkpoint.growth:
+        yield from compaction.shrink(decoder, checkpoint, limit)
+    elif eviction := checkpoint.eviction:
+        most = max(int(group.most_held.max()) for group in checkpoint.cache.groups)
+        while (held := checkpoint.cache.held_bytes) > limit and most > 0:
+            most = min(most - 1, most * limit // held)
+            eviction.apply(checkpoint.cache, most)
+            yield
+
+
+def require_room(
+    model: Model, checkpoint: Checkpoint, unread: int, steps: int, longest_read: int | None = None
+) -> None:
+    """Refuse to read `unread` more tokens, at most `longest_read` before each eviction, and then write `steps`."""
+    eviction, total = checkpoint.eviction, len(checkpoint.ids) + unread + steps
+    endless = eviction and eviction.max_positions
+    if total > (limit := MAX_ENDLESS_TOKENS if endless else min(model.max_positions, MAX_TOKENS)):
+        raise TooLong(
+            f"Too many tokens: there would be {total - steps}, and {steps} new ones would pass the limit of {limit} "
+            f"positions{'' if endless else ', which this strategy does not raise'}. "
+            "Nothing has changed: ask for fewer new tokens, or shorten the text."
+        )
+    if eviction and total > model.max_positions:
+        held = max(int(group.most_held.max()) for group in checkpoint.cache.groups)
+        budget = max(int(eviction.limits(group, total).max()) for group in model.spec.groups)
+        require_span(model, min(held + unread + steps, max(held, budget) + min(unread, longest_read or unread) + 1))
+
+
+def require_span(model: Model, tokens: int) -> None:
+    """For a cache that passes the model's limit, and holds so many tokens at once."""
+    if tokens > model.max_positions:
+        raise TooLong(
+            f"Too many tokens: the cache would hold {tokens} at once, and the limit of {model.name} is "
+            f"{model.max_positions}. Give it a budget or a memory_mb, or shorten the question."
+        )
