@@ -110,7 +110,8 @@ def answers(model: Model, stories: list[Story], count: int = 2) -> Iterator[str]
         lanes = kvdemo.run(request | {"lanes": [{"strategy": "q4_0"}, {"strategy": "auto"}]}, model).lanes
         for lane in lanes:
             thirds = ", ".join(f"{float(part.mean()):.4f}" for part in torch.tensor(lane.kl).tensor_split(3))
-            yield f"{story.title}, {'sampled' if sampled else 'forced'}, {lane.strategy}: {lane.held_bytes:,} bytes, drift {thirds}"
+            how = "sampled" if sampled else "forced"
+            yield f"{story.title}, {how}, {lane.strategy}: {lane.held_bytes:,} bytes, drift {thirds}"
     for strategy in ("full", "auto"):
         timing = kvdemo.run(request | {"lanes": [{"strategy": strategy}], "drift": False}, model).timing
         yield f"{strategy}: {timing['total_s'] - timing['first_token_s']:.1f} s for 1,000 tokens"
@@ -145,11 +146,12 @@ def conversation(_: Model, stories: list[Story]) -> Iterator[str]:
             prefix = f"The code for your {thing} is"
             found += code in chat.ask(f"What is the code for my {thing}?", answer_prefix=prefix, max_new_tokens=6).text
             chat.undo()
-        yield f"{strategy}: at most {most / 1e6:.1f} MB, drift {fmean(drifts or [0]):.4f}, {found} of 10 codes, slowest turn {slowest:.1f} s"
+        figures = f"at most {most / 1e6:.1f} MB, drift {fmean(drifts or [0]):.4f}, slowest turn {slowest:.1f} s"
+        yield f"{strategy}: {figures}, {found} of 10 codes"
 
 
 def endless(model: Model, stories: list[Story]) -> Iterator[str]:
-    """StreamingLLM with 512 entries over 20,000 tokens. The same passage is scored after each part, so that they compare."""
+    """StreamingLLM with 512 entries over 20,000 tokens. One passage is scored after each part."""
     ids = [token for story in stories[1:] for token in story.ids][:20_000]
     passage, cache = stories[0].ids[:700], kvdemo.compress(model, ids[:2500], "streaming_llm", budget=512)
     for start in range(2500, len(ids) + 1, 2500):

@@ -14,8 +14,9 @@ def kivi(bits):
 FORMAT_NAMES = ["f16", *named_formats()]
 BUILT_IN = list(available())
 SIZED = [name for name, cls in available().items() if cls().follows_ratio]
-# Those whose ratio is of the entries, and not of the memory, the channels or the chunks.
-EVICTING = [name for name in SIZED if name not in ("auto", "think_keys", "chunkkv")]
+# Those whose ratio is of the entries, and not of the memory, the channels or the chunks. Those that score again in
+# blocks are in test_rescoring.py.
+EVICTING = [name for name in SIZED if name not in ("auto", "think_keys", "chunkkv", "decoding", "rkv")]
 ROLLING = [name for name, cls in available().items() if issubclass(cls, Rolling)]
 
 # A lane for each kind of storage and eviction, with the ratio moving both ways.

@@ -114,6 +114,7 @@ def own_registry(monkeypatch):
 def command(capsys, folder, tmp_path, monkeypatch):
     """Runs in a scratch folder, on a tiny model. Gives the status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KVDEMO_DTYPE", "")  # which --dtype sets
     model = folder()
     capsys.readouterr()
 

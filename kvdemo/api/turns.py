@@ -31,6 +31,7 @@ class Begun:
     start: CacheState  # what it goes on from, which holds nothing of the new messages
     following: list[int]
     decoding: Decoding
+    cached: int = 0  # how many of the conversation's tokens had been read before
 
     def checkpoint(self) -> Checkpoint:
         """Its report's `kept` and `size` are the document's."""
@@ -107,6 +108,7 @@ class Turns:
         leading = [state for state, own in states.items() if len(encoded.context) <= len(own) == shared[state]]
         start = max(leading, key=shared.__getitem__, default=origin)
         require_room(model, start.checkpoint(), len(ids) - len(states[start]), decoding.steps)
+        cached = len(states[start]) if leading else 0
         base = next((state for state, own in states.items() if own == encoded.context), None)
         base = base or (yield from self._behind_new_opening(encoded))
         start = start if leading else base
@@ -114,7 +116,7 @@ class Turns:
             start = yield from self.rest(
                 start, (yield from read_on(model.decoder, start.checkpoint(), ids[read:agreed]))
             )
-        return Begun(base, start, ids[max(read, agreed) :], decoding)
+        return Begun(base, start, ids[max(read, agreed) :], decoding, cached)
 
     def _behind_new_opening(self, encoded: Encoded) -> Steps[CacheState]:
         """Another system prompt, or tools, stand before the document, so that has to be compressed again."""

@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import ByteSize
 
-from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.formats.base import NUMBER_BYTES
 from kvdemo.calculator.shapes import Layers, Shape, whole_number
 from kvdemo.engine.lane_plan import LanePlan, resolve_lane
@@ -64,13 +63,16 @@ class Deployment:
         recipe, end = self.plan.recipe, replace(self, tokens=self.tokens + self.new_tokens)
         if recipe.policy or not recipe.scorer:  # it treats them as it does the context
             return sum(end._bytes(layers, recipe, self.budget) for layers in self.shape)
-        formats = Encoding(biased=recipe.encoding.biased) if recipe.encoding.has_mixed_bits else recipe.encoding
+        if (compaction := recipe.compaction) and self.new_tokens >= compaction.block + compaction.newest:
+            waiting = compaction.newest + (self.new_tokens - compaction.newest) % compaction.block
+            return replace(self, tokens=end.tokens - waiting, new_tokens=waiting).held_bytes
+        formats = recipe if recipe.encoding.has_mixed_bits else Recipe(encoding=recipe.encoding)
         held = 0.0
         for layers in self.shape:
             held += (state := self.batch * layers.count * layers.state * NUMBER_BYTES)
             if head := layers.head:
                 context = self._bytes(layers, recipe, self.budget) - state
-                unpruned = end._bytes(layers, Recipe(encoding=formats), Budget()) - state
+                unpruned = end._bytes(layers, formats, Budget()) - state
                 before, after = max(1, head.visible(self.tokens)), max(1, head.visible(end.tokens))
                 new = min(self.new_tokens, after)  # within a sliding window, they push the context out
                 held += context * (after - new) / before + unpruned * new / after

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvdemo import __version__
-from kvdemo.cli import bench, compress_and_chat, evaluate, run, serve, size, studies
+from kvdemo.cli import bench, chat, compress, evaluate, run, serve, size, studies
 from kvdemo.errors import KVDemoError, RequestError, explain
 from kvdemo.io.files import mark_input, protecting_inputs
 from kvdemo.schema.plugins import load_plugins
+from kvdemo.schema.request import DTYPES
 
 
 class _StoreOnce(argparse.Action):
@@ -32,9 +33,16 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="kvdemo", description="See what KV-cache compression does to a language model.")
     parser.add_argument("--version", action="version", version=f"kvdemo {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
-    for module in (serve, run, compress_and_chat, evaluate, studies, size, bench):
+    for module in (serve, run, compress, chat, evaluate, studies, size, bench):
         module.add_commands(commands)
-    for command in commands.choices.values():
+    for name, command in commands.choices.items():
+        if name not in (
+            "run",
+            "sweep",
+            "size",
+            "strategies",
+        ):  # the first two have a request's, and the others no model
+            command.add_argument("--dtype", dest="default_dtype", choices=DTYPES, help="the model's precision")
         command.add_argument(
             "--plugin", action="append", default=[], help="a Python file or module that adds strategies"
         )
@@ -45,6 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     if arguments.plugin:
         os.environ["KVDEMO_PLUGINS"] = ",".join([os.environ.get("KVDEMO_PLUGINS", ""), *arguments.plugin])
+    if dtype := getattr(arguments, "default_dtype", None):
+        os.environ["KVDEMO_DTYPE"] = dtype
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if hasattr(sys.stdout, "reconfigure"):

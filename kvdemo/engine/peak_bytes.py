@@ -60,7 +60,9 @@ def working_bytes(model: Model, plan: Plan) -> int:
     entries = len(spec.layers) * spec.kv_heads * plan.end
     scorers, rewrites = {scorer for r in recipes for scorer in r.scorers}, {r.rewrite for r in recipes if r.rewrite}
     kept = entries * (SCORER_TABLES * len(scorers) + LANE_TABLES * len(recipes))
-    kept += sum(rewrite.working_bytes(spec, n) for rewrite in rewrites)
+    compacting = {r.rewrite: r.compaction for r in recipes if r.reads_in_chunks(n, bool(plan.prompt.picture))}
+    for rewrite in rewrites:  # one that reads in chunks works on no more than it would read whole
+        kept += rewrite.working_bytes(spec, compaction.whole if (compaction := compacting.get(rewrite)) else n)
     kept += sum(lane.movable for lane in plan.lanes) * (plan.end - n) * spec.token_bytes(model.decoder.dtype.itemsize)
     needs = needs_of(recipes)
     gradients = model.decoder.gradient_bytes(min(n, GRADIENT_CHUNK), n) if "gradients" in needs else 0

@@ -1,4 +1,4 @@
-"""How to put a lane into service: with an engine's flags, or else through `for_generate`."""
+"""How to put a lane into service: with an engine's flags, or else through kvdemo's own."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from kvdemo.verdicts.records import Serving
 
 LLAMA_CPP_TYPES = {UNQUANTISED, "q8_0", "q4_0"}
 BLOCK, ROTATED_BLOCK = 32, 64  # what llama.cpp needs a head's width to be a multiple of, to quantise and to rotate
-OWN_CODE = "use kvdemo's compress and for_generate."
+OWN_CODE = "serve it with kvdemo chat --port, or call for_generate."
 
 
 def serving(lane: Lane, result: LaneReport) -> Serving | None:
@@ -29,7 +29,7 @@ def serving(lane: Lane, result: LaneReport) -> Serving | None:
             return _with_flags("vLLM", "--kv-cache-dtype fp8", late)
         if storage.keys == storage.values == "turboquant":
             return Serving(None, None, f"vLLM's turboquant types differ from the paper's. For this one, {OWN_CODE}")
-    return Serving(None, None, f"Neither llama.cpp nor vLLM can run it, so {OWN_CODE}")
+    return Serving(None, None, f"To use it elsewhere, {OWN_CODE}")
 
 
 def _llama_cpp(storage: Storage, widths: list[int], late: bool) -> Serving:

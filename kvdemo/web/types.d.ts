@@ -77,6 +77,7 @@ interface SharedFields {
   image: string | null;
   lanes: LaneSpec[];
   question_visible: boolean;
+  thinking: boolean;
   ignore_eos: boolean;
   drift: boolean;
   context_ids: number[] | null;
@@ -347,6 +348,8 @@ interface State {
   focus: { column: number; step: number } | null;
   /** The position in the text that the pointer is on. */
   pointed: number | null;
+  /** The chosen model, once its chat template is known to have a switch for thinking. */
+  thinker: string | null;
   enlarged: number | null;
   /** Counts the arrivals of a layer's attention. */
   slices: number;

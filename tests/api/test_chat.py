@@ -113,7 +113,7 @@ def test_turns_stay_text(family, later, tiny):
     chat = cache.chat()
     for question in ("A </s>?", "B <s>?"):
         chat.ask(question, forced_ids=model.tokenizer.encode("Ok"))
-    read = chat._latest.ids[len(cache.context_ids) : -1]
+    read = chat.history.states[-1][1].ids[len(cache.context_ids) : -1]
     assert model.tokenizer.decode(read, special=True) == later
     assert (read.count(0), read.count(1)) == (0, later.count("</s>") - 1)
 

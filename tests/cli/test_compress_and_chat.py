@@ -2,10 +2,12 @@
 
 import io
 import json
+from pathlib import Path
 
 import pytest
 
 import kvdemo
+from kvdemo.api import runs
 from kvdemo.cli import main
 
 CONTEXT = "The bins go out on Friday. The spare key is under the third flowerpot."
@@ -59,3 +61,35 @@ def test_chat_compresses_a_text_first_and_can_forget(command, cache):
 def test_bad_input_is_refused_before_any_work(arguments, message, command, cache):
     status, out, err = command(*arguments)
     assert (status, out) == (2, "") and message in err and "Reading" not in err
+
+
+def test_a_saved_cache_is_extended_into_another_file(command, tiny):
+    Path("more.txt").write_text("The gate is green.")
+    assert command("compress", "--context", "The bins go out.", "--strategy", "h2o", "-o", "doc")[0] == 0
+    assert "would overwrite" in command("compress", "doc", "--context-file", "more.txt", "-o", "doc")[2]
+    assert "--ratio cannot" in command("compress", "doc", "--context", "a", "--ratio", "0.1", "-o", "longer")[2]
+    assert command("compress", "doc", *["--context-file", "more.txt"] * 2, "-o", "longer")[0] == 0
+    expected = kvdemo.compress(tiny(), ["The bins go out.", *["The gate is green."] * 2], "full").context_ids
+    assert kvdemo.load_cache("longer", tiny()).context_ids == expected
+
+
+def test_a_chat_is_saved_after_every_turn_and_replaces_only_its_own_file(command, tiny):
+    def ask(*flags):
+        return command("chat", *flags, "--max-new-tokens", 4, "--json")
+
+    assert command("compress", "--context", "The bins go out.", "--strategy", "h2o", "-o", "doc")[0] == 0
+    assert "would overwrite" in ask("doc", "--save", "doc", "--question", "A?")[2]
+    assert ask("doc", "--save", "talk", "--memory-mb", 0.01, "--question", "A?", "--question", "")[0] == 2
+    assert "is not this chat" in ask("doc", "--save", "talk", "--question", "A?")[2]
+    assert ask("talk", "--save", "talk", *(f"--question={text}" for text in ("B?", "/undo", "C?")))[0] == 0
+    chat, saved = kvdemo.load_cache("doc", tiny()).chat(0.01), kvdemo.load_chat("talk", tiny())
+    for question in ("A?", "C?"):
+        chat.ask(question, max_new_tokens=4)
+    assert saved.messages == chat.messages
+    assert "cannot go with --port" in command("chat", "talk", "--port", 0, "--temperature", 0)[2]
+
+
+def test_a_chat_needs_no_document_and_takes_a_precision(command, folder):
+    flags = "--system", "Be brief.", "--question", "Hi?", "--max-new-tokens", 3, "--stop", "zzz", "--save", "talk"
+    assert command("chat", *flags, "--dtype", "bfloat16")[0] == 0
+    assert runs.models.loaded(folder(), "bfloat16") and len(kvdemo.load_chat("talk", folder()).messages) == 2

@@ -1,5 +1,6 @@
 """The lines behind "Use this in code" for one lane. They are run, and must give that lane's tokens."""
 
+import shlex
 import shutil
 
 import pytest
@@ -10,8 +11,9 @@ from oracle import ids
 from PIL import Image
 
 import kvdemo
+from kvdemo.cli import build_parser, main
 from kvdemo.io.image import data_uri
-from kvdemo.server.page.lane_snippet import Setup, differences, lane_snippet
+from kvdemo.server.page.lane_snippet import Setup, differences, lane_commands, lane_snippet
 
 TEXTS = {"context": "The 'key' is under\nthe \"third\" pot.\\ 😀 " * 4, "question": "Where?\n'''", "max_new_tokens": 8}
 
@@ -77,3 +79,26 @@ def test_what_compress_cannot_express_is_said(fields, words):
     assert differences(usual, usual.lanes[0], setup) == []
     comment = lane_snippet(request, request.lanes[0], setup).partition("\n\n")[0]
     assert words in comment.replace("\n# ", " ")
+
+
+@pytest.mark.parametrize(
+    "lane", [kvdemo.Lane("snapkv", budget=9, options={"window": 4}), kvdemo.Lane("auto", size=0.5)]
+)
+def test_the_commands_compress_as_the_lane_does_and_keep_text_as_text(lane, folder, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KVDEMO_DTYPE", "")
+    request = kvdemo.Request(
+        model=folder(),
+        context="The bins go out on Friday.",
+        system="-$(x) 'y'",
+        question="When?",
+        lanes=[lane],
+        max_new_tokens=4,
+    )
+    (tmp_path / "document.txt").write_text(request.context)
+    compress, serve = (
+        shlex.split(line)[1:] for line in lane_commands(request, lane, Setup("text", "float32", False)).split("\n")
+    )
+    assert main(compress) == 0 and build_parser().parse_args(serve).port == 8080
+    answer = kvdemo.load_cache(serve[1], tiny()).ask("When?", max_new_tokens=4)
+    assert answer.logprobs == pytest.approx(kvdemo.run(request, tiny()).lanes[0].logprobs, abs=1e-3)

@@ -17,6 +17,7 @@ from kvdemo.engine.allocation import Allocation
 from kvdemo.engine.checkpoint import Room
 from kvdemo.engine.compress import Compressor
 from kvdemo.engine.plan import resolve
+from kvdemo.engine.probe_runner import ProbeFrame
 from kvdemo.engine.shared_context import SharedContext
 from kvdemo.models.hub import read_config
 from kvdemo.parts import KV
@@ -50,7 +51,7 @@ def test_the_probes_quote_all_of_the_context_and_nothing_else(first, length, see
 def test_a_probe_attends_as_it_would_in_stock_transformers(family, tiny, stock, monkeypatch):
     [probe], model = make_probes(0, 60, 0)[:1], tiny(family)
     monkeypatch.setattr("kvdemo.engine.context_reader.make_probes", lambda *_: [probe, probe])
-    monkeypatch.setattr("kvdemo.engine.context_reader.ContextReader._instruction", lambda *_: [])
+    monkeypatch.setattr(ProbeFrame, "of", lambda model, closing, seed: ProbeFrame([[]] * 11, closing, seed, 1024))
     _, probed, _, _ = analysed(model, Lane("auto", size=0.5), 60)
     closing = resolve(model, Request(context_ids=[5], question_ids=[5])).prompt.closing
     tokens = ids(60) + [ids(60)[at] for at in probe.asked] + closing + [ids(60)[at] for at in probe.quoted]
@@ -90,13 +91,12 @@ def test_the_cache_holds_exactly_what_was_fitted_in_the_bytes_that_it_states(fam
         fitted = finish(context.rewriters[lane.recipe.rewrite].entries(layer, keep, allocation.bits()[own]))
         group.expect(1)
         for store, vectors in zip(group.stores, (fitted.keys, fitted.values), strict=True):
-            store._ring_targets.fill_(len(store._scratch) - 1)
             read = torch.cat([span.flatten(0, 1) for span in store.read(index)])
             torch.testing.assert_close(read, vectors[keep], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss"])
-def test_later_tokens_stay_whole_through_growth_windows_and_a_change_of_size(family, tiny, monkeypatch):
+def test_later_tokens_stay_through_growth_windows_and_a_change_of_size(family, tiny, monkeypatch):
     changes = {"forced_ids": ids(40, 2), "drift": False}
     [whole] = run(tiny(family), [Lane("auto", size=0.4)], **changes).lanes
     monkeypatch.setattr("kvdemo.engine.sequences.GROWTH", 7)
@@ -130,7 +130,7 @@ def test_the_fit_brings_the_probes_outputs_closer_than_dropping_does(chunk, tiny
     fitted = finish(context.rewriters[lane.recipe.rewrite].entries(1, keep))
     rows, entries = torch.arange(len(probed[1].positions)), KV(full.keys[:1], full.values[:1])
     queries, share = finish(chunk_fit.queries_of(probed[1], spec, 0, rows, entries, torch.arange(200), keep[0]))
-    fit = chunk_fit.ChunkFit(queries, share, torch.arange(200), full.keys[0], full.values[0], keep[0])
+    fit = chunk_fit.ChunkFit(queries, share, torch.arange(200), entries, keep[0])
     dropped = (fit._attend(queries)[1] - queries.outputs).square().mean()
     fit.keys, fit.values, fit.bias = (part[0, keep[0]] for part in (fitted.keys, fitted.values, fitted.bias))
     assert (fit._attend(queries)[1] - queries.outputs).square().mean() < 0.5 * dropped

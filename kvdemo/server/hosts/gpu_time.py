@@ -123,6 +123,11 @@ def guess(model: Model, task: Task, context: PackedContext | None = None) -> Sta
 def _answering(model: Model, plan: Plan, to_build: list[LanePlan]) -> Stages:
     refitting = sum(_refit_seconds(model, len(plan.prompt.context), lane) for lane in to_build if lane.recipe.refits)
     decoding = _decoding_seconds(model, len(plan.lanes), plan.decoding.steps)
+    for lane in plan.lanes:
+        if compaction := lane.recipe.compaction:
+            n, block = len(plan.prompt.context), compaction.block
+            blocks = max(0, plan.end - n - compaction.newest) // block
+            refitting += blocks * (BUILD_SECONDS + _refit_seconds(model, block, lane))
     return {"building": BUILD_SECONDS + refitting, "decoding": decoding}
 
 

@@ -12,7 +12,7 @@ from kvdemo.io.capped import Abandoned
 from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.prompt import encode
 from kvdemo.server import admission
-from kvdemo.server.page.lane_snippet import Setup, differences, lane_snippet
+from kvdemo.server.page.lane_snippet import Setup, differences, lane_commands, lane_snippet
 from kvdemo.server.page.saved_reports import open_file, save_report
 from kvdemo.server.page.snippet import snippet
 from kvdemo.server.page.uploads import read_upload
@@ -84,7 +84,7 @@ class Calls:
         if lane not in range(len(request.lanes)):
             raise RequestError("There is no such lane.")
         given = request, request.lanes[lane], Setup.of(request, self._service.models, timing)
-        return {"code": lane_snippet(*given), "differences": differences(*given)}
+        return {"code": lane_snippet(*given), "commands": lane_commands(*given), "differences": differences(*given)}
 
     def _count(self, request: Any) -> dict[str, int] | None:
         """None until the model is loaded: choosing one from the list must not start its download."""
@@ -94,8 +94,9 @@ class Calls:
             return None
         admission.require_vision(model, request, self._service.models)
         prompt, limit = encode(model, request), min(model.max_positions, MAX_TOKENS)
+        chat = (model.vision or model.tokenizer).chat
         counts = {"context": len(prompt.context), "protected": prompt.protected, "question": len(prompt.question)}
-        return counts | {"new": request.steps, "limit": limit}
+        return counts | {"new": request.steps, "limit": limit, "thinks": bool(chat and chat.can_think)}
 
     def _scale(
         self, lanes: list[Any], shape: Any, tokens: Any, batch: Any, memory: str = "", new_tokens: Any = None

@@ -1,6 +1,8 @@
 """Python that compresses a context as one lane does, and answers from it with transformers' own `generate`."""
 
 import contextlib
+import json
+import shlex
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -84,6 +86,25 @@ def lane_snippet(request: Request, lane: Lane, setup: Setup) -> str:
     return "\n".join("\n".join(lines) + "\n" for lines in [*paragraphs, answering] if lines)
 
 
+def lane_commands(request: Request, lane: Lane, setup: Setup) -> str:
+    """Those that compress and serve. They name files, in place of the page's text and picture."""
+    words = ["kvdemo", "compress", "--model", request.model, "--context-file", "document.txt"]
+    amount = {"ratio": lane.ratio, "size": lane.size} if lane.follows_ratio else {}
+    named = lane.options | {
+        "budget": lane.budget if amount else None,
+        "profile": lane.options.get("profile") and "budgets.json",
+    }
+    options = ",".join(
+        f"{name}={json.dumps(value).strip(chr(34))}" for name, value in named.items() if value is not None
+    )
+    flags = amount | {"system": request.system, "image": request.image and "picture.png", "seed": request.seed or None}
+    words += ["--strategy", lane.strategy + f":{options}" * bool(options)]
+    words += [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    precision = ["--dtype", setup.dtype]
+    serve = ["kvdemo", "chat", "document.safetensors", *precision, "--port", "8080"]
+    return f"{shlex.join([*words, *precision, '--out', 'document.safetensors'])}\n{shlex.join(serve)}"
+
+
 def _imports(setup: Setup) -> list[str]:
     classes = ", ".join([*CLASSES[setup.loader], "GenerationConfig"])
     return ["import kvdemo", "import torch", f"from transformers import {classes}"]
@@ -118,7 +139,11 @@ def _compress(request: Request, lane: Lane) -> str:
 
 
 def _generate(request: Request) -> list[str]:
-    question = ["hf_model", "question", *_keywords({"answer_prefix": request.answer_prefix or None})]
+    question = [
+        "hf_model",
+        "question",
+        *_keywords({"answer_prefix": request.answer_prefix or None} | _thinking(request)),
+    ]
     settings: dict[str, Any] = {"max_new_tokens": request.steps}
     if request.temperature > 0:
         settings |= {"do_sample": True, "temperature": request.temperature, "top_p": request.top_p, "top_k": 0}
@@ -137,8 +162,12 @@ def _generate(request: Request) -> list[str]:
 def _ask(request: Request) -> str:
     names = ("answer_prefix", "ignore_eos", "temperature", "seed")
     settings = {"max_new_tokens": request.steps} | {name: getattr(request, name) or None for name in names}
-    settings |= {"top_p": request.top_p} if request.top_p < 1 else {}
+    settings |= ({"top_p": request.top_p} if request.top_p < 1 else {}) | _thinking(request)
     return f"answer = cache.ask({', '.join(['question', *_keywords(settings)])})\nprint(answer.text)"
+
+
+def _thinking(request: Request) -> dict[str, Any]:
+    return {"chat_template_kwargs": {"enable_thinking": True}} if request.thinking else {}
 
 
 def _keywords(values: dict[str, Any]) -> list[str]:

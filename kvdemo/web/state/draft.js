@@ -20,6 +20,7 @@ export const FIELD_NAMES = /** @type {const} */ ({
   top_p: "top-p",
   seed: "the seed",
   question_visible: "whether the question is compressed",
+  thinking: "whether the model thinks first",
   ignore_eos: "whether answers go on past their end",
   drift: "whether drift is measured",
   context_ids: "the context",

@@ -39,6 +39,7 @@ export class Store {
       view: WHOLE_VIEW,
       focus: null,
       pointed: null,
+      thinker: null,
       enlarged: null,
       slices: 0,
       dragging: false,

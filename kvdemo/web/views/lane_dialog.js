@@ -139,12 +139,7 @@ export function laneDialog(board) {
   const element = h(
     "dialog",
     { id: "lane-dialog", class: "kv-dialog", onclick: ({ target }) => target === element && close() },
-    h(
-      "header",
-      {},
-      title,
-      button("Close", close, { id: "close-lane" }),
-    ),
+    h("header", {}, title, button("Close", close, { id: "close-lane" })),
     h(
       "div",
       { class: "kv-close-up" },

@@ -11,6 +11,7 @@ const NUMBERS = /** @type {const} */ ([
 ]);
 const SWITCHES = /** @type {const} */ ([
   ["question_visible", "Compress the question with the context"],
+  ["thinking", "Let the model think first"],
   ["ignore_eos", "Go on past the end of the answer"],
   ["drift", "Measure drift"],
 ]);
@@ -32,11 +33,15 @@ export function samplingView(store, editing) {
       id: name,
       onchange: ({ target }) => editing.edit({ [name]: target.checked }),
     });
+    const element = h("label", { class: "kv-field" }, input, label);
     store.watch(
-      ({ draft }) => [draft[name]],
-      ({ draft }) => (input.checked = draft[name]),
+      ({ draft, thinker }) => [draft[name], draft.model, thinker],
+      ({ draft, thinker }) => {
+        input.checked = draft[name];
+        element.hidden = name === "thinking" && !draft.thinking && thinker !== draft.model;
+      },
     );
-    return h("label", { class: "kv-field" }, input, label);
+    return element;
   });
   return [...numbers, precisionChoice(store, editing), ...switches];
 }

@@ -19,6 +19,7 @@ export function tokenCount(store, api) {
       const count = await api.call("count", { request: { ...request, lanes: null } });
       if (mine !== asked) return;
       if (!count) return store.say("count", NOT_LOADED);
+      store.update({ thinker: count.thinks ? request.model : null });
       const { context, question, limit } = count;
       const total = context + question + count.new;
       const system = count.protected ? `, ${whole(count.protected)} protected` : "";
@@ -42,6 +43,7 @@ export function tokenCount(store, api) {
       draft.image,
       draft.max_new_tokens,
       draft.question_visible,
+      draft.thinking,
       draft.context_ids,
       draft.question_ids,
       draft.forced_ids,

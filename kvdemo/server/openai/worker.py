@@ -1,0 +1,126 @@
+"""The one thread that answers all requests, in shared decoding steps, and the turns that it remembers."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import NamedTuple
+
+import torch
+
+from kvdemo.api.cache_state import CacheState
+from kvdemo.api.chat import Chat
+from kvdemo.api.questions import SLOTS
+from kvdemo.engine.controls import Controls
+from kvdemo.engine.decode import Run
+from kvdemo.engine.report_builder import Answered
+from kvdemo.engine.scheduler import SERVER_PATIENCE, Scheduler
+from kvdemo.schema.events import Step
+from kvdemo.schema.messages import Message
+from kvdemo.server.openai.protocol import ApiError, Ending, Order
+from kvdemo.steps import Steps
+
+MOST_OPEN = 64  # requests, of which SLOTS are worked on
+MOST_TURNS, MOST_BYTES = 256, 1_000_000_000  # that are remembered; the oldest go first
+
+News = str | Ending | Exception  # a piece of the answer, or the last that is heard
+
+
+@dataclass(eq=False)
+class Job:
+    order: Order
+    tell: Callable[[News], None]
+    controls: Controls = field(default_factory=Controls)
+    outcome: Answered | Exception | None = None  # of its run
+
+
+class _Turn(NamedTuple):
+    messages: list[Message]  # that it answered
+    states: tuple[CacheState, ...]
+
+
+class Worker:
+    def __init__(self, chat: Chat) -> None:
+        """Every conversation goes on from the turns that the `chat` has had."""
+        self.model, self._turns, self._history = chat.turns.origin.model, chat.turns, chat.history
+        self._scheduler = Scheduler(self.model, SLOTS, patience=SERVER_PATIENCE)
+        self._arrivals: SimpleQueue[Job | None] = SimpleQueue()
+        self._places = threading.BoundedSemaphore(MOST_OPEN)
+        self._jobs: dict[Job, Steps[None]] = {}
+        self._runs: dict[Run, Job] = {}
+        self._remembered: deque[_Turn] = deque(maxlen=MOST_TURNS)
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        if not self._places.acquire(blocking=False):
+            raise ApiError(429, f"{MOST_OPEN} requests are open already. Try again soon.", "rate_limit_exceeded")
+        self._arrivals.put(job)
+
+    def close(self) -> None:
+        self._arrivals.put(None)
+        self._thread.join()
+
+    @torch.inference_mode()
+    def _work(self) -> None:
+        while True:
+            while not (self._jobs and self._arrivals.empty()):
+                if not (job := self._arrivals.get()):
+                    return
+                self._jobs[job] = self._answer(job)
+            for job in list(itertools.islice(self._jobs, SLOTS)):
+                self._advance(job)
+            for run, event in self._scheduler.step():
+                if isinstance(event, Step):
+                    self._runs[run].tell(event.tokens[0].text)
+                elif isinstance(event, Answered | Exception):
+                    self._runs.pop(run).outcome = event
+
+    def _advance(self, job: Job) -> None:
+        try:
+            next(self._jobs[job])
+            return
+        except StopIteration:
+            pass
+        except Exception as error:  # one request's failure is its own
+            job.tell(error)
+        del self._jobs[job]
+        self._places.release()
+
+    def _answer(self, job: Job) -> Steps[None]:
+        order, guard = job.order, job.controls.guard
+        messages = self._history.messages + order.messages
+        known = self._known(messages)
+        begun = yield from guard(self._turns.begin(known, messages, order.asked, order.fill))
+        run = begun.run(job.controls)
+        self._runs[run] = job
+        self._scheduler.add(run)
+        while not (end := job.outcome):
+            yield
+        if isinstance(end, Exception):
+            raise end
+        assert end.checkpoint
+        latest = yield from guard(self._turns.rest(begun.start, end.checkpoint))
+        self._remember(_Turn(messages, (begun.base, begun.start, latest)))
+        job.tell(Ending(end.answer.finish, run.plan.prompt.length, begun.cached, len(end.answer.token_ids)))
+
+    def _known(self, messages: list[Message]) -> list[CacheState]:
+        """The states of the latest turns that this conversation went through, and the document behind any opening."""
+        earlier = [turn for turn in self._remembered if turn.messages == messages[: len(turn.messages)]]
+        # The same messages again want another answer, from the same start.
+        repeats = [state for turn in earlier if turn.messages == messages for state in turn.states[:2]]
+        longest = max((len(turn.messages) for turn in earlier if turn.messages != messages), default=0)
+        own = [state for turn in earlier if len(turn.messages) == longest for state in turn.states]
+        opening = list(itertools.takewhile(lambda message: message["role"] != "user", messages))
+        bases = [turn.states[0] for turn in self._remembered if turn.messages[: len(opening)] == opening]
+        return list(dict.fromkeys([*repeats, *own, *bases, *(state for _, state in self._history.states)]))
+
+    def _remember(self, turn: _Turn) -> None:
+        self._remembered.append(turn)
+        while len(self._remembered) > 1 and self._remembered_bytes() > MOST_BYTES:
+            self._remembered.popleft()
+
+    def _remembered_bytes(self) -> int:
+        return sum(state.nbytes for state in {state for turn in self._remembered for state in turn.states})
