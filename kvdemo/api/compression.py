@@ -64,7 +64,7 @@ def compress_context(model: ModelLike, spec: ContextSpec, lane: Lane, seed: int,
     loaded = models.get(model, notify) if isinstance(model, str) else as_model(model)
     limit = token_limit(loaded, plan.recipe, bool(spec.image))
     prompt = encode_context(loaded, spec, limit)
-    if loaded.max_positions <= (n := len(prompt.context)) < limit:
+    if loaded.max_positions - 2 < (n := len(prompt.context)) < limit - 1:
         check_ids(loaded, context=prompt.context)
         per_head = plan.target.per_head(n) if isinstance(plan.target, Budget) else round(n * plan.target.share)
         require_span(loaded, per_head + GROWTH + 1)

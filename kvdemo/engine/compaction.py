@@ -53,10 +53,16 @@ def whole_bytes(spec: ModelSpec, recipe: Recipe, tokens: int) -> int:
     return estimated_bytes(spec, recipe, tokens, Budget())
 
 
+def fixed_bytes(spec: ModelSpec, recipe: Recipe, first: int, n: int) -> int:
+    """Of a cache that has seen n tokens, and holds only those before `first` that its windows still reach."""
+    layers = (whole_bytes(ModelSpec((layer,)), recipe, max(1, first - layer.first_visible(n))) for layer in spec.layers)
+    return sum(layers) + spec.state_numbers * NUMBER_BYTES
+
+
 def share_within(spec: ModelSpec, recipe: Recipe, first: int, n: int, limit: float) -> float:
     """The size for the tokens from `first` to n, if they and those before them are to take `limit` bytes."""
     entries = spec.cache_bytes(n, NUMBER_BYTES) - spec.state_numbers * NUMBER_BYTES
-    return max(0.0, limit - whole_bytes(spec, recipe, first)) / max(1, entries) * n / max(1, n - first)
+    return max(0.0, limit - fixed_bytes(spec, recipe, first, n)) / max(1, entries) * n / max(1, n - first)
 
 
 def compact(
@@ -146,9 +152,9 @@ def shrink(decoder: Decoder, checkpoint: Checkpoint, limit: float) -> Steps[None
     growth = _growth(checkpoint)
     compaction = growth.compaction
     spec, recipe, n = decoder.spec, growth.recipe, len(checkpoint.ids)
-    least = whole_bytes(spec, recipe, growth.first)
     if checkpoint.cache.held_bytes <= limit:
         return
+    least = fixed_bytes(spec, recipe, growth.first, n)
     spare, token = max(0, limit - least), whole_bytes(spec, recipe, 2) - whole_bytes(spec, recipe, 1)
     even = share_within(spec, recipe, growth.first, n, least + FOR_THE_OLD * spare)
     newest = min(compaction.newest, int(FOR_THE_NEWEST * spare / token))

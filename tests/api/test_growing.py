@@ -178,8 +178,8 @@ def test_streaming_llm_passes_the_limit_with_its_sinks_beside_the_window(one_lay
     (model, stock), tokens = one_layer, ids(1500)
     below = kvdemo.compress(model, tokens[:399], "streaming_llm", budget=40)
     answer = below.ask([7], forced_ids=[8, 9])  # its second token is the first past the limit
-    held = [head[0] for head in below.ask([7], forced_ids=[8]).final_kept][0]
-    expected = stock(torch.tensor([[(tokens[:399] + [7])[at] for at in held] + [8]])).logits[0, -1].log_softmax(0)[9]
+    held = below.ask([7], forced_ids=[8]).final_kept[0][0]
+    expected = stock(torch.tensor([[[*tokens[:399], 7][at] for at in held] + [8]])).logits[0, -1].log_softmax(0)[9]
     assert answer.logprobs[1] == pytest.approx(float(expected), abs=1e-3)
 
     longer = below.extend(tokens[399:])

@@ -57,7 +57,11 @@ def test_the_first_saved_caches_still_open(name):
     cache, expected = kvdemo.load_cache(FIXTURES / f"{name}.safetensors", FIXTURES / "model"), ANSWERS[name]
     answer = cache.ask("Where?", forced_ids=expected["token_ids"])
     assert answer.logprobs == pytest.approx(expected["logprobs"], abs=0.02)
-    assert (answer.kept, answer.held_bytes, cache.size) == (expected["kept"], expected["held_bytes"], expected["size"])
+    held = expected["held_bytes"]
+    if name == "auto":  # its new tokens had 16 bits, and now have 8 and a header
+        later = sum(at >= len(cache.context_ids) for layer in answer.final_kept for head in layer for at in head)
+        held -= later * 2 * (cache.model.spec.layers[0].key_width - 2)
+    assert (answer.kept, answer.held_bytes, cache.size) == (expected["kept"], held, expected["size"])
 
 
 @pytest.fixture(scope="module")

@@ -141,7 +141,7 @@ def caches(layers, n, rows, encoding, dtype):
     prefix.keys.normal_(), prefix.values.normal_()
     shape = prefix.keys.shape[:3]
     held, bias, bits = torch.rand(shape) < torch.rand(*shape[:2], 1), torch.randn(shape), torch.randint(2, 9, shape)
-    layout = Layout(held.sum(2) + STEPS, n + STEPS, held.sum(2), n, n, int(bits[held].sum()))
+    layout = Layout(held.sum(2) + STEPS, n + STEPS, held.sum(2), n, n, int(bits[held].sum()) + encoding.fresh_planes(4 * STEPS))
     lane = CacheGroup(layers, replace(encoding, biased=True), layout, dtype, Memory(CPU))
     for index in range(2):
         centres = torch.randn(shape[1], layers.spec.key_width).half().float()

@@ -121,9 +121,10 @@ def test_a_closed_connection_ends_its_work(stream, client, cache, monkeypatch):
 
     monkeypatch.setattr(Run, "advance", held)
     body = json.dumps({"messages": [user("When?")], "stream": stream, "max_tokens": 500})
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost"
     with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
         connection.sendall(
-            f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         wait_until(lambda: len(runs) == 3)
     left.set()

@@ -65,7 +65,7 @@ def test_a_scorer_scores_again_over_the_entries_that_are_held(tiny, stock):
     [result] = kvdemo.run(
         {"context_ids": ids(30), "question_ids": [5], "forced_ids": ids(40, 2), "lanes": [lane]}, tiny()
     ).lanes
-    keys = stock()(torch.tensor([ids(30) + [5] + ids(40, 2)[:-1]]), use_cache=True).past_key_values.layers[0].keys[0]
+    keys = stock()(torch.tensor([[*ids(30), 5, *ids(40, 2)[:-1]]]), use_cache=True).past_key_values.layers[0].keys[0]
     for head, norms in zip(result.final_kept[0], keys.norm(dim=2), strict=True):
         torch.testing.assert_close(norms[head].sort().values, norms.sort().values[:15])
 
