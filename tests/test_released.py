@@ -50,7 +50,8 @@ def test_a_missing_or_changed_value_is_a_loss_and_a_new_one_is_not():
     assert list(losses(saved, now)) == [".gone", ".lanes[0].kept", ".lanes[0].drift"]
 
 
-@pytest.mark.parametrize("part", ["library", pytest.param("server", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["library", "server"])
 def test_a_program_written_for_the_first_release_still_runs(part, folder):
     program = [sys.executable, ROOT / "tests" / "released_program.py", part, folder("llama"), folder("llava")]
     environment = os.environ | {"PYTHONPATH": str(Path(kvdemo.__file__).parent.parent)}

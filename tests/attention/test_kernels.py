@@ -21,7 +21,7 @@ from kvdemo.attention.fused import FusedAttention
 from kvdemo.cache.encoding import MIXED_BITS, Encoding
 from kvdemo.cache.entries import KV
 from kvdemo.cache.formats.ggml import Q8Blocks
-from kvdemo.cache.formats.mixed_bits import Grid
+from kvdemo.cache.formats.mixed_bits import KEYS, VALUES, Grid
 from kvdemo.cache.group import CacheGroup
 from kvdemo.cache.layout import Layout
 from kvdemo.cache.memory import Memory
@@ -47,7 +47,8 @@ ENCODINGS = {
     "kivi, 2 bits, rotated": (64, Encoding.of(Storage("kivi", "kivi", 2, rotate=True))),
     "kivi, 8 bits": (32, Encoding.of(Storage("kivi", "kivi", 8))),
     "mixed bits": (64, MIXED_BITS),
-    "mixed bits, 96 wide": (96, MIXED_BITS),
+    "mixed bits, 96 wide": (96, Encoding(*(replace(own, rotation=None) for own in (KEYS, VALUES)))),
+    "mixed bits, 192 wide": (192, MIXED_BITS),
 }
 
 
@@ -141,7 +142,9 @@ def caches(layers, n, rows, encoding, dtype):
     prefix.keys.normal_(), prefix.values.normal_()
     shape = prefix.keys.shape[:3]
     held, bias, bits = torch.rand(shape) < torch.rand(*shape[:2], 1), torch.randn(shape), torch.randint(2, 9, shape)
-    layout = Layout(held.sum(2) + STEPS, n + STEPS, held.sum(2), n, n, int(bits[held].sum()) + encoding.fresh_planes(4 * STEPS))
+    layout = Layout(
+        held.sum(2) + STEPS, n + STEPS, held.sum(2), n, n, int(bits[held].sum()) + encoding.fresh_planes(4 * STEPS)
+    )
     lane = CacheGroup(layers, replace(encoding, biased=True), layout, dtype, Memory(CPU))
     for index in range(2):
         centres = torch.randn(shape[1], layers.spec.key_width).half().float()

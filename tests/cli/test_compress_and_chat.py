@@ -52,7 +52,7 @@ def test_chat_compresses_a_text_first_and_can_forget(command, cache):
         (["compress", *HOW, "-o", "absent/x"], "a folder that exists"),
         (["compress", *HOW, "-o", "doc.txt"], "would overwrite the input"),
         (["compress", "--context", "a", "--strategy", "h2o,tova", "-o", "x"], "one strategy"),
-        (["chat"], "Give a saved cache"),
+        (["chat", "--context", " "], "nothing to compress"),
         (["chat", "doc.txt"], "not a saved cache"),
         (["chat", "x", "--ratio", "0.5"], "--ratio cannot go with a saved cache"),
         (["chat", *HOW, "--max-new-tokens", "0"], "max_new_tokens"),

@@ -123,9 +123,7 @@ def test_a_closed_connection_ends_its_work(stream, client, cache, monkeypatch):
     body = json.dumps({"messages": [user("When?")], "stream": stream, "max_tokens": 500})
     head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost"
     with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
-        connection.sendall(
-            f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         wait_until(lambda: len(runs) == 3)
     left.set()
     assert complete(client, [user("Next?")], max_tokens=2).usage.completion_tokens == 2 and runs[0].index == 3

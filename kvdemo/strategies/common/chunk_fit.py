@@ -22,6 +22,7 @@ from kvdemo.parts import (
 from kvdemo.strategies.common.least_squares import gram_of, ridged
 
 STEPS, BATCH = 40, 256
+STEPS_BEHIND = 28  # for a stretch behind a compressed cache, where a long text or an answer is waiting
 # Adam's rates: for keys and biases in logits, and for values as a share of their spread.
 KEY_RATE, BIAS_RATE, VALUE_RATE = 0.04, 0.1, 0.03
 MOMENTUM, VARIANCE = 0.8, 0.95
@@ -78,8 +79,9 @@ class ChunkFit:
         keys, values = chunk.keys[0], chunk.values[0]
         self._tiles = queries.split(ROWS if keys.is_cpu else len(queries.vectors))
         self.keys, self.values, self.bias = keys[kept], values[kept], keys.new_zeros(len(self._positions))
+        self._steps = STEPS
         if chunk.bias is not None:
-            self.bias = chunk.bias[0, kept]
+            self.bias, self._steps = chunk.bias[0, kept], STEPS_BEHIND
         self._effort = min(1.0, dropped / MUCH_DROPPED)
         self._spread = values.std(1).median()
 
@@ -101,7 +103,7 @@ class ChunkFit:
     def descend(self) -> Steps[None]:
         """Adam on the squared error of the output. Keys move in coordinates in which the queries are white."""
         queries, (count, head_dim), effort = self._queries, self.keys.shape, self._effort**0.5
-        if not (steps := round(STEPS * effort)):
+        if not (steps := round(self._steps * effort)):
             return
         scaled = queries.vectors * queries.spec.scale
         mean = scaled.mean(0)
