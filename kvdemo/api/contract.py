@@ -14,6 +14,7 @@ from kvdemo.api.runs import ModelLike, as_model, run
 from kvdemo.engine.lane_plan import resolve_lane
 from kvdemo.engine.sizes import estimated_size
 from kvdemo.errors import KVDemoError
+from kvdemo.limits import MAX_NEW_TOKENS
 from kvdemo.models.load import load_model
 from kvdemo.models.model import Model
 from kvdemo.parts import Budget, Recipe
@@ -140,11 +141,14 @@ def _fits_a_size(trial: _Trial) -> str | None:
 
 def _budget_holds(trial: _Trial) -> str | None:
     """If it evicts while writing, its budget holds through a long answer."""
-    if not trial.recipe.policy:
+    if not (policy := trial.recipe.policy):
         return None
-    full, result = trial.run(Lane("full"), trial.at(0.5), tokens=60, steps=60)
+    waiting = policy.interval - 1  # entries that a head may hold over its limit
+    steps = min(60 + 3 * waiting, trial.model.max_positions // 2, MAX_NEW_TOKENS)
+    full, result = trial.run(Lane("full"), trial.at(0.5), tokens=60, steps=steps)
     share = _entries(result) / _entries(full)
-    return None if abs(share - 0.5) <= SLACK else f"At ratio 0.5, it ends with {share:.3f} of the entries."
+    holds = -SLACK <= share - 0.5 <= SLACK + waiting / (60 + steps)
+    return None if holds else f"At ratio 0.5, it ends with {share:.3f} of the entries."
 
 
 def _ratio_can_move(trial: _Trial) -> str | None:
