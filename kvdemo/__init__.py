@@ -27,7 +27,7 @@ _EXPORTS = {
     "parts.resolve": ("recipe",),
     "attention.layer": ("Layer",),
     "verdicts.judge": ("verdict",),
-    "studies.sweep": ("sweep",),
+    "studies.sweep_rows": ("sweep",),
     "eval.evaluate": ("evaluate", "Results"),
     "eval.grid": ("grid",),
     "viz.figures": ("mask_figure", "attention_figure"),

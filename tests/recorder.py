@@ -40,8 +40,9 @@ def record(function):
 
 # These compute a few numbers in float64, always on the CPU.
 FLOAT64_ON_THE_HOST = {
+    "cache/formats/codebook.py",
     "cache/formats/rotation.py",
-    *(f"strategies/{name}.py" for name in ("chunkkv", "compactor", "random", "turboquant", "deep_thinking")),
+    *(f"strategies/{name}.py" for name in ("chunkkv", "compactor", "random", "deep_thinking")),
 }
 
 

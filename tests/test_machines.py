@@ -15,7 +15,7 @@ import kvdemo
 from kvdemo.attention.logits import attention_logits
 from kvdemo.models.general import decoder
 from kvdemo.models.load import precision_of
-from kvdemo.strategies.fp8 import E4M3, LARGEST
+from kvdemo.cache.formats.fp8 import E4M3, LARGEST
 
 T4, A100 = (7, 5), (8, 0)
 

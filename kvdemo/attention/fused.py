@@ -3,12 +3,17 @@
 In torch that takes some thirty operations on a few kilobytes each, and their overhead outweighs the arithmetic.
 """
 
+import functools
+
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvdemo import kernels
 from kvdemo.attention.cached import Attention, CompressedAttention, SharedPrefixAttention
+from kvdemo.cache.formats.codebook import Codebook, codebook
+from kvdemo.cache.formats.fp8 import E4M3
 from kvdemo.cache.formats.ggml import Q4Blocks, Q8Blocks
 from kvdemo.cache.formats.kivi import KiviKeys, KiviValues
 from kvdemo.cache.formats.mixed_bits import MixedBits
@@ -29,7 +34,10 @@ _KINDS = {
     KiviKeys: tasks.KIVI_KEYS,
     KiviValues: tasks.KIVI_VALUES,
     MixedBits: tasks.MIXED_BITS,
+    E4M3: tasks.FP8,
+    Codebook: tasks.CODEBOOK,
 }
+_Packed = KiviKeys | KiviValues | Codebook
 
 
 def serves(attention: Attention) -> bool:
@@ -48,8 +56,14 @@ def serves(attention: Attention) -> bool:
 def _is_readable(store: Store) -> bool:
     if not isinstance(store, EncodedStore) or type(store.format) not in _KINDS:
         return isinstance(store, PlainStore)
-    code_bytes = store.head_dim * store.format.bits // 8 if isinstance(store.format, KiviKeys | KiviValues) else 0
+    bits = store.format.bits if isinstance(store.format, _Packed) else 8
+    code_bytes = store.head_dim * (bits & -bits) // 8  # three bits are packed as one and two
     return not store.head_dim % tasks.BLOCK and not code_bytes % tasks.WIDEST
+
+
+@functools.cache
+def _levels(head_dim: int, bits: int) -> Tensor:
+    return F.pad(codebook(head_dim, bits, torch.device("cpu")), (0, tasks.WIDEST - 2**bits))
 
 
 def _describe_store(store: Store, side: Tasks) -> None:
@@ -69,8 +83,10 @@ def _describe_store(store: Store, side: Tasks) -> None:
     side["ring_start"] = store.ring_start.data_ptr()
     if format.rotation and (matrices := format.rotation.matrices(store.head_dim, store.device)):
         side["rotation"], side["inverse"] = (matrix.data_ptr() for matrix in matrices)
-    if isinstance(format, KiviKeys | KiviValues):
+    if isinstance(format, _Packed):
         side["bits"] = format.bits
+    if isinstance(format, Codebook):
+        side["table"] = _levels(store.head_dim, format.bits).data_ptr()
     if isinstance(store, KiviKeyStore | MixedBitsStore):
         table, index = store.lookup
         side["table"], side["index_step"] = table.data_ptr(), row_step(index, 0)

@@ -15,7 +15,7 @@ from kvdemo.schema.request import Request
 from kvdemo.schema.rows import Row
 
 STEPS = 64
-FORMATS = ("q8_0", "q4_0", "kivi")
+FORMATS = {"q8_0": 0.75, "q4_0": 0.75, "kivi": 0.75, "fp8": 1.0, "turboquant": 1.0}  # goals on the longest context
 OPENING = [Lane("full"), Lane("q4_0"), Lane("kvzip", 0.9), Lane("auto", 0.9)]
 
 
@@ -44,12 +44,13 @@ def _step_seconds(*runs: Iterator[Event]) -> list[float]:
 
 
 def formats(bench: Bench) -> Iterator[Row]:
-    for tokens, goal in sorted(({bench.contexts[-1]: 0.75} | {bench.middle: 1.0}).items()):
+    for tokens in sorted({bench.middle, bench.contexts[-1]}):
         prompt, names = _Prompt(bench, bench.model, tokens), ("full", *FORMATS)
         rounds = [_step_seconds(*(prompt.steps([Lane(name)]) for name in names)) for _ in range(bench.repeats)]
         bench.note(f"{tokens:,} tokens: a step of the full cache takes {1000 * median(r[0] for r in rounds):.1f} ms")
         for index, name in enumerate(FORMATS, 1):
             ratios = [times[index] / times[0] for times in rounds]
+            goal = 1.0 if tokens == bench.middle else FORMATS[name]
             yield from target(f"Step of a {name} lane / of the full cache, {tokens:,} tokens", ratios, "≤", goal)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,11 @@ from kvdemo.cli import output
 from kvdemo.eval.grid import RATIOS, parse_lanes
 from kvdemo.eval.settings import Settings, Study
 from kvdemo.models.catalogue import CPU_MODELS
+from kvdemo.schema.rows import Row
 
 _KINDS: dict[str, dict[str, Any]] = {
     **{name: {"type": int} for name in ("max_new_tokens", "seed", "cases")},
-    **{name: {"action": "store_true", "default": None} for name in ("whole_articles", "only_right")},
+    **{name: {"action": "store_true", "default": None} for name in ("whole_articles", "total_bytes", "question_visible", "only_right")},
     "tolerance": {"type": float},
     "lengths": {"type": int, "nargs": "+", "action": "extend"},
 }
@@ -22,7 +24,7 @@ def add_commands(commands: Any) -> None:
     evaluate = commands.add_parser("eval", help="score strategies on a benchmark, your own data or generated tasks")
     evaluate.set_defaults(handler=eval_command)
     evaluate.add_argument("--model", default=CPU_MODELS[0])
-    evaluate.add_argument("--data", help="SQuAD, LongBench, RULER, or a table with context, question and answer")
+    evaluate.add_argument("--data", help="SQuAD, LongBench, RULER, or a table with context, question and any answer")
     evaluate.add_argument(
         "--strategy", action="append", help="as for run, or a grid: 'snapkv:window=16|32'; all by default"
     )
@@ -52,31 +54,38 @@ def eval_command(arguments: argparse.Namespace) -> None:
     study = Study.of(arguments.data, arguments.strategy, ratios, sizes, settings)
     from kvdemo.eval.evaluate import run_study
     from kvdemo.eval.output import chart, writer
-    from kvdemo.eval.output.results_page import amount_of, interval
+    from kvdemo.eval.output.results_page import amount_of, interval, likelihood
     from kvdemo.eval.processes import Processes
 
     with output.stages() as notify:
         results = run_study(arguments.model, study, arguments.out, notify)
     if not Processes().is_main:
         return
+    columns: dict[str, tuple[str, Callable[[Row], str]]] = {  # each with the field that it needs
+        "removed": ("name", lambda row: amount_of(row).removesuffix(" removed").replace("nothing", "0%")),
+        "perplexity": ("perplexity", lambda row: f"{row['perplexity']:.2f}"),
+        f"{chart.score_title(results.data)} (95%)": (
+            "score",
+            lambda row: f"{100 * row['score']:.1f}{interval(row, 'score', 100, 0)}",
+        ),
+        "lost, gained": ("lost", lambda row: f"{row['lost']}, {row['gained']}" if row["lane"] else ""),
+        "p against full": ("change_p", lambda row: f"{row['change_p']:.2g}" if row["lane"] else ""),
+        "answer's log-probability": ("logprob", lambda row: likelihood(row) if row["lane"] else f"{row['logprob']:.2f}"),
+        "drift (95%)": ("drift", lambda row: f"{row['drift']:.3f}{interval(row, 'drift', 1, 3)}"),
+    }
+    cells = {title: cell for title, (needed, cell) in columns.items() if needed in results[0]}
     rows = [
         [
             output.printable(
                 row["strategy"]
                 + (f":{options}" if (options := ",".join(f"{k}={v}" for k, v in lane.options.items())[:60]) else "")
             ),
-            amount_of(row).removesuffix(" removed").replace("nothing", "0%"),
-            f"{100 * row['score']:.1f}{interval(row, 'score', 100, 0)}",
-            f"{row['lost']}, {row['gained']}" if row["lane"] else "",
-            f"{row['change_p']:.2g}" if row["lane"] else "",
-            f"{row['drift']:.3f}{interval(row, 'drift', 1, 3)}",
+            *(cell(row) for cell in cells.values()),
             *output.memory_cells(row["held_bytes"], row["held_share"], row["size"]),
         ]
         for row, lane in zip(results, study.lanes, strict=True)
     ]
-    score = f"{chart.score_title(results.data)} (95%)"
-    header = ["strategy", "removed", score, "lost, gained", "p against full", "drift (95%)", *output.MEMORY_COLUMNS]
-    print(output.table(header, rows))
+    print(output.table(["strategy", *cells, *output.MEMORY_COLUMNS], rows))
     print(
         f"\n{output.SIZE_NOTE}\n{output.printable(chart.origin(results.data))}\n\n{output.printable(results.verdict)}"
     )

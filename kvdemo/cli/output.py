@@ -108,19 +108,21 @@ def _lane_notes(report: "Report", judged: "Verdict") -> str:
 
 
 def sweep_table(sweep: "Sweep") -> str:
-    header = ["lane", *MEMORY_COLUMNS, "drift", "perplexity", "outcome", "answer"]
+    header = ["lane", *MEMORY_COLUMNS, "drift"]
+    header += ["answers kept", "outcome", "first answer"] if sweep.questions else ["perplexity", "outcome", "answer"]
     rows = [
         [
             point.lane.label,
             *memory_cells(point.held_bytes, point.held_share, point.size),
             f"{point.drift:.3f}",
-            f"{point.perplexity:.2f}",
+            f"{point.kept:.0%}" if sweep.questions else f"{point.perplexity:.2f}",
             point.outcome,
             printable(point.text),
         ]
         for point in [sweep.full, *sorted(sweep.points, key=lambda point: point.lane.strategy)]
     ]
-    return f"{table(header, rows)}\n\n{SIZE_NOTE}\n\n{printable(sweep.recommendation or '')}"
+    asked = "".join(f"{printable(question)}\n" for question in sweep.questions) + "\n" * bool(sweep.questions)
+    return f"{asked}{table(header, rows)}\n\n{SIZE_NOTE}\n\n{printable(sweep.recommendation or '')}"
 
 
 def memory_cells(held_bytes: int | None, *shares: float | None) -> list[str]:

@@ -40,7 +40,10 @@ def add_commands(commands: Any) -> None:
         parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
         group = parser.add_argument_group("request fields, which override the file's")
         for name in _TEXTS:
-            group.add_argument(f"--{name.replace('_', '-')}")
+            if parser is sweep and name == "question":
+                group.add_argument("--question", action="append", help="repeat for more; with none, some are made up")
+            else:
+                group.add_argument(f"--{name.replace('_', '-')}")
         group.add_argument("--context-file", action="append", help=CONTEXT_FILE_HELP)
         group.add_argument("--expected", action="append", help="the right answer; repeat if several will do")
         group.add_argument("--strategy", action="append", help="a lane: NAME or NAME:option=value,…; repeat for more")
@@ -209,18 +212,18 @@ def _results(lines: dict[int, str], arguments: argparse.Namespace) -> "Iterator[
 
 def sweep_command(arguments: argparse.Namespace) -> None:
     read_context_file(arguments)
+    arguments.question, *more = arguments.question or [None]
     request = with_flags(parse_json(_read_requests(arguments), arguments.file), arguments)
     from kvdemo.api.runs import models
-    from kvdemo.engine.controls import Controls
-    from kvdemo.engine.plan import resolve
     from kvdemo.models.provenance import provenance
-    from kvdemo.studies.sweep import Sweep, run_sweep, sweep_lanes
+    from kvdemo.studies.sweep import Sweep
+    from kvdemo.studies.sweep_rows import questions_of, sweep_events
 
-    sweep_lanes(request.lanes)  # refuses before the model is loaded
+    questions = questions_of(request, more)
     if request.temperature:
         output.note("kvdemo: the temperature has no effect here, as a sweep always decodes greedily.")
     model = models.get(request.model, dtype=request.dtype)
-    *_, result = output.follow(run_sweep(model, resolve(model, request), Controls()), request.steps)
+    *_, result = output.follow(sweep_events(model, request, questions), request.steps)
     assert isinstance(result, Sweep)
     print(json.dumps(plain(result) | provenance(model)) if arguments.json else output.sweep_table(result))
 

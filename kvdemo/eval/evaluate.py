@@ -63,7 +63,7 @@ class Results(list[Row]):
         return indices[lane]
 
     def figure(self) -> Figure:
-        """matplotlib's chart of score against size."""
+        """matplotlib's chart of score and drift against the bytes held."""
         return chart.figure(self.data)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -99,7 +99,7 @@ def run_study(model: ModelLike, study: Study, out: Path | None, notify: Notify |
     folder = out and UsedFolder(out)
     loaded = as_model(model)
     cases = study.cases(lambda text: len(loaded.tokenizer.encode(text)))
-    evaluation = Evaluation(loaded, cases, study.lanes, out, processes, settings.only_right, settings.seed)
+    evaluation = Evaluation(loaded, cases, study.lanes, settings, out, processes)
     if folder:
         folder.check(evaluation)
     if evaluation.skipped and processes.is_main:
@@ -107,7 +107,7 @@ def run_study(model: ModelLike, study: Study, out: Path | None, notify: Notify |
         message = "Left out as too long: %d of the %d cases. The first is case %d. %s"
         logging.getLogger(__name__).warning(message, len(evaluation.skipped), len(cases), first + 1, why)
     follow(evaluation.run(), notify if processes.is_main else None)
-    results = Results(results_of(evaluation, study.name, settings.tolerance))
+    results = Results(results_of(evaluation, study.name))
     if out and folder and processes.is_main:
         folder.keep_superseded(results.data)
         results.save(out)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kvdemo.eval.datasets.case import ABSTENTION, Case
+from kvdemo.eval.datasets.case import ABSTENTION, AGREEMENT, PERPLEXITY, Case
 from kvdemo.verdicts.matcher import gives_answer
 
 Compare = Callable[[str, str], float]  # a reply, and one accepted answer
@@ -138,6 +138,10 @@ METRICS = {
 }
 # By these, a right reply in a whole sentence falls short of the top score.
 _BY_OVERLAP = ("f1", "exact_match", "f1_zh", "rouge_l", "rouge_l_zh", "first_line_f1", "first_line_rouge_l")
+
+
+def title(case: Case) -> str:
+    return {AGREEMENT: "Agreement", PERPLEXITY: "1 / perplexity"}.get(case.metric) or METRICS[case.metric].title
 
 
 def score(reply: str, case: Case) -> float:

@@ -1,6 +1,7 @@
 """A finished evaluation as plain data: what results.json holds. docs/evaluation.md describes every field."""
 
 import json
+import math
 from collections import defaultdict
 from statistics import fmean
 from typing import Any
@@ -8,32 +9,34 @@ from typing import Any
 from kvdemo.errors import RequestError, brief
 from kvdemo.eval import metrics, statistics
 from kvdemo.eval.advice import TOLERANCE, advice
-from kvdemo.eval.evaluation import Evaluation
+from kvdemo.eval.datasets.case import AGREEMENT, PERPLEXITY
+from kvdemo.eval.evaluation import Evaluation, Task
 from kvdemo.models.provenance import provenance
 from kvdemo.schema.lane import ForeignLane
 from kvdemo.schema.rows import Row, lane_fields
 
 FORMAT = 2
+MUCH = math.log(2)  # an answer counts as less or more likely if it is half or twice as likely
 
 
-def results_of(evaluation: Evaluation, data: str, tolerance: float) -> dict[str, Any]:
+def results_of(evaluation: Evaluation, data: str) -> dict[str, Any]:
     """`data` names the data set."""
-    cases, contexts = evaluation.cases, evaluation.contexts
+    cases, contexts, settings = evaluation.cases, evaluation.contexts, evaluation.settings
     asked = sorted(
-        (index, number) for number, group in enumerate(contexts, 1) for index in group if evaluation.counts(index)
+        (index, number) for number, group in enumerate(contexts, 1) for index in group if evaluation.tasks(index)
     )
     if not asked:
         raise RequestError("The full cache gets no question right, so there is none for the other lanes to keep.")
     answers = [[_answer(evaluation, lane, *place) for place in asked] for lane in range(len(evaluation.lanes))]
+    if not (titles := {metrics.title(cases[one["case"] - 1]) for one in _with(answers[0], "score")}):
+        raise RequestError("No row that has an answer fits the model.")
     summary = [_summary(evaluation, answer) for answer in answers]
-    titles = {metrics.METRICS[cases[index].metric].title for index, _ in asked}
     results = {
         "format": FORMAT,
         **provenance(evaluation.model),
         "data": data,
-        "seed": evaluation.seed,
         "metric": titles.pop() if len(titles) == 1 else "Mean score",
-        "only_right": evaluation.only_right,
+        **{name: getattr(settings, name) for name in ("seed", "only_right", "total_bytes", "system", "question_visible")},
         "questions": sum(map(len, contexts)),
         "cases": len(asked),
         "contexts": len({context for _, context in asked}),
@@ -43,14 +46,12 @@ def results_of(evaluation: Evaluation, data: str, tolerance: float) -> dict[str,
         "summary": summary,
         "answers": [answer for group in answers for answer in group],
     }
-    return results | {"verdict": advice(results, tolerance)}
+    return results | {"verdict": advice(results, settings.tolerance)}
 
 
 def _answer(evaluation: Evaluation, lane: int, index: int, context: int) -> Row:
-    case, record = evaluation.cases[index], evaluation.record(index, lane)
+    case, record, spec = evaluation.cases[index], evaluation.record(Task(index), lane), evaluation.lanes[lane]
     assert record
-    spec = evaluation.lanes[lane]
-    exact = {"exact_match": metrics.METRICS["exact_match"].score(record["text"], case)} if case.kind == "squad" else {}
     return {
         "case": index + 1,
         "id": case.id,
@@ -62,12 +63,10 @@ def _answer(evaluation: Evaluation, lane: int, index: int, context: int) -> Row:
         "ratio": spec.ratio or 0.0,
         "target_size": spec.size,
         "question": case.question,
-        "answer": case.answers[0],
+        "answer": next(iter(case.answers), None),
         "accepted": list(case.answers),
         "text": record["text"],
-        "correct": metrics.is_correct(record["text"], case),
-        "score": metrics.score(record["text"], case),
-        **exact,
+        **_measures(evaluation, lane, index),
         "drift": record["drift"],
         "size": record["size"],
         "held_bytes": record["held_bytes"],
@@ -75,49 +74,86 @@ def _answer(evaluation: Evaluation, lane: int, index: int, context: int) -> Row:
     }
 
 
+def _measures(evaluation: Evaluation, lane: int, index: int) -> Row:
+    """Among rows with answers, one without has no score."""
+    case, record, full = evaluation.cases[index], *(evaluation.record(Task(index), own) for own in (lane, 0))
+    assert record and full
+    if case.metric == PERPLEXITY:
+        mean = record["logprob"] / record["tokens"]
+        return {"correct": None, "score": math.exp(mean), "perplexity": _perplexity(mean), "tokens": record["tokens"]}
+    text, agrees = record["text"], float(record["text"] == full["text"])
+    if not case.answers:
+        return {"correct": None, "score": agrees if case.metric == AGREEMENT else None, "agreement": agrees}
+    found = {"correct": metrics.is_correct(text, case), "score": metrics.score(text, case), "agreement": agrees}
+    if case.kind == "squad":
+        found["exact_match"] = metrics.METRICS["exact_match"].score(text, case)
+    forced = not evaluation.settings.only_right and evaluation.record(Task(index, forced=True), lane)
+    return found | ({"logprob": forced["logprob"]} if forced else {})
+
+
+def _perplexity(mean_logprob: float) -> float:
+    return math.exp(min(700.0, -mean_logprob))
+
+
+def _with(answers: list[Row], name: str) -> list[Row]:
+    return [answer for answer in answers if answer.get(name) is not None]
+
+
 def _summary(evaluation: Evaluation, answers: list[Row]) -> Row:
-    lane, right = answers[0]["lane"], sum(answer["correct"] for answer in answers)
-    summary: Row = {"lane": lane, **lane_fields(evaluation.lanes[lane]), "correct": right, "cases": len(answers)}
-    summary["accuracy"] = right / len(answers)
-    for name in ("score", "exact_match", "drift", "size", "held_bytes", "cache_bytes"):
-        if all(name in answer for answer in answers):
-            summary[name] = fmean(answer[name] for answer in answers)
-    groups: dict[str, dict[Any, list[Row]]] = {name: defaultdict(list) for name in ("depth", "length", "kind")}
+    lane, judged, scored = answers[0]["lane"], _with(answers, "correct"), _with(answers, "score")
+    summary: Row = {"lane": lane, **lane_fields(evaluation.lanes[lane]), "cases": len(scored)}
+    if evaluation.settings.total_bytes:
+        summary["name"] = summary["name"].replace(" at size ", " at total size ")
+    if judged:
+        summary |= {"correct": sum(one["correct"] for one in judged), "accuracy": fmean(_column(judged, "correct"))}
+    for name in ("score", "exact_match", "agreement", "logprob", "drift", "size", "held_bytes", "cache_bytes"):
+        if having := _with(answers, name):
+            summary[name] = fmean(_column(having, name))
+    if "perplexity" in answers[0]:
+        losses = [math.log(answer["perplexity"]) for answer in answers]
+        summary["perplexity"] = _perplexity(-fmean(losses, _column(answers, "tokens")))
+    for name in ("depth", "length", "kind"):
+        groups = _grouped(evaluation, judged, name).items()
+        summary[f"by_{name}"] = {key: [sum(one["correct"] for one in own), len(own)] for key, own in groups}
+    kinds = _grouped(evaluation, scored, "kind").items()
+    return summary | {"score_by_kind": {kind: fmean(_column(own, "score")) for kind, own in kinds}}
+
+
+def _grouped(evaluation: Evaluation, answers: list[Row], name: str) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
     for answer in answers:
-        for name, group in groups.items():
-            if (key := getattr(evaluation.cases[answer["case"] - 1], name)) is not None:
-                group[key].append(answer)
-    for name, group in groups.items():
-        summary[f"by_{name}"] = {
-            str(key): [sum(one["correct"] for one in group[key]), len(group[key])] for key in sorted(group)
-        }
-    return summary | {
-        "score_by_kind": {kind: fmean(one["score"] for one in group) for kind, group in groups["kind"].items()}
-    }
+        if (key := getattr(evaluation.cases[answer["case"] - 1], name)) is not None:
+            groups[key].append(answer)
+    return {str(key): groups[key] for key in sorted(groups)}
 
 
 def add_totals(summary: list[Row], answers: list[list[Row]]) -> None:
     """Against the full cache: all the bytes that each lane holds, and the answers that it lost and gained."""
     held = "held_bytes" if "held_bytes" in summary[0] else "cache_bytes"  # some of format 1 have only the latter
     for row, replies in zip(summary, answers, strict=True):
-        changes = [one["correct"] - full["correct"] for one, full in zip(replies, answers[0], strict=True)]
-        row |= {"held_share": row[held] / summary[0][held], "lost": changes.count(-1), "gained": changes.count(1)}
+        row["held_share"] = row[held] / summary[0][held]
+        if changes := _changes(replies, answers[0], "correct"):
+            row |= {"lost": changes.count(-1), "gained": changes.count(1)}
+        if changes := _changes(replies, answers[0], "logprob"):
+            row |= {"less_likely": sum(one < -MUCH for one in changes), "more_likely": sum(one > MUCH for one in changes)}
+
+
+def _changes(replies: list[Row], others: list[Row], name: str) -> list[float]:
+    return [ours - theirs for ours, theirs in zip(_column(replies, name), _column(others, name), strict=True)]
 
 
 def add_statistics(summary: list[Row], answers: list[list[Row]]) -> list[Row]:
     """Give each row its intervals and its test against the full cache. Return the tests between lanes."""
     add_totals(summary, answers)
-    contexts, full = [answer["context"] for answer in answers[0]], _column(answers[0], "score")
-    binary = all(answer["score"] == answer["correct"] for replies in answers for answer in replies)
+    binary = all(score in (0, 1) for replies in answers for score in _column(replies, "score"))
     for row, replies in zip(summary, answers, strict=True):
-        row["accuracy_low"], row["accuracy_high"] = found = statistics.share_interval(
-            _column(replies, "correct"), contexts
-        )
-        row["score_low"], row["score_high"] = (
-            found if binary else statistics.mean_interval(_column(replies, "score"), contexts)
-        )
-        row["drift_low"], row["drift_high"] = statistics.mean_interval(_column(replies, "drift"), contexts)
-        row |= _prefixed("change", statistics.paired(_column(replies, "score"), full, contexts))
+        if "accuracy" in row:
+            row["accuracy_low"], row["accuracy_high"] = statistics.share_interval(*_sample(replies, "correct"))
+        interval = statistics.share_interval if binary else statistics.mean_interval
+        row["score_low"], row["score_high"] = interval(*_sample(replies, "score"))
+        row["drift_low"], row["drift_high"] = statistics.mean_interval(*_sample(replies, "drift"))
+        row |= _tested("change", replies, answers[0], "score")
+        row |= _tested("logprob_change", replies, answers[0], "logprob") if "logprob" in row else {}
     for row, p in zip(summary, [1.0, *statistics.adjusted([row["change_p"] for row in summary[1:]])], strict=True):
         row["change_p_adjusted"] = p
     alike = defaultdict(list)
@@ -129,25 +165,30 @@ def add_statistics(summary: list[Row], answers: list[list[Row]]) -> list[Row]:
 
 
 def comparison(summary: list[Row], answers: list[list[Row]], lane: int, against: int) -> Row:
-    contexts = [answer["context"] for answer in answers[lane]]
     found: Row = {
         "lane": lane,
         "name": summary[lane]["name"],
         "against": against,
         "against_name": summary[against]["name"],
     }
-    for name in ("score", "drift"):
-        tested = statistics.paired(_column(answers[lane], name), _column(answers[against], name), contexts)
-        found |= _prefixed(f"{name}_change", tested)
+    for name in ("score", "drift", *["logprob"] * ("logprob" in summary[lane])):
+        found |= _tested(f"{name}_change", answers[lane], answers[against], name)
     return found
 
 
-def _prefixed(name: str, tested: Row) -> Row:
-    return {name if key == "difference" else f"{name}_{key}": value for key, value in tested.items()}
+def _tested(prefix: str, replies: list[Row], others: list[Row], name: str) -> Row:
+    values, contexts = _sample(replies, name)
+    tested = statistics.paired(values, _column(others, name), contexts)
+    return {prefix if key == "difference" else f"{prefix}_{key}": value for key, value in tested.items()}
 
 
 def _column(rows: list[Row], name: str) -> list[float]:
-    return [float(row[name]) for row in rows]
+    return [float(row[name]) for row in _with(rows, name)]
+
+
+def _sample(rows: list[Row], name: str) -> tuple[list[float], list[int]]:
+    """With the context of each."""
+    return _column(rows, name), [row["context"] for row in _with(rows, name)]
 
 
 def by_lane(results: dict[str, Any]) -> list[list[Row]]:

@@ -10,7 +10,7 @@ from typing import Any
 from kvdemo.errors import RequestError, brief
 from kvdemo.eval.advice import TOLERANCE
 from kvdemo.eval.datasets import needles
-from kvdemo.eval.datasets.case import Case
+from kvdemo.eval.datasets.case import AGREEMENT, PERPLEXITY, Case
 from kvdemo.eval.datasets.layouts import read_cases
 from kvdemo.eval.grid import expand
 from kvdemo.eval.metrics import METRICS
@@ -18,7 +18,8 @@ from kvdemo.limits import MAX_NEW_TOKENS
 from kvdemo.schema.lane import Lane
 from kvdemo.validation import Ids, Record, build, option, record
 
-GENERAL_METRICS = tuple(name for name in METRICS if name != "first_line_class")  # which needs a row's classes
+# The one that is left out needs a row's classes.
+GENERAL_METRICS = (*(name for name in METRICS if name != "first_line_class"), AGREEMENT, PERPLEXITY)
 
 
 @record(kw_only=True, noun="setting")
@@ -31,6 +32,9 @@ class Settings(Record):
     metric: str | None = option(None, "in place of the data set's own", choices=GENERAL_METRICS)
     whole_articles: bool = option(False, "join the paragraphs that share a title into one context")
     contexts: str | None = option(None, "only these, counted from 1, such as 21-40")
+    total_bytes: bool = option(False, "sizes count the question and the reply too, so that lanes hold equal bytes")
+    system: str | None = option(None, "the system prompt")
+    question_visible: bool = option(False, "compress each question with its context, as SnapKV's authors do")
     only_right: bool = option(False, "ask the lanes only what the full cache gets right")
     tolerance: float = option(
         TOLERANCE, "the share of the full cache's score that the verdict may give up", low=0, high=1
@@ -57,9 +61,8 @@ class Study:
         settings: dict[str, Any],
     ) -> "Study":
         checked, lanes = build(Settings, settings, "settings"), expand(strategies, ratios, sizes)
+        _refuse_unused(checked, lanes, data is None)
         if data is None:
-            if checked.whole_articles:
-                raise RequestError("whole_articles joins the paragraphs of a data set, and there is no data.")
             return cls("generated retrieval tasks", None, lanes, checked)
         for unused in sorted(settings.keys() & {"cases", "lengths"}):
             raise RequestError(f"{unused} is for generated tasks. To take a part of your data, use contexts.")
@@ -67,7 +70,10 @@ class Study:
         name += ", whole articles" * checked.whole_articles + (
             f", contexts {checked.contexts}" if checked.contexts else ""
         )
-        return cls(name, _chosen(read_cases(data, checked.whole_articles), checked.contexts), lanes, checked)
+        cases = _chosen(read_cases(data, checked.whole_articles, checked.metric == PERPLEXITY), checked.contexts)
+        if not any(case.answers for case in cases) and (checked.only_right or checked.metric in METRICS):
+            raise RequestError(f"{checked.metric or 'only_right'} needs answers, and no row of the data has one.")
+        return cls(name, cases, lanes, checked)
 
     def cases(self, measure: Callable[[str], int]) -> list[Case]:
         """`measure` counts a text's tokens."""
@@ -76,14 +82,32 @@ class Study:
             needles.generate(settings.cases, settings.seed, measure, settings.lengths or needles.LENGTHS),
             settings.contexts,
         )
+        agreement = settings.metric == AGREEMENT or not any(case.answers or case.metric == PERPLEXITY for case in cases)
         return [
             replace(
                 case,
-                metric=settings.metric or case.metric,
+                answers=() if agreement else case.answers,
+                metric=AGREEMENT if agreement else settings.metric or case.metric,
+                system=settings.system,
+                question_visible=settings.question_visible,
                 max_new_tokens=settings.max_new_tokens or case.max_new_tokens,
             )
             for case in cases
         ]
+
+
+def _refuse_unused(settings: Settings, lanes: list[Lane], generated: bool) -> None:
+    if generated and settings.whole_articles:
+        raise RequestError("whole_articles joins the paragraphs of a data set, and there is no data.")
+    if settings.total_bytes and not any(lane.size for lane in lanes):
+        raise RequestError("total_bytes says what a size counts, and no lane has one. Give sizes.")
+    if settings.metric == AGREEMENT and settings.only_right:
+        raise RequestError(f"only_right cannot go with {AGREEMENT}, which knows no right answers.")
+    if settings.metric == PERPLEXITY and generated:
+        raise RequestError(f"{PERPLEXITY} needs texts of your own. Give data.")
+    for name in ("system", "question_visible", "only_right") if settings.metric == PERPLEXITY else ():
+        if getattr(settings, name):
+            raise RequestError(f"{name} cannot go with {PERPLEXITY}, which reads plain texts and asks nothing.")
 
 
 def _chosen(cases: list[Case], stretch: str | None) -> list[Case]:

@@ -8,53 +8,7 @@ from kvdemo.kernels import simd
 from kvdemo.kernels.maths import F32, compiled, exact, inlined
 from kvdemo.kernels.simd import FLOAT, LANES, add_product, floats, load, load_codes, spread, spread_float16, store
 from kvdemo.kernels.slots import place
-from kvdemo.kernels.tasks import BLOCK, KIVI_KEYS, KIVI_VALUES, Q4, Q8
-
-HALF = BLOCK // 2
-MOST_BITS, BITS_FIELD = 8, 7  # of mixed bits
-
-
-@exact
-def encode(kind: int, vector: Any, dim: int, out: int) -> None:
-    """As q8_0 or q4_0."""
-    for first in range(0, dim, BLOCK):
-        extreme = F32(0)
-        for at in range(first, first + BLOCK):
-            extreme = vector[at] if abs(vector[at]) > abs(extreme) else extreme
-        scale = abs(extreme) / F32(127) if kind == Q8 else extreme / F32(-8)
-        inverse, codes = F32(1) / scale if scale else F32(0), simd.octets(out + 2)
-        simd.set_float16(out, scale)
-        for at in range(BLOCK):
-            scaled = vector[first + at] * inverse
-            if kind == Q8:
-                whole = np.int32(scaled)
-                codes[at] = whole + np.int32(F32(2) * (scaled - F32(whole)))
-            else:
-                code = min(15, max(0, int(scaled + F32(8.5))))
-                codes[at % HALF] = code if at < HALF else codes[at - HALF] | code << 4
-        out += 2 + (BLOCK if kind == Q8 else HALF)
-
-
-@exact
-def encode_planes(side: Any, slot: int, vector: int, dim: int) -> None:
-    """As mixed bits, with the most. It uses the vector up."""
-    for channel in range(0, dim if side.centre else 0, LANES):
-        at = vector + FLOAT * channel
-        store(at, load(at) - simd.load_float16(side.centre + 2 * channel))
-    numbers, largest, header = floats(vector), F32(0), simd.shorts(side.data + 2 * slot)
-    for channel in range(dim):
-        largest = max(largest, abs(numbers[channel]))
-    simd.set_float16(side.data + 2 * slot, min(max(largest / F32(127), F32(2**-14)), F32(2**15)))
-    header[0] -= header[0] & BITS_FIELD
-    step = simd.total(spread_float16(side.data + 2 * slot)) / F32(LANES)
-    header[0] += MOST_BITS - 1
-    planes = simd.octets(side.table + simd.ints(side.index)[slot] * (dim // 8))
-    for at in range(dim):
-        planes[at] = 0
-    for channel in range(dim):
-        code = min(255, max(0, int(np.floor(numbers[channel] / step)) + 128))
-        for plane in range(MOST_BITS):
-            planes[plane * (dim // 8) + channel // 8] |= (code >> plane & 1) << channel % 8
+from kvdemo.kernels.tasks import BITS_FIELD, BLOCK, CODEBOOK, FP8, HALF, KIVI_KEYS, KIVI_VALUES, Q4, Q8
 
 
 @inlined
@@ -78,6 +32,35 @@ def _q4(rows: int, row_bytes: int, count: int, dim: int, tile: int) -> None:
                 low, high = load_codes(codes + 2 + at, 0, 15), load_codes(codes + 2 + at, 4, 15)
                 store(place(tile, slot, channel + at), add_product(lowest, low, scale))
                 store(place(tile, slot, channel + HALF + at), add_product(lowest, high, scale))
+
+
+@inlined
+def _fp8(rows: int, count: int, dim: int, tile: int) -> None:
+    for channel in range(0, dim, BLOCK):
+        for slot in range(count):
+            for at in range(channel, channel + BLOCK, LANES):
+                store(place(tile, slot, at), simd.load_float8(rows + slot * dim + at) * spread(F32(256)))
+
+
+@inlined
+def _codebook(side: Any, rows: int, count: int, dim: int, tile: int) -> None:
+    """Three bits are the low one and then the high two."""
+    levels, row_bytes, bits = side.table, side.row_bytes, side.bits
+    low = 1 if bits == 3 else bits
+    size = dim * low // 8
+    for channel in range(0, dim, LANES):
+        offset, shift = 2 + channel % size, channel // size * low
+        high_offset, high_shift = 2 + size + channel % (2 * size), channel // (2 * size) * 2
+        for slot in range(count):
+            row = rows + slot * row_bytes
+            if bits == 4:
+                numbers = simd.look_up(levels, 4, load_codes(row + offset, shift, 15))
+            else:
+                codes = load_codes(row + offset, shift, (1 << low) - 1)
+                if bits == 3:
+                    codes = add_product(codes, load_codes(row + high_offset, high_shift, 3), spread(F32(2)))
+                numbers = simd.look_up(levels, bits, codes)
+            store(place(tile, slot, channel), numbers * spread_float16(row))
 
 
 @inlined
@@ -153,6 +136,10 @@ def decode(side: Any, first: int, count: int, dim: int, tile: int) -> None:
         _q8(rows, side.row_bytes, count, dim, tile)
     elif side.kind == Q4:
         _q4(rows, side.row_bytes, count, dim, tile)
+    elif side.kind == FP8:
+        _fp8(rows, count, dim, tile)
+    elif side.kind == CODEBOOK:
+        _codebook(side, rows, count, dim, tile)
     elif side.kind == KIVI_KEYS:
         _kivi_keys(side, first, count, dim, tile)
     elif side.kind == KIVI_VALUES:

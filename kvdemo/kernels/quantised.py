@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from kvdemo.kernels import simd
-from kvdemo.kernels.dequantise import decode, encode, encode_planes, rotate
+from kvdemo.kernels.dequantise import decode, rotate
+from kvdemo.kernels.quantise import encode
 from kvdemo.kernels.maths import F32, compiled, fill, inlined, widen
 from kvdemo.kernels.plain import Matrix
 from kvdemo.kernels.simd import FLOAT, LANES, floats
@@ -42,10 +43,7 @@ def write(task: Any, side: Any, slot: int, spare: int) -> None:
     widen(side.fresh, task.size, spare, dim)
     fill(rotated, dim, F32(0))
     rotate(spare, 1, dim, side.rotation, rotated)
-    if side.kind == MIXED_BITS:
-        encode_planes(side, slot, rotated, dim)
-    else:
-        encode(side.kind, floats(rotated), dim, side.data + slot * side.row_bytes)
+    encode(side, slot, rotated, dim)
 
 
 @compiled

@@ -156,6 +156,39 @@ def load_codes(context: Any, address: Any, shift: Any, mask: Any) -> Any:
 
 
 @intrinsic
+def load_float8(context: Any, address: Any) -> Any:
+    """A 256th of each e4m3 number, whose bits are those of a float16 with a shorter exponent."""
+
+    def emit(builder: Any, at: Any) -> Any:
+        shorts = ir.VectorType(ir.IntType(16), LANES)
+        bits = builder.sext(emit_read(builder, ir.VectorType(_STORED[INT8], LANES), at), shorts)
+        bits = builder.and_(builder.shl(bits, shorts([7] * LANES)), shorts([~0x4000] * LANES))
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+
+    return emits(VECTOR(types.int64), emit)
+
+
+@intrinsic
+def look_up(context: Any, levels: Any, bits: Any, codes: Any) -> Any:
+    """Each code's level. There are 2^bits, at most 16, and the upper half mirrors the lower, so one shuffle does it."""
+
+    def emit(builder: Any, levels: Any, bits: Any, codes: Any) -> Any:
+        table = emit_read(builder, ir.VectorType(_FLOAT, max(8, LANES)), levels)
+        codes, bits = builder.fptosi(codes, _WORDS), emit_spread(builder, builder.trunc(bits, _WORD))
+        leading = builder.shl(codes, builder.sub(_WORDS([32] * LANES), bits))
+        last = builder.sub(builder.shl(_WORDS([1] * LANES), bits), _WORDS([1] * LANES))
+        mirrored = builder.xor(codes, builder.and_(builder.ashr(leading, _WORDS([31] * LANES)), last))
+        found = FLOATS(None)
+        for lane in map(_WORD, range(LANES)):
+            level = builder.extract_element(table, builder.extract_element(mirrored, lane))
+            found = builder.insert_element(found, level, lane)
+        signs = builder.and_(leading, _WORDS([-(2**31)] * LANES))
+        return builder.bitcast(builder.xor(builder.bitcast(found, _WORDS), signs), FLOATS)
+
+    return emits(VECTOR(types.int64, types.int64, VECTOR), emit)
+
+
+@intrinsic
 def where_bits(context: Any, word: Any, chosen: Any, other: Any) -> Any:
     """`chosen` in the lanes whose bit is set in `word`, lowest first, and `other` in the rest."""
 

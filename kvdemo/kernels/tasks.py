@@ -5,9 +5,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)  # how a matrix is stored
-PLAIN, Q8, Q4, KIVI_KEYS, KIVI_VALUES, MIXED_BITS = range(6)  # how a cache's keys or values are
+PLAIN, Q8, Q4, KIVI_KEYS, KIVI_VALUES, MIXED_BITS, FP8, CODEBOOK = range(8)  # how a cache's keys or values are
 NOTHING, SUMS, SQUARES, PEAKS = range(4)  # what is gathered of the weights on each key
 BLOCK = 32  # numbers that share a scale, in an int8 matrix and in the formats
+HALF = BLOCK // 2
+BITS_FIELD = 7  # the part of a header of mixed bits that says how many
 CHANNELS = 8  # the kernel takes this many of a plain cache's at once, so a head's width must be a multiple
 WIDEST = 16  # lanes in any processor's vector
 LOWEST = -1e30  # a peak before any key; with infinity, a masked logit less the peak would not be a number
@@ -43,7 +45,7 @@ SIDE = _record(
     "shared",  # [d, shared]: entries that all rows read
     "data",  # a row's own entries: [d, capacity] if they are plain, and else [capacity, row_bytes]
     *("row_bytes", "bits"),
-    "table",  # KIVI's scales or mixed bits' planes
+    "table",  # KIVI's scales, mixed bits' planes, or a codebook's levels with room for WIDEST
     *("index", "index_step"),  # for each slot, an int32 that points into them
     "centre",  # [d] of float16, or 0
     *("rotation", "inverse"),  # [d, d], or 0

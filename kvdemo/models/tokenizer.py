@@ -18,6 +18,7 @@ class Tokenizer:
 
     template = Template()  # with no system prompt of the user's
     chat: ChatTemplate | None = None
+    bos: tuple[int, ...] = ()  # what a plain text starts with
     eos: int | None = None
     reads_text = False
 
@@ -46,12 +47,13 @@ class HubTokenizer(Tokenizer):
         self.eos = hf_tokenizer.eos_token_id
         self._special = [token.content for token in hf_tokenizer.added_tokens_decoder.values() if token.special]
         self._special += hf_tokenizer.all_special_tokens
+        first = hf_tokenizer.encode("a")[:1]
+        self.bos = tuple(first) if first == [hf_tokenizer.bos_token_id] else ()
         if hf_tokenizer.chat_template:
             self.chat = ChatTemplate(hf_tokenizer, hf_tokenizer.chat_template)
             self.template = self.chat.frame(None)
         else:
-            first = hf_tokenizer.encode("a")[:1]
-            self.template = Template(opening_ids=tuple(first) if first == [hf_tokenizer.bos_token_id] else ())
+            self.template = Template(opening_ids=self.bos)
 
     def encode(self, text: str, literal: bool = False) -> list[int]:
         hf_tokenizer = self._literal if literal and self.spells_special(text) else self.hf_tokenizer

@@ -9,6 +9,8 @@ from kvdemo.cache.encoding import MIXED_BITS, Encoding
 from kvdemo.cache.entries import KV
 from kvdemo.cache.formats.base import NUMBER_BYTES, Format, TokenFormat
 from kvdemo.cache.formats.bits import pack_bits, packed_bytes, read_halves, unpack_bits
+from kvdemo.cache.formats.codebook import Codebook
+from kvdemo.cache.formats.fp8 import E4M3
 from kvdemo.cache.formats.ggml import KEY_ROTATION, VALUE_ROTATION, Q4Blocks, Q8Blocks
 from kvdemo.cache.formats.kivi import KiviKeys, KiviValues
 from kvdemo.cache.formats.mixed_bits import Grid, MixedBits
@@ -31,6 +33,7 @@ from kvdemo.steps import Steps
 from kvdemo.validation import option, record
 
 __all__ = [
+    "E4M3",
     "KEY_ROTATION",
     "KV",
     "LOWEST_LOGIT",
@@ -41,6 +44,7 @@ __all__ = [
     "Allocator",
     "Attended",
     "Budget",
+    "Codebook",
     "Compaction",
     "Encoding",
     "Evicting",

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kvdemo.api.runs import ModelLike, RequestLike, as_model, plan_for, with_files_read
 from kvdemo.engine.controls import Controls
@@ -36,13 +36,14 @@ class Point:
     lane: Lane
     achieved_ratio: float
     drift: float  # this and the next are measured with the full cache's answer forced
-    perplexity: float
+    perplexity: float | None
     text: str  # this and the rest are as a plain run of the lane gives them
     size: float
     held_bytes: int
     held_share: float  # of the full cache's
     outcome: Outcome
     serving: Serving | None
+    kept: float  # the share of the questions
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Sweep:
     fraction: float
     recommendation: str | None = None  # set in the last one
     best: int | None = None  # the recommended point, by its index; set in the last one
+    questions: list[str] = field(default_factory=list)  # if there are several
 
 
 def sweep_lanes(lanes: list[Lane], ratios: tuple[float, ...] = RATIOS) -> list[Lane]:
@@ -73,13 +75,13 @@ def sweep_lanes(lanes: list[Lane], ratios: tuple[float, ...] = RATIOS) -> list[L
 
 
 def _at_all_bits(lane: Lane) -> list[Lane]:
-    field = bits_option(type(lane.settings)) if lane.settings and lane.settings.own_format else None
-    if not field or lane.storage.keys != lane.storage.values or not lane.storage.bits:
+    option = bits_option(type(lane.settings)) if lane.settings and lane.settings.own_format else None
+    if not option or lane.storage.keys != lane.storage.values or not lane.storage.bits:
         return [lane]
-    return [Lane(lane.strategy, options=lane.options | {"bits": bits}) for bits in reversed(choices_of(field))]
+    return [Lane(lane.strategy, options=lane.options | {"bits": bits}) for bits in reversed(choices_of(option))]
 
 
-def _within_reach(model: Model, plan: Plan, lanes: list[Lane]) -> list[Lane]:
+def reachable_lanes(model: Model, plan: Plan, lanes: list[Lane]) -> list[Lane]:
     """The plan's own lanes have been checked, so only a size can be refused."""
     reachable = []
     for lane in lanes:
@@ -93,12 +95,12 @@ def run_sweep(
     model: Model, plan: Plan, controls: Controls, ratios: tuple[float, ...] = RATIOS
 ) -> Iterator[Progress | Sweep | None]:
     """Yield the sweep so far after each group of points, and None wherever it can pause."""
-    lanes = _within_reach(model, plan, sweep_lanes([lane.lane for lane in plan.lanes], ratios))
+    lanes = reachable_lanes(model, plan, sweep_lanes([lane.lane for lane in plan.lanes], ratios))
     shared = SharedContext(model, plan, lanes, controls)
     yield from shared.read()
     baseline = yield from shared.run([Lane("full")], **GREEDY)
     answer, judged = baseline.lanes[0], verdict(baseline)
-    full = _point(Lane("full"), answer, answer, judged.lanes[0])
+    full = point_of(Lane("full"), answer, answer, judged.lanes[0])
     points: list[Point] = []
     for group in in_groups(lanes, LANES_AT_ONCE):
         yield Sweep(answer.text, full, points, len(points) / len(lanes))
@@ -120,10 +122,10 @@ def _measure(shared: SharedContext, baseline: Report, lanes: list[Lane]) -> Step
             free[index] = result
     request = baseline.request.replace(lanes=[Lane("full"), *lanes])
     judged = verdict(replace(baseline, request=request, lanes=[full, *free]))
-    return list(map(_point, lanes, forced, free, judged.lanes[1:]))
+    return list(map(point_of, lanes, forced, free, judged.lanes[1:]))
 
 
-def _point(lane: Lane, forced: LaneReport, free: LaneReport, judged: LaneVerdict) -> Point:
+def point_of(lane: Lane, forced: LaneReport, free: LaneReport, judged: LaneVerdict) -> Point:
     assert free.size is not None and free.held_bytes is not None and judged.held_share is not None
     return Point(
         lane=lane,
@@ -136,6 +138,7 @@ def _point(lane: Lane, forced: LaneReport, free: LaneReport, judged: LaneVerdict
         held_share=judged.held_share,
         outcome=judged.outcome,
         serving=judged.serving,
+        kept=float(judged.outcome in ("kept", "reference")),
     )
 
 
@@ -187,28 +190,3 @@ def line_name(lane: Lane) -> str:
     return replace(lane, options={name: value for name, value in lane.options.items() if name != "bits"}).setting
 
 
-class SweepRows(list[Row]):
-    """A row for each point, the full cache first."""
-
-    recommendation: str
-    best: Row | None
-
-
-def sweep(
-    request: RequestLike, model: ModelLike | None = None, *, ratios: Sequence[float | str] | None = None
-) -> SweepRows:
-    """Answer one request with each of its strategies at each ratio, and find the smallest that keeps the answer."""
-    request = with_files_read(request)
-    steps = RATIOS if ratios is None else tuple(map(parse_ratio, ratios))
-    sweep_lanes(request.lanes)  # refuses before the model is loaded
-    loaded = as_model(request.model if model is None else model, request.dtype)
-    *_, found = run_sweep(loaded, plan_for(loaded, request), Controls(), steps)
-    assert isinstance(found, Sweep)
-    rows = SweepRows(_point_row(point) | provenance(loaded) for point in [found.full, *found.points])
-    rows.recommendation, rows.best = found.recommendation or "", None if found.best is None else rows[1 + found.best]
-    return rows
-
-
-def _point_row(point: Point) -> Row:
-    fields = {name: value for name, value in vars(point).items() if name != "lane"}
-    return lane_fields(point.lane) | fields | {"serving": point.serving and point.serving.text}

@@ -46,6 +46,9 @@ ENCODINGS = {
     "kivi, 96 wide": (96, Encoding.of(Storage("kivi", "kivi", 4))),
     "kivi, 2 bits, rotated": (64, Encoding.of(Storage("kivi", "kivi", 2, rotate=True))),
     "kivi, 8 bits": (32, Encoding.of(Storage("kivi", "kivi", 8))),
+    "fp8": (96, Encoding.of(Storage("fp8", "fp8"))),
+    "turboquant": (64, Encoding.of(Storage("turboquant", "turboquant", 4))),
+    **{f"turboquant, {bits}": (128, Encoding.of(Storage("turboquant", "turboquant", bits))) for bits in (1, 2, 3)},
     "mixed bits": (64, MIXED_BITS),
     "mixed bits, 96 wide": (96, Encoding(*(replace(own, rotation=None) for own in (KEYS, VALUES)))),
     "mixed bits, 192 wide": (192, MIXED_BITS),
@@ -196,7 +199,7 @@ def test_quantised_attention_of_any_shape(name, n, group, seed):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("name", ["q8_0", "q4_0", "kivi", "kivi, 2 bits, rotated", "mixed bits"])
+@pytest.mark.parametrize("name", ["q8_0", "q4_0", "fp8", "turboquant", "kivi", "kivi, 2 bits, rotated", "mixed bits"])
 @pytest.mark.parametrize(("n", "group", "seed"), [(63, 7, 15), (94, 1, 6), (200, 3, 10), (400, 2, 1)])
 def test_heads_in_pieces_of_any_shape(name, n, group, seed, monkeypatch):
     """With a window, most pieces see nothing. With ragged heads, some have no slots."""
@@ -216,7 +219,6 @@ def test_bfloat16_attention_of_any_shape(name):
 
 
 @pytest.mark.kernels
-@pytest.mark.kernels
 def test_which_lanes_the_steps_kernel_serves(tiny, monkeypatch):
     served = ("full", "h2o", "adakv", "attention_matching", "q8_0", "q4_0", "kivi", "auto")
     lanes = [{"strategy": name} for name in (*served, "fp8", "turboquant", "think_keys")]
@@ -224,7 +226,7 @@ def test_which_lanes_the_steps_kernel_serves(tiny, monkeypatch):
     monkeypatch.setattr(FusedAttention, "__init__", lambda self, parts: sizes.add(len(parts)) or build(self, parts))
     for own in (lanes[:8], [*lanes[:5], *lanes[8:]]):
         kvdemo.run({"context_ids": ids(80), "lanes": own, "max_new_tokens": 2, "ignore_eos": True}, tiny("llama-wide"))
-    assert sizes == {8, 5}
+    assert sizes == {8, 7}
 
 
 @pytest.mark.kernels

@@ -29,7 +29,7 @@ PROMPTS = [{"context": text} for text in ("One prompt, long enough to prune.", "
 def evaluate(model, out, strategy="knorm"):
     """The lane's drift, and how many results had to be computed."""
     before = len(Journal(out / "journal.jsonl", dict).records)
-    row = {"context": "Some text to prune, and more besides.", "question": "What?", "answer": "text"}
+    row = {"context": "Some text to prune, and more besides.", "question": "What?"}
     results = kvdemo.evaluate(model, [row], strategy, ratios=[0.5], max_new_tokens=2, out=out)
     return results[1]["drift"], len(Journal(out / "journal.jsonl", dict).records) - before
 

@@ -86,10 +86,10 @@ def test_untidy_tables_read_alike(text, write):
 @pytest.mark.parametrize(
     ("read", "content", "message"),
     [
-        (read_cases, "context,question\na,b\n", "header row with the columns: context, question, answer"),
+        (read_cases, "context,answer\na,b\n", "header row with the columns: context, question"),
         (read_cases, "context,question,answer,answer\na,b,c,d\n", "two columns named 'answer'"),
         (read_cases, "context,question,answer\na,b,c,d\n", "Line 2 .* 4 cells under 3"),
-        (read_cases, "context,question,answer\na,b,\n", "Line 2 .* no answer"),
+        (read_cases, "context,question,answer\na,,c\n", "Line 2 .* no question.* perplexity"),
         (read_cases, '# My cases\n{"context": "a"}\n{"context": "b"}', "a comment at line 1, column 1"),
         (read_cases, '{"context": "a"}\n// next\n{"context": "b"}', "Line 2 of .* has a comment"),
         (read_cases, 'My cases\n{"context": "a"}\n', "not valid JSON.* line 1, column 1, near 'My cases"),

@@ -90,3 +90,32 @@ def test_the_advice_says_when_its_strategy_lost_the_answer_with_more_memory():
         "KVzip at 50% removed, at 55% of the memory, keeps the answer at every larger setting too."
     )
     assert "luck" not in _advice(points[::2], 1, None)
+
+
+def test_many_questions_give_the_means_of_plain_runs(tiny):
+    request = Request(context=NOTES, question="Who?", lanes=[Lane("keydiff")], max_new_tokens=3)
+    rows = kvdemo.sweep(request, tiny(), ratios=(0.01, 0.9), questions=["Where is the key?", "Who?", "Why?"])
+    assert rows.questions == ["Who?", "Where is the key?", "Why?"]
+    lanes = [Lane("full"), Lane("keydiff", 0.01), Lane("keydiff", 0.9)]
+    reports = [kvdemo.run(request.replace(question=question, lanes=lanes), tiny()) for question in rows.questions]
+    for lane, row in enumerate(rows[1:], 1):
+        kept = sum(kvdemo.verdict(report).lanes[lane].outcome == "kept" for report in reports)
+        assert row["drift"] == pytest.approx(sum(report.lanes[lane].drift for report in reports) / 3, abs=1e-4)
+        assert (row["kept"], row["outcome"] == "kept") == (pytest.approx(kept / 3), kept == 3)
+    assert rows[2]["outcome"] == "lost"
+    with pytest.raises(RequestError, match="one question"):
+        kvdemo.sweep(request.replace(expected="Biscuit"), "never loaded", questions=["Why?"])
+
+
+def test_the_command_takes_many_questions(command):
+    flags = "--context", NOTES, "--strategy", "kivi", "--max-new-tokens", 2
+    status, out, _ = command("sweep", *flags, "--question", "Who?", "--question", "Why?")
+    assert status == 0 and out.startswith("Who?\nWhy?\n") and "of the 2 questions" in out
+
+
+def test_with_no_question_the_model_makes_some_up(smol):
+    rows = kvdemo.sweep(Request(context=NOTES, lanes=[Lane("knorm")], max_new_tokens=6), smol, ratios=(0.01, 0.9))
+    assert len(rows.questions) >= 6 and all(question.endswith("?") for question in rows.questions)
+    assert any(word in " ".join(rows.questions) for word in ("cat", "key", "gate", "bins"))
+    assert [row["outcome"] for row in rows] == ["reference", "kept", "lost"] and rows.best is rows[1]
+    assert "made up" in rows.recommendation

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvdemo.errors import RequestError, brief, unknown
 from kvdemo.eval.datasets import longbench
-from kvdemo.eval.datasets.case import ABSTENTION, Case
+from kvdemo.eval.datasets.case import ABSTENTION, PERPLEXITY, Case
 from kvdemo.io.table import Cells, Record, as_records, as_text, cell, read_records, text_cell
 from kvdemo.limits import MAX_DATA_BYTES, MAX_NEW_TOKENS
 
@@ -19,7 +19,7 @@ COLUMNS = {
     "answer": ["answer", "answers"],
     "answer_prefix": ["answer_prefix"],
 }
-SQUAD_TOKENS, RULER_TOKENS, CHOICE_TOKENS = 32, 128, 128
+SQUAD_TOKENS, RULER_TOKENS, CHOICE_TOKENS, SCORED_TOKENS = 32, 128, 128, 128
 MAY_ABSTAIN = f'If the text above does not say, reply with "{ABSTENTION}" alone.'
 CHOOSE = 'Reply in the form "The correct answer is (X)", with the letter of your choice for X.'
 # RULER's own files do not name their task. These words of its question do, and any other question is a qa.
@@ -28,23 +28,27 @@ _PRINTED_ANSWERS = re.compile(r"\{.text.:|\[['\"]")  # as a list or a dict comes
 _RULER_TASK = re.compile(r"(niah|vt|cwe|fwe|qa)(_\w+)?")
 
 
-def read_cases(data: Any, whole_articles: bool = False) -> list[Case]:
+def read_cases(data: Any, whole_articles: bool = False, texts_alone: bool = False) -> list[Case]:
     """From a file's path, a pandas DataFrame, or any rows that are dicts.
 
-    With `whole_articles`, rows that have one title share one context: all their paragraphs.
+    With `whole_articles`, rows that have one title share one context: all their paragraphs. With `texts_alone`, each
+    context is one case, for its perplexity.
     """
     if isinstance(data, str | os.PathLike):
-        name, records = str(data), read_records(data, COLUMNS, ["answer_prefix"], MAX_DATA_BYTES)
+        optional = ["answer", "answer_prefix", *["question"] * texts_alone]
+        name, records = str(data), read_records(data, COLUMNS, optional, MAX_DATA_BYTES)
     else:
         name, records = "the data", as_records(_python_rows(data), "the data")
     rows = [_Row(cells, f"{place} of {name}") for place, cells in _flattened(records, name)]
     if not rows:
         raise RequestError(f"{name} has no rows.")
-    cases = [row.case() for row in rows]
+    cases = [row.text() if texts_alone else row.case() for row in rows]
     if any(case.answers == ("",) for case in cases):  # SQuAD 2.0
         cases = [replace(case, question=f"{case.question}\n{MAY_ABSTAIN}") for case in cases]
     if whole_articles:
         cases = _joined(cases, [row.required("title", "to join paragraphs into whole articles") for row in rows])
+    if texts_alone:
+        return list({case.context: case for case in cases}.values())
     return [replace(case, depth=_depth(case)) for case in cases]
 
 
@@ -85,18 +89,24 @@ class _Row:
     def _text(self, *headers: str) -> str:
         return text_cell(self._cells, headers, self._place)
 
-    def required(self, column: str, purpose: str = "") -> str:
+    def required(self, column: str, purpose: str = "to be compressed") -> str:
         if not (text := self._text(*COLUMNS.get(column, [column]))):
             raise self._lacks(column, purpose)
         return text
 
-    def _lacks(self, column: str, purpose: str = "") -> RequestError:
-        why = f"It needs one {purpose}." if purpose else "Each row needs: context, question, answer."
-        return RequestError(f"{self._place} has no {column}. {why}")
+    def _lacks(self, column: str, purpose: str) -> RequestError:
+        return RequestError(f"{self._place} has no {column}. It needs one {purpose}.")
 
     def _texts(self, values: Any, column: str) -> tuple[str, ...]:
         texts = [as_text(one, column, self._place) for one in (values if isinstance(values, list) else [values])]
         return tuple(filter(None, texts))
+
+    @property
+    def _id(self) -> str:
+        return "" if (name := self._value("id", "_id")) is None else str(name)
+
+    def text(self) -> Case:
+        return Case(self.required("context"), "", (), metric=PERPLEXITY, max_new_tokens=SCORED_TOKENS, id=self._id)
 
     def case(self) -> Case:
         if self._value("context") is None and isinstance(self._value("outputs"), list):
@@ -113,18 +123,17 @@ class _Row:
         elif isinstance(answers, list) and answers and all(isinstance(one, dict) and "text" in one for one in answers):
             squad, answers = True, [one["text"] for one in answers]
         accepted = self._texts(answers, "answer")
-        case = Case(context, self._text(*COLUMNS["question"]), accepted, self._text("answer_prefix"))
-        case = replace(case, id="" if (name := self._value("id", "_id")) is None else str(name))
+        case = Case(context, self._text(*COLUMNS["question"]), accepted, self._text("answer_prefix"), id=self._id)
         if squad:  # in SQuAD 2.0, a question with no answer has an empty one
             case = replace(case, answers=accepted or ("",), kind="squad", metric="f1", max_new_tokens=SQUAD_TOKENS)
         elif isinstance(answers, list):
             case = self._benchmark(case)
         elif self._text("choice_a"):
             case = self._multiple_choice(case)
-        if not case.answers:
-            raise self._lacks("answer")
+        if not case.answers and case.metric != Case.metric:
+            raise self._lacks("answer", "for its benchmark's metric")
         if not (case.question or longbench.find(case.kind)):  # some of its tasks are all in the context
-            raise self._lacks("question")
+            raise self._lacks("question", f"unless the metric is {PERPLEXITY}")
         return replace(case, max_new_tokens=self._max_new_tokens() or case.max_new_tokens)
 
     def _as_kvpress_has_ruler(self) -> Cells:
@@ -203,5 +212,5 @@ def _joined(cases: list[Case], titles: list[str]) -> list[Case]:
 
 def _depth(case: Case) -> float | None:
     """The middle of the quarter in which the first answer lies."""
-    found = case.context.lower().find(case.answers[0].lower()) if case.answers[0] and case.metric != "choice" else -1
+    found = case.context.lower().find(case.answers[0].lower()) if any(case.answers[:1]) and case.metric != "choice" else -1
     return None if found < 0 else (4 * found // len(case.context) + 0.5) / 4

@@ -1,4 +1,4 @@
-"""The chart of an evaluation: score against the bytes held."""
+"""The chart of an evaluation: score and drift against the bytes held."""
 
 import io
 import itertools
@@ -15,6 +15,7 @@ from kvdemo.schema.rows import Row
 INK = "#222223"  # in a page, it becomes the colour of the text
 COLOURS = ("#009E73", "#0072B2", "#E69F00", "#CC79A7", "#D55E00", "#56B4E9", "#8C6D31")  # after Okabe and Ito
 GREY = "#A0A0A0"
+LEAST_DRIFT = 1e-4
 MARKERS = "sD^vP*Xph<>"
 STYLE = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), INK),
@@ -35,54 +36,64 @@ def figure(results: dict[str, Any]) -> Figure:
     fixed = [name for name, points in series.items() if points[0]["name"] == name][: len(MARKERS)]
     ranked = sorted(series.keys() - fixed, key=lambda name: (_beaten(series[name], rows), name))
     with mpl.rc_context(STYLE):  # type: ignore[arg-type]
-        chart = Figure((7.5, 4.3), layout="constrained")
-        axes = chart.subplots()
-        shown = [(axes.axhline(100 * full["score"], color=INK, linestyle="--", linewidth=0.8), "Full cache")]
+        chart = Figure((9.5, 4.1), layout="constrained")
+        panels = chart.subplots(1, 2)
+        shown = [(panels[0].axhline(100 * full["score"], color=INK, linestyle="--", linewidth=0.8), "Full cache")]
         for name, colour in zip(ranked, itertools.chain(COLOURS, itertools.repeat(GREY)), strict=False):
-            line = _draw(axes, series[name], color=colour, marker="o", zorder=2 if colour == GREY else 3)
+            line = _draw(panels, series[name], color=colour, marker="o", zorder=2 if colour == GREY else 3)
             shown += [] if colour == GREY else [(line, name)]
         if others := ranked[len(COLOURS) :]:
             shown.append((line, others[0] if len(others) == 1 else f"{len(others)} others"))
         for name, marker in zip(fixed, MARKERS, strict=False):
-            shown.append((_draw(axes, series[name], color=INK, marker=marker, fillstyle="none", linestyle=""), name))
-        _label(axes, results)
+            shown.append((_draw(panels, series[name], color=INK, marker=marker, fillstyle="none", linestyle=""), name))
+        _label(panels, results)
         handles, names = zip(*shown, strict=True)
         chart.legend(handles, [textwrap.fill(name, 30) for name in names], loc="outside right upper", frameon=False)
-        chart.supxlabel(textwrap.fill(origin(results), 150), x=0.01, horizontalalignment="left", fontsize=6)
+        chart.supxlabel(textwrap.fill(origin(results), 190), x=0.01, horizontalalignment="left", fontsize=6)
     return chart
 
 
 def _beaten(own: list[Row], rows: list[Row]) -> int:
-    """By how many lanes of no greater size a setting is outscored, where it does best."""
+    """How many lanes of no greater size drift less, where a setting does best."""
     return min(
-        sum(other["held_share"] <= 1.1 * row["held_share"] and other["score"] > row["score"] for other in rows)
+        sum(other["held_share"] <= 1.1 * row["held_share"] and other["drift"] < row["drift"] for other in rows)
         for row in own
     )
 
 
-def _draw(axes: Any, rows: list[Row], **style: Any) -> Any:
+def _draw(panels: Any, rows: list[Row], **style: Any) -> Any:
     sizes = [max(row["held_share"], 1e-4) for row in rows]
-    for size, row in zip(sizes, rows, strict=True):
-        if row["score_low"] is not None and style["color"] != GREY:
-            ends = [100 * row["score_low"], 100 * row["score_high"]]
-            axes.plot([size, size], ends, color=style["color"], linewidth=0.6, marker="_", markersize=6)
-    return axes.plot(
-        sizes, [100 * row["score"] for row in rows], markersize=3 if style["color"] == GREY else 5, **style
-    )[0]
+    for axes, name, factor, least in zip(panels, ("score", "drift"), (100, 1), (0, LEAST_DRIFT), strict=True):
+        for size, row in zip(sizes, rows, strict=True):
+            if row[f"{name}_low"] is not None and style["color"] != GREY:
+                ends = [max(least, factor * row[f"{name}_{end}"]) for end in ("low", "high")]
+                axes.plot([size, size], ends, color=style["color"], linewidth=0.6, marker="_", markersize=6)
+        values = [max(least, factor * row[name]) for row in rows]
+        [line] = axes.plot(sizes, values, markersize=3 if style["color"] == GREY else 5, **style)
+    return line
 
 
-def _label(axes: Any, results: dict[str, Any]) -> None:
+def _label(panels: Any, results: dict[str, Any]) -> None:
     smallest = min(max(row["held_share"], 1e-4) for row in results["summary"])
-    axes.set_xscale("log", base=2)
-    axes.set_xlim(min(0.45, smallest / 1.25), 1.15)
-    axes.set_ylim(bottom=0)
-    axes.xaxis.set_major_locator(LogLocator(base=2))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"1/{1 / size:.0f}" if size < 1 else "1"))
-    axes.xaxis.set_minor_locator(NullLocator())
-    axes.set(xlabel="Bytes held at the end, as a share of the full cache's", ylabel=f"{score_title(results)}, %")
-    axes.set_title(f"{results['model'].rpartition('/')[2][-50:]}, {results['cases']:,} questions", fontsize=9)
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+    for axes in panels:
+        axes.set_xscale("log", base=2)
+        axes.set(xlim=(min(0.45, smallest / 1.25), 1.15), xlabel="Bytes held at the end / the full cache's")
+        axes.xaxis.set_major_locator(LogLocator(base=2))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"1/{1 / size:.0f}" if size < 1 else "1"))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    scores, drifts = panels
+    scores.set(ylim=(0, None), ylabel=f"{score_title(results)}, %")
+    scores.set_title(f"{results['model'].rpartition('/')[2][-50:]}, {count(results)}", fontsize=9)
+    most = max(LEAST_DRIFT, *(row["drift_high"] or row["drift"] for row in results["summary"]))
+    drifts.set(ylim=(LEAST_DRIFT / 1.5, max(0.1, 1.5 * most)), yscale="log", ylabel="Drift (lower is better)")
+    drifts.yaxis.set_major_formatter(FuncFormatter(lambda drift, _: f"{'≤ ' if drift < 1.5 * LEAST_DRIFT else ''}{drift:g}"))
+    drifts.yaxis.set_minor_locator(NullLocator())
+
+
+def count(results: dict[str, Any]) -> str:
+    return f"{results['cases']:,} {'texts' if 'perplexity' in results['summary'][0] else 'questions'}"
 
 
 def score_title(results: dict[str, Any]) -> str:
@@ -115,5 +126,5 @@ def inline(results: dict[str, Any]) -> str:
     text = rendered(results, "svg", transparent=True).decode()
     text = re.sub(r"<metadata>.*?</metadata>|<style.*?</style>", "", text[text.index("<svg") :], flags=re.DOTALL)
     return text.replace(INK, "currentColor").replace(
-        "<svg", '<svg role="img" aria-label="Score against the bytes held"', 1
+        "<svg", '<svg role="img" aria-label="Score and drift against the bytes held"', 1
     )

@@ -17,6 +17,9 @@ MOST_SHOWN = 50  # changed answers of one lane, or skipped cases
 TERMS = {
     "Drift": "How far compression moves the model's probabilities for each next word from what the full cache gives. "
     "0 is no change, and higher is further off. It is the mean KL divergence per token, in nats.",
+    "Answer": "How the log-probability of the published answer differs from the full cache's, in nats, over all "
+    "questions. Then come how many answers became under half, and over twice, as likely.",
+    "Agreement": "The share of replies that are the full cache's, word for word.",
     "Holds": "All of a lane's bytes at the end of a reply, as a share of the full cache's, at 16 bits per number.",
     "Context": "The same for the compressed context alone: its size.",
     "Intervals": "They are 95%, and allow for the questions on one context being alike.",
@@ -54,6 +57,8 @@ def _skipped(results: Results) -> str:
 
 def _changes(results: Results) -> str:
     """Those of the lanes that the verdict names come first, and open."""
+    if "perplexity" in results["summary"][0]:
+        return ""
     (full, *_), verdict = (answers := by_lane(results)), results["verdict"]
     named = [lane for lane in (verdict["lane"], verdict["smaller"]) if lane]
     sections = []
@@ -64,7 +69,7 @@ def _changes(results: Results) -> str:
             [
                 now["case"],
                 now["question"][-300:],
-                now["answer"][:300],
+                (now["answer"] or "")[:300],
                 was["text"],
                 now["text"],
                 f"{100 * was['score']:.0f} → {100 * now['score']:.0f}",
@@ -93,7 +98,10 @@ def tables(results: Results) -> str:
     by_columns: dict[tuple[str, ...], list[list[Row]]] = {}
     for rows in ranked:
         by_columns.setdefault(tuple(map(amount_of, rows)), []).append(rows)
-    terms = {chart.score_title(results): "The bold figure, from 0 to 100.", **TERMS}
+    absent = [term for term, name in (("Answer", "logprob"), ("Agreement", "agreement")) if name not in ranked[0][0]]
+    terms = {term: meaning for term, meaning in TERMS.items() if term not in absent}
+    title = chart.score_title(results)
+    terms = {title: f"The bold figure, from 0 to 100. {terms.pop(title, '')}".strip()} | terms
     defined = "".join(f"<div><dt>{escape(term)}.</dt> <dd>{meaning}</dd></div>" for term, meaning in terms.items())
     return f"<dl>{defined}</dl>" + "".join(_table(*item) for item in by_columns.items())
 
@@ -124,9 +132,19 @@ def interval(row: Row, name: str, factor: int, digits: int) -> str:
     return "" if low is None else f" ({factor * low:.{digits}f}–{factor * high:.{digits}f})"
 
 
+def likelihood(row: Row) -> str:
+    return f"{row['logprob_change']:+.2f} ({row['less_likely']} down, {row['more_likely']} up)"
+
+
 def _cell(row: Row) -> str:
     held = f"holds {row['held_share']:.0%}" + (f", {row['held_bytes'] / 1e6:.2f} MB" if "held_bytes" in row else "")
     figures = [f"drift {row['drift']:.3f}{interval(row, 'drift', 1, 3)}", held, f"context {row['size']:.0%}"]
+    if "perplexity" in row:
+        figures.insert(0, f"perplexity {row['perplexity']:.2f}")
+    if "agreement" in row and "accuracy" in row:
+        figures.insert(1, f"agreement {row['agreement']:.0%}")
+    if "logprob" in row:
+        figures.insert(0, f"answer {likelihood(row)}")
     small = '<span class="between">&nbsp;·&nbsp;</span>'.join(f"<span>{figure}</span>" for figure in figures)
     score = f"<b>{100 * row['score']:.0f}</b> <span>{interval(row, 'score', 100, 0)}</span>"
     return f"<td {_shade(row['score'])}>{score}<small>{small}</small></td>"
@@ -179,6 +197,10 @@ def _maps(results: Results) -> str:
 def _settings(results: Results) -> str:
     rows = [[row["name"], json.dumps(row["options"], ensure_ascii=False)] for row in results["summary"]]
     counts = "{cases:,} questions on {contexts:,} contexts, up to {max_new_tokens} greedy tokens.".format(**results)
+    if "perplexity" in results["summary"][0]:
+        counts = f"Of each of {chart.count(results)}, the last {results['max_new_tokens']} tokens were scored, or half."
+    counts += " Each question was compressed with its context." * results.get("question_visible", False)
+    counts += f" The system prompt was: {escape(results['system'])}" if results.get("system") else ""
     return f"<h3>How it was made</h3><p>{escape(chart.origin(results))} {counts}</p>" + details(
         "Every option", _plain(["Lane", "Options"], rows)
     )

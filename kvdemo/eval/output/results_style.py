@@ -15,7 +15,7 @@ STYLE = """
 .kv-evidence caption { text-align: left; font-weight: 600 }
 .kv-evidence .advice { font-size: 1.1em; max-width: 60em; padding: 10px 14px; background: #009e7320 }
 .kv-evidence .chart { overflow-x: auto }
-.kv-evidence .chart svg { width: 100%; min-width: 560px; max-width: 860px; height: auto }
+.kv-evidence .chart svg { width: 100%; min-width: 700px; max-width: 1080px; height: auto }
 .kv-evidence .plain { overflow-x: auto }
 .kv-evidence .plain :is(th, td) { text-align: left; vertical-align: top; white-space: pre-wrap }
 .kv-evidence details details { margin-left: 1.2em }

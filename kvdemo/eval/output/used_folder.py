@@ -35,14 +35,17 @@ class UsedFolder:
             return
         if Path(earlier["model"]).name != Path(evaluation.model.name).name:
             self._refuse(f"results of {earlier['model']}")
-        if earlier.get("seed", evaluation.seed) != evaluation.seed:
+        settings = evaluation.settings
+        if earlier.get("seed", settings.seed) != settings.seed:
             self._refuse(f"results with seed {earlier['seed']}")
-        if evaluation.only_right > earlier.get("only_right", False):
+        if settings.only_right > earlier.get("only_right", False):
             self._refuse("results on all questions")
+        if settings.total_bytes != earlier.get("total_bytes", False):
+            self._refuse(f"results {'without' if settings.total_bytes else 'with'} total_bytes")
         if lane := _first_missing(earlier["summary"], list(map(lane_fields, evaluation.lanes)), LANE):
             self._refuse(f"results of {lane.get('name', lane['strategy'])}")
         cases = [
-            dict(zip(CASE, (key, case.question, case.answers[0]), strict=True))
+            dict(zip(CASE, (key, case.question, next(iter(case.answers), None)), strict=True))
             for key, case in zip(evaluation.case_keys, evaluation.cases, strict=True)
         ]
         if _first_missing(earlier["answers"], cases, CASE[:1] if CASE[0] in earlier["answers"][0] else CASE):
