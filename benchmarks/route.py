@@ -53,9 +53,8 @@ def main() -> None:
                 url = next(line.split()[-1] for line in server.stderr or () if line.startswith("Serving"))
                 client = OpenAI(base_url=url, api_key="none")
                 ratios = sorted(tenth_turn(cache, client, number) for number in range(ROUNDS))
-                print(
-                    f"A tenth turn's first token / Python's: {median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f}); ≤ 1.2"
-                )
+                spread = f"{ratios[0]:.2f}-{ratios[-1]:.2f}"
+                print(f"A tenth turn's first token / Python's: {median(ratios):.2f} ({spread}); ≤ 1.2")
                 one, eight = (median(tokens_a_second(client, count) for _ in range(3)) for count in (1, 8))
                 print(f"Tokens a second for eight clients / one: {eight:.0f} / {one:.0f} = {eight / one:.2f}; ≥ 2")
             finally:

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 import kvdemo
 from kvdemo.attention.logits import attention_logits
+from kvdemo.cache.formats.fp8 import E4M3, LARGEST
 from kvdemo.models.general import decoder
 from kvdemo.models.load import precision_of
-from kvdemo.cache.formats.fp8 import E4M3, LARGEST
 
 T4, A100 = (7, 5), (8, 0)
 

@@ -14,7 +14,10 @@ from kvdemo.schema.rows import Row
 
 _KINDS: dict[str, dict[str, Any]] = {
     **{name: {"type": int} for name in ("max_new_tokens", "seed", "cases")},
-    **{name: {"action": "store_true", "default": None} for name in ("whole_articles", "total_bytes", "question_visible", "only_right")},
+    **{
+        name: {"action": "store_true", "default": None}
+        for name in ("whole_articles", "total_bytes", "question_visible", "only_right")
+    },
     "tolerance": {"type": float},
     "lengths": {"type": int, "nargs": "+", "action": "extend"},
 }
@@ -70,7 +73,10 @@ def eval_command(arguments: argparse.Namespace) -> None:
         ),
         "lost, gained": ("lost", lambda row: f"{row['lost']}, {row['gained']}" if row["lane"] else ""),
         "p against full": ("change_p", lambda row: f"{row['change_p']:.2g}" if row["lane"] else ""),
-        "answer's log-probability": ("logprob", lambda row: likelihood(row) if row["lane"] else f"{row['logprob']:.2f}"),
+        "answer's log-probability": (
+            "logprob",
+            lambda row: likelihood(row) if row["lane"] else f"{row['logprob']:.2f}",
+        ),
         "drift (95%)": ("drift", lambda row: f"{row['drift']:.3f}{interval(row, 'drift', 1, 3)}"),
     }
     cells = {title: cell for title, (needed, cell) in columns.items() if needed in results[0]}

@@ -27,8 +27,9 @@ def advice(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
         saving = f"It saves {1 - best['held_share']:.0%} of the cache's memory"
         sentences = [f"Use {best['name']}. {saving}, and {_cost(best, results)}."]
         if best["change_low"] is None or -best["change_low"] > tolerance * full["score"]:
+            these = "These texts" if "perplexity" in best else "These questions"
             sentences.append(
-                f"These {'texts' if 'perplexity' in best else 'questions'} cannot rule out that it loses more than {tolerance:.0%} of the full cache's score."
+                f"{these} cannot rule out that it loses more than {tolerance:.0%} of the full cache's score."
             )
     else:
         sentences = [f"Keep the full cache: every smaller lane here loses more than {tolerance:.0%} of its score."]
@@ -51,14 +52,15 @@ def _smallest(rows: list[Row], least_score: float) -> Row | None:
 
 
 def _cost(row: Row, results: dict[str, Any]) -> str:
+    full = results["summary"][0]
     if results["only_right"] and results["metric"] == "Answers found":
         share = f"{row['accuracy']:.0%}, 95% interval {row['accuracy_low']:.0%} to {row['accuracy_high']:.0%}"
         return f"keeps {row['correct']} of the full cache's {row['cases']} right answers ({share})"
     if "perplexity" in row:
-        return f"has a perplexity of {row['perplexity']:.2f} against the full cache's {results['summary'][0]['perplexity']:.2f}"
+        return f"has a perplexity of {row['perplexity']:.2f} against the full cache's {full['perplexity']:.2f}"
     if "accuracy" not in row:
         return f"gives the full cache's very reply to {row['agreement']:.0%} of the questions"
-    against = f"scores {100 * row['score']:.1f} against the full cache's {100 * results['summary'][0]['score']:.1f}"
+    against = f"scores {100 * row['score']:.1f} against the full cache's {100 * full['score']:.1f}"
     return f"{against} ({points(row, 'change')}, p = {row['change_p']:.2g})"
 
 

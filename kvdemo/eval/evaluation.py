@@ -142,7 +142,9 @@ class Evaluation:
     def _missing(self, indices: list[int], lanes: list[int]) -> list[Task]:
         """What some of these lanes have yet to do. A repeated question is asked once."""
         tasks = (task for index in indices for task in self.tasks(index))
-        return list({self._key(task, 0): task for task in tasks if not all(self.record(task, n) for n in lanes)}.values())
+        return list(
+            {self._key(task, 0): task for task in tasks if not all(self.record(task, n) for n in lanes)}.values()
+        )
 
     def _answer(self, indices: list[int]) -> Iterator[list[Record]]:
         """One prefill's missing records, a task at a time."""

@@ -36,7 +36,10 @@ def results_of(evaluation: Evaluation, data: str) -> dict[str, Any]:
         **provenance(evaluation.model),
         "data": data,
         "metric": titles.pop() if len(titles) == 1 else "Mean score",
-        **{name: getattr(settings, name) for name in ("seed", "only_right", "total_bytes", "system", "question_visible")},
+        **{
+            name: getattr(settings, name)
+            for name in ("seed", "only_right", "total_bytes", "system", "question_visible")
+        },
         "questions": sum(map(len, contexts)),
         "cases": len(asked),
         "contexts": len({context for _, context in asked}),
@@ -135,7 +138,10 @@ def add_totals(summary: list[Row], answers: list[list[Row]]) -> None:
         if changes := _changes(replies, answers[0], "correct"):
             row |= {"lost": changes.count(-1), "gained": changes.count(1)}
         if changes := _changes(replies, answers[0], "logprob"):
-            row |= {"less_likely": sum(one < -MUCH for one in changes), "more_likely": sum(one > MUCH for one in changes)}
+            row |= {
+                "less_likely": sum(one < -MUCH for one in changes),
+                "more_likely": sum(one > MUCH for one in changes),
+            }
 
 
 def _changes(replies: list[Row], others: list[Row], name: str) -> list[float]:

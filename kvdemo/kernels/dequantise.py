@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from kvdemo.kernels import simd
-from kvdemo.kernels.maths import F32, compiled, exact, inlined
+from kvdemo.kernels.maths import F32, compiled, inlined
 from kvdemo.kernels.simd import FLOAT, LANES, add_product, floats, load, load_codes, spread, spread_float16, store
 from kvdemo.kernels.slots import place
 from kvdemo.kernels.tasks import BITS_FIELD, BLOCK, CODEBOOK, FP8, HALF, KIVI_KEYS, KIVI_VALUES, Q4, Q8

@@ -62,7 +62,7 @@ def _fp8(vector: int, dim: int, out: int) -> None:
         while size >= 2.0 ** (exponent - 5):
             exponent += 1
         steps = int(np.rint(size * 2.0 ** (9 - exponent)))
-        simd.octets(out)[at] = 8 * exponent + steps + 128 * (simd.ints(vector)[at] < 0)
+        simd.octets(out)[at] = 8 * exponent + steps + 128 * (floats(vector)[at] < 0)
 
 
 @exact

@@ -10,12 +10,11 @@ import numpy as np
 
 from kvdemo.kernels import simd
 from kvdemo.kernels.dequantise import decode, rotate
-from kvdemo.kernels.quantise import encode
 from kvdemo.kernels.maths import F32, compiled, fill, inlined, widen
 from kvdemo.kernels.plain import Matrix
+from kvdemo.kernels.quantise import encode
 from kvdemo.kernels.simd import FLOAT, LANES, floats
 from kvdemo.kernels.slots import QUERIES, SLOTS, WIDE, add_blend, dot_products, place
-from kvdemo.kernels.tasks import MIXED_BITS
 
 
 @inlined

@@ -14,5 +14,3 @@ class FP8(Quantised):
     @classmethod
     def formats(cls, bits: int) -> tuple[Format, Format]:
         return E4M3(), E4M3()
-
-

@@ -17,5 +17,3 @@ class TurboQuant(Quantised):
     @classmethod
     def formats(cls, bits: int) -> tuple[Format, Format]:
         return Codebook(bits, rotation=RandomRotation()), Codebook(bits, rotation=RandomRotation())
-
-

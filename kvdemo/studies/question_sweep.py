@@ -37,7 +37,7 @@ def run_question_sweep(
     model: Model, request: Request, questions: list[str], ratios: tuple[float, ...]
 ) -> Iterator[Progress | Sweep]:
     """With no `questions`, it makes some up."""
-    request, made_up = request.replace(**GREEDY), not questions  # type: ignore[arg-type]
+    request, made_up = request.replace(**GREEDY), not questions
     if made_up:
         resolve(model, request)  # refuses before any work
         yield Progress("Making up questions", 0.0)

@@ -2,24 +2,21 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from kvdemo.api.runs import ModelLike, RequestLike, as_model, plan_for, with_files_read
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.lane_plan import resolve_lane
 from kvdemo.engine.plan import Plan, check_lane
 from kvdemo.engine.shared_context import SharedContext, in_groups
 from kvdemo.errors import RequestError
 from kvdemo.models.model import Model
-from kvdemo.models.provenance import provenance
 from kvdemo.schema.events import Progress
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.registry import bits_option
 from kvdemo.schema.report import LaneReport, Report
-from kvdemo.schema.rows import Row, lane_fields
 from kvdemo.steps import Steps
-from kvdemo.validation import choices_of, parse_ratio
+from kvdemo.validation import choices_of
 from kvdemo.verdicts.judge import smallest_keeper, verdict
 from kvdemo.verdicts.records import Caveat, LaneVerdict, Outcome, Serving
 from kvdemo.verdicts.sentences import CAVEATS, ONLY_WORDING_TO_JUDGE, share_of_memory
@@ -188,5 +185,3 @@ def line_name(lane: Lane) -> str:
     if lane.follows_ratio:
         return lane.setting
     return replace(lane, options={name: value for name, value in lane.options.items() if name != "bits"}).setting
-
-

@@ -169,7 +169,7 @@ def steps_in_both_ways(n, rows, group, dim, seed, encoding=None, dtype=torch.flo
             attender = FusedAttention([attention]) if fusing else attention
             for position in range(n, n + STEPS):
                 # Few digits, so that a rotation's sums are exact and no code hangs on their order.
-                buffers.projected.normal_().mul_(64).round_().div_(64)
+                buffers.projected.normal_().mul_(64).round_().div_(64).add_(0.0)  # 0 and -0 are one number
                 buffers.views()[0].mul_(32 if seed % 2 else 1)
                 attention.begin(torch.tensor([position]))
                 for layer in range(2):

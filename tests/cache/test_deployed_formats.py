@@ -17,9 +17,9 @@ from transformers.masking_utils import eager_mask
 import kvdemo
 from kvdemo import Lane
 from kvdemo.cache.encoding import Encoding
+from kvdemo.cache.formats.fp8 import E4M3
 from kvdemo.cache.formats.ggml import Q4Blocks, Q8Blocks
 from kvdemo.schema.storage import Storage
-from kvdemo.cache.formats.fp8 import E4M3
 
 GGUF = {"q8_0": (Q8Blocks(), gguf.GGMLQuantizationType.Q8_0), "q4_0": (Q4Blocks(), gguf.GGMLQuantizationType.Q4_0)}
 

@@ -8,7 +8,7 @@ import torch
 import kvdemo
 from kvdemo import Lane, Request, RequestError
 
-TEXT = "The bins go out on Friday. The spare key is under the third flowerpot. The cat is called Biscuit. " * 3
+TEXT = " ".join(["The bins go out on Friday. The spare key is under the third flowerpot. The cat is Biscuit."] * 3)
 ROWS = [
     {"context": TEXT, "question": "When do the bins go out?", "answer": "Friday"},
     {"context": TEXT, "question": "Cat?", "answer": "Biscuit"},
@@ -47,8 +47,10 @@ def test_a_row_without_an_answer_is_neither_right_nor_wrong(tiny, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_perplexity_is_that_of_transformers_at_any_length(family, tiny, stock, tmp_path):
     model = tiny(family)
-    texts = ["Hi there", TEXT, (TEXT * 9)[:1000]]
-    results = kvdemo.evaluate(model, [{"context": text} for text in texts], LANES, metric="perplexity", max_new_tokens=9)
+    texts = ["Hi there", TEXT, (TEXT * 9)[:1000].strip()]
+    results = kvdemo.evaluate(
+        model, [{"context": text} for text in texts], LANES, metric="perplexity", max_new_tokens=9
+    )
     total, tokens = 0, 0
     for text in texts:
         ids = [*model.tokenizer.bos, *model.tokenizer.encode(text)]
@@ -75,7 +77,9 @@ def test_the_published_answers_log_probability_is_that_of_transformers(tiny, sto
         report = kvdemo.run(asked | {"answer_prefix": row.get("answer_prefix", "Answer:")}, tiny())
         before, scored = report.context_ids + report.question_ids, tiny().tokenizer.encode(f" {row['answer']}")
         assert answer["logprob"] == pytest.approx(stock_logprob(stock(), before, scored), abs=1e-3)
-    changes = [own["logprob"] - full["logprob"] for own, full in zip(results.answers[6:], results.answers, strict=False)]
+    changes = [
+        own["logprob"] - full["logprob"] for own, full in zip(results.answers[6:], results.answers, strict=False)
+    ]
     row = results[2]
     assert row["logprob_change"] == pytest.approx(sum(changes) / 3) == results.compare(2, 0)["logprob_change"]
     assert row["less_likely"] == sum(change < -math.log(2) for change in changes)
@@ -85,7 +89,9 @@ def test_the_published_answers_log_probability_is_that_of_transformers(tiny, sto
 
 def test_lanes_of_one_total_size_hold_equal_bytes(tiny, tmp_path):
     settings = {"strategies": "knorm,h2o,auto,knorm", "sizes": [0.3], "max_new_tokens": 8}
-    plain, equal = (kvdemo.evaluate(tiny("llama-wide"), UNANSWERED, **settings, total_bytes=own) for own in (False, True))
+    plain, equal = (
+        kvdemo.evaluate(tiny("llama-wide"), UNANSWERED, **settings, total_bytes=own) for own in (False, True)
+    )
     assert [row["held_share"] for row in equal[1:]] == pytest.approx([0.3] * 3, abs=0.01)
     assert plain[1]["held_share"] > 0.35 and equal[1]["name"] == "Key norm at total size 30%"
     with pytest.raises(RequestError, match="the question and the reply alone take"):

@@ -212,5 +212,7 @@ def _joined(cases: list[Case], titles: list[str]) -> list[Case]:
 
 def _depth(case: Case) -> float | None:
     """The middle of the quarter in which the first answer lies."""
-    found = case.context.lower().find(case.answers[0].lower()) if any(case.answers[:1]) and case.metric != "choice" else -1
+    found = (
+        case.context.lower().find(case.answers[0].lower()) if any(case.answers[:1]) and case.metric != "choice" else -1
+    )
     return None if found < 0 else (4 * found // len(case.context) + 0.5) / 4

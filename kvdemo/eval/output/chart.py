@@ -88,7 +88,9 @@ def _label(panels: Any, results: dict[str, Any]) -> None:
     scores.set_title(f"{results['model'].rpartition('/')[2][-50:]}, {count(results)}", fontsize=9)
     most = max(LEAST_DRIFT, *(row["drift_high"] or row["drift"] for row in results["summary"]))
     drifts.set(ylim=(LEAST_DRIFT / 1.5, max(0.1, 1.5 * most)), yscale="log", ylabel="Drift (lower is better)")
-    drifts.yaxis.set_major_formatter(FuncFormatter(lambda drift, _: f"{'≤ ' if drift < 1.5 * LEAST_DRIFT else ''}{drift:g}"))
+    drifts.yaxis.set_major_formatter(
+        FuncFormatter(lambda drift, _: f"{'≤ ' if drift < 1.5 * LEAST_DRIFT else ''}{drift:g}")
+    )
     drifts.yaxis.set_minor_locator(NullLocator())
 
 
