@@ -15,6 +15,7 @@ IDEAS = (
     "Keep what the last tokens read",
     "Keep what the whole text reads",
     "Keep unusual keys and values",
+    "Score again while writing",
     "Keep the newest",
     "Refine, removing nothing",
 )

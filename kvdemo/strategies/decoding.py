@@ -8,7 +8,7 @@ from kvdemo.strategies.common.wrapper import Wrapper
 class Decoding(Wrapper):
     name = "decoding"
     title = "Decoding"
-    idea = "Keep what the last tokens read"
+    idea = "Score again while writing"
     paper = "https://github.com/NVIDIA/kvpress"
     summary = "Prunes by another strategy's scores, and scores again every so often, so that its budget holds."
 

@@ -16,7 +16,7 @@ ROWS = 512  # of the table of cosines at a time
 class RKV(Evicting):
     name = "rkv"
     title = "R-KV"
-    idea = "Keep unusual keys and values"
+    idea = "Score again while writing"
     paper = "https://arxiv.org/abs/2505.24133"
     summary = "Made for long reasoning: every so often, it drops the keys that repeat others and draw little attention."
 

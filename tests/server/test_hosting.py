@@ -301,7 +301,7 @@ def test_the_quota_and_the_token_of_a_visitor_who_is_not_signed_in(folder):
         assert caller.start({**PLAIN, "max_new_tokens": 400}, answered=[]).finish()
         assert asked(caller) == [16] and "durationSeconds=24" in app.log
         # What is left holds a short run, but not its slider runs.
-        assert caller.start({**PLAIN, "max_new_tokens": 2}, answered=[]).finish()
+        assert caller.start({**PLAIN, "max_new_tokens": 100}, answered=[]).finish()
         assert len(asked(caller)) == 2 and caller.slider_ratios == []
         while caller.start({**PLAIN, "max_new_tokens": 2}).finish():
             assert caller.number < 12

@@ -63,7 +63,7 @@ def test_no_example_forces_the_start_of_its_answer():
 def test_the_methods_tab_has_every_strategy_as_it_compresses_now(smol):
     saved = json.loads(methods.PATH.read_text())["maps"]
     assert set(saved) == {name for name, cls in available().items() if cls.__module__.startswith("kvdemo.")}
-    for name in ("snapkv", "q4_0"):
+    for name in ("snapkv", "kivi"):  # a format that rounds during the prefill passes each processor's noise on
         cells, error = methods.map_of(smol, name)
         stored = np.frombuffer(base64.b64decode(saved[name]["cells"]), np.uint8)
         assert error == saved[name]["error"] and np.abs(cells.ravel().astype(int) - stored).mean() < 0.5

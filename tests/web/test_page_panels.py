@@ -83,7 +83,7 @@ def test_the_slider_does_not_end_a_running_study(visitor, gate, folder):
 
 def test_the_study_outlives_a_comparison_and_is_marked_when_its_inputs_change(visitor, page_request):
     visitor.tab("methods")
-    visitor.unfold("thinking")
+    visitor.unfold("deep-thinking")
     visitor["#think-step_size"].fill("")
     assert visitor.study("think") == ("error", "“Step size” must be a number from 0 to 1.")
     visitor["#think-step_size"].fill("0.02")
@@ -95,7 +95,7 @@ def test_the_study_outlives_a_comparison_and_is_marked_when_its_inputs_change(vi
     visitor.load({**page_request, "lanes": [{"strategy": "deep_thinking"}]})
     visitor.generate()
     visitor.tab("methods")
-    visitor.unfold("thinking")
+    visitor.unfold("deep-thinking")
     expect(visitor["#think-verdict"]).to_have_text(verdict)
     expect(visitor["#think-mark"]).to_be_hidden()
     assert len(visitor["#think-accuracy"].evaluate("plot => plot.data[0].y")) == 3

@@ -22,7 +22,7 @@ export function methodsPanel(store, api, { editing, comparing, studying }) {
   /** @type {Record<string, HTMLElement>} */
   const studies = {
     prefixkv: fold("budgets", "PrefixKV's budgets", sliderView(store, comparing, "budgets-ratio"), budgetsPanel(store)),
-    deep_thinking: fold("thinking", "Deep-Thinking, step by step", thinkingPanel(store, api, studying)),
+    deep_thinking: fold("deep-thinking", "Deep-Thinking, step by step", thinkingPanel(store, api, studying)),
   };
 
   /** @param {Strategy} strategy */
