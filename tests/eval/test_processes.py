@@ -36,6 +36,7 @@ ROWS = [
     for n in range(7)
     for asked in "AB"
 ]
+RECORDS = 3 * 2  # of each question: every lane's reply, and its log-probability of the answer
 
 
 def keys(folder):
@@ -70,7 +71,7 @@ def test_two_processes_that_are_killed_and_resumed_give_the_results_of_one(
     (tmp_path / "hold").touch()
     first, deadline = launch(), time.monotonic() + 300
     try:
-        while len(keys(tmp_path / "two")) < 2 * 2 * 2 * 3:  # processes × contexts × questions × lanes
+        while len(keys(tmp_path / "two")) < 2 * 2 * 2 * RECORDS:  # processes × contexts × questions
             assert first.poll() is None and time.monotonic() < deadline
             time.sleep(0.1)
     finally:
@@ -86,7 +87,7 @@ def test_two_processes_that_are_killed_and_resumed_give_the_results_of_one(
     assert second.returncode == 0 and printed.count("p against full") == 1
 
     after = keys(tmp_path / "two")
-    assert len(after) == len(set(after)) == len(ROWS) * 3 and set(before) < set(after)
+    assert len(after) == len(set(after)) == len(ROWS) * RECORDS and set(before) < set(after)
     assert command("eval", *flags, "one")[0] == 0
     one, two = (kvdemo.Results.load(tmp_path / name) for name in ("one", "two"))
     for own, other in zip([*one, *one.answers], [*two, *two.answers], strict=True):
