@@ -30,7 +30,7 @@ from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps, quietly
 
 AHEAD = 1024  # how many more tokens are expected, where nothing says so
-FEWEST_PROBES = 8
+FEWEST_PROBES = 6
 # Shares of the memory above the least, when a cache has to shrink. The gaps spare the next turns another compaction.
 AIM, FOR_THE_OLD, FOR_THE_NEWEST = 0.85, 0.65, 0.15
 

@@ -18,7 +18,7 @@ from kvdemo.parts.probes import QUESTION_WORDS, Probe
 from kvdemo.schema.events import Progress
 from kvdemo.steps import Steps
 
-ROWS_AT_ONCE = 44  # those of one chunk
+ROWS_AT_ONCE = 28  # those of one chunk
 STAGE = "Asking made-up questions"
 
 

@@ -8,10 +8,10 @@ import random
 from dataclasses import dataclass
 
 QUESTION_WORDS = ("What", "Who", "When", "Where", "How many", "Which", "Why", "How", "What is", "What did", "What was")
-PROBE_STRIDE, OVERLAP = 24, 2  # tokens between places, and quoted beyond the next place
+PROBE_STRIDE, OVERLAP = 40, 2  # tokens between places, and quoted beyond the next place
 ASKED = 9  # tokens of the context in a question
 LEFT_OUT = 0.2
-FEWEST = 16  # a short context is quoted several times over
+FEWEST = 12  # a short context is quoted several times over
 LATEST = 256  # some probes start up to this long after the context, as later turns and long answers do
 
 

@@ -41,7 +41,8 @@ OTHER_QUERIES = 0.5  # a chunk is fitted to the probes that are about it, and to
 
 # The odds that an entry has one more bit, against those that it has the one before. Spending a bit wherever the score
 # doubles, which evens out the errors, gives this factor on real text. In this form, a size follows from counts alone.
-ODDS_PER_BIT = 0.53
+# Where very few entries stay, more of them in fewer bits do better, and the factor falls towards the least.
+ODDS_PER_BIT, LEAST_ODDS = 0.53, 0.27
 
 
 @register
@@ -77,7 +78,8 @@ class WithBits(AcrossLayers):
         if not self.mixed:
             return []
         removed = budget.share_removed(n) if budget.entries else budget.ratio
-        odds = [(1 - removed) * ODDS_PER_BIT**extra for extra in range(1, len(MixedBits.bits))]
+        factor = min(ODDS_PER_BIT, LEAST_ODDS + 1 - removed)
+        odds = [(1 - removed) * factor**extra for extra in range(1, len(MixedBits.bits))]
         return [budget] * MixedBits.bits[0] + [Budget(removed / (removed + kept)) for kept in odds]
 
     def details(self, spec: ModelSpec, n: int, budget: Budget, kept: int, planes: list[int]) -> dict[str, Any]:

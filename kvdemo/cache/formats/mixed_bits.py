@@ -52,16 +52,31 @@ class MixedBits(Format):
         """For one head's vectors [n, head_dim]."""
         return self.rotated(vectors.mean(0) * self.centred).half().float()
 
-    def rounded(self, vectors: Tensor, bits: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
-        """Vectors [n, head_dim] as they will be read back, and their steps."""
+    def rounded(
+        self, vectors: Tensor, bits: Tensor, centre: Tensor, metric: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Vectors [n, head_dim] as they will be read back, and their steps. An error e costs e · `metric` · e."""
         offsets = self.rotated(vectors) - centre
         steps = offsets.square().mean(1).sqrt() * offsets.new_tensor(STEPS)[bits]
         steps = steps.maximum((bits >= UNCLIPPED) * offsets.abs().amax(1) / 2.0 ** (bits.float() - 1))
         steps = read_headers(headers(steps.clamp(2**-14, 2**15), bits))[0]
+        if metric is not None:  # finer grids have too little error to gain by it
+            coarse, metric = bits < UNCLIPPED, self.rotated(self.rotated(metric).T)
+            offsets[coarse] = _with_feedback(offsets[coarse], steps[coarse], bits[coarse], metric)
         return self.unrotated(levels(codes(offsets, steps, bits), steps, bits) + centre), steps
 
 
 KEYS, VALUES = MixedBits(centred=True, rotation=Hadamard()), MixedBits(rotation=Hadamard())
+
+
+def _with_feedback(offsets: Tensor, steps: Tensor, bits: Tensor, metric: Tensor) -> Tensor:
+    """Round channel by channel, and move the later ones to make up for each error, as GPTQ does with weights."""
+    factor = torch.linalg.cholesky(metric.cpu().flip(0, 1)).flip(0, 1)
+    feedback = torch.linalg.inv(factor / factor.diagonal()).triu().to(offsets.device)
+    channels, top = (offsets / steps[:, None]).T.contiguous(), 2.0 ** (bits.float() - 1) - 0.5
+    for channel, row in zip(channels, feedback, strict=True):
+        channels.addr_(row, channel.floor().add_(0.5).clamp_(-top, top).sub_(channel))
+    return channels.T * steps[:, None]
 
 
 def finest(offsets: Tensor) -> tuple[Tensor, Tensor]:

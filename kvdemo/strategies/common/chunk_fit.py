@@ -21,14 +21,15 @@ from kvdemo.parts import (
 )
 from kvdemo.strategies.common.least_squares import gram_of, ridged
 
-STEPS, BATCH = 40, 256
-STEPS_BEHIND = 28  # for a stretch behind a compressed cache, where a long text or an answer is waiting
+# A head gets STEPS of descent if its dropped entries had MUCH_DROPPED of the attention. With less, its steps are fewer
+# and shorter. With more it has few survivors, so steps are cheap, and it gets up to EPOCHS passes over its queries.
+STEPS, MUCH_DROPPED, EPOCHS, BATCH = 22, 0.08, 10, 256
+PAIRS, FEWEST_ROWS = 600_000, 2048  # the rounding sees a sample of the queries, for about so many weights
 # Adam's rates: for keys and biases in logits, and for values as a share of their spread.
 KEY_RATE, BIAS_RATE, VALUE_RATE = 0.04, 0.1, 0.03
 MOMENTUM, VARIANCE = 0.8, 0.95
-# If the dropped entries had less than this share of the attention, the descent is shorter and slower in proportion.
-MUCH_DROPPED = 0.08
 RIDGE = 0.05
+DAMPING = 0.03  # of the queries' covariance, when keys are rounded
 SOLVED = 256  # the values that are solved for exactly: those with the most attention
 ROUNDS = 4  # they are rounded in this many parts, and each later part makes up for the errors before it
 ROWS = 2048  # queries at a time, so that their weights stay in the processor's cache
@@ -59,8 +60,8 @@ class Queries:
 
 def queries_of(
     probed: Probed, spec: LayerSpec, head: int, rows: Tensor, chunk: KV, positions: Tensor, kept: Tensor
-) -> Steps[tuple[Queries, float]]:
-    """For a `chunk` of one head at `positions`. With them comes the share of their attention that is not `kept`."""
+) -> Steps[tuple[Queries, Tensor]]:
+    """For a `chunk` of one head at `positions`. With them comes each one's share of attention that is not `kept`."""
     spec = replace(spec, kv_heads=1, group=1, slopes=spec.slopes and (spec.slopes[head],), sink_logits=None)
     vectors, outputs = (part[head].index_select(0, rows).float() for part in (probed.queries, probed.outputs))
     normalisers, asking = probed.normalisers[head, rows, None], probed.positions[rows]
@@ -69,20 +70,23 @@ def queries_of(
     share = (found.normalisers[0, 0, :, None] - normalisers).clamp(max=-LOWEST_LOGIT).exp()
     sums = found.outputs[0, 0] * share
     rest = outputs - sums[:, :-1], (1 - share).clamp(min=1e-6)
-    return Queries(spec, vectors, outputs, normalisers, asking, *rest), float(sums[:, -1].mean())
+    return Queries(spec, vectors, outputs, normalisers, asking, *rest), sums[:, -1]
 
 
 class ChunkFit:
-    def __init__(self, queries: Queries, dropped: float, positions: Tensor, chunk: KV, kept: Tensor) -> None:
+    def __init__(self, queries: Queries, dropped: Tensor, positions: Tensor, chunk: KV, kept: Tensor) -> None:
         """Of the chunk's entries, those in the mask `kept` stay. The others had `dropped` of the attention."""
         self._queries, self._positions = queries, positions[kept]
         keys, values = chunk.keys[0], chunk.values[0]
-        self._tiles = queries.split(ROWS if keys.is_cpu else len(queries.vectors))
+        # Queries are drawn more often the more they have lost.
+        self._chances, self._draw = (dropped + dropped.mean()).cpu() + 1e-9, torch.Generator().manual_seed(0)
+        count = min(len(dropped), max(FEWEST_ROWS, PAIRS // len(self._positions)))
+        rows = torch.multinomial(self._chances, count, generator=self._draw).to(keys.device)
+        self._tiles = queries.split(ROWS if keys.is_cpu else count, rows)
         self.keys, self.values, self.bias = keys[kept], values[kept], keys.new_zeros(len(self._positions))
-        self._steps = STEPS
         if chunk.bias is not None:
-            self.bias, self._steps = chunk.bias[0, kept], STEPS_BEHIND
-        self._effort = min(1.0, dropped / MUCH_DROPPED)
+            self.bias = chunk.bias[0, kept]
+        self._need = float(dropped.mean()) / MUCH_DROPPED
         self._spread = values.std(1).median()
 
     def _weights(self, queries: Queries) -> tuple[Tensor, Tensor]:
@@ -102,8 +106,9 @@ class ChunkFit:
 
     def descend(self) -> Steps[None]:
         """Adam on the squared error of the output. Keys move in coordinates in which the queries are white."""
-        queries, (count, head_dim), effort = self._queries, self.keys.shape, self._effort**0.5
-        if not (steps := round(self._steps * effort)):
+        queries, (count, head_dim), effort = self._queries, self.keys.shape, min(1.0, self._need) ** 0.5
+        wanted = STEPS * max(effort, self._need**3)
+        if not (steps := round(min(wanted, EPOCHS * len(queries.vectors) / BATCH))):
             return
         scaled = queries.vectors * queries.spec.scale
         mean = scaled.mean(0)
@@ -119,7 +124,7 @@ class ChunkFit:
         move = torch.empty_like(momentum)
         key_move, bias_move, value_move = move[:, :head_dim], move[:, : head_dim + 1], move[:, head_dim + 1 :]
         to_bias = F.pad(-mean @ whiten, (0, 1), value=1.0)  # a key's move leaves the mean query's logit as it was
-        draws = torch.randint(len(scaled), (steps * BATCH,), generator=torch.Generator().manual_seed(0)).to(mean.device)
+        draws = torch.multinomial(self._chances, steps * BATCH, replacement=True, generator=self._draw).to(mean.device)
         batches = zip(queries.split(BATCH, draws), features.index_select(0, draws).split(BATCH), strict=True)
         for step, (batch, own_features) in enumerate(batches, 1):
             weights, outputs = self._attend(batch)
@@ -137,8 +142,11 @@ class ChunkFit:
                 yield
 
     def round_keys(self, bits: Tensor, centre: Tensor) -> Tensor:
-        """Returns their steps."""
-        rounded, steps = KEYS.rounded(self.keys, bits, centre)
+        """Returns their steps. The errors go where the queries vary least."""
+        spread = self._queries.vectors - self._queries.vectors.mean(0)
+        covariance = spread.T @ spread
+        metric = ridged(covariance / covariance.diagonal().mean().clamp(min=1e-20), DAMPING)
+        rounded, steps = KEYS.rounded(self.keys, bits, centre, metric)
         self.move_keys(rounded)
         return steps
 
