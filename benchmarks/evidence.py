@@ -4,6 +4,8 @@ python benchmarks/evidence.py STUDY FILE [--out FOLDER]. A run that was stopped 
 """
 
 import argparse
+import functools
+import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,12 +27,12 @@ Tables = Iterator[tuple[str, kvdemo.Results]]
 
 
 def _evaluate(model: str, rows: list[Row], lanes: list[str], out: Path, **settings: Any) -> kvdemo.Results:
-    return kvdemo.evaluate(model, rows, lanes, out=out, notify=lambda stage: print(stage, flush=True), **settings)
+    return kvdemo.evaluate(model, rows, lanes, out=out, notify=functools.partial(print, flush=True), **settings)
 
 
 def strategies(xquad: Path, out: Path) -> Tables:
-    lanes = [name for name in available() if name != "auto"]
-    lanes += [Q4_0[1], *(f"{name}:size=0.1" for name in ("kvzip", "kvgrad", "attention_matching", "auto"))]
+    lanes = [name for name in available() if name not in ("auto", "think_keys")]
+    lanes += [Q4_0[1], "think_keys:ratio=0.5", *(f"{name}:size=0.1" for name in ("kvzip", "kvgrad", "attention_matching", "auto"))]
     rows = evidence_rows.articles(xquad, 4)
     yield "strategies", _evaluate(MODEL, rows, lanes, out, sizes=[AS_Q4_0], total_bytes=True)
 
