@@ -52,7 +52,7 @@ def _skipped(results: Results) -> str:
         return ""
     rows = [[case["case"], case["id"], case["reason"]] for case in skipped[:MOST_SHOWN]]
     title = f"Left out as too long: {len(skipped):,} of the cases. None was cut."
-    return details(title, _plain(["Case", "Id", "Why"], rows) + _more(len(skipped), "results.json"))
+    return details(title, plain_table(["Case", "Id", "Why"], rows) + _more(len(skipped), "results.json"))
 
 
 def _changes(results: Results) -> str:
@@ -79,7 +79,7 @@ def _changes(results: Results) -> str:
         worse = sum(now["score"] < was["score"] for now, was in pairs)
         title = f"{results['summary'][lane]['name']}: {worse} worse, {len(pairs) - worse} better, of {len(full)}"
         table = (
-            _plain(["Case", "Question", "Answer", "Full cache", "This lane", "Score"], rows)
+            plain_table(["Case", "Question", "Answer", "Full cache", "This lane", "Score"], rows)
             if rows
             else "<p>No score changed.</p>"
         )
@@ -172,10 +172,10 @@ def _tests(results: Results) -> str:
     return (
         "<h3>Paired tests</h3><p>Each compares two lanes on the same questions. p is how often so large a difference "
         f"arises when the two are swapped at random within whole contexts.{bias}</p>"
-        + details("Against the full cache", _plain(["Lane", "Score", "p", "p, adjusted for all lanes"], against_full))
+        + details("Against the full cache", plain_table(["Lane", "Score", "p", "p, adjusted for all lanes"], against_full))
         + details(
             "Against the best lane of the same ratio or size",
-            _plain(["Lane", "Against", "Score", "p", "Drift", "p"], between),
+            plain_table(["Lane", "Against", "Score", "p", "Drift", "p"], between),
         )
         * bool(between)
     )
@@ -186,10 +186,10 @@ def _maps(results: Results) -> str:
     maps = []
     if len(kinds := summary[0].get("score_by_kind", {})) > 1:
         rows = [[row["name"], *(f"{100 * score:.1f}" for score in row["score_by_kind"].values())] for row in summary]
-        maps.append(details("Scores by task", _plain(["Lane", *kinds], rows)))
+        maps.append(details("Scores by task", plain_table(["Lane", *kinds], rows)))
     if depths := summary[0]["by_depth"]:
         rows = [[row["name"], *(f"{right}/{total}" for right, total in row["by_depth"].values())] for row in summary]
-        table = _plain(["Lane", *(f"{float(depth):.0%} in" for depth in depths)], rows)
+        table = plain_table(["Lane", *(f"{float(depth):.0%} in" for depth in depths)], rows)
         maps.append(details("Answers found, by how far into the context the answer lies", table))
     return "".join(maps)
 
@@ -202,7 +202,7 @@ def _settings(results: Results) -> str:
     counts += " Each question was compressed with its context." * results.get("question_visible", False)
     counts += f" The system prompt was: {escape(results['system'])}" if results.get("system") else ""
     return f"<h3>How it was made</h3><p>{escape(chart.origin(results))} {counts}</p>" + details(
-        "Every option", _plain(["Lane", "Options"], rows)
+        "Every option", plain_table(["Lane", "Options"], rows)
     )
 
 
@@ -214,7 +214,7 @@ def _more(count: int, file: str) -> str:
     return f"<p>{file} has the other {count - MOST_SHOWN:,}.</p>" if count > MOST_SHOWN else ""
 
 
-def _plain(header: list[str], rows: Iterable[list[Any]]) -> str:
+def plain_table(header: list[str], rows: Iterable[list[Any]]) -> str:
     def line(tag: str, cells: list[Any]) -> str:
         return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
 

@@ -1,4 +1,4 @@
-"""The Evidence tab: the evaluations that ship in kvdemo/data/evidence, as HTML."""
+"""The Results tab: the evaluations that ship in kvdemo/data, as HTML. benchmarks/evidence.py makes them."""
 
 import functools
 import json
@@ -6,33 +6,43 @@ from html import escape
 from importlib import resources
 from typing import Any
 
+DATA = resources.files("kvdemo") / "data"
 INTRODUCTION = (
-    "<p>Each strategy compresses an article once, knowing no question. It is then asked all of the article's "
-    "questions. <b>The model is small</b>, and a large one may rank the strategies differently. "
-    "<code>kvdemo eval</code> measures the same on your own model and text.</p>"
+    "<p>Each strategy compresses a text once and, unless it says otherwise, knows no question. <b>The models are "
+    "small</b>, and a large one may rank the strategies differently. <code>kvdemo eval</code> measures the same on "
+    "your own model and text.</p>"
 )
 CREDIT = (
-    "<p>The articles and questions are from XQuAD (Artetxe, Ruder and Yogatama, 2019; CC BY-SA 4.0). They were "
-    "written by Wikipedia's authors and by the crowd workers of SQuAD 1.1 (Rajpurkar et al., 2016).</p>"
+    "<p>The articles are from XQuAD (Artetxe, Ruder and Yogatama, 2019; CC BY-SA 4.0). They were written by "
+    "Wikipedia's authors, and their questions by the crowd workers of SQuAD 1.1 (Rajpurkar et al., 2016). The stories "
+    "are from FairytaleQA (Xu et al., 2022; Apache-2.0), whose education experts wrote their questions.</p>"
 )
 
 
 def shipped() -> list[dict[str, Any]]:
-    """The one with the most lanes first."""
-    files = (resources.files("kvdemo") / "data" / "evidence").iterdir()
-    return sorted((json.loads(file.read_text("utf-8")) for file in files), key=lambda results: -len(results["summary"]))
+    """Each has a `title` and an `about` besides its results."""
+    files = sorted((DATA / "evidence").iterdir(), key=lambda file: file.name)
+    return [json.loads(file.read_text("utf-8")) for file in files]
+
+
+def llama_cpp_drift() -> list[list[str]]:
+    """A table, its header first."""
+    drifts = json.loads((DATA / "llama_cpp_drift.json").read_text("utf-8"))
+    rows = [[name, f"{own['kvdemo']:.5f}", f"{own['llama.cpp']:.5f}"] for name, own in drifts.items()]
+    return [["Format", "Our lane's drift", "llama.cpp's"], *rows]
 
 
 @functools.cache
 def evidence_html() -> str:
     from kvdemo.eval.output import results_page  # matplotlib and scipy take a second, which the start need not wait for
 
-    sections = []
+    sections: list[str] = []
     for results in shipped():
-        articles = f"{results['contexts']} {'article' if results['contexts'] == 1 else 'articles'}"
-        name = escape(results["model"].rpartition("/")[2])
         figures = results_page.details(
-            f"The figures of all {len(results['summary'])} lanes", results_page.tables(results)
+            f"The figures of all {len(results['summary'])} lanes", results_page.tables(results), bool(sections)
         )
-        sections.append(f"<h3>{name}, on {articles}</h3>{results_page.headline(results)}{figures}")
+        chart = "" if sections else results_page.headline(results)
+        sections.append(f"<h3>{escape(results['title'])}</h3><p>{escape(results['about'])}</p>{chart}{figures}")
+    header, *rows = llama_cpp_drift()
+    sections.append(f"<h3>Beside llama.cpp, on the same tokens</h3>{results_page.plain_table(header, rows)}")
     return f'<div class="kv-evidence">{INTRODUCTION}{"".join(sections)}{CREDIT}</div>'
