@@ -6,14 +6,16 @@ python benchmarks/evidence.py STUDY FILE [--out FOLDER]. A run that was stopped 
 import argparse
 import functools
 import json
+import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import evidence_rows
 
 import kvdemo
+from kvdemo.eval.output.results_page import likelihood
 from kvdemo.schema.registry import available
 from kvdemo.schema.rows import Row
 
@@ -22,6 +24,27 @@ MODEL, LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.
 Q4_0 = ["q4_0", "q4_0:while_reading=false"]
 LEADERS = [*Q4_0, "kvzip:size=1/16", "auto:size=1/16|1/64"]
 AS_Q4_0 = 0.28  # the share of the bytes that it holds
+
+# In the order of the page, each with its title and what it holds.
+TABLES = {
+    "strategies": (
+        "Every strategy",
+        "SmolLM2-360M on ten XQuAD articles of about 800 tokens, with four questions each. A total size counts all the "
+        "bytes that a lane holds, and 28% is what q4_0 holds.",
+    ),
+    "stories": (
+        "Long stories",
+        "SmolLM2-360M on seven stories from FairytaleQA of 2,000 to 7,900 tokens, with ten questions each. The four "
+        "longest also hold the planted facts.",
+    ),
+    "facts": (
+        "Planted facts",
+        "Two stories of about 4,200 tokens, one of 7,300 and one of 7,900, with 14 codes, 14 names and 14 dates "
+        "planted in each.",
+    ),
+    "answers": ("Long answers", "The three shorter stories, each retold in up to 400 tokens."),
+    "larger": ("A larger model", "SmolLM2-1.7B on two of the articles, with ten questions each."),
+}
 
 Tables = Iterator[tuple[str, kvdemo.Results]]
 
@@ -37,14 +60,9 @@ def strategies(xquad: Path, out: Path) -> Tables:
     yield "strategies", _evaluate(MODEL, rows, lanes, out, sizes=[AS_Q4_0], total_bytes=True)
 
 
-def visible(xquad: Path, out: Path) -> Tables:
-    rows, lanes = evidence_rows.articles(xquad, 4), ["snapkv,adakv,pyramidkv,chunkkv,criticalkv"]
-    yield "visible", _evaluate(MODEL, rows, lanes, out, sizes=[AS_Q4_0], total_bytes=True, question_visible=True)
-
-
 def larger(xquad: Path, out: Path) -> Tables:
-    rows = evidence_rows.articles(xquad, 10, evidence_rows.ARTICLES[:3])
-    yield "larger", _evaluate(LARGER, rows, [*Q4_0, "kvzip:size=1/16", "auto"], out)
+    rows = evidence_rows.articles(xquad, 10, evidence_rows.ARTICLES[:2])
+    yield "larger", _evaluate(LARGER, rows, [*Q4_0, "auto"], out)
 
 
 def stories(fairytales: Path, out: Path) -> Tables:
@@ -56,11 +74,34 @@ def stories(fairytales: Path, out: Path) -> Tables:
         yield name, _evaluate(MODEL, rows, LEADERS, out / name)
 
 
+def ship(name: str, results: kvdemo.Results) -> dict[str, Any]:
+    """Without the answers, which quote the data."""
+    shipped = dict(zip(("title", "about"), TABLES[name], strict=True)) | results.data
+    del shipped["answers"]
+    path = ROOT / "kvdemo/data/evidence" / f"{list(TABLES).index(name) + 1}-{name}.json"
+    path.write_text(json.dumps(shipped, indent=1) + "\n", encoding="utf-8")
+    if name == "strategies":
+        (ROOT / "assets/evidence.svg").write_bytes(chart.rendered(shipped, "svg"))
+    return shipped
+
+
 def table(results: dict[str, Any]) -> list[str]:
-    return []
+    """By memory, and then by drift."""
+    columns: dict[str, Callable[[Row], str]] = {
+        "Lane": lambda row: row["name"],
+        "Held": lambda row: f"{row['held_share']:.1%}",
+        "Drift": lambda row: f"{row['drift']:.4f}",
+    }
+    if "correct" in results["summary"][0]:
+        columns[f"Right of {results['cases']}"] = lambda row: row["correct"]
+        columns["Lost, gained"] = lambda row: f"{row['lost']}, {row['gained']}"
+        columns["Log-probability"] = likelihood
+    rows = sorted(results["summary"], key=lambda row: (-round(math.log2(row["held_share"])), row["drift"]))
+    lines = [list(columns), ["---"] * len(columns), *([cell(row) for cell in columns.values()] for row in rows)]
+    return [f"| {' | '.join(map(str, cells))} |" for cells in lines]
 
 
-STUDIES = {study.__name__: study for study in (strategies, visible, larger, stories)}
+STUDIES = {study.__name__: study for study in (strategies, stories, larger)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -69,4 +110,4 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("kvdemo-eval"))
     arguments = parser.parse_args()
     for name, results in STUDIES[arguments.study](arguments.file, arguments.out / arguments.study):
-        print(name, results.verdict)
+        print("", *TABLES[name], *table(ship(name, results)), sep="\n")

@@ -14,7 +14,6 @@ PLANTED = (
     "the-enchanted-deer assipattle-and-the-mester-stoorworm helge-hal-in-blue-hill bamboo-cutter-moon-child".split()
 )
 RETOLD = "old-dschang black-arts the-flower-queens-daughter".split()
-STORIES = [*PLANTED, *RETOLD, "the-wee-bannock", "whippety-stourie", "prince-hyacinth-and-thedear-little-princess"]
 REPLY, LONG_REPLY = 16, 400
 
 _LOCKS = "boathouse cellar granary armoury pantry stable library tower chapel dairy attic forge vault laundry".split()
@@ -86,7 +85,7 @@ def _planted(text: str, facts: list[Row]) -> str:
 def stories(fairytales: Path, count: int) -> dict[str, list[Row]]:
     """The rows of three tables. They share their texts, so that each is compressed once."""
     rows: dict[str, list[Row]] = {"stories": [], "facts": [], "answers": []}
-    for title, (text, questions) in _read(fairytales, STORIES).items():
+    for title, (text, questions) in _read(fairytales, PLANTED + RETOLD).items():
         if title in PLANTED:
             facts = _facts(random.Random(title))
             text = _planted(text, facts)
