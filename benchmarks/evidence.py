@@ -15,6 +15,7 @@ from typing import Any
 import evidence_rows
 
 import kvdemo
+from kvdemo.eval.output import chart
 from kvdemo.eval.output.results_page import likelihood
 from kvdemo.schema.registry import available
 from kvdemo.schema.rows import Row
