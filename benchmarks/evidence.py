@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import context_alone
 import evidence_rows
 
 import kvdemo
+from kvdemo.api.runs import ModelLike
 from kvdemo.eval.output import chart
 from kvdemo.eval.output.results_page import likelihood
 from kvdemo.schema.registry import available
@@ -50,20 +52,28 @@ TABLES = {
 Tables = Iterator[tuple[str, kvdemo.Results]]
 
 
-def _evaluate(model: str, rows: list[Row], lanes: list[str], out: Path, **settings: Any) -> kvdemo.Results:
+def _evaluate(model: ModelLike, rows: list[Row], lanes: list[str], out: Path, **settings: Any) -> kvdemo.Results:
     return kvdemo.evaluate(model, rows, lanes, out=out, notify=functools.partial(print, flush=True), **settings)
+
+
+def _with_context_alone(name: str, rows: list[Row], lanes: list[str], out: Path, **settings: Any) -> kvdemo.Results:
+    model, lane = kvdemo.load_model(name), kvdemo.register(context_alone.ContextAlone)
+    results = _evaluate(model, rows, [*lanes, lane.name], out, **settings)
+    context_alone.credit(results, model, rows)
+    return results
 
 
 def strategies(xquad: Path, out: Path) -> Tables:
     lanes = [name for name in available() if name not in ("auto", "think_keys")]
-    lanes += [Q4_0[1], "think_keys:ratio=0.5", *(f"{name}:size=0.1" for name in ("kvzip", "kvgrad", "attention_matching", "auto"))]
+    lanes += [Q4_0[1], "think_keys:ratio=0.5"]
+    lanes += [f"{name}:size=0.1" for name in ("kvzip", "kvgrad", "attention_matching", "auto")]
     rows = evidence_rows.articles(xquad, 4)
-    yield "strategies", _evaluate(MODEL, rows, lanes, out, sizes=[AS_Q4_0], total_bytes=True)
+    yield "strategies", _with_context_alone(MODEL, rows, lanes, out, sizes=[AS_Q4_0], total_bytes=True)
 
 
 def larger(xquad: Path, out: Path) -> Tables:
     rows = evidence_rows.articles(xquad, 10, evidence_rows.ARTICLES[:2])
-    yield "larger", _evaluate(LARGER, rows, [*Q4_0, "auto"], out)
+    yield "larger", _with_context_alone(LARGER, rows, ["q4_0", "auto"], out)
 
 
 def stories(fairytales: Path, out: Path) -> Tables:
@@ -77,7 +87,8 @@ def stories(fairytales: Path, out: Path) -> Tables:
 
 def ship(name: str, results: kvdemo.Results) -> dict[str, Any]:
     """Without the answers, which quote the data."""
-    shipped = dict(zip(("title", "about"), TABLES[name], strict=True)) | results.data
+    title, about = TABLES[name]
+    shipped = {"title": title, "about": about, **results.data, "data": "XQuAD" if "article" in about else "FairytaleQA"}
     del shipped["answers"]
     path = ROOT / "kvdemo/data/evidence" / f"{list(TABLES).index(name) + 1}-{name}.json"
     path.write_text(json.dumps(shipped, indent=1) + "\n", encoding="utf-8")

@@ -19,10 +19,10 @@ def with_total_size(lane: Lane, spec: ModelSpec, n: int, end: int) -> Lane:
         whole = min(whole, recipe.policy.interval - 1)
     if recipe.compaction:
         whole = min(whole, recipe.compaction.block + recipe.compaction.newest)
-    taken, full = (
-        whole_bytes(spec, recipe, end) - whole_bytes(spec, recipe, end - whole),
-        spec.cache_bytes(end, NUMBER_BYTES),
-    )
+    taken = whole_bytes(spec, recipe, end) - whole_bytes(spec, recipe, end - whole)
+    queries = min(end - n, recipe.policy.queries) if recipe.policy else 0
+    taken += queries * NUMBER_BYTES * sum(layer.query_heads * layer.key_width for layer in spec.layers)
+    full = spec.cache_bytes(end, NUMBER_BYTES)
     if taken >= lane.size * full:
         raise RequestError(f"{lane.label} cannot be reached: the question and the reply alone take {taken / full:.1%}.")
     return replace(lane, size=min(1.0, (lane.size * full - taken) / spec.cache_bytes(end - whole, NUMBER_BYTES)))

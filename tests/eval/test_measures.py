@@ -88,11 +88,11 @@ def test_the_published_answers_log_probability_is_that_of_transformers(tiny, sto
 
 
 def test_lanes_of_one_total_size_hold_equal_bytes(tiny, tmp_path):
-    settings = {"strategies": "knorm,h2o,auto,knorm", "sizes": [0.3], "max_new_tokens": 8}
+    settings = {"strategies": "knorm,h2o,auto,rkv,decoding", "sizes": [0.3], "max_new_tokens": 8}
     plain, equal = (
         kvdemo.evaluate(tiny("llama-wide"), UNANSWERED, **settings, total_bytes=own) for own in (False, True)
     )
-    assert [row["held_share"] for row in equal[1:]] == pytest.approx([0.3] * 3, abs=0.01)
+    assert [row["held_share"] for row in equal[1:]] == pytest.approx([0.3] * 5, abs=0.01)
     assert plain[1]["held_share"] > 0.35 and equal[1]["name"] == "Key norm at total size 30%"
     with pytest.raises(RequestError, match="the question and the reply alone take"):
         kvdemo.evaluate(tiny(), UNANSWERED, "knorm", sizes=[0.02], total_bytes=True)
