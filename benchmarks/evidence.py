@@ -73,7 +73,7 @@ def strategies(xquad: Path, out: Path) -> Tables:
 
 def larger(xquad: Path, out: Path) -> Tables:
     rows = evidence_rows.articles(xquad, 10, evidence_rows.ARTICLES[:2])
-    yield "larger", _with_context_alone(LARGER, rows, ["q4_0", "auto"], out)
+    yield "larger", _with_context_alone(LARGER, rows, ["q4_0", "auto:ratio=0.5|0.75|0.9"], out)
 
 
 def stories(fairytales: Path, out: Path) -> Tables:
