@@ -58,19 +58,19 @@ def _facts(draw: random.Random) -> list[Row]:
 
     facts = [
         *(
-            ("codes", f"What is the code for the {lock}?", f"The code for the {lock} is", draw.randint(1000, 9999), 6)
+            (f"What is the code for the {lock}?", f"The code for the {lock} is", draw.randint(1000, 9999), 6)
             for lock in _LOCKS
         ),
         *(
-            ("names", f"What is the name of the pet {pet}?", f"The name of the pet {pet} is", name, 5)
+            (f"What is the name of the pet {pet}?", f"The name of the pet {pet} is", name, 5)
             for pet, name in zip(_PETS, draw.sample(_NAMES, len(_NAMES)), strict=True)
         ),
         *(
-            ("dates", f"When was the new {work} opened?", f"The new {work} was opened on", date(), 11)
+            (f"When was the new {work} opened?", f"The new {work} was opened on", date(), 11)
             for work in _WORKS
         ),
     ]
-    columns = "task", "question", "answer_prefix", "answer", "max_new_tokens"
+    columns = "question", "answer_prefix", "answer", "max_new_tokens"
     return [dict(zip(columns, map(str, fact), strict=True)) for fact in draw.sample(facts, len(facts))]
 
 
