@@ -65,10 +65,7 @@ def _facts(draw: random.Random) -> list[Row]:
             (f"What is the name of the pet {pet}?", f"The name of the pet {pet} is", name, 5)
             for pet, name in zip(_PETS, draw.sample(_NAMES, len(_NAMES)), strict=True)
         ),
-        *(
-            (f"When was the new {work} opened?", f"The new {work} was opened on", date(), 11)
-            for work in _WORKS
-        ),
+        *((f"When was the new {work} opened?", f"The new {work} was opened on", date(), 11) for work in _WORKS),
     ]
     columns = "question", "answer_prefix", "answer", "max_new_tokens"
     return [dict(zip(columns, map(str, fact), strict=True)) for fact in draw.sample(facts, len(facts))]

@@ -60,7 +60,9 @@ def theirs(program: str, text: str, folder: Path) -> tuple[dict[str, float], lis
     flags = f"-m model.gguf -f text -c {WINDOW} -b {WINDOW} --chunks {WINDOWS} -fa on --kl-divergence-base base"
 
     def run(*more: str) -> str:
-        return subprocess.run([program, *flags.split(), *more], cwd=folder, capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            [program, *flags.split(), *more], cwd=folder, capture_output=True, text=True, check=True
+        ).stdout
 
     run()
     printed = {name: run("--kl-divergence", "-ctk", name, "-ctv", name) for name in FORMATS}

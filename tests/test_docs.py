@@ -30,7 +30,7 @@ import kvdemo
 from kvdemo.api import runs
 from kvdemo.cli import main
 from kvdemo.engine import scheduler
-from kvdemo.server.page.evidence import shipped
+from kvdemo.server.page.evidence import llama_cpp_drift, shipped
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 MARKDOWN = [ROOT / "README.md", *PAGES, ROOT / "tests/data/README.md"]
@@ -299,6 +299,6 @@ def test_the_paths_in_the_diagram_and_the_tables_of_the_layout_exist():
 
 
 def test_the_evidence_is_that_of_the_page():
-    assert [
-        results["model"] for results in shipped() if "\n".join(evidence.table(results)) not in read("results.md")
-    ] == []
+    tables = [[results["about"], "", *evidence.table(results)] for results in shipped()]
+    tables += [[f"| {' | '.join(row)} |"] for row in llama_cpp_drift()]
+    assert [lines[0] for lines in tables if "\n".join(lines) not in read("results.md")] == []

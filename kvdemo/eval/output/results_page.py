@@ -172,7 +172,9 @@ def _tests(results: Results) -> str:
     return (
         "<h3>Paired tests</h3><p>Each compares two lanes on the same questions. p is how often so large a difference "
         f"arises when the two are swapped at random within whole contexts.{bias}</p>"
-        + details("Against the full cache", plain_table(["Lane", "Score", "p", "p, adjusted for all lanes"], against_full))
+        + details(
+            "Against the full cache", plain_table(["Lane", "Score", "p", "p, adjusted for all lanes"], against_full)
+        )
         + details(
             "Against the best lane of the same ratio or size",
             plain_table(["Lane", "Against", "Score", "p", "Drift", "p"], between),
