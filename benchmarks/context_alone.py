@@ -1,6 +1,6 @@
 """q4_0 on the terms of the evicting strategies: the context is quantised after an exact prefill, and nothing else is.
 
-No engine stores a cache so. This lane holds the rounded numbers whole, and is then credited with the bytes of its codes.
+No engine stores a cache so. This lane holds the rounded numbers whole, and is credited with its codes' bytes.
 """
 
 from dataclasses import dataclass
