@@ -58,7 +58,7 @@ def _cost(row: Row, results: dict[str, Any]) -> str:
         return f"keeps {row['correct']} of the full cache's {row['cases']} right answers ({share})"
     if "perplexity" in row:
         return f"has a perplexity of {row['perplexity']:.2f} against the full cache's {full['perplexity']:.2f}"
-    if "accuracy" not in row:
+    if "agreement" in row and "accuracy" not in row:
         return f"gives the full cache's very reply to {row['agreement']:.0%} of the questions"
     against = f"scores {100 * row['score']:.1f} against the full cache's {100 * full['score']:.1f}"
     return f"{against} ({points(row, 'change')}, p = {row['change_p']:.2g})"

@@ -138,7 +138,7 @@ def test_eval_resumes_and_keeps_text_as_text(command, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Journal, "append", interrupted)
     assert [command(*arguments, "resumed")[0] for _ in range(2)] == [130, 0]
-    assert len(calls) == 4  # the first case was not run again
+    assert len(calls) == 3 * 2 + 1  # each case's reply and forced answer, and only the interrupted one again
     for name in ("results.json", "summary.csv", "answers.csv", "results.html"):
         assert (tmp_path / "resumed" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
     answers = list(csv.DictReader((tmp_path / "whole/answers.csv").open(encoding="utf-8-sig")))

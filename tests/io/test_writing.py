@@ -132,7 +132,7 @@ def test_context_files_are_joined_and_a_text_replaces_a_file_s_ids(command, tmp_
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["sweep", "--question", "One?", "--question", "Two?"], "--question is given twice"),
+        (["run", "--question", "One?", "--question", "Two?"], "--question is given twice"),
         (["eval", "--data", "a", "--data", "b"], "--data is given twice"),
         (["run", "--context", "a", "--context-file", "b"], "not both"),
         (["run", "--context", "a", "--strategy", "snapkv:window=4,window=8"], "'window' is given twice"),
