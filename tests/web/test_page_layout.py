@@ -84,7 +84,7 @@ def test_the_keyboard_alone_runs_slides_and_changes_tabs(visitor):
     visitor["#tab-compare"].focus()
     for _ in range(2):
         keyboard.press("ArrowLeft")
-    expect(visitor["#evidence"]).to_contain_text("SmolLM2-135M-Instruct")
+    expect(visitor["#evidence"]).to_contain_text("SmolLM2-360M-Instruct")
     expect(visitor["#evidence"]).to_be_visible()
 
 
