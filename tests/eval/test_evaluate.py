@@ -44,8 +44,7 @@ def test_an_evaluation_shows_the_reports_sizes_everywhere(folder, tiny, tmp_path
 def test_the_shipped_evidence_covers_every_strategy_and_holds_none_of_its_text():
     assert {row["strategy"] for row in shipped()[0]["summary"]} == {*BUILT_IN, "context_alone"}
     for results in shipped():
-        assert "answers" not in results
-    assert (first := shipped()[0])["verdict"] == advice(first, first["verdict"]["tolerance"])  # the page shows it
+        assert "answers" not in results and results["verdict"] == advice(results, results["verdict"]["tolerance"])
 
 
 def test_every_result_of_the_evidence_is_in_view_on_a_phone(browser):
