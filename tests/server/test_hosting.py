@@ -355,3 +355,12 @@ def test_zerogpu_runs_auto_and_q4_0_in_bfloat16(folder):
         first, second = (caller.start(request).finish() for _ in range(2))  # on one worker
         assert first["timing"]["dtype"] == "bfloat16" and second["timing"]["prefill_reused"]
         assert [lane["token_ids"] for lane in first["lanes"]] == [lane["token_ids"] for lane in second["lanes"]]
+
+
+def test_an_examples_worker_holds_none_of_the_servers_sockets(app, call):
+    """A browser would not see such a connection close, and would send its next order into it."""
+    assert call().read_example(1)[-1]["type"] == "done"
+    started = psutil.Process(app.process.pid)
+    processes = [started, *started.children(recursive=True)]
+    holders = [one for one in processes if any(held.laddr.port == app.port for held in one.net_connections())]
+    assert len(holders) == 1 and len(processes) >= 1 + 2 * app.zero

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import cast
 
 import gradio as gr
+import psutil
 import spaces
 
 from kvdemo.engine.controls import Controls, Stopped
@@ -76,6 +77,7 @@ class ZeroGPUHost:
             if math.isnan(began):  # the worker has served an earlier call
                 began = time.monotonic()
             else:
+                _release_connections()
                 yield Observed({"start": START_SECONDS}, {"start": time.monotonic() - began})
             try:
                 yield from _in_worker(self.model(call.model), call, Controls(self._cells, 2 * call.seat), began)
@@ -150,6 +152,19 @@ class ZeroGPUHost:
     ) -> Iterator[SliderRun]:
         """None: each would cost a call of its own."""
         return iter(())
+
+
+def _release_connections() -> None:
+    """In a new worker. While it holds a connection, the browser does not see the server close it, and sends into it.
+
+    `spaces` closes them only in a worker that a visitor's event started, and an example's has none.
+    """
+    held = psutil.Process().net_connections()
+    ports = {connection.laddr.port for connection in held if connection.status == psutil.CONN_LISTEN}
+    with open(os.devnull, "rb") as nothing:
+        for connection in held:
+            if connection.laddr.port in ports:
+                os.dup2(nothing.fileno(), connection.fd)  # if it were closed, its object might later close another file
 
 
 def _serving(session: Session, model: Model, task: Task) -> PackedContext | None:
