@@ -16,7 +16,6 @@ import context_alone
 import evidence_rows
 
 import kvdemo
-from kvdemo.api.runs import ModelLike
 from kvdemo.eval.output import chart
 from kvdemo.eval.output.results_page import likelihood
 from kvdemo.schema.registry import available
@@ -24,8 +23,8 @@ from kvdemo.schema.rows import Row
 
 ROOT = Path(__file__).parents[1]
 MODEL, LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-Q4_0 = ["q4_0", "q4_0:while_reading=false"]
-LEADERS = [*Q4_0, "kvzip:size=1/16", "auto:size=1/16|1/64"]
+LEADERS = ["q4_0", "kvzip:size=1/16", "auto:size=1/16|1/64"]
+READ_THE_QUESTION = "snapkv adakv pyramidkv chunkkv criticalkv tova h2o observed_attention prefixkv".split()
 AS_Q4_0 = 0.28  # the share of the bytes that it holds
 
 # In the order of the page, each with its title and what it holds.
@@ -34,6 +33,11 @@ TABLES = {
         "Every strategy",
         "SmolLM2-360M on ten XQuAD articles of about 800 tokens, with four questions each. A total size counts all the "
         "bytes that a lane holds, and 28% is what q4_0 holds.",
+    ),
+    "visible": (
+        "With the question in view",
+        "The same articles and questions. These methods were made to see the question, so here each question is "
+        "compressed with its text, and no cache can be used again.",
     ),
     "stories": (
         "Long stories",
@@ -52,28 +56,33 @@ TABLES = {
 Tables = Iterator[tuple[str, kvdemo.Results]]
 
 
-def _evaluate(model: ModelLike, rows: list[Row], lanes: list[str], out: Path, **settings: Any) -> kvdemo.Results:
-    return kvdemo.evaluate(model, rows, lanes, out=out, notify=functools.partial(print, flush=True), **settings)
-
-
-def _with_context_alone(name: str, rows: list[Row], lanes: list[str], out: Path, **settings: Any) -> kvdemo.Results:
-    model, lane = kvdemo.load_model(name), kvdemo.register(context_alone.ContextAlone)
-    results = _evaluate(model, rows, [*lanes, lane.name], out, **settings)
+def _evaluate(name: str, rows: list[Row], lanes: list[str], out: Path, **settings: Any) -> kvdemo.Results:
+    """With q4_0 on the context alone as one more lane."""
+    model, notify = kvdemo.load_model(name), functools.partial(print, flush=True)
+    results = kvdemo.evaluate(
+        model, rows, [*lanes, context_alone.ContextAlone.name], out=out, notify=notify, **settings
+    )
     context_alone.credit(results, model, rows)
     return results
 
 
 def strategies(xquad: Path, out: Path) -> Tables:
-    lanes = [name for name in available() if name not in ("auto", "think_keys")]
-    lanes += [Q4_0[1], "think_keys:ratio=0.5"]
+    lanes = [name for name in available() if name not in ("auto", "think_keys", context_alone.ContextAlone.name)]
+    lanes += ["q4_0:while_reading=false", "think_keys:ratio=0.5"]
     lanes += [f"{name}:size=0.1" for name in ("kvzip", "kvgrad", "attention_matching", "auto")]
     rows = evidence_rows.articles(xquad, 4)
-    yield "strategies", _with_context_alone(MODEL, rows, lanes, out, sizes=[AS_Q4_0], total_bytes=True)
+    yield "strategies", _evaluate(MODEL, rows, lanes, out, sizes=[AS_Q4_0], total_bytes=True)
+
+
+def visible(xquad: Path, out: Path) -> Tables:
+    rows, notify = evidence_rows.articles(xquad, 4), functools.partial(print, flush=True)
+    settings: dict[str, Any] = {"sizes": [AS_Q4_0], "total_bytes": True, "question_visible": True}
+    yield "visible", kvdemo.evaluate(MODEL, rows, READ_THE_QUESTION, out=out, notify=notify, **settings)
 
 
 def larger(xquad: Path, out: Path) -> Tables:
     rows = evidence_rows.articles(xquad, 10, evidence_rows.ARTICLES[:2])
-    yield "larger", _with_context_alone(LARGER, rows, ["q4_0", "auto:ratio=0.5|0.75|0.9"], out)
+    yield "larger", _evaluate(LARGER, rows, ["q4_0", "auto:ratio=0.75|0.9"], out)
 
 
 def stories(fairytales: Path, out: Path) -> Tables:
@@ -113,7 +122,7 @@ def table(results: dict[str, Any]) -> list[str]:
     return [f"| {' | '.join(map(str, cells))} |" for cells in lines]
 
 
-STUDIES = {study.__name__: study for study in (strategies, stories, larger)}
+STUDIES = {study.__name__: study for study in (strategies, visible, stories, larger)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -121,5 +130,6 @@ if __name__ == "__main__":
     parser.add_argument("file", type=Path, help="XQuAD's English file, or for the stories that of fairytaleqa.py")
     parser.add_argument("--out", type=Path, default=Path("kvdemo-eval"))
     arguments = parser.parse_args()
+    kvdemo.register(context_alone.ContextAlone)
     for name, results in STUDIES[arguments.study](arguments.file, arguments.out / arguments.study):
         print("", *TABLES[name], *table(ship(name, results)), sep="\n")

@@ -23,13 +23,12 @@ from kvdemo.engine.sizes import estimated_bytes
 from kvdemo.engine.stretch import Stretch
 from kvdemo.models.decoder import Decoder
 from kvdemo.parts import Budget, Reader, Recipe
-from kvdemo.parts.probes import make_probes
+from kvdemo.parts.probes import ONGOING, Delays, before_questions, make_probes
 from kvdemo.parts.ranking import Size
 from kvdemo.schema.events import Progress
 from kvdemo.schema.spec import ModelSpec
 from kvdemo.steps import Steps, quietly
 
-AHEAD = 1024  # how many more tokens are expected, where nothing says so
 FEWEST_PROBES = 6
 # Shares of the memory above the least, when a cache has to shrink. The gaps spare the next turns another compaction.
 AIM, FOR_THE_OLD, FOR_THE_NEWEST = 0.85, 0.65, 0.15
@@ -71,13 +70,13 @@ def compact(
     grown: GrownCache,
     stretch: tuple[int, int],
     size: float,
-    ahead: int = AHEAD,
+    delays: Delays = ONGOING,
 ) -> Steps[None]:
-    """Bring the entries of one stretch to `size`. Questions are expected up to `ahead` tokens after the newest."""
+    """Bring the entries of one stretch to `size`."""
     growth, (start, stop) = _growth(checkpoint), stretch
     recipe = growth.recipe
     assert recipe.rewrite
-    probes = make_probes(start, stop, growth.probes.seed + start, ahead, FEWEST_PROBES)
+    probes = make_probes(start, stop, growth.probes.seed + start, delays, FEWEST_PROBES)
     embeddings = decoder.tokens(torch.tensor(checkpoint.ids[start:stop], device=decoder.device))
     behind = grown.n, grown, grown.state, checkpoint.positioning
     probed = yield from quietly(read_probes(decoder, growth.probes, probes, embeddings, start, *behind))
@@ -120,10 +119,10 @@ def read_in_chunks(decoder: Decoder, checkpoint: Checkpoint, ids: list[int], siz
     for number, (first, n) in enumerate(chunks):
         yield Progress(f"Compressing part {number + 1} of {len(chunks)}", number / len(chunks))
         grown = yield from GrownCache.read(decoder, checkpoint.cache, checkpoint.positioning, checkpoint.ids[first:n])
-        # The next chunk leans on the newest tokens, so those wait for it.
-        start, stop = _growth(checkpoint).compacted, n if n == end else n - compaction.newest
+        # The next chunk leans on the newest tokens, so a quarter of this one waits for it.
+        start, stop = _growth(checkpoint).compacted, n if n == end else n - (n - first) // 4
         if start < stop:
-            yield from compact(decoder, checkpoint, grown, (start, stop), size, end - n or AHEAD)
+            yield from compact(decoder, checkpoint, grown, (start, stop), size, before_questions(end - n))
         else:
             checkpoint.cache = yield from grown.rebuilt(*grown.tables())
         del grown

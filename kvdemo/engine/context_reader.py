@@ -17,7 +17,7 @@ from kvdemo.models.decoder import Batch, Positioning
 from kvdemo.models.model import Model
 from kvdemo.models.prompt import Prompt
 from kvdemo.parts import KV, Probed, Replay
-from kvdemo.parts.probes import make_probes
+from kvdemo.parts.probes import before_questions, make_probes
 from kvdemo.parts.reader import GRADIENT_CHUNK, REPLAY_CHUNK
 from kvdemo.parts.recipes import UNKNOWN_ROTATION
 from kvdemo.schema.events import Progress
@@ -92,7 +92,7 @@ class ContextReader:
 
     def probes(self) -> Steps[list[Probed]]:
         if self._probed is None:
-            probes = make_probes(min(self._prompt.opening, self.n - 1), self.n, self._seed)
+            probes = make_probes(min(self._prompt.opening, self.n - 1), self.n, self._seed, before_questions(0))
             frame = ProbeFrame.of(self._model, self._prompt.closing, self._seed)
             behind = self.n, self.layers, self.state, self.positioning
             self._probed = yield from read_probes(self._model.decoder, frame, probes, self._embeddings, 0, *behind)

@@ -15,4 +15,4 @@ class Compaction(Part):
     whole: int = 2048  # a longer context is read in chunks
     chunk: int = 1024
     block: int = 192  # so many tokens of questions and answers are compacted at a time
-    newest: int = 32  # those that wait for the next chunk or block
+    newest: int = 32  # those that wait for the next block

@@ -8,11 +8,22 @@ import random
 from dataclasses import dataclass
 
 QUESTION_WORDS = ("What", "Who", "When", "Where", "How many", "Which", "Why", "How", "What is", "What did", "What was")
-PROBE_STRIDE, OVERLAP = 40, 2  # tokens between places, and quoted beyond the next place
+PROBE_STRIDE, OVERLAP = 44, 2  # tokens between places, and quoted beyond the next place
 ASKED = 9  # tokens of the context in a question
 LEFT_OUT = 0.2
 FEWEST = 12  # a short context is quoted several times over
-LATEST = 256  # some probes start up to this long after the context, as later turns and long answers do
+LATEST = 256  # some probes start up to this long after the first question would, as later turns and long answers do
+SOON = 1024  # tokens, for which new text leans much on what came before it
+
+# The probes take turns at these ranges for how long after the newest token they start. A fit holds only for about the
+# distances that it saw, since RoPE changes every logit with the distance.
+Delays = tuple[tuple[int, int], ...]
+ONGOING: Delays = ((0, 0), (0, SOON), (SOON // 2, SOON), (SOON, SOON + LATEST))  # for an answer or a chat
+
+
+def before_questions(unread: int) -> Delays:
+    """For a text of which so many tokens are still to come. Most probes start at its end."""
+    return (0, min(unread, SOON)), (unread, unread), (unread, unread), (unread, unread + LATEST)
 
 
 @dataclass(frozen=True)
@@ -23,8 +34,8 @@ class Probe:
     delay: int
 
 
-def make_probes(first: int, n: int, seed: int, ahead: int = 0, fewest: int = FEWEST) -> list[Probe]:
-    """For the context's positions from `first` up to n. Most start late if more tokens lie `ahead`."""
+def make_probes(first: int, n: int, seed: int, delays: Delays, fewest: int = FEWEST) -> list[Probe]:
+    """For the context's positions from `first` up to n."""
     draw, length = random.Random(seed), n - first
 
     def stretch(start: int, count: int) -> list[int]:
@@ -40,8 +51,7 @@ def make_probes(first: int, n: int, seed: int, ahead: int = 0, fewest: int = FEW
         words = stretch(near, round((ASKED - len(apart)) / (1 - LEFT_OUT)))
         words = [words[index] for index in sorted(draw.sample(range(len(words)), ASKED - len(apart)))]
         asked = apart + words if draw.random() < 0.5 else words + apart
-        delay = draw.randint(0, LATEST) if number % 4 == 3 else 0
-        delay += (0, draw.randint(0, ahead), draw.randint(ahead // 2, ahead), ahead)[number % 4] if ahead else 0
+        delay = draw.randint(*delays[number % len(delays)])
         probes.append(Probe(draw.randrange(len(QUESTION_WORDS)), asked, stretch(place, PROBE_STRIDE + OVERLAP), delay))
     return probes
 

@@ -32,17 +32,16 @@ from kvdemo.parts import (
     register,
 )
 from kvdemo.strategies.common.allocators import AcrossLayers
-from kvdemo.strategies.common.chunk_fit import KEYS, VALUES, ChunkFit, queries_of
+from kvdemo.strategies.common.chunk_fit import FEWEST_ROWS, KEYS, VALUES, ChunkFit, queries_of
 from kvdemo.strategies.common.latent import refuse_latent
 
 CHUNK = 1024  # tokens, roughly
-OTHER_QUERIES = 0.5  # a chunk is fitted to the probes that are about it, and to this many as many from elsewhere
 
 
 # The odds that an entry has one more bit, against those that it has the one before. Spending a bit wherever the score
 # doubles, which evens out the errors, gives this factor on real text. In this form, a size follows from counts alone.
 # Where very few entries stay, more of them in fewer bits do better, and the factor falls towards the least.
-ODDS_PER_BIT, LEAST_ODDS = 0.53, 0.27
+ODDS_PER_BIT, LEAST_ODDS = 0.53, 0.4
 
 
 @register
@@ -173,9 +172,6 @@ def _grids(entries: KV, bits: Tensor) -> tuple[Grid, ...]:
 
 
 def _rows_for(probed: Probed, chunk: Tensor) -> Tensor:
-    about = (
-        (probed.places > chunk[:1] - PROBE_STRIDE) & (probed.places <= chunk[-1:]) if len(chunk) else probed.places < 0
-    )
-    near, others = about.nonzero()[:, 0], (~about).nonzero()[:, 0]
-    chosen = torch.randperm(len(others), generator=torch.Generator().manual_seed(0)).to(others.device)
-    return torch.cat([near, others[chosen[: max(int(OTHER_QUERIES * len(near)), 1024)]]])
+    """The queries of the probes that quote the chunk. If those are few, their neighbours' too."""
+    distances = (2 * probed.places + PROBE_STRIDE - 2 * chunk.float().mean()).abs()
+    return distances.argsort(stable=True)[: max(FEWEST_ROWS, int((distances < len(chunk) + PROBE_STRIDE).sum()))]

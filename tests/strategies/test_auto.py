@@ -21,7 +21,7 @@ from kvdemo.engine.probe_runner import ProbeFrame
 from kvdemo.engine.shared_context import SharedContext
 from kvdemo.models.hub import read_config
 from kvdemo.parts import KV
-from kvdemo.parts.probes import make_probes
+from kvdemo.parts.probes import ONGOING, make_probes
 from kvdemo.steps import finish
 from kvdemo.strategies import auto
 from kvdemo.strategies.common import chunk_fit
@@ -42,14 +42,14 @@ def analysed(model, lane, n=200):
 
 @given(st.integers(0, 40), st.integers(1, 3000), st.integers(0, 9))
 def test_the_probes_quote_all_of_the_context_and_nothing_else(first, length, seed):
-    probes, context = make_probes(first, first + length, seed), set(range(first, first + length))
+    probes, context = make_probes(first, first + length, seed, ONGOING), set(range(first, first + length))
     assert {at for probe in probes for at in probe.quoted} == context >= {at for one in probes for at in one.asked}
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gpt_oss", "gemma2", "qwen3_5", "gpt2"])
 @torch.inference_mode()
 def test_a_probe_attends_as_it_would_in_stock_transformers(family, tiny, stock, monkeypatch):
-    [probe], model = make_probes(0, 60, 0)[:1], tiny(family)
+    [probe], model = make_probes(0, 60, 0, ONGOING)[:1], tiny(family)
     monkeypatch.setattr("kvdemo.engine.context_reader.make_probes", lambda *_: [probe, probe])
     monkeypatch.setattr(ProbeFrame, "of", lambda model, closing, seed: ProbeFrame([[]] * 11, closing, seed, 1024))
     _, probed, _, _ = analysed(model, Lane("auto", size=0.5), 60)

@@ -23,15 +23,15 @@ from kvdemo.strategies.common.least_squares import gram_of, ridged
 
 # A head gets STEPS of descent if its dropped entries had MUCH_DROPPED of the attention. With less, its steps are fewer
 # and shorter. With more it has few survivors, so steps are cheap, and it gets up to EPOCHS passes over its queries.
-STEPS, MUCH_DROPPED, EPOCHS, BATCH = 22, 0.08, 10, 256
-PAIRS, FEWEST_ROWS = 600_000, 2048  # the rounding sees a sample of the queries, for about so many weights
-# Adam's rates: for keys and biases in logits, and for values as a share of their spread.
-KEY_RATE, BIAS_RATE, VALUE_RATE = 0.04, 0.1, 0.03
-MOMENTUM, VARIANCE = 0.8, 0.95
-RIDGE = 0.05
+STEPS, MUCH_DROPPED, EPOCHS, BATCH = 22, 0.08, 10, 128
+PAIRS, FEWEST_ROWS = 500_000, 1536  # the rounding sees a sample of the queries, for about so many weights
+# RMSProp's rates: for keys and biases in logits, and for values as a share of their spread.
+KEY_RATE, BIAS_RATE, VALUE_RATE = 0.04, 0.3, 0.09
+VARIANCE = 0.95
+RIDGE = 0.02
 DAMPING = 0.03  # of the queries' covariance, when keys are rounded
 SOLVED = 256  # the values that are solved for exactly: those with the most attention
-ROUNDS = 4  # they are rounded in this many parts, and each later part makes up for the errors before it
+ROUNDS = 6  # they are rounded in this many parts, and each later part makes up for the errors before it
 ROWS = 2048  # queries at a time, so that their weights stay in the processor's cache
 KEYS, VALUES = cast(MixedBits, MIXED_BITS.keys), cast(MixedBits, MIXED_BITS.values)
 
@@ -105,7 +105,7 @@ class ChunkFit:
         return weights, (queries.rest / total).addmm_(weights, self.values)
 
     def descend(self) -> Steps[None]:
-        """Adam on the squared error of the output. Keys move in coordinates in which the queries are white."""
+        """RMSProp on the squared error of the output. Keys move in coordinates in which the queries are white."""
         queries, (count, head_dim), effort = self._queries, self.keys.shape, min(1.0, self._need) ** 0.5
         wanted = STEPS * max(effort, self._need**3)
         if not (steps := round(min(wanted, EPOCHS * len(queries.vectors) / BATCH))):
@@ -120,8 +120,7 @@ class ChunkFit:
         # One variance serves each key, each bias and each value.
         parts = torch.block_diag(*(self.keys.new_ones((size, 1)) for size in sizes))
         averaging, spreading = parts / parts.sum(0), (parts * rates).T
-        momentum, variance = self.keys.new_zeros((count, sum(sizes))), self.keys.new_zeros((count, 3))
-        move = torch.empty_like(momentum)
+        move, variance = self.keys.new_empty((count, sum(sizes))), self.keys.new_zeros((count, 3))
         key_move, bias_move, value_move = move[:, :head_dim], move[:, : head_dim + 1], move[:, head_dim + 1 :]
         to_bias = F.pad(-mean @ whiten, (0, 1), value=1.0)  # a key's move leaves the mean query's logit as it was
         draws = torch.multinomial(self._chances, steps * BATCH, replacement=True, generator=self._draw).to(mean.device)
@@ -131,10 +130,9 @@ class ChunkFit:
             error = outputs - batch.outputs
             by_logit = (error @ self.values.T).sub_(outputs.mul_(error).sum(1, keepdim=True)).mul_(weights)
             gradient = torch.cat([by_logit.T @ own_features, weights.T @ error], 1)
-            momentum.lerp_(gradient, 1 - MOMENTUM)
-            variance.addmm_(gradient.square_(), averaging, beta=VARIANCE, alpha=1 - VARIANCE)
-            pace = (1 - (step - 1) / steps) * (1 - VARIANCE**step) ** 0.5 / (1 - MOMENTUM**step)
-            torch.mm(variance.sqrt().add_(1e-20).reciprocal_(), spreading, out=move).mul_(momentum)
+            variance.addmm_(gradient.square(), averaging, beta=VARIANCE, alpha=1 - VARIANCE)
+            pace = (1 - (step - 1) / steps) * (1 - VARIANCE**step) ** 0.5
+            torch.mm(variance.sqrt().add_(1e-20).reciprocal_(), spreading, out=move).mul_(gradient)
             self.keys.addmm_(key_move, whiten.T, alpha=-pace)
             self.bias.addmv_(bias_move, to_bias, alpha=-pace)
             self.values.sub_(value_move, alpha=pace)
