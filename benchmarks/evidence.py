@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[1]
 MODEL, LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LEADERS = ["q4_0", "kvzip:size=1/16", "auto:size=1/16|1/64"]
 READ_THE_QUESTION = "snapkv adakv pyramidkv chunkkv criticalkv tova h2o observed_attention prefixkv".split()
+ALONE = context_alone.ContextAlone.name
 AS_Q4_0 = 0.28  # the share of the bytes that it holds
 
 # In the order of the page, each with its title and what it holds.
@@ -59,15 +60,13 @@ Tables = Iterator[tuple[str, kvdemo.Results]]
 def _evaluate(name: str, rows: list[Row], lanes: list[str], out: Path, **settings: Any) -> kvdemo.Results:
     """With q4_0 on the context alone as one more lane."""
     model, notify = kvdemo.load_model(name), functools.partial(print, flush=True)
-    results = kvdemo.evaluate(
-        model, rows, [*lanes, context_alone.ContextAlone.name], out=out, notify=notify, **settings
-    )
+    results = kvdemo.evaluate(model, rows, [*lanes, ALONE], out=out, notify=notify, **settings)
     context_alone.credit(results, model, rows)
     return results
 
 
 def strategies(xquad: Path, out: Path) -> Tables:
-    lanes = [name for name in available() if name not in ("auto", "think_keys", context_alone.ContextAlone.name)]
+    lanes = [name for name in available() if name not in ("auto", "think_keys", ALONE)]
     lanes += ["q4_0:while_reading=false", "think_keys:ratio=0.5"]
     lanes += [f"{name}:size=0.1" for name in ("kvzip", "kvgrad", "attention_matching", "auto")]
     rows = evidence_rows.articles(xquad, 4)
@@ -95,10 +94,10 @@ def stories(fairytales: Path, out: Path) -> Tables:
 
 
 def ship(name: str, results: kvdemo.Results) -> dict[str, Any]:
-    """Without the answers, which quote the data."""
+    """Without the answers, which quote the data, or the tests between lanes."""
     title, about = TABLES[name]
     shipped = {"title": title, "about": about, **results.data, "data": "XQuAD" if "article" in about else "FairytaleQA"}
-    del shipped["answers"]
+    del shipped["answers"], shipped["comparisons"]
     path = ROOT / "kvdemo/data/evidence" / f"{list(TABLES).index(name) + 1}-{name}.json"
     path.write_text(json.dumps(shipped, indent=1) + "\n", encoding="utf-8")
     if name == "strategies":

@@ -86,7 +86,12 @@ GENERAL = {
     ),
     "cohere": lambda: hf.CohereConfig(**SHAPE, logit_scale=1.0),
 }
-CONFIGS = NATIVE | GENERAL | {"bloom": lambda: hf.BloomConfig(**COMMON, hidden_size=32, n_layer=2, n_head=4)}
+CONFIGS = NATIVE | GENERAL
+CONFIGS["bloom"] = lambda: hf.BloomConfig(**COMMON, hidden_size=32, n_layer=2, n_head=4)
+# With one expert, no rounding can send a token to another.
+CONFIGS["gpt_oss-dense"] = lambda: hf.GptOssConfig(
+    **SHAPE, **ALTERNATING, num_local_experts=1, num_experts_per_tok=1, head_dim=16
+)
 TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 VISION_CHAT = (
     "{% for m in messages %}{{ '<|bot|>' if m.role == 'assistant' else '<|user|>' }}{% for part in m.content %}"

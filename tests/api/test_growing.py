@@ -73,13 +73,12 @@ def test_a_strategy_that_cannot_grow_says_so_by_name(name, tiny):
 
 
 @pytest.mark.parametrize("kernels", ["numba", "plain"])
-@pytest.mark.parametrize("family", ["llama-wide", "gemma3", "gpt_oss", "gemma2", "qwen3_5", "gpt2"])
+@pytest.mark.parametrize("family", ["llama-wide", "gemma3", "gpt_oss-dense", "gemma2", "qwen3_5", "gpt2"])
 def test_chunks_that_lose_nothing_read_as_one_prefill_does(family, kernels, small, tiny, monkeypatch):
     monkeypatch.setenv("KVDEMO_KERNELS", kernels)
     request = {"context_ids": ids(200), "question_ids": ids(3, 1), "forced_ids": ids(50, 2)}
     [lane] = kvdemo.run(request | {"lanes": [Lane("auto", size=1)]}, tiny(family)).lanes
-    assert lane.achieved_ratio == 0 and sorted(lane.kl)[25] < 0.002
-    assert lane.drift < 0.01 or family == "gpt_oss"  # there, any rounding sends a few tokens to other experts
+    assert lane.achieved_ratio == 0 and sorted(lane.kl)[25] < 0.002 and lane.drift < 0.01
 
 
 @pytest.mark.parametrize("family", ["llama-wide", "mistral", "qwen3_5"])

@@ -21,7 +21,7 @@ from kvdemo.engine.probe_runner import ProbeFrame
 from kvdemo.engine.shared_context import SharedContext
 from kvdemo.models.hub import read_config
 from kvdemo.parts import KV
-from kvdemo.parts.probes import ONGOING, make_probes
+from kvdemo.parts.probes import ONGOING, before_questions, make_probes
 from kvdemo.steps import finish
 from kvdemo.strategies import auto
 from kvdemo.strategies.common import chunk_fit
@@ -44,6 +44,13 @@ def analysed(model, lane, n=200):
 def test_the_probes_quote_all_of_the_context_and_nothing_else(first, length, seed):
     probes, context = make_probes(first, first + length, seed, ONGOING), set(range(first, first + length))
     assert {at for probe in probes for at in probe.quoted} == context >= {at for one in probes for at in one.asked}
+
+
+@given(st.integers(0, 9000), st.integers(0, 9))
+def test_most_of_a_chunks_probes_stand_where_the_questions_will_and_the_rest_where_the_next_chunk_does(unread, seed):
+    delays = [probe.delay for probe in make_probes(0, 1024, seed, before_questions(unread))]
+    assert sum(unread <= delay <= unread + 256 for delay in delays) >= 0.75 * len(delays)
+    assert sum(delay <= 1024 for delay in delays) >= 0.25 * len(delays)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gpt_oss", "gemma2", "qwen3_5", "gpt2"])
