@@ -8,7 +8,7 @@ from typing import Any
 
 DATA = resources.files("kvdemo") / "data"
 INTRODUCTION = (
-    "<p>Each strategy compresses a text once and, unless it says otherwise, knows no question. <b>The models are "
+    "<p>Each strategy compresses a text once and, unless a table says otherwise, knows no question. <b>The models are "
     "small</b>, and a large one may rank the strategies differently. <code>kvdemo eval</code> measures the same on "
     "your own model and text.</p>"
 )
