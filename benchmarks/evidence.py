@@ -6,9 +6,8 @@ python benchmarks/evidence.py STUDY FILE [--out FOLDER]. A run that was stopped 
 import argparse
 import functools
 import json
-import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,9 @@ import evidence_rows
 
 import kvdemo
 from kvdemo.eval.output import chart
-from kvdemo.eval.output.results_page import likelihood
 from kvdemo.schema.registry import available
 from kvdemo.schema.rows import Row
+from kvdemo.server.page.evidence import figures
 
 ROOT = Path(__file__).parents[1]
 MODEL, LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -106,19 +105,9 @@ def ship(name: str, results: kvdemo.Results) -> dict[str, Any]:
 
 
 def table(results: dict[str, Any]) -> list[str]:
-    """By memory, and then by drift."""
-    columns: dict[str, Callable[[Row], str]] = {
-        "Lane": lambda row: row["name"],
-        "Held": lambda row: f"{row['held_share']:.1%}",
-        "Drift": lambda row: f"{row['drift']:.4f}",
-    }
-    if "correct" in results["summary"][0]:
-        columns[f"Right of {results['cases']}"] = lambda row: row["correct"]
-        columns["Lost, gained"] = lambda row: f"{row['lost']}, {row['gained']}"
-        columns["Log-probability"] = likelihood
-    rows = sorted(results["summary"], key=lambda row: (-round(math.log2(row["held_share"])), row["drift"]))
-    lines = [list(columns), ["---"] * len(columns), *([cell(row) for cell in columns.values()] for row in rows)]
-    return [f"| {' | '.join(map(str, cells))} |" for cells in lines]
+    header, *rows = figures(results)
+    lines = [header, ["---"] * len(header), *rows]
+    return [f"| {' | '.join(cells)} |" for cells in lines]
 
 
 STUDIES = {study.__name__: study for study in (strategies, visible, stories, larger)}

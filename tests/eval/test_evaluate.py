@@ -16,6 +16,7 @@ from kvdemo.eval import metrics
 from kvdemo.eval.advice import advice
 from kvdemo.eval.datasets import needles
 from kvdemo.eval.datasets.case import Case
+from kvdemo.eval.output import results_page
 from kvdemo.eval.output.results_style import STYLE
 from kvdemo.server.page.evidence import evidence_html, shipped
 
@@ -47,11 +48,13 @@ def test_the_shipped_evidence_covers_every_strategy_and_holds_none_of_its_text()
         assert "answers" not in results and results["verdict"] == advice(results, results["verdict"]["tolerance"])
 
 
-def test_every_result_of_the_evidence_is_in_view_on_a_phone(browser):
+def test_every_result_is_in_view_on_a_phone(browser):
     with browser.new_context(viewport={"width": 320, "height": 640}) as phone:
         page = phone.new_page()
         style = f"body {{ margin: 16px; font-family: system-ui }} {STYLE}"
-        page.set_content(f"<!doctype html><style>{style}</style>{evidence_html().replace('<details', '<details open')}")
+        tables = "".join(map(results_page.tables, shipped()))
+        body = f'<div class="kv-evidence">{tables}</div>{evidence_html()}'.replace("<details", "<details open")
+        page.set_content(f"<!doctype html><style>{style}</style>{body}")
         edges = page.locator("td:has(b)").evaluate_all("all => all.map((cell) => cell.getBoundingClientRect().right)")
         assert len(edges) == sum(len(results["summary"]) for results in shipped()) and max(edges) <= 320 - 16
         assert page.evaluate("document.documentElement.scrollWidth") == 320

@@ -102,8 +102,12 @@ def tables(results: Results) -> str:
     terms = {term: meaning for term, meaning in TERMS.items() if term not in absent}
     title = chart.score_title(results)
     terms = {title: f"The bold figure, from 0 to 100. {terms.pop(title, '')}".strip()} | terms
+    return legend(terms) + "".join(_table(*item) for item in by_columns.items())
+
+
+def legend(terms: dict[str, str]) -> str:
     defined = "".join(f"<div><dt>{escape(term)}.</dt> <dd>{meaning}</dd></div>" for term, meaning in terms.items())
-    return f"<dl>{defined}</dl>" + "".join(_table(*item) for item in by_columns.items())
+    return f"<dl>{defined}</dl>"
 
 
 def amount_of(row: Row) -> str:

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import math
+from collections.abc import Callable
 from html import escape
 from importlib import resources
 from typing import Any
@@ -12,6 +14,13 @@ INTRODUCTION = (
     "small</b>, and a large one may rank the strategies differently. <code>kvdemo eval</code> measures the same on "
     "your own model and text.</p>"
 )
+COLUMNS = {
+    "Held": "All of a lane's bytes at the end of a reply, as a share of the full cache's.",
+    "Drift": "How far the next token's probabilities move from the full cache's: the mean KL divergence.",
+    "Right": "The replies that hold the published answer. A tiny drift can lose one and gain another.",
+    "Log-probability": "The published answer's, less the full cache's, in nats. Then come how many answers became "
+    "under half, and over twice, as likely.",
+}
 CREDIT = (
     "<p>The articles are from XQuAD (Artetxe, Ruder and Yogatama, 2019; CC BY-SA 4.0). They were written by "
     "Wikipedia's authors, and their questions by the crowd workers of SQuAD 1.1 (Rajpurkar et al., 2016). The stories "
@@ -23,6 +32,23 @@ def shipped() -> list[dict[str, Any]]:
     """Each has a `title` and an `about` besides its results."""
     files = sorted((DATA / "evidence").iterdir(), key=lambda file: file.name)
     return [json.loads(file.read_text("utf-8")) for file in files]
+
+
+def figures(results: dict[str, Any]) -> list[list[str]]:
+    """A table, its header first, by memory and then by drift. docs/results.md has the same."""
+    from kvdemo.eval.output.results_page import likelihood
+
+    columns: dict[str, Callable[[dict[str, Any]], str]] = {
+        "Lane": lambda row: row["name"],
+        "Held": lambda row: f"{row['held_share']:.1%}",
+        "Drift": lambda row: f"{row['drift']:.4f}",
+    }
+    if "correct" in results["summary"][0]:
+        columns[f"Right of {results['cases']}"] = lambda row: str(row["correct"])
+        columns["Lost, gained"] = lambda row: f"{row['lost']}, {row['gained']}"
+        columns["Log-probability"] = likelihood
+    rows = sorted(results["summary"], key=lambda row: (-round(math.log2(row["held_share"])), row["drift"]))
+    return [list(columns), *([cell(row) for cell in columns.values()] for row in rows)]
 
 
 def llama_cpp_drift() -> list[list[str]]:
@@ -38,11 +64,11 @@ def evidence_html() -> str:
 
     sections: list[str] = []
     for results in shipped():
-        figures = results_page.details(
-            f"The figures of all {len(results['summary'])} lanes", results_page.tables(results), bool(sections)
-        )
-        chart = "" if sections else results_page.headline(results)
-        sections.append(f"<h3>{escape(results['title'])}</h3><p>{escape(results['about'])}</p>{chart}{figures}")
+        header, *rows = figures(results)
+        table = results_page.plain_table(header, rows)
+        if not sections:
+            table = results_page.headline(results) + results_page.details(f"The figures of {len(rows)} lanes", table)
+        sections.append(f"<h3>{escape(results['title'])}</h3><p>{escape(results['about'])}</p>{table}")
     header, *rows = llama_cpp_drift()
     sections.append(f"<h3>Beside llama.cpp, on the same tokens</h3>{results_page.plain_table(header, rows)}")
-    return f'<div class="kv-evidence">{INTRODUCTION}{"".join(sections)}{CREDIT}</div>'
+    return f'<div class="kv-evidence">{INTRODUCTION}{results_page.legend(COLUMNS)}{"".join(sections)}{CREDIT}</div>'
