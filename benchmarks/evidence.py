@@ -15,6 +15,7 @@ import context_alone
 import evidence_rows
 
 import kvdemo
+from kvdemo.api.runs import as_model
 from kvdemo.eval.output import chart
 from kvdemo.schema.registry import available
 from kvdemo.schema.rows import Row
@@ -54,11 +55,12 @@ TABLES = {
 }
 
 Tables = Iterator[tuple[str, kvdemo.Results]]
+notify = functools.partial(print, flush=True)
 
 
 def _evaluate(name: str, rows: list[Row], lanes: list[str], out: Path, **settings: Any) -> kvdemo.Results:
     """With q4_0 on the context alone as one more lane."""
-    model, notify = kvdemo.load_model(name), functools.partial(print, flush=True)
+    model = as_model(name)
     results = kvdemo.evaluate(model, rows, [*lanes, ALONE], out=out, notify=notify, **settings)
     context_alone.credit(results, model, rows)
     return results
@@ -73,7 +75,7 @@ def strategies(xquad: Path, out: Path) -> Tables:
 
 
 def visible(xquad: Path, out: Path) -> Tables:
-    rows, notify = evidence_rows.articles(xquad, 4), functools.partial(print, flush=True)
+    rows = evidence_rows.articles(xquad, 4)
     settings: dict[str, Any] = {"sizes": [AS_Q4_0], "total_bytes": True, "question_visible": True}
     yield "visible", kvdemo.evaluate(MODEL, rows, READ_THE_QUESTION, out=out, notify=notify, **settings)
 

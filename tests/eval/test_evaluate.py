@@ -57,6 +57,9 @@ def test_every_result_is_in_view_on_a_phone(browser):
         page.set_content(f"<!doctype html><style>{style}</style>{body}")
         edges = page.locator("td:has(b)").evaluate_all("all => all.map((cell) => cell.getBoundingClientRect().right)")
         assert len(edges) == sum(len(results["summary"]) for results in shipped()) and max(edges) <= 320 - 16
+        on_the_tab = page.locator(".plain tr > td:last-child").count()
+        edges = page.locator(".plain td").evaluate_all("all => all.map((cell) => cell.getBoundingClientRect().right)")
+        assert on_the_tab == 2 + sum(len(results["summary"]) for results in shipped()) and max(edges) <= 320 - 16
         assert page.evaluate("document.documentElement.scrollWidth") == 320
         assert "full cache" in page.locator("dt:text('Drift') + dd").first.inner_text()
 

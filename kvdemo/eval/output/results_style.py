@@ -26,7 +26,7 @@ STYLE = """
   .kv-evidence .scroll table { width: 100% }
   .kv-evidence .scroll tr { display: grid; grid-template-columns: repeat(var(--columns), minmax(76px, 1fr)) }
   .kv-evidence .scroll tr > * { padding: 4px 2px; font-size: 12px }
-  .kv-evidence .scroll th:first-child { grid-column: 1 / -1; border: 0; padding-top: 8px }
+  .kv-evidence .scroll tr > :first-child { grid-column: 1 / -1; border: 0; padding-top: 8px; font-weight: 700 }
   .kv-evidence .scroll tr:first-child th:first-child { display: none }
   .kv-evidence small span { display: block }
   .kv-evidence .between { display: none }

@@ -14,13 +14,7 @@ INTRODUCTION = (
     "small</b>, and a large one may rank the strategies differently. <code>kvdemo eval</code> measures the same on "
     "your own model and text.</p>"
 )
-COLUMNS = {
-    "Held": "All of a lane's bytes at the end of a reply, as a share of the full cache's.",
-    "Drift": "How far the next token's probabilities move from the full cache's: the mean KL divergence.",
-    "Right": "The replies that hold the published answer. A tiny drift can lose one and gain another.",
-    "Log-probability": "The published answer's, less the full cache's, in nats. Then come how many answers became "
-    "under half, and over twice, as likely.",
-}
+RIGHT = "The replies that hold the published answer. A tiny drift can lose one and gain another."
 CREDIT = (
     "<p>The articles are from XQuAD (Artetxe, Ruder and Yogatama, 2019; CC BY-SA 4.0). They were written by "
     "Wikipedia's authors, and their questions by the crowd workers of SQuAD 1.1 (Rajpurkar et al., 2016). The stories "
@@ -62,13 +56,18 @@ def llama_cpp_drift() -> list[list[str]]:
 def evidence_html() -> str:
     from kvdemo.eval.output import results_page  # matplotlib and scipy take a second, which the start need not wait for
 
+    def table(header: list[str], *rows: list[str]) -> str:
+        """On a phone, each row's figures wrap below its name."""
+        return f'<div class="scroll" style="--columns: 3">{results_page.plain_table(header, rows)}</div>'
+
     sections: list[str] = []
     for results in shipped():
-        header, *rows = figures(results)
-        table = results_page.plain_table(header, rows)
+        body = table(*figures(results))
         if not sections:
-            table = results_page.headline(results) + results_page.details(f"The figures of {len(rows)} lanes", table)
-        sections.append(f"<h3>{escape(results['title'])}</h3><p>{escape(results['about'])}</p>{table}")
-    header, *rows = llama_cpp_drift()
-    sections.append(f"<h3>Beside llama.cpp, on the same tokens</h3>{results_page.plain_table(header, rows)}")
-    return f'<div class="kv-evidence">{INTRODUCTION}{results_page.legend(COLUMNS)}{"".join(sections)}{CREDIT}</div>'
+            title = f"The figures of all {len(results['summary'])} lanes"
+            body = results_page.headline(results) + results_page.details(title, body)
+        sections.append(f"<h3>{escape(results['title'])}</h3><p>{escape(results['about'])}</p>{body}")
+    sections.append(f"<h3>Beside llama.cpp, on the same tokens</h3>{table(*llama_cpp_drift())}")
+    terms = results_page.TERMS
+    columns = {"Held": terms["Holds"], "Drift": terms["Drift"], "Right": RIGHT, "Log-probability": terms["Answer"]}
+    return f'<div class="kv-evidence">{INTRODUCTION}{results_page.legend(columns)}{"".join(sections)}{CREDIT}</div>'
