@@ -45,6 +45,6 @@ def _read_any_format(data: bytes, name: str) -> Document:
         return Document(html.to_text(office.from_word(data), name))
     # Markdown and source code may open with a page's tags. Standard input has no suffix, and web apps export as .doc.
     if suffix in (".html", ".htm", ".xhtml") or (opening and suffix in ("", ".doc")):
-        page = decode(data, name, _ADVICE, among=None)
-        return Document(html.to_text(page.text, name), [] if b"charset" in data[:4096].lower() else page.warnings)
+        page = decode(data, name, _ADVICE, declared=b"charset" in data[:4096].lower())
+        return Document(html.to_text(page.text, name), page.warnings)
     return decode(data, name, _ADVICE)

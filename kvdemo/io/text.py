@@ -2,19 +2,13 @@
 
 import logging
 import mimetypes
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvdemo.errors import RequestError
 from kvdemo.io.files import Source, read_bytes
 
-# With all of its encodings to choose from, chardet reads "Costs £5" in Windows-1252 as Greek.
-COMMON_ENCODINGS = (
-    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be "
-    "cp874 cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp1258 "
-    "iso8859-1 iso8859-2 iso8859-5 iso8859-7 koi8-r koi8-u mac-roman cp850 cp866 "
-    "cp932 euc_jis_2004 iso2022_jp_2 gb18030 big5hkscs cp949"
-).split()
+# chardet takes many control characters for a sign of binary data, but a log with colour codes is text.
+_CONTROLS_AS_SPACES = bytes.maketrans(bytes([*range(1, 9), *range(14, 32)]), b" " * 26)
 _KINDS = {
     "pdf": "a PDF",
     "zip": "a zip archive",
@@ -45,17 +39,31 @@ def logged(document: Document) -> str:
     return document.text
 
 
-def decode(
-    data: bytes, name: object, advice: str = "Use a plain-text file.", among: Sequence[str] | None = COMMON_ENCODINGS
-) -> Document:
-    """`advice` follows the refusal of a file that is not text. With None for `among`, it may be in any encoding."""
+def decode(data: bytes, name: object, advice: str = "Use a plain-text file.", declared: bool = False) -> Document:
+    """The text of some bytes, with a warning if their encoding is a guess.
+
+    `name` is what messages call the bytes, and `advice` follows the refusal of those that are not text. chardet
+    guesses only among today's encodings, because with all of them it reads "Costs £5" as Greek. Pass `declared` for
+    a page that names its own encoding, which may be an older one.
+    """
     import chardet
 
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=among, prefer_superset=True)
-    encoding = found["encoding"] or "utf-8"  # it names none for a log with many colour codes
+    encoding = chardet.detect(
+        data.translate(_CONTROLS_AS_SPACES),
+        encoding_era=chardet.EncodingEra.ALL if declared else chardet.EncodingEra.MODERN_WEB,
+        max_bytes=len(data) + 1,
+        prefer_superset=True,
+    )["encoding"]
+    if encoding is None:
+        kind = describe(data)
+        raise RequestError(
+            f"{name} is text in an unknown encoding. Save it as UTF-8."
+            if kind == "text"
+            else f"{name} is {kind}. {advice}"
+        )
     text = decode_as(data, encoding, name, advice)
     doubt = f"{name} is not valid UTF-8, and was read as {encoding}. If letters look wrong, save it as UTF-8."
-    return Document(text, [] if text.isascii() or encoding.lower().startswith("utf") else [doubt])
+    return Document(text, [] if declared or text.isascii() or encoding.lower().startswith("utf") else [doubt])
 
 
 def decode_as(data: bytes, encoding: str, name: object, advice: str) -> str:

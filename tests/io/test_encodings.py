@@ -18,13 +18,10 @@ SAMPLES = [
     ("cp1251", "Запасной ключ"),
     ("cp1251", RUSSIAN),
     ("koi8-r", RUSSIAN),
-    ("cp866", RUSSIAN),
     ("cp1250", "leży"),
     ("cp1250", POLISH),
-    ("iso8859-2", POLISH),
     ("cp1252", FRENCH),
     ("cp1252", FILLER + "Add ½ cup."),  # "œ cup" in ISO-8859-15
-    ("mac-roman", FRENCH),
     ("cp1253", "Το εφεδρικό κλειδί είναι κάτω από την τρίτη γλάστρα."),
     ("cp1254", "Yedek anahtar üçüncü saksının altında, kapının yanında duruyor."),
     ("cp1255", "המפתח הרזרבי נמצא מתחת לעציץ השלישי."),
@@ -32,11 +29,13 @@ SAMPLES = [
     ("shift_jis", JAPANESE + " C:\\keys ~1"),
     ("cp932", JAPANESE + "①"),  # a sign that only the superset has
     ("euc_jp", JAPANESE),
-    ("iso2022_jp", JAPANESE),
     ("gbk", "备用钥匙在第三个花盆下面，请不要告诉别人。"),
     ("big5", "備用鑰匙在第三個花盆下面，請不要告訴別人。"),
     ("euc_kr", "여분의 열쇠는 세 번째 화분 아래에 있습니다."),
-    *((encoding, RUSSIAN) for encoding in "utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be".split()),
+    *((encoding, RUSSIAN) for encoding in "utf-8-sig utf-16 utf-32 utf-32-le utf-32-be".split()),
+    *((encoding, FRENCH) for encoding in ("utf-16-le", "utf-16-be")),  # with no byte order mark
+    ("utf-16", f"{JAPANESE} 🔑"),
+    *(("cp1252", text) for text in ("Costs £5", "Where is the café?", "It’s “fine” – really…", "Store at 20 °C")),
 ]
 
 
@@ -89,6 +88,17 @@ def test_a_guess_is_named(caplog):
     assert read_document(data, "a.txt").warnings == [warning]
     logged(decode(data, "a.txt"))
     assert caplog.messages == [warning]
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("cp866", RUSSIAN), ("iso8859-2", POLISH), ("mac-roman", FRENCH)])
+def test_an_older_encoding_is_not_misread_in_silence(encoding, text):
+    (warning,) = decode(text.encode(encoding), "a.txt").warnings
+    assert "If letters look wrong, save it as UTF-8" in warning
+
+
+def test_text_whose_encoding_cannot_be_told_is_refused():
+    with pytest.raises(RequestError, match=r"unknown encoding\. Save it as UTF-8"):
+        decode(RUSSIAN.encode("utf-16-le"), "a.txt")
 
 
 def test_utf_8_with_a_stray_byte_is_not_misread_in_silence():
