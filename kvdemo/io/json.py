@@ -1,6 +1,8 @@
 """JSON and JSON lines, with errors that give the place."""
 
+import contextlib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +12,31 @@ from kvdemo.io.text import decode_as
 from kvdemo.limits import MAX_FILE_BYTES, MAX_JSON_DEPTH
 
 _COMMENT_MARKS = ("#", "//", "/*")
+_START_OF_VALUE = re.compile(r"\S")
 
 
 def parse_json(text: str, name: object) -> Any:
+    """Read one JSON value."""
+    with _explained(text, name) as decoder:
+        return _shallow(decoder.decode(text))
+
+
+def parse_values(text: str, name: object) -> list[Any]:
+    """Read every JSON value of a text, whether there is one, or one on each line."""
+    if not text.strip():
+        raise RequestError(f"{name} is empty.")
+    values, end = [], 0
+    with _explained(text, name) as decoder:
+        while start := _START_OF_VALUE.search(text, end):
+            value, end = decoder.raw_decode(text, start.start())
+            values.append(_shallow(value))
+    return values
+
+
+@contextlib.contextmanager
+def _explained(text: str, name: object) -> Iterator[json.JSONDecoder]:
+    """A decoder for the text. Whatever it refuses becomes an error that names the cause and the place."""
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:
@@ -20,9 +44,8 @@ def parse_json(text: str, name: object) -> Any:
                 raise RequestError(f"{name} gives {brief(key)} twice, with different values.")
         return result
 
-    too_deep = RequestError(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep.")
     try:
-        data = json.loads(text, object_pairs_hook=unique)
+        yield json.JSONDecoder(object_pairs_hook=unique)
     except RequestError:
         raise
     except json.JSONDecodeError as error:
@@ -32,18 +55,23 @@ def parse_json(text: str, name: object) -> Any:
         if text.startswith(_COMMENT_MARKS, error.pos):
             raise RequestError(f"{name} has a comment at {place}. JSON allows none; remove it.") from None
         near = text[max(0, error.pos - 12) : error.pos + 12].strip()
-        raise RequestError(f"{name} is not valid JSON: {error.msg} at {place}, near {near!r}.") from None
+        fault = error.msg.removesuffix(" at")
+        raise RequestError(f"{name} is not valid JSON: {fault} at {place}, near {near!r}.") from None
     except RecursionError:
-        raise too_deep from None
+        raise RequestError(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep.") from None
     except ValueError:
         raise RequestError(f"{name} holds a number with too many digits.") from None
-    level = [data]
+
+
+def _shallow(value: Any) -> Any:
+    """The value itself. One that is nested too deeply is refused, as the decoder refuses a far deeper one."""
+    level = [value]
     for _ in range(MAX_JSON_DEPTH + 1):
         level = [node for node in level if isinstance(node, dict | list)]
         if not level:
-            return data
+            return value
         level = [child for node in level for child in (node.values() if isinstance(node, dict) else node)]
-    raise too_deep
+    raise RecursionError
 
 
 def json_text(data: bytes, name: object) -> str:
@@ -58,14 +86,3 @@ def read_json(path: Source, limit: int = MAX_FILE_BYTES) -> Any:
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, counted from 1. Only a newline ends one: JSON strings may hold U+2028."""
     return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-
-
-def parse_values(text: str, name: object) -> list[Any]:
-    """Read one JSON document, or one per line."""
-    lines = list(numbered_lines(text))
-    try:
-        return [parse_json(text, name)]
-    except RequestError:
-        if len(lines) < 2 or not lines[0][1].rstrip().endswith(("}", "]")):
-            raise
-    return [parse_json(line, f"Line {number} of {name}") for number, line in lines]

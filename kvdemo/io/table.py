@@ -24,6 +24,8 @@ Cells = list[tuple[str, Any]]  # under their headers
 Record = tuple[str, Cells]  # with its place in the file
 
 _HEADER_WITHIN = 20  # rows: titles and notes may stand above it
+_LONGEST_HEADER = 10_000  # characters
+_DELIMITERS = "\t;|,"  # of two that a header holds, the earlier separates its columns
 _NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are part of its text
 _JSON_OPENING = re.compile(r"\A\s*(\{|\[\s*[{\]])|^(\{|\[\s*\{)\s*\"", re.MULTILINE)
 
@@ -74,7 +76,9 @@ def _rows(records: list[Record], name: object, columns: Columns, optional: Seque
 
 
 def _header(text: str) -> str:
-    return re.sub(r"[\s_-]+", "_", text.strip().lower())
+    """One spelling for a column's name: "Correct answer(s):" and "correctAnswer" both give "correct_answer"."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", text).lower().replace("(s)", "").strip().rstrip(":* ")
+    return re.sub(r"[\s_-]+", "_", words)
 
 
 def cell(record: Cells, headers: Sequence[str], place: str) -> Any:
@@ -109,18 +113,26 @@ def as_records(values: Iterable[Any], name: object) -> list[Record]:
 
 
 def _find_header(text: str, columns: Columns, required: list[str]) -> _HeaderRow | None:
-    """The right delimiter splits out a row with every required column. Of several, the one that finds most columns."""
+    """The first row that has every required column."""
     csv.field_size_limit(MAX_FILE_BYTES)
-    candidates = []
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        for cells in itertools.islice(reader, _HEADER_WITHIN):
-            names = [_header(cell) for cell in cells]
-            if all(set(columns[column]) & set(names) for column in required):
-                splits_at = delimiter if len(names) > 1 else _NO_DELIMITER
-                candidates.append(_HeaderRow(names, splits_at, reader.line_num))
-                break
-    return max(candidates, key=lambda header: len(header.names), default=None)
+    lines = [line[:_LONGEST_HEADER] for line in itertools.islice(io.StringIO(text), _HEADER_WITHIN)]
+    for number, line in enumerate(lines):
+        delimiter = _delimiter(line)
+        reader = csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=True)
+        names = [_header(cell) for cell in next(reader)]
+        if all(set(columns[column]) & set(names) for column in required):
+            return _HeaderRow(names, delimiter, number + reader.line_num)
+    return None
+
+
+def _delimiter(header: str) -> str:
+    """Only the header is sniffed, since the rows hold prose, whose commas and quotes would mislead."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    try:
+        return sniffer.sniff(header.replace('"', "").replace("'", ""), _DELIMITERS).delimiter
+    except csv.Error:
+        return _NO_DELIMITER
 
 
 def _csv_rows(text: str, name: object, header: _HeaderRow) -> Iterator[tuple[str, list[str]]]:
@@ -147,7 +159,7 @@ def _csv_records(text: str, name: object, header: _HeaderRow) -> list[Record]:
                 f"{place} of {name} has {len(cells)} cells under {width} headers. "
                 f"Quote cells that hold {header.delimiter!r}."
             )
-        is_repeated_header = [_header(cell) for cell in cells] == header.names
+        is_repeated_header = len(cells) == width and all(map(str.__eq__, map(_header, cells), header.names))
         if any(cell.strip() for cell in cells) and not is_repeated_header:
             records.append((place, list(zip(header.names, cells, strict=False))))
     return records

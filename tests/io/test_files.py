@@ -74,6 +74,12 @@ def test_every_way_of_saving_reads_alike(read, text, save, write):
     "text",
     [
         'context;question;answer\n"Café, then\n“tea”";Which?;tea\nTwo €;How many?;2\n',
+        '"context"\t"question"\t"answer"\n"Café, then\n“tea”"\tWhich?\ttea\nTwo €\tHow many?\t2\n',
+        'context | question | answer\n"Café, then\n“tea”"|Which?|tea\nTwo €|How many?|2\n',
+        'Cases, May\ncontext;question;answer;who, and why\n"Café, then\n“tea”";Which?;tea\nTwo €;How many?;2\n',
+        'context,"my\nnotes",question,answer\n"Café, then\n“tea”",,Which?,tea\nTwo €,,How many?,2\n',
+        '{\n "context": "Café, then\\n“tea”",\n "question": "Which?",\n "answer": "tea"\n}\n'
+        '{\n "context": "Two €",\n "question": "How many?",\n "answer": 2\n}\n',
         'My cases\n\n Answer ,QUESTION,Context,notes\ntea,Which?,"Café, then\n“tea”",\n,,,\n\n2,How many?,Two €,x',
         '{"Context": "Café, then\\n“tea”", "question": "Which?", "answer": "tea"}\n\n'
         '{"context": "Two €", "question": "How many?", "answer": 2}',
@@ -91,7 +97,8 @@ def test_untidy_tables_read_alike(text, write):
         (read_cases, "context,question,answer\na,b,c,d\n", "Line 2 .* 4 cells under 3"),
         (read_cases, "context,question,answer\na,,c\n", "Line 2 .* no question.* perplexity"),
         (read_cases, '# My cases\n{"context": "a"}\n{"context": "b"}', "a comment at line 1, column 1"),
-        (read_cases, '{"context": "a"}\n// next\n{"context": "b"}', "Line 2 of .* has a comment"),
+        (read_cases, '{"context": "a"}\n// next\n{"context": "b"}', "a comment at line 2, column 1"),
+        (read_cases, '{"context": "a"}\n{"context": b}\n{"context": "c"}', "not valid JSON.* line 2, column 13"),
         (read_cases, 'My cases\n{"context": "a"}\n', "not valid JSON.* line 1, column 1, near 'My cases"),
         (read_budgets, "# profiled today\n[0.5]\n[0.5]", "a comment at line 1, column 1"),
         (Request.load, '{\n  /* short */ "context": "a"}', "a comment at line 2, column 3"),
