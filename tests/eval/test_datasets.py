@@ -145,6 +145,36 @@ def test_own_rows_may_accept_several_answers():
 
 
 @pytest.mark.parametrize(
+    "header", ["expected", "Answer(s)", "correct_answer", "Correct Answer:", "expectedOutput", "ground-truth", "GOLD"]
+)
+def test_answers_are_found_under_their_usual_headers(header, tmp_path, caplog):
+    rows = [{"context": GATE, "question": "Colour?", header: "green", "notes": "easy"}]
+    pd.DataFrame(rows).to_csv(tmp_path / "data.csv")
+    assert [case.answers for data in (rows, tmp_path / "data.csv") for case in read_cases(data)] == [("green",)] * 2
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("cells", "answers", "warning"),
+    [
+        ({"Antwort": "green", "id": 3}, (), "has no column of answers, and nothing is scored against 'antwort'."),
+        ({"answer 1": "green", "answer 2": "lime"}, (), "against 'answer_1', 'answer_2'."),
+        ({"answer": "red", "ground_truth": "green", "notes": "x"}, ("red",), "against 'ground_truth'."),
+        ({"answer": "", "expected": "green"}, (), "against 'expected'."),
+    ],
+)
+def test_a_column_that_may_hold_the_answers_is_named(cells, answers, warning, caplog):
+    [case] = read_cases([{"context": GATE, "question": "Colour?", **cells}])
+    [message] = caplog.messages
+    assert case.answers == answers and warning in message
+
+
+def test_published_data_sets_and_plain_questions_get_no_warning(caplog):
+    for rows in (NESTED, HUB, LONGBENCH, RULER, [{"context": GATE, "question": "Colour?"}]):
+        assert read_cases(rows) and caplog.messages == []
+
+
+@pytest.mark.parametrize(
     ("rows", "message"),
     [
         ([], "has no rows"),

@@ -9,6 +9,7 @@ from typing import Any
 
 from kvdemo.errors import RequestError, brief, unknown
 from kvdemo.eval.datasets import longbench
+from kvdemo.eval.datasets.answer_columns import ANSWER_COLUMNS, warn_of_unused_answers
 from kvdemo.eval.datasets.case import ABSTENTION, PERPLEXITY, Case
 from kvdemo.io.table import Cells, Record, as_records, as_text, cell, read_records, text_cell
 from kvdemo.limits import MAX_DATA_BYTES, MAX_NEW_TOKENS
@@ -16,7 +17,7 @@ from kvdemo.limits import MAX_DATA_BYTES, MAX_NEW_TOKENS
 COLUMNS = {
     "context": ["context"],
     "question": ["question", "input"],
-    "answer": ["answer", "answers"],
+    "answer": ANSWER_COLUMNS,
     "answer_prefix": ["answer_prefix"],
 }
 SQUAD_TOKENS, RULER_TOKENS, CHOICE_TOKENS, SCORED_TOKENS = 32, 128, 128, 128
@@ -49,6 +50,7 @@ def read_cases(data: Any, whole_articles: bool = False, texts_alone: bool = Fals
         cases = _joined(cases, [row.required("title", "to join paragraphs into whole articles") for row in rows])
     if texts_alone:
         return list({case.context: case for case in cases}.values())
+    warn_of_unused_answers([row.cells for row in rows], any(case.answers for case in cases), name)
     return [replace(case, depth=_depth(case)) for case in cases]
 
 
@@ -81,13 +83,13 @@ def _listed(value: Any) -> Any:
 
 class _Row:
     def __init__(self, cells: Cells, place: str) -> None:
-        self._cells, self._place = [(header, _listed(value)) for header, value in cells], place
+        self.cells, self._place = [(header, _listed(value)) for header, value in cells], place
 
     def _value(self, *headers: str) -> Any:
-        return cell(self._cells, headers, self._place)
+        return cell(self.cells, headers, self._place)
 
     def _text(self, *headers: str) -> str:
-        return text_cell(self._cells, headers, self._place)
+        return text_cell(self.cells, headers, self._place)
 
     def required(self, column: str, purpose: str = "to be compressed") -> str:
         if not (text := self._text(*COLUMNS.get(column, [column]))):
@@ -110,7 +112,7 @@ class _Row:
 
     def case(self) -> Case:
         if self._value("context") is None and isinstance(self._value("outputs"), list):
-            self._cells = self._as_kvpress_has_ruler()
+            self.cells = self._as_kvpress_has_ruler()
         context, answers = self.required("context"), self._value(*COLUMNS["answer"])
         if isinstance(answers, str) and _PRINTED_ANSWERS.match(answers) and self._text("title", "task", "dataset"):
             raise RequestError(
@@ -144,7 +146,7 @@ class _Row:
             raise RequestError(f"{self._place} has outputs, as RULER's rows do, but its input ends with no question.")
         task = next((name for words, name in _RULER_QUESTIONS.items() if words in prompt[start:]), "qa")
         split = {"context": prompt[:start], "question": prompt[start:], "answer": self._value("outputs"), "task": task}
-        return list((dict(self._cells) | split).items())
+        return list((dict(self.cells) | split).items())
 
     def _multiple_choice(self, case: Case) -> Case:
         """LongBench v2. kvpress's copy has the choices and the instruction in its questions already."""
@@ -188,7 +190,7 @@ class _Row:
         if ruler := _RULER_TASK.fullmatch(name):
             metric = "any_string" if ruler[1] == "qa" else "all_strings"
             return replace(self._verbatim(case), kind=name, metric=metric, max_new_tokens=RULER_TOKENS)
-        if name and published and any(header == "all_classes" for header, _ in self._cells):
+        if name and published and any(header == "all_classes" for header, _ in self.cells):
             raise RequestError(f"{self._place}: {unknown('LongBench task', name, longbench.TASKS)}")
         return replace(case, kind=name or case.kind)
 
