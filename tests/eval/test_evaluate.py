@@ -5,6 +5,7 @@ import dataclasses
 import json
 import re
 
+import lxml.html
 import pytest
 from cases import BUILT_IN
 from conftest import DATA
@@ -18,6 +19,7 @@ from kvdemo.eval.datasets import needles
 from kvdemo.eval.datasets.case import Case
 from kvdemo.eval.output import results_page
 from kvdemo.eval.output.results_style import STYLE
+from kvdemo.schema.rows import lane_fields
 from kvdemo.server.page.evidence import evidence_html, shipped
 
 
@@ -46,6 +48,23 @@ def test_the_shipped_evidence_covers_every_strategy_and_holds_none_of_its_text()
     assert {row["strategy"] for row in shipped()[0]["summary"]} == {*BUILT_IN, "context_alone"}
     for results in shipped():
         assert "answers" not in results and results["verdict"] == advice(results, results["verdict"]["tolerance"])
+
+
+def test_the_page_calls_a_difference_a_change_and_heads_a_column_by_its_amount():
+    results = shipped()[0]
+    page = lxml.html.fromstring(results_page.tables(results))
+    cells = {row[0].text: row[1:] for row in page.iter("tr")}
+    assert "answer" not in cells["Full cache"][0].text_content()
+    for row in results["summary"][1:]:
+        assert f"answer changed by {row['logprob_change']:+.2f} (" in page.text_content()
+    amounts = {cell.text for cell in page.xpath("//tr[1]/th[position() > 1]")}
+    assert amounts == {"nothing removed", "50% removed", "total size 28%", "total size 10%"}
+    lanes = [Lane("snapkv", budget=8), Lane("auto", size=1 / 64), Lane("kivi", 0.5)]
+    assert [results_page.amount_of(lane_fields(lane)) for lane in lanes] == [
+        "budget 8",
+        "size 1.56%",
+        "nothing removed",
+    ]
 
 
 def test_every_result_is_in_view_on_a_phone(browser):
