@@ -6,6 +6,7 @@ from pathlib import PurePath
 from kvdemo.errors import RequestError
 from kvdemo.io.capped import Abandoned, capped
 from kvdemo.io.files import check_size
+from kvdemo.io.omissions import with_unnamed_signs_marked
 from kvdemo.io.text import Document, decode
 from kvdemo.limits import MAX_CHARACTERS
 
@@ -29,22 +30,26 @@ def _read(data: bytes, name: str) -> Document:
     if len(document.text) > MAX_CHARACTERS:
         raise RequestError(f"{name} has {len(document.text):,} characters; the limit is {MAX_CHARACTERS:,}.")
     if not document.text.strip():
-        raise RequestError(f"{name} holds no text.")
+        raise RequestError(" ".join([f"{name} holds no text.", *document.warnings]))
     return Document(document.text.rstrip().lstrip("\n"), document.warnings)
 
 
 def _read_any_format(data: bytes, name: str) -> Document:
-    from kvdemo.io import html, office, pdf
+    from kvdemo.io import html, pdf
+    from kvdemo.io.office import rtf, word
 
     opening, suffix = _OPENING.match(data), PurePath(name).suffix.lower()
     if opening and opening["pdf"]:
-        return pdf.read(data, name)
-    if opening and opening["rtf"]:
-        return Document(html.to_text(office.from_rtf(data[opening.start("rtf") :]), name))
-    if office.is_word(data):
-        return Document(html.to_text(office.from_word(data), name))
+        document = pdf.read(data, name)
+    elif opening and opening["rtf"]:
+        document = rtf.read(data[opening.start("rtf") :], name)
+    elif word.is_word(data):
+        document = word.read(data, name)
     # Markdown and source code may open with a page's tags. Standard input has no suffix, and web apps export as .doc.
-    if suffix in (".html", ".htm", ".xhtml") or (opening and suffix in ("", ".doc")):
-        page = decode(data, name, _ADVICE, declared=b"charset" in data[:4096].lower())
-        return Document(html.to_text(page.text, name), page.warnings)
-    return decode(data, name, _ADVICE)
+    elif suffix in (".html", ".htm", ".xhtml") or (opening and suffix in ("", ".doc")):
+        source = decode(data, name, _ADVICE, declared=b"charset" in data[:4096].lower())
+        page = html.read(source.text, name)
+        document = Document(page.text, source.warnings + page.warnings)
+    else:
+        return decode(data, name, _ADVICE)
+    return with_unnamed_signs_marked(document, name)

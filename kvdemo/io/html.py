@@ -2,8 +2,8 @@
 
 import copy
 import re
+from collections import Counter
 
-import lxml.etree
 import lxml.html
 import roman
 from inscriptis.css_profiles import STRICT_CSS_PROFILE
@@ -14,29 +14,42 @@ from inscriptis.model.html_element import HtmlElement
 from lxml.html.builder import SPAN
 
 from kvdemo.errors import RequestError
+from kvdemo.io import css
+from kvdemo.io.omissions import OBJECT, PICTURE, left_out
 from kvdemo.io.scripts import lowered, raised
+from kvdemo.io.text import Document
 
 _BLOCKS = "section dt dd hr caption summary details form".split()
 _CSS = {**STRICT_CSS_PROFILE, **{tag: HtmlElement(display=Display.block) for tag in _BLOCKS}}
 _CSS |= {"list": HtmlElement(display=Display.block), "nested": HtmlElement(display=Display.block, padding_inline=2)}
-_STYLE = "translate(@style, ' ', '')"
-_UNSEEN = (
-    "//body//*[@hidden or self::template or self::noscript or self::svg or self::del or self::s or self::strike"
-    f" or contains({_STYLE}, 'display:none') or contains({_STYLE}, 'line-through')]"
-)
+_UNREADABLE = {
+    PICTURE: "//img[not(@width <= 1)] | //svg[not(ancestor::svg)] | //canvas",
+    OBJECT: "//iframe | //object | //embed | //video | //audio",
+}
+_FORMULAS = ("msup", "msub", "msubsup", "mfrac", "msqrt", "mroot")
 # A table's row becomes a line with bars between its cells. inscriptis would align them with spaces, which cost tokens.
 _LAID_OUT_AS = {
     "//td | //th | //tr/*[not(.//table)]//*[self::p or self::div or self::br] | //li/*[1][self::p]": "span",
     "//li//ol | //li//ul": "nested",
     "//ol | //ul | //li | //table | //tr": "list",
 }
-_END_OF_PAGE = re.compile(r"</(body|html)\s*>", re.IGNORECASE)  # lxml stops here, where a browser reads on
 
 
-def to_text(html: str, name: str) -> str:
+def read(html: str, name: str) -> Document:
+    page = parse(css.inlined(html))
+    css.apply(page)
+    missing = Counter({kind: len(page.xpath(path)) for kind, path in _UNREADABLE.items()})
+    return Document(to_text(page, name), left_out(missing, name))
+
+
+def parse(html: str) -> lxml.html.HtmlElement:
     # A saved page may hold a picture of many megabytes in one attribute, which lxml only reads as a huge tree.
     parser = lxml.html.HTMLParser(encoding="utf-8", huge_tree=True, remove_comments=True, remove_pis=True)
-    page = lxml.html.document_fromstring(f"{_END_OF_PAGE.sub('', html)}<br>".encode(), parser)
+    return lxml.html.document_fromstring(html.encode(), parser)
+
+
+def to_text(page: lxml.html.HtmlElement, name: str) -> str:
+    """It goes by the tags alone."""
     _spell_out(page)
     try:
         text = Inscriptis(page, ParserConfig(css=_CSS)).get_text()
@@ -47,11 +60,10 @@ def to_text(html: str, name: str) -> str:
 
 def _spell_out(page: lxml.html.HtmlElement) -> None:
     """Put what the layout shows into the text."""
-    for element in page.xpath(_UNSEEN):
+    for element in page.xpath("//del | //svg | //canvas | //iframe | //object | //video | //audio"):
         element.drop_tree()
-    for path, spell in (("sup", raised), ("sub", lowered)):
-        for element in page.xpath(f"//{path} | //span[contains({_STYLE}, 'vertical-align:{path}')]"):
-            element.text, element[:] = spell(element.text_content()), []
+    for element in reversed(list(page.iter("sup", "sub", *_FORMULAS))):  # the inner ones first
+        element.text, element[:] = _in_one_line(element), []
     for field in page.xpath("//input[not(@type='hidden' or @type='password')]"):
         field.text = "☐☒"[field.checked] if field.checkable else field.get("value")
     for menu in page.xpath("//select"):
@@ -65,9 +77,23 @@ def _spell_out(page: lxml.html.HtmlElement) -> None:
     for path, tag in _LAID_OUT_AS.items():
         for element in page.xpath(path):
             element.tag = tag
-    lxml.etree.strip_attributes(page, "style")  # margins would turn into any number of spaces and blank lines
     for element in page.xpath("//*[ancestor::pre]"):  # inscriptis does not pass this on from a parent
         element.set("style", "white-space: pre")
+
+
+def _in_one_line(element: lxml.html.HtmlElement) -> str:
+    """A superscript, a subscript, or a part of a MathML formula."""
+    if element.tag in ("sup", "sub"):
+        return (raised if element.tag == "sup" else lowered)(element.text_content())
+    parts = [part.text_content().strip() for part in element]
+    if element.tag == "msqrt":
+        return f"√({''.join(parts)})"
+    first, second, third = [*parts, "", "", ""][:3]
+    if element.tag == "mfrac":
+        return f"({'/'.join(part if part.isalnum() else f'({part})' for part in (first, second))})"
+    if element.tag == "mroot":
+        return f"{raised(second)}√({first})"
+    return first + (raised(second) if element.tag == "msup" else lowered(second) + raised(third))
 
 
 def _number(element: lxml.html.HtmlElement, attribute: str, default: int) -> int:

@@ -1,60 +1,55 @@
-"""Word (.docx) and RTF files as HTML, by way of anydoc.
+"""What anydoc finds in a rewritten Word or RTF file, as text. Bold is a superscript there, and italic a subscript."""
 
-It resolves bold, italic and struck text, but not superscripts, subscripts or hidden text. So each file is first
-respelled to have those three in place of the others.
-"""
-
-import io
+import itertools
 import re
-import zipfile
+from collections import Counter
 from html import escape
-from typing import Any
+from typing import Any, Literal
 
 import anydoc
 
-_WORD_STYLES = {
-    rb"<w:[bi](Cs)?( [^>]*)?/>|<w:d?strike w:val=.(0|false|off)./>": b"",
-    rb"<w:vertAlign w:val=.superscript.": b"<w:b",
-    rb"<w:vertAlign w:val=.subscript.": b"<w:i",
-    rb"<w:vertAlign w:val=.baseline.": b'<w:b w:val="0"/><w:i w:val="0"',
-    rb"<w:(vanish|dstrike)\b": b"<w:strike",
-}
-_RTF_STYLES = {b"b": b"ltrch", b"i": b"ltrch", b"super": b"b", b"sub": b"i", b"nosupersub": rb"b0\i0"}
-_RTF_STYLES |= dict.fromkeys((b"v", b"deleted"), b"strike")
+from kvdemo.io import html
+from kvdemo.io.omissions import left_out
+from kvdemo.io.text import Document
+
 _LIST_TYPES = {"lower_alpha": "a", "upper_alpha": "A", "lower_roman": "i", "upper_roman": "I"}
+_PAGE_NUMBER = re.compile(r"\W*(page)?\W*\d{0,4}(\s*(of|/)\s*\d{0,4})?\W*", re.IGNORECASE)
 
 
-def is_word(data: bytes) -> bool:
-    """Also one that is cut short, and so has lost its list of parts."""
-    return data.startswith(b"PK") and b"word/document" in data
+def read(data: bytes, format: Literal["docx", "rtf"], name: str, missing: Counter[str]) -> Document:
+    return Document(html.to_text(html.parse(_html(anydoc.to_document(data, format))), name), left_out(missing, name))
 
 
-def from_word(data: bytes) -> str:
-    with zipfile.ZipFile(io.BytesIO(data)) as source, zipfile.ZipFile(respelled := io.BytesIO(), "w") as target:
-        for name in (name for name in source.namelist() if name.endswith((".xml", ".rels"))):
-            part = source.read(name)
-            for style, other in _WORD_STYLES.items():
-                part = re.sub(style, other, part)
-            target.writestr(name, part)
-    return _html(anydoc.to_document(respelled.getvalue(), "docx"))
+def script_by_position(position: float, size: float, size_before: float) -> str | None:
+    """Text that was raised or lowered by hand is a script if it was also made smaller. All three are half points."""
+    if abs(position) < 4 or size >= size_before:
+        return None
+    return "superscript" if position > 0 else "subscript"
 
 
-def from_rtf(data: bytes) -> str:
-    respelled = re.sub(rb"\\(\\|[a-z]+)", lambda word: b"\\" + _RTF_STYLES.get(word[1], word[1]), data)
-    return _html(anydoc.to_document(respelled, "rtf"))
+def says_more_than_a_number(margin: str) -> bool:
+    """Whether a header or a footer is worth reading."""
+    return not _PAGE_NUMBER.fullmatch(" ".join(margin.split()))
+
+
+def _tag(node: Any) -> str | None:
+    if node.kind != "text":
+        return None
+    return "del" if node.style.strike else "sup" if node.style.bold else "sub" if node.style.italic else None
 
 
 def _html(document: anydoc.Document) -> str:
     numbers = {note.id: number for number, note in enumerate(document.notes, 1)}
 
     def render(nodes: list[Any] | None) -> str:
-        return "".join(map(node_html, nodes or []))
+        """Neighbours of one style share a tag, since an editor may split a superscript into several runs."""
+        stretches = ((tag, "".join(map(node_html, own))) for tag, own in itertools.groupby(nodes or [], _tag))
+        return "".join(f"<{tag}>{inner}</{tag}>" if tag else inner for tag, inner in stretches)
 
     def node_html(node: Any) -> str:
         match node.kind:
             case "text":
-                tag = "del" if node.style.strike else "sup" if node.style.bold else "sub" if node.style.italic else "b"
-                return f"<{tag}>{escape(node.text)}</{tag}>"
+                return escape(node.text)
             case "heading" | "paragraph":
                 return f"<p>{render(node.content)}</p>"
             case "list":
