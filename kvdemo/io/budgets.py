@@ -7,8 +7,11 @@ from kvdemo.validation import convert
 
 
 def parse_samples(text: str, name: object) -> list[list[float]]:
-    """Read a budget file (one array) or a profiling log (one array per line)."""
-    samples: list[list[float]] = [convert(value, list[float], str(name)) for value in parse_values(text, name)]
+    """Read a budget file (one array) or a profiling log (one array per line, or an array of them)."""
+    values = parse_values(text, name)
+    if len(values) == 1 and isinstance(log := values[0], list) and log and all(isinstance(one, list) for one in log):
+        values = log
+    samples: list[list[float]] = [convert(value, list[float], str(name)) for value in values]
     for sample in samples:
         check_budgets(sample, name)
         if len(sample) != len(samples[0]):

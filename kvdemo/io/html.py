@@ -23,7 +23,8 @@ _BLOCKS = "section dt dd hr caption summary details form".split()
 _CSS = {**STRICT_CSS_PROFILE, **{tag: HtmlElement(display=Display.block) for tag in _BLOCKS}}
 _CSS |= {"list": HtmlElement(display=Display.block), "nested": HtmlElement(display=Display.block, padding_inline=2)}
 _UNREADABLE = {
-    PICTURE: "//img[not(@width <= 1)] | //svg[not(ancestor::svg)] | //canvas",
+    # Not a dot that counts visitors, nor a control's icon.
+    PICTURE: "//img[not(@width <= 1)] | //canvas | //svg[not(ancestor::svg | ancestor::a | ancestor::button)]",
     OBJECT: "//iframe | //object | //embed | //video | //audio",
 }
 _FORMULAS = ("msup", "msub", "msubsup", "mfrac", "msqrt", "mroot")

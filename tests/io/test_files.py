@@ -120,6 +120,11 @@ def test_a_bad_file_names_its_cause(read, content, message, write):
         read(write(content))
 
 
+def test_a_profiling_log_may_be_lines_or_one_array(write):
+    for text in ("[0.25, 0.5]\n[0.75, 0.5]\n", "[\n [0.25, 0.5],\n [0.75, 0.5]\n]"):
+        assert read_budgets(write(text)) == [0.5, 0.5]
+
+
 def test_a_table_of_one_column_keeps_its_commas():
     rows = parse_table('prompt\nOne, two; three\n"Four,\nfive"\n', "prompts", {"context": ["prompt"]})
     assert rows == [{"context": "One, two; three"}, {"context": "Four,\nfive"}]

@@ -82,5 +82,6 @@ def test_a_linked_style_sheet_is_not_opened(tmp_path):
 
 def test_pictures_and_frames_that_show_are_named():
     html = '<p>One<img src="data:' + "A" * 11_000_000 + '"><img hidden><img width=1><iframe>no</iframe><p>Two'
+    html += "<button><svg></svg></button>"
     warning = "The text of page.html leaves out: 1 picture, 1 embedded object."
     assert read_document(html.encode(), "page.html") == Document("One\n\nTwo", [warning])
