@@ -115,8 +115,20 @@ def test_an_evaluation_resumes_in_a_saved_folder_with_the_same_results(smol, tmp
 def test_in_format_1_bits_alone_mean_kivi(strategy, tmp_path):
     old = {"context": "a", "lanes": [{"strategy": strategy, "options": {"bits": 4}}]}
     (tmp_path / "old.json").write_text(json.dumps(old))
-    for request in (Request.from_dict(old | {"format": 1}), Request.load(tmp_path / "old.json")):
+    for request in (
+        Request.from_dict(old | {"format": 1}),
+        Request.from_dict(old),
+        Request.load(tmp_path / "old.json"),
+    ):
         assert request.lanes == [Lane(strategy, options={"keys": "kivi", "values": "kivi", "bits": 4})]
         assert Request.from_dict(request.to_dict()) == request
     with pytest.raises(kvdemo.RequestError, match="set keys and values to kivi"):
-        Request.from_dict(old)
+        Request.from_dict(old | {"format": 2})
+
+
+@pytest.mark.parametrize(("format", "values"), [({}, "f16"), ({"format": 2}, "f16"), ({"format": 1}, "kivi")])
+def test_the_same_json_means_the_same_as_a_file_and_as_a_dict(format, values, tmp_path):
+    data = format | {"context": "a", "lanes": [{"strategy": "snapkv", "options": {"keys": "turboquant", "bits": 2}}]}
+    (tmp_path / "request.json").write_text(json.dumps(data))
+    assert (request := Request.load(tmp_path / "request.json")) == Request.from_dict(data)
+    assert request.lanes[0].storage.values == values

@@ -36,12 +36,17 @@ class Cache:
 
     def __init__(self, state: CacheState) -> None:
         self.model, self.state = state.model, state
-        self._base = state  # the context behind the opening that was last asked for
+        self._base = state  # the context with the system prompt that was last asked for
 
     @property
     def size(self) -> float:
         """As a report's: its share of the same context unpruned, both at 16 bits."""
         return self.state.header.size
+
+    @property
+    def held_bytes(self) -> int:
+        """As a report's: the compressed document and any system prompt, with an unquantised number at 16 bits."""
+        return self.state.held_bytes
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +65,7 @@ class Cache:
     def __repr__(self) -> str:
         return (
             f"<kvdemo.Cache of {len(self.context_ids):,} tokens, {self.state.lane.lane.strategy}, "
-            f"size {self.size:.3f}, {self.nbytes / 1e6:,.1f} MB, for {self.model.name}>"
+            f"size {self.size:.3f}, {self.held_bytes / 1e6:,.2f} MB, for {self.model.name}>"
         )
 
     @overload
@@ -115,7 +120,8 @@ class Cache:
     def _begin(self, question: Any, keywords: dict[str, Any]) -> Begun:
         model, state, asked = self.model, self.state, as_asked(keywords)
         if is_conversation(question) or asked.template_settings:
-            begun = finish(Turns(state).begin([self._base], read_messages(question), asked))
+            turns, known = Turns(state), [self._base]
+            begun = finish(turns.begin(known, turns.check(known, read_messages(question), 0, asked)))
             self._base = begun.base
             return begun
         # As `run` reads it.
@@ -125,4 +131,4 @@ class Cache:
             raise RequestError("The question is empty, and this model has no chat template to go on with. Give one.")
         check_ids(model, question=following, forced_ids=asked.forced_ids)
         require_room(model, state.checkpoint(), len(following), asked.steps)
-        return Begun(state, state, following, Decoding.of(asked))
+        return Begun(state, state, state, following, Decoding.of(asked))

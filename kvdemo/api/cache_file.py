@@ -13,22 +13,25 @@ from safetensors.torch import save
 from kvdemo.api.cache_header import CHAT_FORMAT, FORMAT, ChatHeader, Header
 from kvdemo.cache.packed import Packed
 from kvdemo.errors import RequestError, brief
-from kvdemo.io.files import write_file
+from kvdemo.io.files import CHAT_KEY, write_file
 from kvdemo.schema.migrations import lane_from_format_1
 from kvdemo.validation import convert
 
-VERSION_KEY, CHAT_KEY, HEADER_KEY, CHECKSUM_KEY = "kvdemo_cache_format", "kvdemo_chat_format", "header", "sha256"
+VERSION_KEY, HEADER_KEY, CHECKSUM_KEY = "kvdemo_cache_format", "header", "sha256"
 
 
-def write(path: str | os.PathLike[str], header: Header | ChatHeader, tensors: Packed) -> None:
+def write(path: str | os.PathLike[str], header: Header | ChatHeader, tensors: Packed) -> str:
+    """Returns the checksum that the file got."""
     text = json.dumps(dataclasses.asdict(header), separators=(",", ":"))
     tensors = {name: tensor.to("cpu", copy=isinstance(header, ChatHeader)) for name, tensor in tensors.items()}
     metadata = {VERSION_KEY: str(FORMAT), HEADER_KEY: text, CHECKSUM_KEY: _checksum(text, tensors)}
     metadata |= {CHAT_KEY: str(CHAT_FORMAT)} if isinstance(header, ChatHeader) else {}
-    write_file(path, save(tensors, metadata))
+    write_file(path, save(tensors, metadata), isinstance(header, ChatHeader))
+    return metadata[CHECKSUM_KEY]
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Header | ChatHeader, Packed]:
+def read(path: str | os.PathLike[str]) -> tuple[Header | ChatHeader, Packed, str]:
+    """The header, the tensors and their checksum."""
     try:
         with _open(path) as file:
             metadata = _metadata(path, file.metadata())
@@ -37,7 +40,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Header | ChatHeader, Packed]:
         raise damaged(path, str(error)) from None
     if metadata.get(CHECKSUM_KEY) != _checksum(metadata.get(HEADER_KEY, ""), tensors):
         raise damaged(path, "its checksum does not match")
-    return _header(path, metadata), tensors
+    return _header(path, metadata), tensors, metadata[CHECKSUM_KEY]
 
 
 def read_header(path: str | os.PathLike[str]) -> Header | ChatHeader:

@@ -35,6 +35,7 @@ class Header:
     rope_length: int = 0  # Positioning's prompt_length; 0 stands for one more than the context
     sink_shift: int = 0  # see Eviction
     growth: tuple[float, int] | None = None  # Growth's size, and how far it has compacted
+    instructions: tuple[int, int] = (0, 0)  # the positions of a conversation's system prompt, behind the document
     empty: bool = False  # it holds only the chat template's opening
 
 

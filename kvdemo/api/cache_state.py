@@ -13,11 +13,12 @@ from kvdemo.engine.eviction import Eviction
 from kvdemo.engine.lane_plan import LanePlan
 from kvdemo.engine.plan import is_endless
 from kvdemo.engine.probe_runner import ProbeFrame
+from kvdemo.engine.protected import Protected
 from kvdemo.engine.sizes import growth_size
 from kvdemo.models.conversation import Document
 from kvdemo.models.decoder import Positioning
 from kvdemo.models.model import Model
-from kvdemo.models.prompt import closing_ids, frame
+from kvdemo.models.prompt import frame, framed
 from kvdemo.schema.spec import ModelSpec
 
 CONTEXT_IDS = "context_ids"
@@ -65,6 +66,15 @@ class CacheState:
     def held_bytes(self) -> int:
         return self.checkpoint().cache.held_bytes
 
+    @cached_property
+    def document_bytes(self) -> int:
+        """The held bytes without the system prompt that opens the context."""
+        return self.checkpoint().cache.held_bytes_from(self.header.protected)
+
+    @property
+    def protected(self) -> Protected:
+        return Protected(self.header.protected, *self.header.instructions)
+
     @property
     def document(self) -> Document:
         header = self.header
@@ -78,7 +88,7 @@ class CacheState:
         cache = unpack(self.tensors, spec or model.spec, encoding, len(ids), model.decoder.dtype, model.decoder.device)
         length = header.rope_length or len(ids) + 1
         positioning = Positioning(length, model.decoder.rope(length), header.position_shift)
-        compression = Compression(cache.held(len(ids)).cpu(), header.size, header.details)
+        compression = Compression(cache.held(len(ids)).cpu(), header.size, header.details, header.protected)
         return Checkpoint(ids, cache, self._eviction(), positioning, compression, self._growth(len(ids)))
 
     def _eviction(self) -> Eviction | None:
@@ -89,12 +99,13 @@ class CacheState:
         quotas = {group.layers: saved.quota for group, saved in groups}
         anchors = {g.layers: torch.tensor(own.anchors, device=device).view(len(g.layers), 1, 1) for g, own in groups}
         limit = model.max_positions * is_endless(model, self.lane.recipe, header.picture)
-        return Eviction(policy, quotas, anchors, header.protected, limit, header.sink_shift)
+        return Eviction(policy, quotas, anchors, self.protected, limit, header.sink_shift)
 
     def _growth(self, n: int) -> Growth | None:
         model, header, recipe = self.model, self.header, self.lane.recipe
         if not recipe.compaction:
             return None
         size, compacted = header.growth or (growth_size(model.spec, recipe, n, self.lane.target), n)
-        probes = ProbeFrame.of(model, closing_ids(model, frame(model, header.system, header.picture)), header.seed)
-        return Growth.of(recipe, size, probes, header.protected, compacted)
+        prompt = framed(model, frame(model, header.system, header.picture), None, self.ids, [], header.system, "")
+        probes = ProbeFrame.of(model, prompt, header.seed)
+        return Growth.of(recipe, size, probes, self.protected, compacted)

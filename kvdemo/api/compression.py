@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from kvdemo.api.cache_header import ChatHeader, Header
 from kvdemo.api.cache_state import CONTEXT_IDS, CacheState
 from kvdemo.api.chat import Chat, History
 from kvdemo.api.runs import ModelLike, as_model, models
-from kvdemo.api.states import compressed
+from kvdemo.api.states import OnFull, compressed
 from kvdemo.api.turns import Turns
 from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.packed import Packed
@@ -57,7 +58,9 @@ def compress(
 
 
 @torch.inference_mode()
-def compress_context(model: ModelLike, spec: ContextSpec, lane: Lane, seed: int, notify: Notify | None) -> Cache:
+def compress_context(
+    model: ModelLike, spec: ContextSpec, lane: Lane, seed: int, notify: Notify | None, on_full: OnFull | None = None
+) -> Cache:
     if not (spec.context.strip() or spec.context_ids or spec.image):
         raise RequestError("The context is empty, so there is nothing to compress.")
     plan = resolve_lane(*with_profiles_read([lane]))
@@ -66,13 +69,16 @@ def compress_context(model: ModelLike, spec: ContextSpec, lane: Lane, seed: int,
     prompt = encode_context(loaded, spec, limit)
     if loaded.max_positions - 2 < (n := len(prompt.context)) < limit - 1:
         check_ids(loaded, context=prompt.context)
-        per_head = plan.target.per_head(n) if isinstance(plan.target, Budget) else round(n * plan.target.share)
-        require_span(loaded, per_head + GROWTH + 1)
+        length = n - prompt.protected
+        per_head = (
+            plan.target.per_head(length) if isinstance(plan.target, Budget) else round(length * plan.target.share)
+        )
+        require_span(loaded, prompt.protected + per_head + GROWTH + 1)
     else:
         check_fits(loaded, prompt, 1, None, limit)
     plan = resolve_lane(within_reach(loaded, prompt, plan)) if lane.has_default_size else plan
     check_lanes(loaded, prompt, [plan])
-    return Cache(follow(compressed(loaded, prompt, plan, seed, spec.system), notify))
+    return Cache(follow(compressed(loaded, prompt, plan, seed, spec.system, on_full), notify))
 
 
 def start_chat(
@@ -107,7 +113,7 @@ def empty_cache(model: ModelLike, spec: ContextSpec, lane: dict[str, Any], bound
 
 def load_cache(path: str | os.PathLike[str], model: ModelLike) -> Cache:
     """Open a saved cache for the model that made it, on that model's device and in its precision."""
-    header, tensors = cache_file.read(path)
+    header, tensors, _ = cache_file.read(path)
     if isinstance(header, ChatHeader):
         raise RequestError(f"{path} is a saved chat, and not a cache. Open it with load_chat.")
     return Cache(_opened(path, as_model(model), header, tensors))
@@ -115,7 +121,7 @@ def load_cache(path: str | os.PathLike[str], model: ModelLike) -> Cache:
 
 def load_chat(path: str | os.PathLike[str], model: ModelLike) -> Chat:
     """Go on with a saved chat, as `load_cache` opens a cache. Nothing is read again."""
-    header, tensors = cache_file.read(path)
+    header, tensors, checksum = cache_file.read(path)
     if not isinstance(header, ChatHeader):
         raise RequestError(f"{path} is a saved cache, and not a chat. Open it with load_cache, and call its chat().")
     if len(header.states) != len(header.done) + 1:
@@ -125,7 +131,7 @@ def load_chat(path: str | os.PathLike[str], model: ModelLike) -> Chat:
         named = {name.partition("/")[2]: tensor for name, tensor in tensors.items() if name.startswith(f"{at}/")}
         states.append(_opened(path, loaded, own, named))
     history = History(list(map(read_messages, header.turns)), list(zip(header.done, states[1:], strict=True)))
-    return Chat(Turns(states[0], header.memory), history)
+    return Chat(Turns(states[0], header.memory), history, {Path(path).expanduser().resolve(): checksum})
 
 
 @torch.inference_mode()

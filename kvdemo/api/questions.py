@@ -13,7 +13,7 @@ from kvdemo.schema.messages import Asked
 
 KEYWORDS = (
     *("max_new_tokens", "answer_prefix", "forced_ids", "ignore_eos", "stop"),
-    *("temperature", "top_p", "top_k", "repetition_penalty", "seed"),
+    *("temperature", "top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty", "seed"),
     *("tools", "chat_template_kwargs"),
 )
 SLOTS = 16  # questions that decode together, each with a fork of the cache

@@ -78,7 +78,11 @@ class CompressedCache:
 
     @property
     def held_bytes(self) -> int:
-        return sum(group.held_bytes for group in self.groups) + self.spec.state_numbers * NUMBER_BYTES
+        return self.held_bytes_from(0)
+
+    def held_bytes_from(self, first: int) -> int:
+        """Without the entries before position `first`."""
+        return sum(group.held_bytes_from(first) for group in self.groups) + self.spec.state_numbers * NUMBER_BYTES
 
     def load(self, layer: int, held: Tensor, entries: KV) -> None:
         group, index = self.spec.places[layer]

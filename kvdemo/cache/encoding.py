@@ -83,10 +83,5 @@ class Encoding:
                 total += vectors_bytes(self.values, group.spec.value_width, held[layers], values[layers], **more)
         return total
 
-    def size(self, spec: ModelSpec, held_from: HeldFrom, seen: int, planes: Counts | None = None) -> float:
-        """`nbytes` as a share of the unpruned cache's."""
-        full = spec.cache_bytes(seen, NUMBER_BYTES)
-        return self.nbytes(spec, held_from, seen, planes) / full if full else 1.0
-
 
 MIXED_BITS = Encoding(mixed_bits.KEYS, mixed_bits.VALUES)

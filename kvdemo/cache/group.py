@@ -1,5 +1,6 @@
 """The compressed entries of one group of layers, with the table of each slot's original position."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -106,12 +107,12 @@ class CacheGroup:
         padding = 0 if self.bias is None else (self.bias.numel() - self.layout.rows) * self.bias.itemsize
         return padding + sum(table.nbytes for table in tables if table is not None)
 
-    @property
-    def held_bytes(self) -> int:
-        """Counted as every size is."""
-        biases = 0 if self.bias is None else int((self.positions < ABSENT).sum()) * NUMBER_BYTES
+    def held_bytes_from(self, first: int) -> int:
+        """Of the entries from position `first` on, counted as every size is."""
+        positions = self.positions.masked_fill(self.positions < first, FREE) if first else self.positions
+        biases = 0 if self.bias is None else int((positions < ABSENT).sum()) * NUMBER_BYTES
         queries = 0 if self.queries is None else self.queries.numel() * NUMBER_BYTES
-        return biases + queries + sum(store.held_bytes(self.positions, self.seen) for store in self.stores)
+        return biases + queries + sum(store.held_bytes(positions, self.seen) for store in self.stores)
 
     def load(self, layer: int, held: Tensor, entries: KV) -> None:
         """Fill a layer with those of the m `entries` that are `held` [kv_head, m]."""
@@ -134,6 +135,16 @@ class CacheGroup:
                 store.load(layer, chosen, positions)
         if self.bias is not None and bias is not None:
             self.bias[layer] = bias.gather(1, index).masked_fill(~taken, 0)
+
+    def take_codes(self, old: "CacheGroup", changed: Sequence[int]) -> None:
+        """Copy the bytes of the entries that were loaded from `old` unchanged. Rounding them again would add error."""
+        slots = torch.arange(old.positions.shape[2])
+        by_position = old.by_position((old.layout.starts[..., None] + slots + 1).to(old.positions.device), self.seen)
+        by_position[..., list(changed)] = 0
+        sources = self.by_slot(by_position)[self.positions != ABSENT] - 1  # for each row, or -1
+        for ours, theirs in zip(self.stores, old.stores, strict=True):
+            if isinstance(ours, TokenStore):
+                ours.tensors["codes"][:-1][sources >= 0] = theirs.tensors["codes"][sources[sources >= 0]]
 
     def fork(self, capacity: Tensor, horizon: int, memory: Memory) -> "CacheGroup":
         """An independent copy with at least `capacity` [layer, kv_head] slots."""

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -10,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from kvdemo.cli import compress, output
 from kvdemo.errors import RequestError
-from kvdemo.io.files import check_output, mark_input
+from kvdemo.io.files import check_output, mark_input, writing_alone
 from kvdemo.io.json import parse_json
+from kvdemo.io.text import decode, logged
 from kvdemo.schema.messages import Asked
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 UNDO = "/undo"
 _NUMBERS = {
     **dict.fromkeys(("max_new_tokens", "top_k", "seed"), int),
-    **dict.fromkeys(("temperature", "top_p", "repetition_penalty"), float),
+    **dict.fromkeys(("temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty"), float),
 }
 _DECODING = (*_NUMBERS, "stop", "chat_template_kwargs")
 
@@ -43,44 +45,66 @@ def add_commands(commands: Any) -> None:
     serving.add_argument("--port", type=int, help="answer /v1/chat/completions on this port")
     serving.add_argument("--host", help="by default 127.0.0.1; any other machine's needs a key")
     serving.add_argument("--api-key", help="by default KVDEMO_API_KEY")
+    serving.add_argument(
+        "--allow-origin", action="append", help="a page or desktop app that may call it; repeat for more"
+    )
 
 
 def chat_command(arguments: argparse.Namespace) -> int:
     if arguments.port is not None:
         return _serve(arguments)
-    compress.refuse(arguments, ("host", "api_key"), "needs --port")
+    compress.refuse(arguments, ("host", "api_key", "allow_origin"), "needs --port")
     compress.refuse(arguments, ("save", "memory_mb") if arguments.forget else (), "cannot go with --forget")
     keywords = {name: getattr(arguments, name) for name in _DECODING if getattr(arguments, name) is not None}
     if arguments.chat_template_kwargs is not None:
         keywords["chat_template_kwargs"] = parse_json(arguments.chat_template_kwargs, "--chat-template-kwargs")
     Asked(**keywords)  # refuses before any work
+    if not arguments.save:
+        return _talk(arguments, keywords)
+    with writing_alone(arguments.save):
+        return _talk(arguments, keywords)
+
+
+def _talk(arguments: argparse.Namespace, keywords: dict[str, Any]) -> int:
     opened, failed = _open(arguments), False
-    asked = opened if arguments.forget else _as_chat(opened, arguments)
-    for question in arguments.question or _typed_questions():
+    asked: Any = opened if arguments.forget else _as_chat(opened, arguments)
+    for question in arguments.question or _typed_lines():
+        history = asked.history if arguments.save else None
         try:
-            _take_turn(asked, question, keywords, arguments)
+            question = question if isinstance(question, str) else logged(decode(question, "The question")).strip()
+            if question or arguments.question:
+                _take_turn(asked, question, keywords, arguments)
         except RequestError as error:  # the conversation goes on
             failed = True
             output.note(f"kvdemo: {error}")
             if arguments.json:
-                print(json.dumps({"question": question, "error": str(error)}), flush=True)
+                shown = question if isinstance(question, str) else None
+                print(json.dumps({"question": shown, "error": str(error)}), flush=True)
+        finally:  # also after an interrupt: a turn that the chat remembers is saved
+            if arguments.save and asked.history is not history:
+                failed |= not _saved(asked, arguments.save)
     return 2 if failed else 0
 
 
 def _take_turn(asked: Any, question: str, keywords: dict[str, Any], arguments: argparse.Namespace) -> None:
-    if undoing := question == UNDO and not arguments.forget:
+    if question == UNDO and not arguments.forget:
         asked.undo()
-    else:
-        answer = asked.ask(question, on_text=None if arguments.json else _show, **keywords)
-    if arguments.save:
-        asked.save(arguments.save)
-    if undoing:
         output.note("(The last turn is forgotten.)")
         return
+    answer = asked.ask(question, on_text=None if arguments.json else _show, **keywords)
     fields = {name: getattr(answer, name) for name in ("text", "token_ids", "finish", "held_bytes")}
     print(json.dumps({"question": question, **fields}) if arguments.json else "", flush=True)
     if answer.finish == "length" and not arguments.json:
         output.note("(Cut off at --max-new-tokens.)")
+
+
+def _saved(chat: "Chat", path: str) -> bool:
+    try:
+        chat.save(path)
+    except RequestError as error:
+        output.note(f"kvdemo: {error} The chat goes on, and the next save that works will hold this turn too.")
+        return False
+    return True
 
 
 def _open(arguments: argparse.Namespace) -> "Cache | Chat":
@@ -104,7 +128,7 @@ def _check_save(arguments: argparse.Namespace, resumed: bool) -> None:
     """A chat may replace its own file, and no other."""
     if not arguments.save:
         return
-    check_output(arguments.save)
+    check_output(arguments.save, is_chat=True)
     target = Path(arguments.save).expanduser()
     if (
         target.is_file()
@@ -123,26 +147,29 @@ def _as_chat(opened: "Cache | Chat", arguments: argparse.Namespace) -> "Chat":
 def _serve(arguments: argparse.Namespace) -> int:
     names = ("question", "forget", "save", "json", *_DECODING)
     compress.refuse(arguments, names, "cannot go with --port, where each request has its own settings")
-    from kvdemo.server.openai.app import listen, server_for
+    from kvdemo.server.openai.app import listen, log, read_origins, server_for
 
     host, key = arguments.host or "127.0.0.1", arguments.api_key or os.environ.get("KVDEMO_API_KEY")
+    origins = read_origins(arguments.allow_origin or [], key)
     with listen(host, arguments.port, key) as listener:
-        server = server_for(_as_chat(_open(arguments), arguments), key)
+        server = server_for(_as_chat(_open(arguments), arguments), key, origins)
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
         output.note(f"Serving http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1")
         server.run([listener])
     return 0
 
 
-def _typed_questions() -> Iterator[str]:
+def _typed_lines() -> Iterator[bytes]:
+    """As bytes, whose encoding is found as a document's is."""
     typing = sys.stdin.isatty()
     if typing:
         output.note(f"Ask a question. {UNDO} forgets the last turn, and Ctrl-D ends the chat.")
     while True:
         print("> " * typing, end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if not (line := sys.stdin.buffer.readline()):
             return
-        if question := line.removeprefix("\ufeff").strip():
-            yield question
+        yield line
 
 
 def _show(text: str) -> None:

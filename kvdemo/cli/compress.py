@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +17,8 @@ from kvdemo.schema.request import DEFAULT_MODEL, ContextSpec, Query, with_profil
 
 if TYPE_CHECKING:
     from kvdemo.api.cache import Cache
+    from kvdemo.api.states import OnFull
+    from kvdemo.engine.context import Context
 
 DEFAULT_STRATEGY, WITH_NO_TEXT = "kvzip", "auto"
 TEXT, SETTINGS = ("context", "context_file"), ("image", "system", "strategy", "ratio", "size")
@@ -38,7 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--context")
     group.add_argument("--context-file", action="append", help=CONTEXT_FILE_HELP)
     group.add_argument("--image")
-    group.add_argument("--system", help="a system prompt, which is never pruned")
+    group.add_argument("--system", help="a system prompt, which is held whole beside the document")
     group.add_argument("--strategy", help=f"NAME or NAME:option=value,…; by default {DEFAULT_STRATEGY}")
     group.add_argument("--ratio", help="the share removed, such as 0.75 or 75%%")
     group.add_argument("--size", help="in place of --ratio: the share of the memory that stays, such as 1/16")
@@ -56,23 +58,41 @@ def refuse(arguments: argparse.Namespace, names: Sequence[str], why: str) -> Non
 
 def compress_command(arguments: argparse.Namespace) -> None:
     out = Path(arguments.out).expanduser()
+    full: list[Context] = []
     if arguments.cache:
         cache = _extended(arguments, out)
     else:
         job = read_job(arguments)
         check_output(out)
-        cache = compressed(job)
+        cache = compressed(job, on_full=full.append)
     cache.save(out)
-    tokens = len(cache.context_ids)
+    from kvdemo.studies.made_up_questions import drift_on_made_up_questions
+
+    drift = drift_on_made_up_questions(cache, arguments.context or "", full[0]) if full else None
     if arguments.json:
-        print(json.dumps({"path": str(out), "tokens": tokens, "size": cache.size, "nbytes": cache.nbytes}))
+        fields = {name: getattr(cache, name) for name in ("size", "nbytes", "held_bytes")}
+        print(json.dumps({"path": str(out), "tokens": len(cache.context_ids), **fields, "drift": drift and drift[0]}))
     else:
-        print(
-            f"Saved {tokens:,} tokens to {output.printable(str(out))}: {cache.nbytes / 1e6:,.2f} MB, "
-            f"where the full cache takes {cache.model.cache_bytes(tokens) / 1e6:,.2f} MB. Its size is {cache.size:.1%}."
-        )
-        if choice := cache.details.get("choice"):
-            print(output.printable(choice))
+        print("\n".join(map(output.printable, _account(cache, out, drift))))
+
+
+def _account(cache: "Cache", out: Path, drift: tuple[float, int] | None) -> Iterator[str]:
+    """Every byte is counted as in a report and on the page, with an unquantised number at 16 bits."""
+    from kvdemo.cache.formats.base import NUMBER_BYTES
+
+    tokens, system, document = len(cache.context_ids), cache.state.header.protected, cache.state.document_bytes
+    full = cache.model.spec.cache_bytes(tokens - system, NUMBER_BYTES)
+    yield f"Saved {tokens:,} tokens to {out}."
+    yield f"The document holds {document / 1e6:,.2f} MB, or {cache.size:.1%} of the full cache's {full / 1e6:,.2f} MB."
+    if system:
+        beside, held = (cache.held_bytes - document) / 1e6, cache.held_bytes / 1e6
+        yield f"The system prompt's {system:,} tokens hold {beside:,.2f} MB beside it, which makes {held:,.2f} MB."
+    if choice := cache.details.get("choice"):
+        yield choice
+    if drift:
+        yield f"Drift from the full cache on {drift[1]} made-up questions: {drift[0]:.3f} (0 is no change)."
+    else:
+        yield "The drift was not measured, as no full cache of a text was at hand. `kvdemo sweep` measures it."
 
 
 def _extended(arguments: argparse.Namespace, out: Path) -> "Cache":
@@ -112,13 +132,13 @@ def read_job(arguments: argparse.Namespace, may_be_empty: bool = False) -> Job:
     return Job(model, spec, lane, Query(seed=arguments.seed or 0).seed)
 
 
-def compressed(job: Job, bounded: bool = False) -> "Cache":
+def compressed(job: Job, bounded: bool = False, on_full: "OnFull | None" = None) -> "Cache":
     from kvdemo.api.compression import compress_context, empty_cache
 
     if not (job.spec.context or job.spec.image):
         return empty_cache(job.model, job.spec, job.lane, bounded)
     with output.stages() as notify:
-        return compress_context(job.model, job.spec, read_lane(job.lane, 0), job.seed, notify)
+        return compress_context(job.model, job.spec, read_lane(job.lane, 0), job.seed, notify, on_full)
 
 
 class Saved:

@@ -65,7 +65,10 @@ def eval_command(arguments: argparse.Namespace) -> None:
     if not Processes().is_main:
         return
     columns: dict[str, tuple[str, Callable[[Row], str]]] = {  # each with the field that it needs
-        "removed": ("name", lambda row: amount_of(row).removesuffix(" removed").replace("nothing", "0%")),
+        "removed": (
+            "name",
+            lambda row: amount_of(row, study.settings.total_bytes).removesuffix(" removed").replace("nothing", "0%"),
+        ),
         "perplexity": ("perplexity", lambda row: f"{row['perplexity']:.2f}"),
         f"{chart.score_title(results.data)} (95%)": (
             "score",
@@ -73,10 +76,8 @@ def eval_command(arguments: argparse.Namespace) -> None:
         ),
         "lost, gained": ("lost", lambda row: f"{row['lost']}, {row['gained']}" if row["lane"] else ""),
         "p against full": ("change_p", lambda row: f"{row['change_p']:.2g}" if row["lane"] else ""),
-        "answer's log-probability": (
-            "logprob",
-            lambda row: likelihood(row) if row["lane"] else f"{row['logprob']:.2f}",
-        ),
+        "answer's log-probability": ("logprob", lambda row: f"{row['logprob']:.2f}"),
+        "its change from full": ("logprob_change", lambda row: likelihood(row) if row["lane"] else ""),
         "drift (95%)": ("drift", lambda row: f"{row['drift']:.3f}{interval(row, 'drift', 1, 3)}"),
     }
     cells = {title: cell for title, (needed, cell) in columns.items() if needed in results[0]}

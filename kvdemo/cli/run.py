@@ -19,7 +19,7 @@ from kvdemo.models.folder import mark_model_files
 from kvdemo.schema.groups import grouped
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.registry import FULL, STORAGE_OPTIONS, Strategy
-from kvdemo.schema.request import DEFAULT_STRATEGIES, Request, as_saved, request_part, with_profiles_read
+from kvdemo.schema.request import DEFAULT_STRATEGIES, FORMAT, Request, request_part, with_profiles_read
 from kvdemo.validation import parse_ratio, parse_size, plain
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _read_requests(arguments: argparse.Namespace) -> str:
 
 
 def with_flags(data: Any, arguments: argparse.Namespace) -> Request:
-    request = _with_flags(request_part(as_saved(data)), arguments)
+    request = _with_flags(request_part(data), arguments)
     mark_input(request.image or "")
     if amount_flags(arguments) and not any(lane.follows_ratio for lane in request.lanes):
         output.note("kvdemo: --ratio and --size have no effect here, as no lane removes anything.")
@@ -91,7 +91,9 @@ def _with_flags(data: Any, arguments: argparse.Namespace) -> Request:
     given = {name: getattr(arguments, name) for name in (*_TEXTS, *_NUMBERS, *_SWITCHES, "expected")}
     given = {name: value for name, value in given.items() if value is not None}
     replaced_ids = {f"{name}_ids": None for name in ("context", "question") if name in given}  # they would win
-    data = {**data, **given, **replaced_ids} | ({"format": None} if arguments.strategy else {})  # its lanes are today's
+    data = {**data, **given, **replaced_ids} | (
+        {"format": FORMAT} if arguments.strategy else {}
+    )  # its lanes are today's
     amount = amount_flags(arguments)
     if arguments.strategy or (amount and "lanes" not in data):
         lanes = [lane for text in arguments.strategy or DEFAULT_STRATEGIES for lane in parse_lanes(text)]

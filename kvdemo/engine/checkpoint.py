@@ -9,6 +9,7 @@ from kvdemo.cache.compressed import CompressedCache
 from kvdemo.cache.memory import Memory
 from kvdemo.engine.eviction import Eviction, room
 from kvdemo.engine.probe_runner import ProbeFrame
+from kvdemo.engine.protected import Protected
 from kvdemo.models.decoder import Positioning
 from kvdemo.parts import Compaction, Recipe
 
@@ -27,6 +28,7 @@ class Compression(NamedTuple):
     kept: Tensor  # the mask [layer, kv_head, context]
     size: float
     details: dict[str, Any]
+    protected: int = 0  # the first tokens, a system prompt, which count in neither its size nor its ratio
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,15 @@ class Growth:
     compaction: Compaction
     size: float  # for new text
     probes: ProbeFrame
-    first: int  # the tokens before it are sinks or the system prompt, and are never compacted again
-    compacted: int  # those from it on have not been compacted yet
+    protected: Protected  # the sinks and the system prompts, which are never compacted
+    compacted: int  # the tokens from it on have not been compacted yet
 
     @classmethod
-    def of(cls, recipe: Recipe, size: float, probes: ProbeFrame, protected: int, n: int) -> "Growth | None":
-        first = max(protected, recipe.scorer.sinks if recipe.scorer else 0)
-        return cls(recipe, recipe.compaction, size, probes, first, max(n, first)) if recipe.compaction else None
+    def of(cls, recipe: Recipe, size: float, probes: ProbeFrame, protected: Protected, n: int) -> "Growth | None":
+        if not (recipe.compaction and recipe.scorer):
+            return None
+        protected = replace(protected, opening=max(protected.opening, recipe.scorer.sinks))
+        return cls(recipe, recipe.compaction, size, probes, protected, max(n, protected.opening, protected.stop))
 
 
 @dataclass(eq=False)

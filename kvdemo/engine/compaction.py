@@ -18,8 +18,9 @@ from kvdemo.engine.allocation import Allocation, Analysed
 from kvdemo.engine.checkpoint import Checkpoint, Compression, Growth
 from kvdemo.engine.grown_cache import GrownCache
 from kvdemo.engine.probe_runner import read_probes
+from kvdemo.engine.protected import Protected
 from kvdemo.engine.scores import rank
-from kvdemo.engine.sizes import estimated_bytes
+from kvdemo.engine.sizes import estimated_bytes, share_of_document
 from kvdemo.engine.stretch import Stretch
 from kvdemo.models.decoder import Decoder
 from kvdemo.parts import Budget, Reader, Recipe
@@ -52,16 +53,23 @@ def whole_bytes(spec: ModelSpec, recipe: Recipe, tokens: int) -> int:
     return estimated_bytes(spec, recipe, tokens, Budget())
 
 
-def fixed_bytes(spec: ModelSpec, recipe: Recipe, first: int, n: int) -> int:
-    """Of a cache that has seen n tokens, and holds only those before `first` that its windows still reach."""
-    layers = (whole_bytes(ModelSpec((layer,)), recipe, max(1, first - layer.first_visible(n))) for layer in spec.layers)
+def protected_bytes(spec: ModelSpec, recipe: Recipe, protected: Protected, n: int) -> int:
+    """What the protected tokens add to a cache that has seen n tokens. A sliding layer may have lost them."""
+    layers = ((ModelSpec((layer,)), protected.visible(layer, n)) for layer in spec.layers)
+    return sum(count * (whole_bytes(one, recipe, 2) - whole_bytes(one, recipe, 1)) for one, count in layers if count)
+
+
+def fixed_bytes(spec: ModelSpec, recipe: Recipe, protected: Protected, n: int) -> int:
+    """Of a cache that has seen n tokens, and holds only the protected ones that its windows still reach."""
+    layers = (whole_bytes(ModelSpec((layer,)), recipe, max(1, protected.visible(layer, n))) for layer in spec.layers)
     return sum(layers) + spec.state_numbers * NUMBER_BYTES
 
 
-def share_within(spec: ModelSpec, recipe: Recipe, first: int, n: int, limit: float) -> float:
-    """The size for the tokens from `first` to n, if they and those before them are to take `limit` bytes."""
+def share_within(spec: ModelSpec, recipe: Recipe, protected: Protected, n: int, limit: float) -> float:
+    """The size for the tokens that are not protected, if the whole cache of n tokens is to take `limit` bytes."""
     entries = spec.cache_bytes(n, NUMBER_BYTES) - spec.state_numbers * NUMBER_BYTES
-    return max(0.0, limit - fixed_bytes(spec, recipe, first, n)) / max(1, entries) * n / max(1, n - first)
+    spare = max(0.0, limit - fixed_bytes(spec, recipe, protected, n))
+    return spare / max(1, entries) * n / max(1, n - len(protected))
 
 
 def compact(
@@ -76,7 +84,7 @@ def compact(
     growth, (start, stop) = _growth(checkpoint), stretch
     recipe = growth.recipe
     assert recipe.rewrite
-    probes = make_probes(start, stop, growth.probes.seed + start, delays, FEWEST_PROBES)
+    probes = make_probes(start, stop, growth.probes.seed + start, delays, growth.probes.opening, FEWEST_PROBES)
     embeddings = decoder.tokens(torch.tensor(checkpoint.ids[start:stop], device=decoder.device))
     behind = grown.n, grown, grown.state, checkpoint.positioning
     probed = yield from quietly(read_probes(decoder, growth.probes, probes, embeddings, start, *behind))
@@ -97,7 +105,7 @@ def compact(
         rewrite = rewriter.entries(layer, keep[at], None if own_bits is None else own_bits[at])
         return (yield from part.rewritten(layer, entries, rewrite))
 
-    checkpoint.cache = yield from grown.rebuilt(held, bits, refit)
+    checkpoint.cache = yield from grown.rebuilt(held, bits, refit, range(start, stop))
     checkpoint.growth = replace(growth, compacted=max(stop, growth.compacted))
 
 
@@ -153,14 +161,15 @@ def shrink(decoder: Decoder, checkpoint: Checkpoint, limit: float) -> Steps[None
     spec, recipe, n = decoder.spec, growth.recipe, len(checkpoint.ids)
     if checkpoint.cache.held_bytes <= limit:
         return
-    least = fixed_bytes(spec, recipe, growth.first, n)
+    least = fixed_bytes(spec, recipe, growth.protected, n)
     spare, token = max(0, limit - least), whole_bytes(spec, recipe, 2) - whole_bytes(spec, recipe, 1)
-    even = share_within(spec, recipe, growth.first, n, least + FOR_THE_OLD * spare)
+    even = share_within(spec, recipe, growth.protected, n, least + FOR_THE_OLD * spare)
     newest = min(compaction.newest, int(FOR_THE_NEWEST * spare / token))
     for size, stop in ((even, n - newest), (even / 2, n - newest), (0.0, n)):
         compacted, (held, bits) = _growth(checkpoint).compacted, GrownCache.of(checkpoint.cache).tables()
         weights = (held if bits is None else bits).sum((0, 1)).float()
-        old = sorted(_pieces(growth.first, compacted, compaction.chunk), key=lambda own: -weights[slice(*own)].mean())
+        old = [piece for gap in growth.protected.gaps(0, compacted) for piece in _pieces(*gap, compaction.chunk)]
+        old.sort(key=lambda piece: -weights[slice(*piece)].mean())
         for stretch in _pieces(compacted, stop, compaction.chunk) + old:
             grown = GrownCache.of(checkpoint.cache)
             yield from compact(decoder, checkpoint, grown, stretch, min(size, growth.size))
@@ -168,10 +177,10 @@ def shrink(decoder: Decoder, checkpoint: Checkpoint, limit: float) -> Steps[None
                 return
 
 
-def described(cache: CompressedCache, recipe: Recipe) -> Compression:
+def described(cache: CompressedCache, recipe: Recipe, protected: int) -> Compression:
     """A cache that has grown, as if it had been compressed at once."""
-    spec, n, (held, bits) = cache.spec, cache.seen, GrownCache.of(cache).tables()
-    planes = [] if bits is None else [int((bits > plane).sum()) for plane in range(MOST_BITS)]
-    budget = Budget(1 - int(held.sum()) / int(spec.full_mask(n).sum()))
-    details = recipe.allocator.details(spec, n, budget, int(held.sum()), planes)
-    return Compression(held, cache.held_bytes / spec.cache_bytes(n, NUMBER_BYTES), details)
+    spec, length, (held, bits) = cache.spec, cache.seen - protected, GrownCache.of(cache).tables()
+    planes = [] if bits is None else [int((bits[..., protected:] > plane).sum()) for plane in range(MOST_BITS)]
+    kept = int(held[..., protected:].sum())
+    details = recipe.allocator.details(spec, length, Budget(1 - kept / int(spec.full_mask(length).sum())), kept, planes)
+    return Compression(held, share_of_document(spec, cache.held_bytes_from(protected), length), details, protected)

@@ -18,6 +18,7 @@ from kvdemo.engine.context import Context
 from kvdemo.engine.eviction import Eviction, room
 from kvdemo.engine.grown_cache import GrownCache
 from kvdemo.engine.lane_plan import LanePlan
+from kvdemo.engine.protected import Protected
 from kvdemo.engine.sizes import growth_size
 from kvdemo.models.model import Model
 from kvdemo.parts import KV
@@ -50,7 +51,7 @@ class Compressor:
     def describe(self, allocation: Allocation | None = None) -> Compression:
         allocation = allocation or self._allocate(self._lane.target)
         details = ((self._rewriter and self._rewriter.details) or {}) | allocation.details()
-        return Compression(allocation.keep(), allocation.size(), details)
+        return Compression(allocation.keep(), allocation.size(), details, allocation.protected)
 
     @property
     def in_chunks(self) -> bool:
@@ -96,8 +97,8 @@ class Compressor:
         context = self._context
         if not (self._recipe.compaction and context.probes):
             return None
-        size = growth_size(self._model.spec, self._recipe, context.n, target)
-        return Growth.of(self._recipe, size, context.probes, context.protected, compacted)
+        size = growth_size(self._model.spec, self._recipe, context.n - context.protected, target)
+        return Growth.of(self._recipe, size, context.probes, Protected(context.protected), compacted)
 
     def _read_in_chunks(self, target: Target) -> Steps[Checkpoint]:
         spec, context, recipe, decoder = self._model.spec, self._context, self._recipe, self._model.decoder
@@ -110,10 +111,11 @@ class Compressor:
         )
         growth = checkpoint.growth
         assert growth
-        limit = growth.size * spec.cache_bytes(context.n, NUMBER_BYTES)
-        size = compaction.share_within(spec, recipe, growth.first, context.n, limit)
+        limit = growth.size * spec.cache_bytes(context.n - context.protected, NUMBER_BYTES)
+        limit += compaction.protected_bytes(spec, recipe, Protected(context.protected), context.n)
+        size = compaction.share_within(spec, recipe, growth.protected, context.n, limit)
         yield from compaction.read_in_chunks(decoder, checkpoint, context.ids, size, limit)
-        checkpoint.compression = compaction.described(checkpoint.cache, recipe)
+        checkpoint.compression = compaction.described(checkpoint.cache, recipe, context.protected)
         return checkpoint
 
     def _allocate(self, target: Target) -> Allocation:
@@ -167,7 +169,10 @@ class Compressor:
             g.layers: torch.tensor(policy.anchors(part_of(keep, g)), device=device).view(-1, 1, 1) for g in groups
         }
         return Eviction(
-            policy, {group.layers: allocation.quota(group) for group in groups}, anchors, self._context.protected
+            policy,
+            {group.layers: allocation.quota(group) for group in groups},
+            anchors,
+            Protected(self._context.protected),
         )
 
     def _thinned(self, keep: Tensor, eviction: Eviction | None, history: History | None) -> Tensor:

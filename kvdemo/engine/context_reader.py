@@ -34,7 +34,7 @@ class ContextReader:
     def __init__(
         self, model: Model, prompt: Prompt, seed: int, prefixes: list[Prefix], controls: Controls, needs: set[str]
     ) -> None:
-        self.spec, self.n = model.spec_for(prompt.picture), len(prompt.context)
+        self.spec, self.n, self.protected = model.spec_for(prompt.picture), len(prompt.context), prompt.protected
         places = (model.spec.places[layer] for layer in range(len(model.spec.layers)))
         self.layers = [KV(prefixes[group].keys[index], prefixes[group].values[index]) for group, index in places]
         self._model, self._prompt, self._seed = model, prompt, seed
@@ -92,8 +92,9 @@ class ContextReader:
 
     def probes(self) -> Steps[list[Probed]]:
         if self._probed is None:
-            probes = make_probes(min(self._prompt.opening, self.n - 1), self.n, self._seed, before_questions(0))
-            frame = ProbeFrame.of(self._model, self._prompt.closing, self._seed)
+            frame = ProbeFrame.of(self._model, self._prompt, self._seed)
+            first = min(self.protected, self.n - 1)
+            probes = make_probes(first, self.n, self._seed, before_questions(0), frame.opening)
             behind = self.n, self.layers, self.state, self.positioning
             self._probed = yield from read_probes(self._model.decoder, frame, probes, self._embeddings, 0, *behind)
         return self._probed

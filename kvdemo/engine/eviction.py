@@ -1,6 +1,6 @@
 """Holds a cache to its budget while tokens are added, and says how much room that takes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from kvdemo.cache.group import CacheGroup, free_lowest
 from kvdemo.cache.layout import ABSENT, FREE
 from kvdemo.cache.memory import Memory
 from kvdemo.engine.model_runner import LONGEST_PASS
+from kvdemo.engine.protected import Protected
 from kvdemo.parts import Policy, Quota, Slots
 from kvdemo.schema.spec import LayerGroup
 
@@ -22,19 +23,30 @@ class Eviction:
     policy: Policy
     quotas: dict[tuple[int, ...], Quota]
     anchors: dict[tuple[int, ...], Tensor]  # [layer, 1, 1]
-    protected: int = 0  # the first tokens, which stay whatever the policy says
+    protected: Protected = field(default_factory=Protected)  # they stay whatever the policy says
     max_positions: int = 0  # the model's, if the cache may pass them
     shift: int = 0  # how far the sinks' keys have then been moved towards the newest
 
     @property
-    def anchored(self) -> int:
-        return max(self.policy.sinks, self.protected)
+    def anchored(self) -> Protected:
+        """The protected tokens and the sinks."""
+        return replace(self.protected, opening=max(self.policy.sinks, self.protected.opening))
+
+    def _beside(self, group: LayerGroup, seen: int) -> int:
+        """The entries that each head holds beside its budget."""
+        return replace(self.protected, opening=self.quotas[group.layers].beside).visible(group.spec, seen)
 
     def limits(self, group: LayerGroup, seen: int) -> Tensor:
         """[layer, 1]: the most entries per head after `seen` tokens."""
-        limits = torch.tensor(self.policy.limits(self.quotas[group.layers], group.spec.visible(seen)))[:, None]
-        protected = self.protected - group.spec.first_visible(seen)
-        return limits.clamp(min=protected + 1) if protected > 0 else limits
+        beside, protected = self._beside(group, seen), self.protected.visible(group.spec, seen)
+        limits = self.policy.limits(self.quotas[group.layers], group.spec.visible(seen) - beside)
+        return torch.tensor([max(limit + beside, protected + bool(protected)) for limit in limits])[:, None]
+
+    def _slots(
+        self, group: LayerGroup, positions: Tensor, total: Tensor, latest: Tensor, seen: int, limits: Tensor
+    ) -> Slots:
+        limit = int(limits.max()) - self._beside(group, seen)
+        return Slots(positions, total, latest, seen, limit, self.anchors[group.layers])
 
     def _priority(self, slots: Slots) -> Tensor:
         priority = self.policy.priority(slots)
@@ -42,18 +54,17 @@ class Eviction:
             return priority
         # A policy's own favourites go before a protected entry does.
         finite = priority.float().clamp(max=torch.finfo(torch.float32).max / 2)
-        return finite.masked_fill(slots.positions < self.protected, torch.inf)
+        return finite.masked_fill(self.protected.covers(slots.positions), torch.inf)
 
     def apply(self, cache: CompressedCache, most: int | None = None) -> None:
         """With `most`, it does not wait for its interval, and no head keeps more entries than that."""
         for group in cache.groups:
             limits = self.limits(group.layers, group.seen)
             if most is not None:
-                limits = limits.clamp(max=max(most, self.anchored + 1))
+                limits = limits.clamp(max=max(most, len(self.anchored) + 1))
             if group.excess(limits) >= (self.policy.interval if most is None else 1):
                 total = group.latest if group.total is None else group.total
-                anchors = self.anchors[group.layers.layers]
-                slots = Slots(group.positions, total, group.latest, group.seen, int(limits.max()), anchors)
+                slots = self._slots(group.layers, group.positions, total, group.latest, group.seen, limits)
                 group.evict(self._priority(_with_entries(slots, group) if self.policy.reads_entries else slots), limits)
 
     def note_queries(self, cache: CompressedCache, queries: list[Tensor]) -> None:
@@ -69,7 +80,7 @@ class Eviction:
         if (most := int((held.sum(2) - limits).max())) <= 0 or self.policy.reads_entries:  # that has to wait for a pass
             return held
         positions = torch.where(held, torch.arange(seen), FREE).to(total.device)
-        slots = Slots(positions, total, latest, seen, int(limits.max()), self.anchors[group.layers])
+        slots = self._slots(group, positions, total, latest, seen, limits)
         free_lowest(positions, self._priority(slots), limits.to(total.device), most)
         return (positions < ABSENT).cpu()
 

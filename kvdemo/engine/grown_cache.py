@@ -3,7 +3,7 @@
 It is decoded one layer at a time, so the old entries never exist unquantised all at once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -65,9 +65,13 @@ class GrownCache:
         return held, F.pad(cache.bits().cpu(), added) * held if cache.encoding.has_mixed_bits else None
 
     def rebuilt(
-        self, held: Tensor, bits: Tensor | None, change: Callable[[int, KV], Steps[KV]] | None = None
+        self,
+        held: Tensor,
+        bits: Tensor | None,
+        change: Callable[[int, KV], Steps[KV]] | None = None,
+        changed: Sequence[int] = (),
     ) -> Steps[CompressedCache]:
-        """A cache with no room to spare. It has the entries in `held`, as `change` gives each layer's."""
+        """A cache with no room to spare. It has the entries in `held`. `change` gives those at `changed` positions."""
         old, like, n = self.cache, self.cache.groups[0], self.n
         memory = Memory(like.positions.device)
         cache = CompressedCache.empty(
@@ -82,19 +86,36 @@ class GrownCache:
             yield
         for group, earlier in zip(cache.groups, old.groups, strict=True):
             group.removals = earlier.removals + 1
+            group.take_codes(earlier, changed)
         return cache
 
 
-def with_keys_moved(cache: CompressedCache, positioning: Positioning, first: int, by: int) -> Steps[CompressedCache]:
-    """The keys of the `first` positions are rotated as if they stood `by` positions later."""
+def with_tokens_moved(
+    decoder: Decoder, cache: CompressedCache, positioning: Positioning, ids: list[int], moved: list[int], to: int
+) -> Steps[CompressedCache]:
+    """The tokens at the positions `moved` are read again, as if they stood side by side from position `to` on.
+
+    Rotating their stored keys would round them once more at every move.
+    """
+    device, fresh = decoder.device, list[Layer]()
+
+    def attend(index: int, projected: Tensor) -> Steps[Tensor]:
+        fresh.append(Layer.from_projected(cache.spec.layers[index], index, projected))
+        return fresh[-1].rows()
+
+    x = decoder.tokens(torch.tensor([ids[position] for position in moved], device=device))
+    yield from decoder.forward(Batch(x, to + torch.arange(len(x), device=device), [positioning], [{}]), attend, None)
+    sources = torch.full((cache.seen + 1,), -1)
+    sources[moved] = torch.arange(len(moved))
 
     def move(layer: int, entries: KV) -> Steps[KV]:
-        assert positioning.rope and entries.positions is not None
-        keys, distances = entries.keys[:, :first], entries.positions.new_full((min(first, entries.keys.shape[1]),), by)
-        moved = positioning.rope.rotate(layer, keys, distances, gain_power=0)
-        keys = torch.where(entries.positions[:, :first, None] < first, moved, keys)
+        assert entries.positions is not None
+        source = sources.to(device)[entries.positions.clamp(max=cache.seen).long()]
+        new, is_moved = KV(fresh[layer].keys, fresh[layer].values).at(source.clamp(min=0)), source[..., None] >= 0
         yield
-        return replace(entries, keys=torch.cat([keys, entries.keys[:, first:]], 1))
+        return replace(
+            entries, keys=new.keys.where(is_moved, entries.keys), values=new.values.where(is_moved, entries.values)
+        )
 
     grown = GrownCache.of(cache)
-    return (yield from grown.rebuilt(*grown.tables(), move))
+    return (yield from grown.rebuilt(*grown.tables(), move, moved))

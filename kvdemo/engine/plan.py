@@ -28,11 +28,16 @@ class Decoding:
     stop: tuple[str, ...] = ()
     top_k: int = 0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
 
     @classmethod
     def of(cls, query: Query) -> "Decoding":
-        more = (tuple(query.stop or ()), query.top_k, query.repetition_penalty) if isinstance(query, Asked) else ()
-        return cls(query.steps, query.ignore_eos, query.temperature, query.top_p, query.seed, query.forced_ids, *more)
+        plain = cls(query.steps, query.ignore_eos, query.temperature, query.top_p, query.seed, query.forced_ids)
+        if not isinstance(query, Asked):
+            return plain
+        names = "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty"
+        return replace(plain, stop=tuple(query.stop or ()), **{name: getattr(query, name) for name in names})
 
 
 @dataclass(frozen=True)
@@ -100,7 +105,7 @@ def token_limit(model: Model, recipe: Recipe, picture: bool) -> int:
 def within_reach(model: Model, prompt: Prompt, lane: LanePlan) -> Lane:
     spec, n = model.spec_for(prompt.picture), len(prompt.context)
     size_of = functools.partial(estimated_size, spec, lane.recipe, n, protected=prompt.protected)
-    nearest = lane.lane.size and nearest_reachable(Size(lane.lane.size), lane.recipe, n, size_of)
+    nearest = lane.lane.size and nearest_reachable(Size(lane.lane.size), lane.recipe, n - prompt.protected, size_of)
     return replace(lane.lane, size=min(1.0, nearest)) if nearest else lane.lane
 
 
@@ -119,7 +124,7 @@ def check_lane(lane: LanePlan, model: Model, prompt: Prompt, sizes: bool = True)
         )
     if sizes and lane.lane.size is not None and not lane.lane.has_default_size:
         size_of = functools.partial(estimated_size, spec, lane.recipe, n, protected=prompt.protected)
-        check_reachable(Size(lane.lane.size), lane.recipe, n, size_of)
+        check_reachable(Size(lane.lane.size), lane.recipe, n - prompt.protected, size_of)
 
 
 def _plan(prompt: Prompt, request: Request) -> Plan:

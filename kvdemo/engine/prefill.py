@@ -38,7 +38,7 @@ def prefill(
     reader = ContextReader(model, prompt, seed, prefixes, controls, needs := needs_of(prefilled(recipes, prompt)))
     own = identity(model, prompt, seed) if exact else None
     context = Context(own, prompt.context, prefixes, reader.layers, reader.positioning, prompt.protected)
-    context.probes, context.picture = ProbeFrame.of(model, prompt.closing, seed), bool(prompt.picture)
+    context.probes, context.picture = ProbeFrame.of(model, prompt, seed), bool(prompt.picture)
     tables = {
         scorer: torch.zeros(len(spec.layers), spec.kv_heads, n, dtype=torch.float32)
         for scorer in scorers
@@ -61,7 +61,7 @@ def prefill(
         context.state = reader.state
     for scorer in scorers:
         if scorer.inputs:
-            tables[scorer] = yield from combine(spec, scorer, context.analyses, 0.0)
+            tables[scorer] = yield from combine(spec, scorer, context.analyses, 0.0, context.protected)
         elif n:
             yield from scorer.rescore(tables[scorer], reader)
         context.analyses[scorer] = yield from rank(spec, scorer, tables[scorer], context.protected)

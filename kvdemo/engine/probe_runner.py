@@ -13,6 +13,7 @@ from kvdemo.cache.entries import KV
 from kvdemo.cache.state import State
 from kvdemo.models.decoder import Batch, Decoder, Positioning
 from kvdemo.models.model import Model
+from kvdemo.models.prompt import Prompt
 from kvdemo.parts import Probed
 from kvdemo.parts.probes import QUESTION_WORDS, Probe
 from kvdemo.schema.events import Progress
@@ -28,14 +29,16 @@ class ProbeFrame:
 
     leads: list[list[int]]  # the question words
     closing: list[int]  # from a question's end to the answer
+    opening: int  # the context's first tokens, which are the chat template's
     seed: int
     max_positions: int
 
     @classmethod
-    def of(cls, model: Model, closing: list[int], seed: int) -> "ProbeFrame":
+    def of(cls, model: Model, prompt: Prompt, seed: int) -> "ProbeFrame":
         tokenizer = model.tokenizer
         encode: Callable[[str], list[int]] = tokenizer.encode if tokenizer.reads_text else lambda text: []
-        return cls([encode(f"\n{word}") for word in QUESTION_WORDS], encode("?") + closing, seed, model.max_positions)
+        leads = [encode(f"\n{word}") for word in QUESTION_WORDS]
+        return cls(leads, encode("?") + prompt.closing, prompt.opening, seed, model.max_positions)
 
 
 class Behind(Protocol):

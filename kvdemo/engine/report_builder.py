@@ -53,11 +53,12 @@ def _report(run: Run, request: Request) -> Report:
 def _lane_report(run: Run, lane: LaneState) -> LaneReport:
     assert lane.finish and lane.final
     tokens, recipe, drift = lane.tokens, lane.plan.recipe, run.plan.drift
-    unpruned = sum(layer.kv_heads * layer.visible(lane.compression.kept.shape[2]) for layer in run.model.spec.layers)
+    kept = lane.compression.kept[..., lane.compression.protected :]
+    unpruned = sum(layer.kv_heads * layer.visible(kept.shape[2]) for layer in run.model.spec.layers)
     return LaneReport(
         strategy=lane.plan.lane.strategy,
         ratio=lane.plan.lane.ratio if recipe.scorer else 0.0,
-        achieved_ratio=1 - int(lane.compression.kept.sum()) / unpruned if unpruned else 0.0,
+        achieved_ratio=1 - int(kept.sum()) / unpruned if unpruned else 0.0,
         token_ids=[token.id for token in tokens],
         text="".join(token.text for token in tokens),
         logprobs=[token.logprob for token in tokens],

@@ -1,5 +1,6 @@
 """Choosing tokens, with transformers' processors. All rows get the same random draws, so only caches differ."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -18,11 +19,16 @@ class Sampler:
             float(decoding.repetition_penalty)
         )
         self._seen = set(prompt) if self._penalty else set()
+        self._presence, self._frequency = decoding.presence_penalty, decoding.frequency_penalty
+        self._written = Counter[int]()
 
     def choose(self, logits: Tensor) -> Tensor:
         """[row, vocabulary] → [row]. With a penalty there is one row, as only a kept cache's questions have one."""
         if self._penalty:
             logits = self._penalty(torch.tensor([list(self._seen)], device=logits.device), logits)
+        if self._written and (self._presence or self._frequency):  # as OpenAI defines them: on the answer's own tokens
+            tokens, counts = torch.tensor(list(self._written.items()), device=logits.device).T
+            logits = logits.index_add(1, tokens, -(self._presence + self._frequency * counts[None].to(logits.dtype)))
         if self._temperature < 1e-6:
             return logits.max(-1).indices
         scores = logits.log_softmax(-1) / self._temperature
@@ -36,3 +42,4 @@ class Sampler:
 
     def note(self, token: int) -> None:
         self._seen.add(token)
+        self._written[token] += 1

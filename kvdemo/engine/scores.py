@@ -18,8 +18,8 @@ class Analysis:
     """What one scorer made of the context. Layers whose windows reach equally far are ranked together."""
 
     scores: Tensor  # [layer, kv_head, n]
-    rankings: list[Ranking]
-    protected: int = 0  # the first tokens, which stay whatever the budget
+    rankings: list[Ranking]  # of the document: a system prompt is in none of them
+    beside: Tensor  # [layer, kv_head]: the system prompt's entries, which stay whatever the budget
 
     @cached_property
     def rank(self) -> Tensor:
@@ -29,21 +29,22 @@ class Analysis:
             return self.rankings[0].rank
         rank = torch.full(self.scores.shape, n, dtype=torch.int32)
         for ranking in self.rankings:
-            rank[list(ranking.layers), : ranking.heads, n - ranking.n :] = ranking.rank
+            first, beside = n - ranking.n, int(self.beside[ranking.layers[0], 0])
+            rank[list(ranking.layers), : ranking.heads, first - beside : first] = torch.arange(
+                beside, dtype=torch.int32
+            )
+            rank[list(ranking.layers), : ranking.heads, first:] = ranking.rank + beside
         return rank
 
     def ranking_of(self, layer: int) -> Ranking:
         return next(ranking for ranking in self.rankings if layer in ranking.layers)
 
     def counts(self, allocator: Allocator, budget: Budget) -> Tensor:
-        """[layer, kv_head]: how many entries each head keeps."""
+        """[layer, kv_head]: how many of the document's entries each head keeps."""
         counts = torch.zeros(self.scores.shape[:2], dtype=torch.long)
         for ranking in self.rankings:
             if ranking.n:
-                least = max(0, self.protected - (self.scores.shape[2] - ranking.n))
-                counts[list(ranking.layers), : ranking.heads] = allocator.counts(ranking, budget).clamp(
-                    least, ranking.n
-                )
+                counts[list(ranking.layers), : ranking.heads] = allocator.counts(ranking, budget).clamp(0, ranking.n)
         return counts
 
     @property
@@ -53,16 +54,20 @@ class Analysis:
         return sum({storage.data_ptr(): storage.nbytes() for storage in map(Tensor.untyped_storage, tensors)}.values())
 
 
-def combine(spec: ModelSpec, scorer: Scorer, analyses: dict[Scorer, Analysis], ratio: float) -> Steps[Tensor]:
+def combine(
+    spec: ModelSpec, scorer: Scorer, analyses: dict[Scorer, Analysis], ratio: float, protected: int
+) -> Steps[Tensor]:
     """The scores [layer, kv_head, n] of a scorer with inputs. Those were analysed at ratio 0."""
     tables = []
     for source in scorer.inputs:
         stale = any(inner.follows_ratio for inner in with_inputs(source))
-        tables.append((yield from combine(spec, source, analyses, ratio)) if stale else analyses[source].scores)
+        tables.append(
+            (yield from combine(spec, source, analyses, ratio, protected)) if stale else analyses[source].scores
+        )
     scores = torch.zeros_like(tables[0])
     n = scores.shape[2]
     for index, layer in enumerate(spec.layers):
-        if (first := layer.first_visible(n)) < n:
+        if (first := max(layer.first_visible(n), protected)) < n:
             place = index, slice(layer.kv_heads), slice(first, None)
             inputs = [_lifted(table[place], source, first) for table, source in zip(tables, scorer.inputs, strict=True)]
             scores[place] = scorer.combine(inputs, ratio)
@@ -86,19 +91,17 @@ def refuse_nan(scores: Tensor, scorer: Scorer, layer: int) -> None:
 
 
 def rank(spec: ModelSpec, scorer: Scorer, scores: Tensor, protected: int, spare_sinks: bool = True) -> Steps[Analysis]:
-    n, rankings = scores.shape[2], []
+    """The first `protected` tokens are left out, so that a budget applies to the document alone."""
+    n, rankings, beside = scores.shape[2], [], torch.zeros(scores.shape[:2], dtype=torch.long)
     for layers in spec.alike(lambda layer: (layer.first_visible(n), layer.kv_heads)):
-        first, heads = spec.layers[layers[0]].first_visible(n), spec.layers[layers[0]].kv_heads
+        oldest, heads = spec.layers[layers[0]].first_visible(n), spec.layers[layers[0]].kv_heads
+        first = max(oldest, protected)
+        beside[list(layers), :heads] = first - oldest
         visible = scores if (len(layers), first) == (len(scores), 0) else scores[list(layers), :heads, first:]
         sinks, order = max(0, scorer.sinks * spare_sinks - first), torch.empty(visible.shape, dtype=torch.int32)
-        for index, layer in enumerate(visible):
+        for index, layer in enumerate(visible if first < n else ()):
             refuse_nan(scores[layers[index]], scorer, layers[index])
-            order[index] = _protect(scorer.order(layer, sinks), protected - first)
+            order[index] = scorer.order(layer, sinks)
             yield
-        rankings.append(Ranking(layers, visible, order, max(sinks, protected - first), scorer.newest))
-    return Analysis(scores, rankings, protected)
-
-
-def _protect(order: Tensor, count: int) -> Tensor:
-    """Move the first `count` entries to the front of each head's order [kv_head, entry]."""
-    return order.gather(1, (order >= count).argsort(dim=1, stable=True)) if count > 0 else order
+        rankings.append(Ranking(layers, visible, order, sinks, scorer.newest))
+    return Analysis(scores, rankings, beside)

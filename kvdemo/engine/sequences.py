@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+import torch.nn.functional as F
+
 from kvdemo.cache.memory import Memory
 from kvdemo.cache.shared_prefix import SharedPrefixCache
 from kvdemo.engine.checkpoint import Checkpoint, Room
 from kvdemo.engine.compaction import catch_up, is_due
 from kvdemo.engine.eviction import Eviction
-from kvdemo.engine.grown_cache import with_keys_moved
+from kvdemo.engine.grown_cache import with_tokens_moved
 from kvdemo.engine.model_runner import LONGEST_PASS, Cache, Feed, Forward, Output
 from kvdemo.models.decoder import Decoder, Positioning
 from kvdemo.steps import Steps
@@ -60,7 +63,7 @@ class Sequences:
             yield from catch_up(self._decoder, checkpoint)
             checkpoint.grow(self.room)
         for checkpoint in moving:
-            yield from _move_sinks(checkpoint)
+            yield from _move_sinks(self._decoder, checkpoint)
             checkpoint.grow(self.room)
         if self.is_full:
             yield from self.grow()
@@ -101,14 +104,15 @@ def _sinks_lag(eviction: Eviction | None, end: int) -> bool:
     return bool(eviction and eviction.max_positions and end - eviction.shift > eviction.max_positions)
 
 
-def _move_sinks(checkpoint: Checkpoint) -> Steps[None]:
+def _move_sinks(decoder: Decoder, checkpoint: Checkpoint) -> Steps[None]:
     """Put them just before the oldest of the other entries. RoPE sees only distances, so those can stay."""
-    eviction = checkpoint.eviction
+    eviction, seen = checkpoint.eviction, len(checkpoint.ids)
     assert eviction
-    first, seen = eviction.anchored, len(checkpoint.ids)
-    later = checkpoint.cache.held(seen + 1).any(0).any(0)[first:].nonzero()
-    shift = int(later[0]) if len(later) else seen - first
-    checkpoint.cache = yield from with_keys_moved(
-        checkpoint.cache, checkpoint.positioning, first, shift - eviction.shift
-    )
-    checkpoint.eviction = replace(eviction, shift=shift)
+    anchored, held = eviction.anchored, checkpoint.cache.held(seen).any(0).any(0).cpu()
+    oldest = int(F.pad(held & ~anchored.covers(torch.arange(seen)), (0, 1), value=True).nonzero()[0])
+    moved = [position for position in anchored.positions if position < oldest]
+    checkpoint.eviction = replace(eviction, shift=oldest - len(moved))
+    if moved:
+        checkpoint.cache = yield from with_tokens_moved(
+            decoder, checkpoint.cache, checkpoint.positioning, checkpoint.ids, moved, oldest - len(moved)
+        )

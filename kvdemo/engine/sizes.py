@@ -39,26 +39,30 @@ def budget_within(size: Size, recipe: Recipe, n: int, size_of: Callable[[Budget]
 
 
 def mean_kept(layer: LayerSpec, recipe: Recipe, n: int, budget: Budget, protected: int = 0) -> int:
-    """Entries per head after n tokens; their mean, where heads or layers share a budget."""
-    visible, first, scorer = layer.visible(n), layer.first_visible(n), recipe.scorer
+    """The document's entries per head after n tokens; their mean, where heads or layers share a budget."""
+    visible, scorer = layer.visible(n - protected), recipe.scorer
     if not scorer:
         return visible
-    fewest = recipe.allocator.fewest(max(0, scorer.sinks - first, protected - first), scorer.newest)
+    fewest = recipe.allocator.fewest(max(0, scorer.sinks - (n - visible)), scorer.newest)
     return min(visible, max(recipe.allocator.mean(visible, budget), fewest))
 
 
 def estimated_bytes(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, protected: int = 0) -> int:
-    """Counted as a report's `size` is. It is exact unless scores decide how many entries a format leaves whole."""
+    """Of the document, which follows the `protected` tokens. It is counted as a report's `size` is.
+
+    It is exact unless scores decide how many entries a format leaves whole.
+    """
     scorer = recipe.scorer
 
     def held(layer: LayerSpec, first: int) -> int:
         """The newest tokens are kept where the recipe favours them, and elsewhere as often as any others."""
         kept, newest = mean_kept(layer, recipe, n, budget, protected), n - first
-        if not scorer or newest >= layer.visible(n):
+        visible = layer.visible(n - protected)
+        if not scorer or newest >= visible:
             return min(kept, newest)
         if recipe.policy or scorer.newest >= newest:
-            return min(newest, kept - min(kept, max(scorer.sinks, protected)))
-        return newest * kept // layer.visible(n)
+            return min(newest, kept - min(kept, max(0, scorer.sinks - protected)))
+        return newest * kept // visible
 
     def by_head(count: Callable[[LayerSpec], int]) -> Counts:
         counts = np.zeros((len(spec.layers), spec.kv_heads), np.int64)
@@ -66,18 +70,22 @@ def estimated_bytes(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, pro
             counts[list(group.layers), : group.spec.kv_heads] = count(group.spec)
         return counts
 
-    budgets = recipe.allocator.planes(budget, n)
+    budgets = recipe.allocator.planes(budget, n - protected)
     planes = by_head(lambda layer: sum(mean_kept(layer, recipe, n, budget, protected) for budget in budgets))
     return recipe.encoding_at(budget).nbytes(spec, lambda first: by_head(lambda layer: held(layer, first)), n, planes)
 
 
 def estimated_size(spec: ModelSpec, recipe: Recipe, n: int, budget: Budget, protected: int = 0) -> float:
-    full = spec.cache_bytes(n, NUMBER_BYTES)
-    return estimated_bytes(spec, recipe, n, budget, protected) / full if full else 1.0
+    return share_of_document(spec, estimated_bytes(spec, recipe, n, budget, protected), n - protected)
+
+
+def share_of_document(spec: ModelSpec, nbytes: int, tokens: int) -> float:
+    """A size: the bytes as a share of the full cache of a document of so many tokens."""
+    return nbytes / full if tokens and (full := spec.cache_bytes(tokens, NUMBER_BYTES)) else 1.0
 
 
 def growth_size(spec: ModelSpec, recipe: Recipe, n: int, target: Target) -> float:
-    """The size at which a context of n tokens is to grow."""
+    """The size at which a document of n tokens is to grow."""
     return target.share if isinstance(target, Size) else estimated_size(spec, recipe, n, target)
 
 

@@ -22,6 +22,7 @@ class Stretch:
     def __init__(self, grown: GrownCache, start: int, stop: int, probed: list[Probed]) -> None:
         """`probed` is in the cache's own positions, and has `squares` by position."""
         self.spec, self.n = replace(grown.cache.spec, state_shapes=()), stop - start
+        self.protected = 0
         self._grown, self._start, self._stop = grown, start, stop
         self._probed = [
             replace(

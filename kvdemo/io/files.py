@@ -2,9 +2,11 @@
 
 import contextlib
 import glob
+import hashlib
 import os
 import stat
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -14,6 +16,8 @@ from kvdemo.errors import RequestError
 from kvdemo.limits import MAX_FILE_BYTES
 
 Source = str | os.PathLike[str]
+
+CHAT_KEY = "kvdemo_chat_format"  # in the metadata of a saved chat
 
 _inputs: ContextVar[list[os.stat_result]] = ContextVar("kvdemo_inputs")
 
@@ -57,18 +61,49 @@ def mark_input(path: Source) -> None:
         _inputs.get([]).append(os.fstat(sys.stdin.fileno()) if path == "-" else Path(path).expanduser().stat())
 
 
-def check_output(path: Source) -> None:
-    """Refuse what `write_file` would, before the work that comes first."""
+def check_output(path: Source, is_chat: bool = False) -> None:
+    """Refuse what `write_file` would, before the work that comes first. Only a chat may replace a saved chat."""
     target = Path(path).expanduser()
     if os.path.isdir(target) or not os.path.isdir(target.parent):
         raise RequestError(f"Cannot write {path}: name a file in a folder that exists.")
     if os.path.isfile(target) and any(os.path.samestat(target.stat(), stat) for stat in _inputs.get([])):
         raise RequestError(f"Writing {path} would overwrite the input that it names. Choose another name.")
+    if not is_chat and os.path.isfile(target) and saved_chat_metadata(target):
+        raise RequestError(f"{path} is a saved chat, whose turns would be lost. Choose another name, or delete it.")
 
 
-def write_file(path: Source, data: bytes) -> None:
+def saved_chat_metadata(path: Source) -> dict[str, str]:
+    """The metadata of the saved chat at `path`. It is empty if there is no such file, or if it is of another kind."""
+    from safetensors import SafetensorError, safe_open
+
+    if os.path.isfile(target := Path(path).expanduser()):
+        with contextlib.suppress(OSError, SafetensorError), safe_open(target, "numpy") as file:
+            return metadata if CHAT_KEY in (metadata := file.metadata() or {}) else {}
+    return {}
+
+
+@contextlib.contextmanager
+def writing_alone(path: Source) -> Iterator[None]:
+    """Within it, no other process that asks the same can have the file. It is refused at once."""
+    from filelock import FileLock, Timeout
+
+    name = hashlib.sha256(os.fsencode(Path.home()) + os.fsencode(Path(path).expanduser().resolve())).hexdigest()[:32]
+    lock = FileLock(Path(tempfile.gettempdir(), f"kvdemo-{name}.lock"), blocking=False, is_singleton=True)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise RequestError(f"Another chat is writing to {path}. End that one first, or choose another name.") from None
+    except OSError as error:
+        raise RequestError(f"Cannot write {path}: {error.strerror or error}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_file(path: Source, data: bytes, is_chat: bool = False) -> None:
     """An earlier file stays until the new one is whole, and passes on its permissions."""
-    check_output(path)
+    check_output(path, is_chat)
     target = Path(path).expanduser()
     try:
         if target.exists() and not target.is_file():  # such as /dev/stdout

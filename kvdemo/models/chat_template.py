@@ -38,14 +38,14 @@ class ChatTemplate:
         """`owner` is a tokenizer or a processor. A vision model's messages are lists of `parts`."""
         self._owner, self._source, self._parts = owner, with_fixed_date(source), parts
         self._with_tools = with_fixed_date(source.get("tool_use", source)) if isinstance(source, dict) else self._source
-        self.can_think = THINKING in self._source
+        self.can_think, self.takes_tools = THINKING in self._source, "tools" in self._with_tools
         self._parts = parts or MARKER not in self.render([{"role": "user", "content": MARKER}])
 
     def render(self, messages: list[Message], picture: bool = False, settings: dict[str, Any] | None = None) -> str:
         """A conversation, up to where the model's next answer begins. The picture opens the first user message."""
         settings = ({THINKING: False} if self.can_think else {}) | (settings or {})
         source = self._with_tools if "tools" in settings else self._source
-        if "tools" in settings and "tools" not in source:
+        if "tools" in settings and not self.takes_tools:
             raise RequestError("The model's chat template has no place for tools.")
         reserved = {*inspect.signature(self._owner.apply_chat_template).parameters, "messages"} - {"tools", "documents"}
         for name in reserved & settings.keys():

@@ -1,10 +1,10 @@
-"""What a model computes on a few fixed tokens: some of its logits, keys and values.
+"""What a model computes on a few fixed tokens: some of its logits, keys and values, with a sketch of its weights.
 
 It is computed in float32, from weights that are rounded to 16 bits. So precision and device do not change it.
 """
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvdemo.models.check import BANNED
 from kvdemo.models.shared_weights import sharing_weights, with_weights_as
+from kvdemo.models.weight_sketch import Sketches, plain_weights, same_weights, sketch
 
 TOKENS, SAMPLES = 24, 8
 FURTHEST = 1000  # position, so that slow rotary frequencies show too
@@ -28,9 +29,10 @@ _remembered: dict[bytes, "Fingerprint"] = {}
 class Fingerprint:
     rows: list[list[float]]
     rounding: str  # "float16" or "products", if either has rounded in a way that cannot be repeated
+    weights: Sketches = field(default_factory=dict)
 
     def matches(self, other: "Fingerprint") -> bool:
-        if list(map(len, self.rows)) != list(map(len, other.rows)):
+        if list(map(len, self.rows)) != list(map(len, other.rows)) or not same_weights(self.weights, other.weights):
             return False
         if "products" in (roundings := {self.rounding, other.rounding}):
             return self.distance(other) <= ROUNDED_PRODUCTS
@@ -46,12 +48,15 @@ def fingerprint(hf_model: Any) -> Fingerprint:
     coarse = getattr(hf_model.config, "quantization_config", None) or torch.get_float32_matmul_precision() != "highest"
     rounding = "products" if coarse else "float16" if hf_model.dtype == torch.float16 else ""
     rows = _observe(with_weights_as(hf_model, lambda weight: weight.bfloat16().half().float().nan_to_num()))
-    return Fingerprint([[float(f"{number:.7g}") for number in row] for row in rows.tolist()], rounding)
+    return Fingerprint(
+        [[float(f"{number:.7g}") for number in row] for row in rows.tolist()], rounding, sketch(hf_model)
+    )
 
 
 def current_fingerprint(hf_model: Any) -> Fingerprint:
-    """For a model that its owner may change. While it computes the very same bits, this takes only a plain pass."""
-    key = hashlib.sha256(_observe(sharing_weights(hf_model)).numpy().tobytes()).digest()
+    """For a model that its owner may change. While nothing has, this takes a plain pass and a sum of each weight."""
+    sums = torch.stack([weight.sum(dtype=torch.float32) for weight in plain_weights(hf_model).values()]).cpu()
+    key = hashlib.sha256(_observe(sharing_weights(hf_model)).numpy().tobytes() + sums.numpy().tobytes()).digest()
     if not (found := _remembered.get(key)):
         if len(_remembered) >= MOST_REMEMBERED:
             _remembered.clear()

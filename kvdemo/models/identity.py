@@ -12,6 +12,7 @@ from torch import Tensor
 from kvdemo.errors import RequestError
 from kvdemo.models.fingerprint import Fingerprint
 from kvdemo.models.tokenizer import Tokenizer
+from kvdemo.models.weight_sketch import plain_weights
 from kvdemo.schema.spec import LayerSpec, ModelSpec
 
 SAMPLES = 256  # from each tensor of weights; reading all of a large model would take seconds
@@ -25,6 +26,7 @@ class Identity:
     weights: str  # a digest, by which a cache that was saved without the next two is checked
     fingerprint: Fingerprint | None = None
     prompts: str | None = None  # a digest of how it writes a conversation; None without a tokenizer
+    vocabulary: str | None = None  # a digest of the tokenizer's
 
     def require(self, other: "Identity", subject: str) -> None:
         """Refuse to use what this model made with `other`, which may have another name, revision or precision."""
@@ -37,13 +39,17 @@ class Identity:
         ours, theirs = self.fingerprint, other.fingerprint
         if not (ours.matches(theirs) if ours and theirs else self.weights == other.weights):
             difference = "other weights, adapters or settings"
-        elif self.prompts and other.prompts and self.prompts != other.prompts:
+        elif _differ(self.prompts, other.prompts) or _differ(self.vocabulary, other.vocabulary):
             difference = "another tokenizer or chat template"
         else:
             return
         which = "it has changed since: it now has" if self.name == other.name else f"{other.name} is another model:"
         earlier = f", or load the model with revision={self.revision!r}" * (self.revision not in (None, other.revision))
         raise RequestError(f"{made}, and {which} {difference}. Compress the text again{earlier}.")
+
+
+def _differ(ours: str | None, theirs: str | None) -> bool:
+    return bool(ours and theirs and ours != theirs)
 
 
 def shape_in_words(spec: ModelSpec) -> list[str]:
@@ -72,8 +78,7 @@ def _in_words(layer: LayerSpec) -> str:
 def weights_digest(hf_model: Any) -> str:
     """Of a sample of every weight, and of the rotary settings. It is the same in float32 and in bfloat16."""
     rotary = getattr(hf_model.config.get_text_config(decoder=True), "rope_parameters", None)
-    # Quantised weights are left out: some kernels repack them at their first use.
-    weights = (weight for weight in hf_model.parameters() if weight.is_floating_point() and type(weight.data) is Tensor)
+    weights = plain_weights(hf_model).values()
     parts = sorted(hashlib.sha256(_sample(weight)).digest() for weight in weights)
     return hashlib.sha256(b"".join(parts) + json.dumps(rotary, sort_keys=True, default=str).encode()).hexdigest()
 

@@ -55,7 +55,15 @@ class Model:
     @property
     def identity(self) -> Identity:
         shape, prompts = shape_in_words(self.spec), prompts_digest(self.tokenizer)
-        return Identity(self.name, self.revision, shape, self.weights_digest, self.fingerprint, prompts)
+        return Identity(
+            self.name,
+            self.revision,
+            shape,
+            self.weights_digest,
+            self.fingerprint,
+            prompts,
+            self.tokenizer.vocabulary_digest(),
+        )
 
     def check_unchanged(self) -> None:
         if self.borrowed is not None and not self.fingerprint.matches(current_fingerprint(self.borrowed)):

@@ -67,13 +67,13 @@ def encode(model: Model, request: Request, max_tokens: int = MAX_TOKENS) -> Prom
         context, following = context[:-1], context[-1:]
     if picture and picture.positions and picture.positions[-1] >= len(context):
         raise RequestError("A picture needs a question or some text after it.")
-    return _prompt(model, template, picture, context, following, request.system, tail)
+    return framed(model, template, picture, context, following, request.system, tail)
 
 
 def encode_context(model: Model, spec: ContextSpec, limit: int) -> Prompt:
     """With no question yet."""
     template, picture, context, tail = _read_context(model, spec, limit)
-    return _prompt(model, template, picture, context, [], spec.system, tail)
+    return framed(model, template, picture, context, [], spec.system, tail)
 
 
 def encode_query(model: Model, template: Template, tail: str, query: Query) -> list[int]:
@@ -110,7 +110,7 @@ def _read_query(
     return (asked, closing, prefix) if query.question_ids is None else (query.question_ids, [], prefix)
 
 
-def _prompt(
+def framed(
     model: Model,
     template: Template,
     picture: Picture | None,
@@ -119,6 +119,7 @@ def _prompt(
     system: str | None,
     tail: str,
 ) -> Prompt:
+    """The ids as a prompt, which knows how many of them are the template's and the system prompt's."""
     opening = [*template.opening_ids, *model.tokenizer.encode(template.opening)]
     shared = shared_length(opening, context)
     opened = min(shared, picture.positions[0]) if picture else shared if shared >= len(opening) - 1 else 0

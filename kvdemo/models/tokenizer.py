@@ -1,6 +1,8 @@
 """Text to ids and back, for transformers' tokenizers and for bare SentencePiece models."""
 
 import copy
+import hashlib
+import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -21,6 +23,7 @@ class Tokenizer:
     bos: tuple[int, ...] = ()  # what a plain text starts with
     eos: int | None = None
     reads_text = False
+    special = re.compile("(?!)")  # finds the spelling of any special token
 
     def encode(self, text: str, literal: bool = False) -> list[int]:
         """Add no special tokens. With `literal`, text that spells one stays text."""
@@ -36,7 +39,11 @@ class Tokenizer:
         return b""
 
     def spells_special(self, text: str) -> bool:
-        return False
+        return bool(self.special.search(text))
+
+    def vocabulary_digest(self) -> str | None:
+        """Of every token's spelling and id."""
+        return None
 
 
 class HubTokenizer(Tokenizer):
@@ -45,8 +52,10 @@ class HubTokenizer(Tokenizer):
     def __init__(self, hf_tokenizer: Any) -> None:
         self.hf_tokenizer = hf_tokenizer
         self.eos = hf_tokenizer.eos_token_id
-        self._special = [token.content for token in hf_tokenizer.added_tokens_decoder.values() if token.special]
-        self._special += hf_tokenizer.all_special_tokens
+        special = {token.content for token in hf_tokenizer.added_tokens_decoder.values() if token.special}
+        if special := special | set(hf_tokenizer.all_special_tokens):
+            self.special = re.compile("|".join(map(re.escape, sorted(special, key=lambda text: (-len(text), text)))))
+        self._digests: dict[int, str] = {}  # by the number of tokens, to which its owner may add
         first = hf_tokenizer.encode("a")[:1]
         self.bos = tuple(first) if first == [hf_tokenizer.bos_token_id] else ()
         if hf_tokenizer.chat_template:
@@ -74,8 +83,10 @@ class HubTokenizer(Tokenizer):
     def raw_bytes(self, token: int) -> bytes:
         return _piece_bytes(self.hf_tokenizer.convert_ids_to_tokens(token) or "")
 
-    def spells_special(self, text: str) -> bool:
-        return any(token in text for token in self._special)
+    def vocabulary_digest(self) -> str:
+        if (count := len(self.hf_tokenizer)) not in self._digests:
+            self._digests[count] = _digest(sorted(self.hf_tokenizer.get_vocab().items()))
+        return self._digests[count]
 
 
 class PieceTokenizer(Tokenizer):
@@ -101,6 +112,13 @@ class PieceTokenizer(Tokenizer):
 
     def raw_bytes(self, token: int) -> bytes:
         return _piece_bytes(self._pieces.id_to_piece(token)) if token < len(self._pieces) else b""
+
+    def vocabulary_digest(self) -> str:
+        return _digest(self._pieces.id_to_piece(list(range(len(self._pieces)))))
+
+
+def _digest(tokens: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
 
 
 def load_tokenizer(folder: Path, pieces: str | None = None, spellings: dict[str, str] | None = None) -> Tokenizer:

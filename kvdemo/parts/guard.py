@@ -165,6 +165,7 @@ class _CopyingReader:
 
     def __init__(self, reader: Reader, needs: tuple[str, ...]) -> None:
         self._reader, self._needs, self.spec, self.n = reader, needs, reader.spec, reader.n
+        self.protected = reader.protected
         self.reread, self.read_through = reader.reread, reader.read_through  # their results are new anyway
 
     @functools.cached_property

@@ -20,6 +20,7 @@ class Quota:
     n: int  # the entries that each head had to choose from
     counts: list[int]  # per layer, the most that a head kept
     protected: int
+    beside: int = 0  # the first tokens, a system prompt, which are held beside the budget and are in no count above
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,9 @@ PROBE_STRIDE, OVERLAP = 44, 2  # tokens between places, and quoted beyond the ne
 ASKED = 9  # tokens of the context in a question
 LEFT_OUT = 0.2
 FEWEST = 12  # a short context is quoted several times over
+# A model knows its chat template's opening by heart, and does not look at it when it quotes it from its start. So a few
+# more probes start inside the opening, past the tokens that name the role.
+ROLE, OPENING_STRIDE, MOST_OPENING = 4, 6, 3
 LATEST = 256  # some probes start up to this long after the first question would, as later turns and long answers do
 SOON = 1024  # tokens, for which new text leans much on what came before it
 
@@ -34,18 +37,18 @@ class Probe:
     delay: int
 
 
-def make_probes(first: int, n: int, seed: int, delays: Delays, fewest: int = FEWEST) -> list[Probe]:
-    """For the context's positions from `first` up to n."""
-    draw, length = random.Random(seed), n - first
+def make_probes(first: int, n: int, seed: int, delays: Delays, opening: int = 0, fewest: int = FEWEST) -> list[Probe]:
+    """For the context's positions from `first` up to n. Those before `opening` are the chat template's own."""
+    draw, length, text = random.Random(seed), n - first, max(first, min(opening, n - 1))
 
     def stretch(start: int, count: int) -> list[int]:
         start = max(0, min(start - first, length - count))
         return [first + (start + offset) % length for offset in range(count)]
 
-    count, probes = max(fewest, -(-length // PROBE_STRIDE)), []
-    for number in range(count):
-        place = first + number * length // count
-        near = place + draw.randint(-4, PROBE_STRIDE - 6)
+    count, probes = max(fewest, -(-(n - text) // PROBE_STRIDE)), []
+    inside = range(max(first, ROLE), text - ROLE, max(OPENING_STRIDE, text // MOST_OPENING))
+    for number, place in enumerate([*(text + at * (n - text) // count for at in range(count)), *inside]):
+        near = place + draw.randint(-4, PROBE_STRIDE - 6 if number < count else 0)
         # Half of the questions also hold a few words from elsewhere, so that they are no plain quotation.
         apart = stretch(near + draw.randint(-30, 30), draw.randint(2, 4)) if draw.random() < 0.5 else []
         words = stretch(near, round((ASKED - len(apart)) / (1 - LEFT_OUT)))
@@ -58,4 +61,4 @@ def make_probes(first: int, n: int, seed: int, delays: Delays, fewest: int = FEW
 
 def probe_tokens(n: int) -> int:
     """About how many tokens the probes of a context have, with a chat template's close."""
-    return max(FEWEST, n // PROBE_STRIDE + 1) * (ASKED + PROBE_STRIDE + OVERLAP + 12)
+    return (max(FEWEST, n // PROBE_STRIDE + 1) + MOST_OPENING) * (ASKED + PROBE_STRIDE + OVERLAP + 12)

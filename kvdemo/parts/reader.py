@@ -51,6 +51,7 @@ class Reader(Protocol):
 
     spec: ModelSpec
     n: int  # the context's tokens
+    protected: int  # how many of them, at its start, are a system prompt
 
     @property
     def layers(self) -> Sequence[KV]: ...

@@ -19,6 +19,8 @@ class Asked(Query):
     stop: list[str] | None = None
     top_k: int = option(0, low=0)
     repetition_penalty: float = option(1.0, low=0.01, high=100)
+    presence_penalty: float = option(0.0, low=-2, high=2)
+    frequency_penalty: float = option(0.0, low=-2, high=2)
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 

@@ -1,5 +1,6 @@
 """The request: one validated record that the page, the command line and both APIs run."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
@@ -144,7 +145,7 @@ class Request(Query, ContextSpec, _Head):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Request":
-        return cls.from_dict(as_saved(read_json(path, MAX_REPORT_BYTES)))  # it may be inside a report
+        return cls.from_dict(read_json(path, MAX_REPORT_BYTES))  # it may be inside a report
 
     def to_dict(self) -> dict[str, Any]:
         return cast(dict[str, Any], plain(self))
@@ -163,10 +164,10 @@ def read_request(data: Any, saved: bool = False) -> Request:
         check_format(data.get("format") or FORMAT)
         known = {field.name for field in dataclasses.fields(Request)}
         data = {key: value for key, value in data.items() if value is not None or key not in known}
-        if saved and "lanes" in data:
-            data["lanes"] = _read_lanes(data["lanes"], data.get("format"), saved=True)
         for name in ("system", "context", "question"):  # before the lanes, whose strategies need torch
             check_text(data.get(name), name)
+        if "lanes" in data and (saved or "format" not in data):
+            data["lanes"] = _read_lanes(data["lanes"], data.get("format"), saved)
     return build(Request, data, "request")
 
 
@@ -175,18 +176,23 @@ def _read_lanes(lanes: Any, format: Any, saved: bool) -> Any:
         return lanes
     if not 1 <= len(lanes) <= MAX_LANES:
         raise RequestError(f"A request takes 1 to {MAX_LANES} lanes, not {len(lanes)}.")
-    lanes = map(lane_from_format_1, lanes) if format == 1 else lanes
-    return [read_lane(lane, index, saved) for index, lane in enumerate(lanes)]
+    return [_read_lane(lane, index, format, saved) for index, lane in enumerate(lanes)]
+
+
+def _read_lane(lane: Any, index: int, format: Any, saved: bool) -> Lane:
+    """Where no format is stated, a lane has today's meaning. Only one that has none is read as format 1."""
+    try:
+        return read_lane(lane_from_format_1(lane) if format == 1 else lane, index, saved)
+    except RequestError:
+        with contextlib.suppress(RequestError):
+            if format is None:
+                return read_lane(lane_from_format_1(lane), index, saved)
+        raise
 
 
 def request_part(data: Any) -> Any:
     """Take the request out of a report; pass anything else through."""
     return data["request"] if isinstance(data, Mapping) and "request" in data and "timing" in data else data
-
-
-def as_saved(data: Any) -> Any:
-    """A file that states no format may be as old as the first."""
-    return {**data, "format": data.get("format") or 1} if isinstance(data, Mapping) else data
 
 
 def as_request(request: Request | Mapping[str, Any]) -> Request:

@@ -130,6 +130,7 @@ class ProbeMatching(Rewrite):
 class _Fitter(Rewriter):
     def __init__(self, reader: Reader, probed: list[Probed]) -> None:
         self._spec, self._n, self._layers, self._probed = reader.spec, reader.n, reader.layers, probed
+        self._protected = reader.protected  # a system prompt stays as it is
         self.nbytes = sum(tensor.nbytes for layer in probed for tensor in vars(layer).values())
 
     def entries(self, layer: int, keep: Tensor, bits: Tensor | None = None) -> Steps[KV]:
@@ -138,9 +139,8 @@ class _Fitter(Rewriter):
         keep, first = keep.to(keys.device), spec.first_visible(self._n)
         bias = keys.new_zeros(keep.shape) if full.bias is None else full.bias.clone()
         grids = () if bits is None else _grids(KV(keys, values, grids=full.grids), bits.to(keys.device).long())
-        for chunk in torch.arange(first, self._n, device=keys.device).tensor_split(
-            max(1, round(keep.shape[1] / CHUNK))
-        ):
+        document = torch.arange(max(first, self._protected), self._n, device=keys.device)
+        for chunk in document.tensor_split(max(1, round(len(document) / CHUNK))) if len(document) else ():
             local, rows = chunk - first, _rows_for(probed, chunk)
             for head in range(spec.kv_heads):
                 kept = keep[head, local]

@@ -41,7 +41,8 @@ def run_question_sweep(
     if made_up:
         resolve(model, request)  # refuses before any work
         yield Progress("Making up questions", 0.0)
-        questions = make_up(model, request.context)
+        if not (questions := make_up(model, request.context)):
+            raise RequestError(f"{model.name} wrote no question about this text. Give some of your own.")
     plans = [resolve(model, request.replace(question=question)) for question in questions]
     lanes = reachable_lanes(model, plans[0], sweep_lanes([lane.lane for lane in plans[0].lanes], ratios))
     shared, points = SharedContext(model, plans[0], lanes), list[Point]()

@@ -81,7 +81,9 @@ def test_a_budget_holds_across_turns_and_so_does_the_system_prompt(name, templat
     assert answers[0].token_ids == cache.ask(QUESTIONS[0], max_new_tokens=12, ignore_eos=True).token_ids
     for answer in answers:
         heads = [head for layer in answer.final_kept for head in layer]
-        assert sum(map(len, heads)) / len(heads) == pytest.approx(40, abs=1.5)
+        assert sum(map(len, heads)) / len(heads) == pytest.approx(
+            40 + len(f"_{SYSTEM}__"), abs=1.5
+        )  # with three special tokens
         assert all(head[:12] == list(range(12)) for head in heads)
     assert max(answers[-1].final_kept[0][0]) > max(answers[0].final_kept[0][0]) + 60
 

@@ -1,6 +1,7 @@
 """Chats in a fixed memory and in files, and ordinary generation against transformers'."""
 
 import copy
+import json
 import re
 
 import pytest
@@ -57,7 +58,7 @@ def test_a_chat_ten_times_as_long_as_its_memory_stays_within_it(name, template, 
 
 @pytest.mark.parametrize("name", ["auto", "tova", "rkv"])
 def test_too_little_memory_is_refused_with_the_least_that_works(name, tiny):
-    cache = kvdemo.compress(tiny("llama-wide"), CONTEXT, name, 0.5, system=SYSTEM)
+    cache = kvdemo.compress(tiny("llama-wide"), CONTEXT, name, 0.5)
     with pytest.raises(kvdemo.RequestError, match="too small to hold anything") as refusal:
         cache.chat(memory_mb=1e-4)
     least = float(re.search(r"works is ([\d.]*\d)", str(refusal.value))[1])
@@ -139,8 +140,12 @@ def test_messages_tools_and_the_templates_settings_give_transformers_tokens(docu
     keywords = {"tools": TOOLS, "chat_template_kwargs": {"enable_thinking": thinking}, "max_new_tokens": 12}
     for new in (first, [{"role": "user", "content": "Look."}, CALL, {"role": "tool", "content": "Friday"}]):
         messages = chat.messages + copy.deepcopy(new)
-        messages[1]["content"] = f"{document}\nWhich day?".lstrip()
-        expected = generated(stock(), tokenizer, messages, {"tools": TOOLS, "enable_thinking": thinking})
+        if document:  # what the template would put before it follows it
+            content = f"{document}\n\n{SYSTEM}\n\n<|system|>{json.dumps(TOOLS)}\n\nWhich day?"
+            messages[:2] = [{"role": "user", "content": content}]
+        expected = generated(
+            stock(), tokenizer, messages, {"tools": None if document else TOOLS, "enable_thinking": thinking}
+        )
         if document:
             assert kvdemo.compress(model, document, "full").ask(chat.messages + new, **keywords).token_ids == expected
         assert chat.ask(new, **keywords).token_ids == expected

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -132,3 +133,52 @@ def test_an_adapter_or_a_gguf_file_is_named_with_its_base(files, message, on_the
     monkeypatch.setattr(hub, "list_repo_files", lambda name, revision: list(files))
     with pytest.raises(kvdemo.RequestError, match=message):
         kvdemo.load_model("some/repository" if on_the_hub else tmp_path)
+
+
+def another_word(given, tokenizer):
+    given.get_input_embeddings().weight[200] += 0.1
+
+
+def another_tower(given, tokenizer):
+    next(weight for name, weight in given.named_parameters() if "vision_tower" in name and weight.ndim == 2).mul_(1.1)
+
+
+def one_more_token(given, tokenizer):
+    tokenizer.add_tokens(["flowerpot"])
+
+
+def small_adapter(given, tokenizer):
+    weight = given.model.layers[1].self_attn.q_proj.weight
+    weight += 0.02 * weight.std() * torch.outer(*(torch.randn(count) for count in weight.shape))
+
+
+@pytest.mark.parametrize("change", [another_word, another_tower, one_more_token, small_adapter])
+@pytest.mark.parametrize(
+    ("made_in", "opened_in"),
+    [(torch.float32, torch.float32), (torch.float32, torch.float16), (torch.bfloat16, torch.float16)],
+)
+def test_a_cache_opens_in_another_precision_but_under_no_change_that_rounding_cannot_explain(
+    made_in, opened_in, change, folder, tmp_path
+):
+    def load(dtype, change=None):
+        sees = path.name.startswith("llava")
+        given = (hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM).from_pretrained(path, dtype=dtype)
+        tokenizer = hf.AutoTokenizer.from_pretrained(path)
+        with torch.no_grad():
+            change and change(given, tokenizer)
+        return kvdemo.load_model(given, tokenizer=tokenizer)
+
+    path = Path(folder("llava" if change is another_tower else "llama"))
+    kvdemo.compress(load(made_in), [9, 200, 11], "knorm").save(tmp_path / "doc")
+    kvdemo.load_cache(tmp_path / "doc", load(opened_in))
+    with pytest.raises(kvdemo.RequestError, match=r"other weights|another tokenizer"):
+        kvdemo.load_cache(tmp_path / "doc", load(opened_in, change))
+
+
+def test_generate_refuses_a_model_whose_embedding_has_changed_since_its_last_use(folder):
+    given = hf.AutoModelForCausalLM.from_pretrained(folder())
+    cache = kvdemo.compress(kvdemo.load_model(given), [9, 200, 11], "knorm")
+    with cache.for_generate(given, [9]), torch.no_grad():
+        another_word(given, None)
+    with pytest.raises(kvdemo.RequestError, match="other weights"), cache.for_generate(given, [9]):
+        pass

@@ -127,7 +127,7 @@ def test_any_cut_or_altered_byte_is_refused(saved, tiny, share, in_header, cut):
     ],
 )
 def test_tensors_that_do_not_fit_are_refused_whatever_the_checksum(change, saved, tiny, tmp_path):
-    header, tensors = cache_file.read(saved)
+    header, tensors, _ = cache_file.read(saved)
     change(tensors)
     cache_file.write(tmp_path / "forged", header, tensors)
     with pytest.raises(kvdemo.RequestError, match="damaged or was altered"):

@@ -85,4 +85,4 @@ def test_keys_and_values_take_a_format_each(evicting):
     cache, positions, read_keys, read_values = feed(Encoding(keys=Tenths()), keys, values, evicting)
     torch.testing.assert_close(read_keys, (10 * keys[positions]).round() / 10)
     assert torch.equal(read_values, values[positions])
-    assert cache.held_bytes == (LOADED if evicting else END) * (16 + 2 * 8)
+    assert cache.held_bytes_from(0) == (LOADED if evicting else END) * (16 + 2 * 8)

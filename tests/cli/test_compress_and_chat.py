@@ -2,6 +2,9 @@
 
 import io
 import json
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,9 +12,15 @@ import pytest
 import kvdemo
 from kvdemo.api import runs
 from kvdemo.cli import main
+from kvdemo.io.files import writing_alone
+from kvdemo.studies import made_up_questions
 
 CONTEXT = "The bins go out on Friday. The spare key is under the third flowerpot."
 HOW = ["--context-file", "doc.txt", "--strategy", "snapkv:window=4", "--ratio", "60%", "--system", "Be brief."]
+
+
+def piped(data):
+    return io.TextIOWrapper(io.BytesIO(data))
 
 
 @pytest.fixture
@@ -23,13 +32,15 @@ def cache(command, tiny, tmp_path):
 def test_compress_saves_what_python_does_and_shows_progress(command, cache, tiny):
     status, out, err = command("compress", *HOW, "--out", "doc.safetensors", "--json")
     expected = {"path": "doc.safetensors", "tokens": len(cache.context_ids), "size": cache.size, "nbytes": cache.nbytes}
-    assert (status, json.loads(out)) == (0, expected) and err.count("Prefill") == 1
+    printed = json.loads(out)
+    assert printed.pop("drift") > 0 and printed.pop("held_bytes") == cache.held_bytes
+    assert (status, printed) == (0, expected) and err.count("Prefill") == 1
     assert kvdemo.load_cache("doc.safetensors", tiny()).ask("Where?") == cache.ask("Where?")
 
 
 def test_chat_finds_the_saved_caches_model_and_goes_on_after_a_refusal(cache, capsys, monkeypatch):
     cache.save("doc.safetensors")
-    monkeypatch.setattr("sys.stdin", io.StringIO(f"\ufeffWhere?\r\n\n{'word ' * 900}\nWhen?"))
+    monkeypatch.setattr("sys.stdin", piped(f"\ufeffWhere?\r\n\n{'word ' * 900}\nWhen?".encode()))
     assert main(["chat", "doc.safetensors", "--max-new-tokens", "6", "--json"]) == 2
     first, refused, second = map(json.loads, capsys.readouterr().out.splitlines())
     chat = cache.chat()
@@ -93,3 +104,69 @@ def test_a_chat_needs_no_document_and_takes_a_precision(command, folder):
     flags = "--system", "Be brief.", "--question", "Hi?", "--max-new-tokens", 3, "--stop", "zzz", "--save", "talk"
     assert command("chat", *flags, "--dtype", "bfloat16")[0] == 0
     assert runs.models.loaded(folder(), "bfloat16") and len(kvdemo.load_chat("talk", folder()).messages) == 2
+
+
+@pytest.mark.parametrize("strategy", ["snapkv", "auto", "q4_0"])
+def test_compress_gives_one_account_of_the_bytes_and_the_drift(strategy, command, folder, tiny, monkeypatch):
+    monkeypatch.setattr(made_up_questions, "make_up", lambda *given: ["Where?", "When?"])
+    flags = (
+        "--model",
+        folder("llama-wide"),
+        "--context",
+        CONTEXT * 20,
+        "--system",
+        "Be brief. " * 9,
+        "--strategy",
+        strategy,
+    )
+    out = command("compress", *flags, "-o", "doc")[1]
+    (document, full, system, held), size = map(float, re.findall(r"([\d.]+) MB", out)), re.search(r"([\d.]+)%", out)[1]
+    cache = kvdemo.load_cache("doc", tiny("llama-wide"))
+    assert (document / full, document + system) == pytest.approx((float(size) / 100, held), abs=0.011)
+    assert f"{held:.2f} MB" in repr(cache) and held == round(cache.held_bytes / 1e6, 2)
+    request = {
+        "context": CONTEXT * 20,
+        "system": "Be brief. " * 9,
+        "lanes": [{"strategy": strategy}],
+        "max_new_tokens": 16,
+    }
+    drifts = [kvdemo.run(request | {"question": text}, cache.model).lanes[0].drift for text in ("Where?", "When?")]
+    assert float(re.search(r"2 made-up questions: ([\d.]+)", out)[1]) == pytest.approx(sum(drifts) / 2, abs=2e-3)
+
+
+def test_no_command_and_no_other_chat_replaces_saved_turns(command, cache, tiny):
+    talk = ["--save", "talk", "--question", "A?", "--max-new-tokens", 2]
+    with writing_alone("talk"), ThreadPoolExecutor(1) as elsewhere:  # a thread has its own lock, as a process has
+        assert "Another chat is writing" in elsewhere.submit(command, "chat", *talk).result()[2]
+    assert command("chat", *talk)[0] == 0
+    for arguments in (["compress", *HOW, "--out", "talk"], ["run", "--context", "a", "--html", "talk"]):
+        assert "is a saved chat" in command(*arguments)[2]
+    with pytest.raises(kvdemo.RequestError, match="is a saved chat"):
+        cache.save("talk")
+    first, second = (kvdemo.load_chat("talk", tiny()) for _ in range(2))
+    first.ask("B?", max_new_tokens=2), second.ask("C?", max_new_tokens=2), first.save("talk"), first.save("talk")
+    with pytest.raises(kvdemo.RequestError, match="Another chat has saved"):
+        second.save("talk")
+    assert kvdemo.load_chat("talk", tiny()).messages == first.messages
+
+
+def test_an_answer_is_printed_though_the_disk_is_full_and_is_saved_with_the_next(command, tiny, monkeypatch):
+    faults = [OSError(28, "No space left on device")]
+
+    def fsync(file):
+        if faults:
+            raise faults.pop()
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    status, out, error = command(
+        "chat", "--save", "talk", "--question=A?", "--question=B?", "--max-new-tokens=2", "--json"
+    )
+    answers = [json.loads(line)["text"] for line in out.splitlines()]
+    assert status == 2 and "No space left" in error
+    assert [message["content"] for message in kvdemo.load_chat("talk", tiny()).messages[1::2]] == answers
+
+
+def test_piped_questions_are_read_in_their_own_encoding(command, monkeypatch):
+    monkeypatch.setattr("sys.stdin", piped("Where is the café’s key?\n".encode("cp1252") + b"\0\0\0\1\nWhen?"))
+    first, refused, last = map(json.loads, command("chat", "--max-new-tokens", 2, "--json")[1].splitlines())
+    assert (first["question"], last["question"]) == ("Where is the café’s key?", "When?") and "error" in refused

@@ -361,6 +361,11 @@ def test_an_examples_worker_holds_none_of_the_servers_sockets(app, call):
     """A browser would not see such a connection close, and would send its next order into it."""
     assert call().read_example(1)[-1]["type"] == "done"
     started = psutil.Process(app.process.pid)
-    processes = [started, *started.children(recursive=True)]
-    holders = [one for one in processes if any(held.laddr.port == app.port for held in one.net_connections())]
-    assert len(holders) == 1 and len(processes) >= 1 + 2 * app.zero
+
+    def holders():
+        processes = [started, *started.children(recursive=True)]
+        assert len(processes) >= 1 + 2 * app.zero
+        return [one for one in processes if any(held.laddr.port == app.port for held in one.net_connections())]
+
+    # The other examples' workers are starting meanwhile, and a fork has every socket until it has let go of them.
+    assert wait_until(lambda: len(holders()) == 1)

@@ -124,6 +124,8 @@ class TokenStore(EncodedStore):
             self._codes.index_copy_(0, self._fresh_rows.flatten(), self._encode(fresh.flatten(0, 2)))
 
     def _encode(self, vectors: Tensor) -> Tensor:
+        if not len(vectors):  # a layer can be left with none, and torch cannot view an empty tensor as bytes
+            return self._codes[:0]
         return self.format.encode(self.format.rotated(vectors))
 
     def _decode(self, rows: slice) -> Tensor:

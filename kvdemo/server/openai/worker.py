@@ -1,6 +1,7 @@
 """The one thread that answers all requests, in shared decoding steps, and the turns that it remembers."""
 
 import itertools
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -25,7 +26,9 @@ from kvdemo.steps import Steps
 MOST_OPEN = 64  # requests, of which SLOTS are worked on
 MOST_TURNS, MOST_BYTES = 256, 1_000_000_000  # that are remembered; the oldest go first
 
-News = str | Ending | Exception  # a piece of the answer, or the last that is heard
+LONG_QUESTION = 64  # tokens, from which on a question is remembered too, in case the client asks for another answer
+# An empty text says that the request is accepted. Pieces of the answer follow, and then the last that is heard.
+News = str | Ending | Exception
 
 
 @dataclass(eq=False)
@@ -38,7 +41,12 @@ class Job:
 
 class _Turn(NamedTuple):
     messages: list[Message]  # that it answered
-    states: tuple[CacheState, ...]
+    before: tuple[CacheState, ...]  # the states that another answer to those messages can start from
+    after: CacheState
+
+    @property
+    def states(self) -> tuple[CacheState, ...]:
+        return *self.before, self.after
 
 
 class Worker:
@@ -70,6 +78,7 @@ class Worker:
                 if not (job := self._arrivals.get()):
                     return
                 self._jobs[job] = self._answer(job)
+                self._advance(job)  # it is checked at once, however many are ahead of it
             for job in list(itertools.islice(self._jobs, SLOTS)):
                 self._advance(job)
             for run, event in self._scheduler.step():
@@ -92,8 +101,15 @@ class Worker:
     def _answer(self, job: Job) -> Steps[None]:
         order, guard = job.order, job.controls.guard
         messages = self._history.messages + order.messages
-        known = self._known(messages)
-        begun = yield from guard(self._turns.begin(known, messages, order.asked, order.fill))
+        earlier = max(at for at, message in enumerate([{"role": "user"}, *messages]) if message["role"] == "user") - 1
+        turn = self._turns.check(self._known(messages), messages, max(0, earlier), order.asked, ceiling=True)
+        job.tell("")
+        yield
+        begun = yield from guard(self._turns.begin(self._known(messages), turn))
+        before: tuple[CacheState, ...] = begun.base, begun.start
+        if len(begun.following) >= LONG_QUESTION:
+            begun = yield from guard(begun.with_question_read())
+            before += (begun.start,) * (begun.start.held_bytes <= (self._turns.memory or math.inf))
         run = begun.run(job.controls)
         self._runs[run] = job
         self._scheduler.add(run)
@@ -103,18 +119,19 @@ class Worker:
             raise end
         assert end.checkpoint
         latest = yield from guard(self._turns.rest(begun.start, end.checkpoint))
-        self._remember(_Turn(messages, (begun.base, begun.start, latest)))
-        job.tell(Ending(end.answer.finish, run.plan.prompt.length, begun.cached, len(end.answer.token_ids)))
+        self._remember(_Turn(messages, before, latest))
+        tokens = run.plan.prompt.length, begun.cached, len(end.answer.token_ids)
+        job.tell(Ending(end.answer.finish, *tokens, latest.held_bytes, self._remembered_bytes()))
 
     def _known(self, messages: list[Message]) -> list[CacheState]:
-        """The states of the latest turns that this conversation went through, and the document behind any opening."""
+        """The states of this conversation's latest turns, and the document with its system prompt."""
         earlier = [turn for turn in self._remembered if turn.messages == messages[: len(turn.messages)]]
         # The same messages again want another answer, from the same start.
-        repeats = [state for turn in earlier if turn.messages == messages for state in turn.states[:2]]
+        repeats = [state for turn in earlier if turn.messages == messages for state in turn.before]
         longest = max((len(turn.messages) for turn in earlier if turn.messages != messages), default=0)
         own = [state for turn in earlier if len(turn.messages) == longest for state in turn.states]
         opening = list(itertools.takewhile(lambda message: message["role"] != "user", messages))
-        bases = [turn.states[0] for turn in self._remembered if turn.messages[: len(opening)] == opening]
+        bases = [turn.before[0] for turn in self._remembered if turn.messages[: len(opening)] == opening]
         return list(dict.fromkeys([*repeats, *own, *bases, *(state for _, state in self._history.states)]))
 
     def _remember(self, turn: _Turn) -> None:

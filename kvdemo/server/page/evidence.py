@@ -40,7 +40,7 @@ def figures(results: dict[str, Any]) -> list[list[str]]:
     if "correct" in results["summary"][0]:
         columns[f"Right of {results['cases']}"] = lambda row: str(row["correct"])
         columns["Lost, gained"] = lambda row: f"{row['lost']}, {row['gained']}"
-        columns["Log-probability"] = likelihood
+        columns["Change in log-probability"] = likelihood
     rows = sorted(results["summary"], key=lambda row: (-round(math.log2(row["held_share"])), row["drift"]))
     return [list(columns), *([cell(row) for cell in columns.values()] for row in rows)]
 
@@ -69,5 +69,10 @@ def evidence_html() -> str:
         sections.append(f"<h3>{escape(results['title'])}</h3><p>{escape(results['about'])}</p>{body}")
     sections.append(f"<h3>Beside llama.cpp, on the same tokens</h3>{table(*llama_cpp_drift())}")
     terms = results_page.TERMS
-    columns = {"Held": terms["Holds"], "Drift": terms["Drift"], "Right": RIGHT, "Log-probability": terms["Answer"]}
+    columns = {
+        "Held": terms["Holds"],
+        "Drift": terms["Drift"],
+        "Right": RIGHT,
+        "Change in log-probability": terms["Answer"],
+    }
     return f'<div class="kv-evidence">{INTRODUCTION}{results_page.legend(columns)}{"".join(sections)}{CREDIT}</div>'

@@ -11,7 +11,7 @@ from typing import Any
 from kvdemo.errors import RequestError
 from kvdemo.io.json import json_text, parse_json
 from kvdemo.schema.report import Report
-from kvdemo.schema.request import as_saved, request_part
+from kvdemo.schema.request import request_part
 from kvdemo.server.admission import parse_request
 from kvdemo.viz.opening import page_of
 from kvdemo.viz.saving import report_of
@@ -24,7 +24,7 @@ _converting = threading.Lock()
 def open_file(name: str, content: str) -> str:
     """A report's messages, or a request on its own."""
     with _converting:
-        saved = as_saved(_unzipped(content, name[:200]))
+        saved = _unzipped(content, name[:200])
         if request_part(saved) is saved:  # with no model, the page's choice stays
             return _zipped({"request": parse_request(saved).to_dict() | {"model": saved.get("model")}})
         return _zipped(page_of(Report.from_dict(saved)))
