@@ -24,7 +24,8 @@ from kvdemo.server.openai.protocol import ApiError, Ending, Order
 from kvdemo.steps import Steps
 
 MOST_OPEN = 64  # requests, of which SLOTS are worked on
-MOST_TURNS, MOST_BYTES = 256, 1_000_000_000  # that are remembered; the oldest go first
+# The turns that are remembered; the oldest go first. With the allocator's gaps, the process grows by under 1 GB.
+MOST_TURNS, MOST_BYTES = 256, 500_000_000
 
 LONG_QUESTION = 64  # tokens, from which on a question is remembered too, in case the client asks for another answer
 # An empty text says that the request is accepted. Pieces of the answer follow, and then the last that is heard.
