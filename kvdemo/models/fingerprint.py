@@ -4,7 +4,7 @@ It is computed in float32, from weights that are rounded to 16 bits. So precisio
 """
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvdemo.models.check import BANNED
 from kvdemo.models.shared_weights import sharing_weights, with_weights_as
-from kvdemo.models.weight_sketch import Sketches, plain_weights, same_weights, sketch
+from kvdemo.models.weight_sketch import plain_weights, same_weights, sketch
 
 TOKENS, SAMPLES = 24, 8
 FURTHEST = 1000  # position, so that slow rotary frequencies show too
@@ -29,7 +29,7 @@ _remembered: dict[bytes, "Fingerprint"] = {}
 class Fingerprint:
     rows: list[list[float]]
     rounding: str  # "float16" or "products", if either has rounded in a way that cannot be repeated
-    weights: Sketches = field(default_factory=dict)
+    weights: str = ""  # their sketch
 
     def matches(self, other: "Fingerprint") -> bool:
         if list(map(len, self.rows)) != list(map(len, other.rows)) or not same_weights(self.weights, other.weights):

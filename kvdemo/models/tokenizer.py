@@ -118,7 +118,7 @@ class PieceTokenizer(Tokenizer):
 
 
 def _digest(tokens: list[Any]) -> str:
-    return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
 
 
 def load_tokenizer(folder: Path, pieces: str | None = None, spellings: dict[str, str] | None = None) -> Tokenizer:

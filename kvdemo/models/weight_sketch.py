@@ -4,42 +4,34 @@ Such changes are another embedding for one word, another vision tower, or a smal
 sketches may differ by as much as rounding each model to the other's precision would change it, and by no more.
 """
 
+import base64
 import functools
-import math
-from dataclasses import dataclass
+import zlib
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-PROJECTIONS = 6
+PROJECTIONS = 4
 MARGIN = 4  # a projection of the rounding errors has their length as its standard deviation
 SUMMING, COARSE_SUMMING = 3e-6, 1e-3  # of a weight's length: the error of float32's sums, and of TF32's
 BLOCK = 1 << 18  # numbers at a time, which stay in the processor's cache
-NARROW = ("float16", "bfloat16")
+PRECISIONS = (torch.float32, torch.float16, torch.bfloat16)
+# One tensor's record. For each precision, `errors` has the length of the error that computing with the tensor in that
+# precision would make, as 4 × its logarithm to the base 2, plus 200.
+RECORD = np.dtype([("name", "<u4"), ("precision", "u1"), ("errors", "u1", 3), ("projections", "<f4", PROJECTIONS)])
 
 
-@dataclass(frozen=True)
-class WeightSketch:
-    """Of one tensor."""
-
-    dtype: str
-    projections: list[float]
-    noise: float  # what another order of summing can change
-    rounding: dict[str, float]  # by precision: the length of the error that rounding the tensor to it would make
-
-    def matches(self, other: "WeightSketch") -> bool:
-        explained = self.rounding.get(other.dtype, 0) + other.rounding.get(self.dtype, 0) + self.noise + other.noise
-        return math.dist(self.projections, other.projections) <= MARGIN * explained * PROJECTIONS**0.5
-
-
-Sketches = dict[str, WeightSketch]
-
-
-def same_weights(ours: Sketches, theirs: Sketches) -> bool:
+def same_weights(ours: str, theirs: str) -> bool:
     """A weight that only one model has, such as an adapter's, shows in the fingerprint if it does anything."""
-    return all(ours[name].matches(theirs[name]) for name in ours.keys() & theirs.keys())
+    first, second = (np.frombuffer(base64.b64decode(text), RECORD) for text in (ours, theirs))
+    _, in_first, in_second = np.intersect1d(first["name"], second["name"], return_indices=True)
+    first, second, rows = first[in_first], second[in_second], np.arange(len(in_first))
+    errors = first["errors"][rows, second["precision"]], second["errors"][rows, first["precision"]]
+    explained = sum(2 ** ((codes - 200.0) / 4) for codes in errors)
+    distances = np.linalg.norm(first["projections"].astype(float) - second["projections"], axis=1)
+    return bool((distances <= MARGIN * explained * PROJECTIONS**0.5).all())
 
 
 def plain_weights(hf_model: Any) -> dict[str, Tensor]:
@@ -49,29 +41,34 @@ def plain_weights(hf_model: Any) -> dict[str, Tensor]:
 
 
 @torch.inference_mode()
-def sketch(hf_model: Any) -> Sketches:
+def sketch(hf_model: Any) -> str:
+    """A record for each weight, in base64."""
     with torch.autocast(hf_model.device.type, enabled=False):
-        return {name: _sketch(weight) for name, weight in plain_weights(hf_model).items() if weight.numel()}
+        records = [_record(name, weight) for name, weight in plain_weights(hf_model).items() if weight.numel()]
+    return base64.b64encode(np.array(records, RECORD).tobytes()).decode()
 
 
-def _sketch(weight: Tensor) -> WeightSketch:
-    matrix, dtype = torch.atleast_2d(weight).flatten(0, -2), str(weight.dtype).removeprefix("torch.")
+def _record(name: str, weight: Tensor) -> tuple[Any, ...]:
+    matrix, projections, squares = torch.atleast_2d(weight).flatten(0, -2), [], []
     left, right = (_signs(count, side).to(weight.device) for side, count in enumerate(matrix.shape))
-    rows, narrower = (
-        max(1, BLOCK // matrix.shape[1]) if weight.is_cpu else 4096,
-        [one for one in NARROW if one != dtype],
-    )
-    projections, squares = [], []
+    rows = max(1, BLOCK // matrix.shape[1]) if weight.is_cpu else 4096
     for block, signs in zip(matrix.split(rows), left.split(rows), strict=True):
         block = block.float()
         projections.append((block @ right * signs).sum(0))
-        errors = (block.to(getattr(torch, name)).float().sub_(block) for name in narrower)
+        errors = (
+            block[:0] if dtype == weight.dtype else block.to(dtype).float().sub_(block) for dtype in PRECISIONS[1:]
+        )
         squares.append(torch.stack([part.flatten().dot(part.flatten()) for part in (block, *errors)]))
     length, *lengths = torch.stack(squares).sum(0).sqrt().nan_to_num().tolist()
     noise = length * (SUMMING if torch.get_float32_matmul_precision() == "highest" else COARSE_SUMMING)
-    sums = torch.stack(projections).cpu().double().sum(0).nan_to_num().tolist()
-    rounding = {name: float(f"{error:.3g}") for name, error in zip(narrower, lengths, strict=True)}
-    return WeightSketch(dtype, [float(f"{one:.8g}") for one in sums], float(f"{noise:.3g}"), rounding)
+    codes = np.ceil(4 * np.log2(noise + np.array([0, *lengths]) + 1e-30) + 200).clip(0, 255)
+    precision = PRECISIONS.index(weight.dtype) if weight.dtype in PRECISIONS else 0
+    return (
+        zlib.crc32(name.encode()),
+        precision,
+        codes,
+        torch.stack(projections).cpu().double().sum(0).nan_to_num().numpy(),
+    )
 
 
 @functools.lru_cache(64)

@@ -37,14 +37,15 @@ def conversation(cache):
         ("qwen2_5_vl", "prefixkv", {"image": True}),
     ],
 )
-def test_a_loaded_cache_answers_as_the_saved_one(family, name, options, tiny, picture, tmp_path):
+def test_a_loaded_cache_answers_as_the_saved_one(family, name, options, tiny, stock, picture, tmp_path):
     options = {"image": picture} if "image" in options else options
     cache = kvdemo.compress(tiny(family), CONTEXT, name, 0.6, **options)
     cache.save(path := tmp_path / "doc.safetensors")
     loaded = kvdemo.load_cache(path, tiny(family))
     assert conversation(loaded) == conversation(cache)
     assert (loaded.size, loaded.nbytes) == (cache.size, cache.nbytes)
-    assert cache.nbytes < path.stat().st_size < cache.nbytes + 6000 and list(tmp_path.iterdir()) == [path]
+    sketch = 36 * len(list(stock(family).parameters()))  # the header has a record for each weight
+    assert cache.nbytes < path.stat().st_size - sketch < cache.nbytes + 6000 and list(tmp_path.iterdir()) == [path]
 
 
 ANSWERS = {

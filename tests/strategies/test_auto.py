@@ -58,7 +58,9 @@ def test_most_of_a_chunks_probes_stand_where_the_questions_will_and_the_rest_whe
 def test_a_probe_attends_as_it_would_in_stock_transformers(family, tiny, stock, monkeypatch):
     [probe], model = make_probes(0, 60, 0, ONGOING)[:1], tiny(family)
     monkeypatch.setattr("kvdemo.engine.context_reader.make_probes", lambda *_: [probe, probe])
-    monkeypatch.setattr(ProbeFrame, "of", lambda model, closing, seed: ProbeFrame([[]] * 11, closing, seed, 1024))
+    monkeypatch.setattr(
+        ProbeFrame, "of", lambda model, prompt, seed: ProbeFrame([[]] * 11, prompt.closing, 0, seed, 1024)
+    )
     _, probed, _, _ = analysed(model, Lane("auto", size=0.5), 60)
     closing = resolve(model, Request(context_ids=[5], question_ids=[5])).prompt.closing
     tokens = ids(60) + [ids(60)[at] for at in probe.asked] + closing + [ids(60)[at] for at in probe.quoted]

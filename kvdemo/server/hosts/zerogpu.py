@@ -10,7 +10,7 @@ import pickle
 import re
 import time
 from collections.abc import Hashable, Iterator, MutableSequence, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import gradio as gr
@@ -51,6 +51,7 @@ class _Call:
     seat: int
     seconds: int
     with_slider_runs: bool
+    ports: frozenset[int] = field(default_factory=lambda: _listening_ports())  # the server's
 
 
 class ZeroGPUHost:
@@ -77,7 +78,7 @@ class ZeroGPUHost:
             if math.isnan(began):  # the worker has served an earlier call
                 began = time.monotonic()
             else:
-                _release_connections()
+                _release_connections(call.ports)
                 yield Observed({"start": START_SECONDS}, {"start": time.monotonic() - began})
             try:
                 yield from _in_worker(self.model(call.model), call, Controls(self._cells, 2 * call.seat), began)
@@ -154,13 +155,16 @@ class ZeroGPUHost:
         return iter(())
 
 
-def _release_connections() -> None:
+def _listening_ports() -> frozenset[int]:
+    return frozenset(one.laddr.port for one in psutil.Process().net_connections() if one.status == psutil.CONN_LISTEN)
+
+
+def _release_connections(ports: frozenset[int]) -> None:
     """In a new worker. While it holds a connection, the browser does not see the server close it, and sends into it.
 
-    `spaces` closes them only in a worker that a visitor's event started, and an example's has none.
+    `spaces` closes those that it listed before the fork, and so misses any that the server accepted in between.
     """
     held = psutil.Process().net_connections()
-    ports = {connection.laddr.port for connection in held if connection.status == psutil.CONN_LISTEN}
     with open(os.devnull, "rb") as nothing:
         for connection in held:
             if connection.laddr.port in ports:
