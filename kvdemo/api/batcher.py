@@ -29,7 +29,7 @@ class Batcher:
 
     def submit(self, request: RequestLike, controls: Controls | None = None) -> int:
         """Queue a request for this batcher's model, also while `results` is being read. Returns its ticket."""
-        queued = Run(self.model, plan_for(self.model, with_files_read(request)), controls)
+        queued = Run(self.model, plan_for(self.model, with_files_read(request), controls), controls)
         self._scheduler.add(queued)
         self._tickets[queued], self._issued = self._issued, self._issued + 1
         return self._tickets[queued]

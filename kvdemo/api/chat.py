@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from kvdemo.api import cache_file
-from kvdemo.api.cache_header import ChatHeader
-from kvdemo.api.cache_state import CacheState
+from kvdemo.api.cache_header import ChatHeader, to_saved
 from kvdemo.api.questions import OnText, answers, in_chat
 from kvdemo.api.turns import Turns
+from kvdemo.engine.checkpoint import Checkpoint
 from kvdemo.engine.report_builder import listed_positions
 from kvdemo.errors import RequestError
 from kvdemo.io.files import check_output, saved_chat_metadata, writing_alone
@@ -29,7 +29,7 @@ class History:
     """It is replaced as a whole, so a turn that is interrupted leaves no trace."""
 
     turns: list[list[Message]]  # what each call of `ask` added
-    states: list[tuple[int, CacheState]]  # the newest last, each with the number of turns that it has read
+    states: list[tuple[int, Checkpoint]]  # the newest last, each with the number of turns that it has read
 
     @property
     def messages(self) -> list[Message]:
@@ -58,7 +58,7 @@ class Chat:
     @torch.inference_mode()
     def ask(self, question: str | list[Message], *, on_text: OnText | None = None, **keywords: Any) -> LaneReport:
         """As `Cache.ask`, and the turn is remembered. One that fails or is interrupted is not. Threads take turns."""
-        new, asked = read_messages(question), in_chat(self.turns.origin.model, keywords)
+        new, asked = read_messages(question), in_chat(self.turns.info.model, keywords)
         with self._alone():
             before = self.history
             try:
@@ -69,14 +69,14 @@ class Chat:
 
     def _answer(self, question: object, new: list[Message], asked: Asked, on_text: OnText | None) -> LaneReport:
         history, origin, done = self.history, self.turns.origin, len(self.history.turns)
-        if isinstance(question, str) and not question.strip() and (done or origin.header.empty):
+        if isinstance(question, str) and not question.strip() and (done or self.turns.info.empty):
             raise RequestError("The question is empty. Give one.")
         known = [state for _, state in history.states]
         turn = self.turns.check(known, history.messages + new, len(history.messages), asked)
         begun = finish(self.turns.begin(known, turn))
         [(_, end)] = answers([begun.run()], on_text)
         assert end.checkpoint
-        latest = finish(self.turns.rest(begun.start, end.checkpoint))
+        latest = finish(self.turns.rest(end.checkpoint))
         end.answer.held_bytes = latest.held_bytes
         end.answer.final_kept = _positions_of(latest) if self.turns.memory else end.answer.final_kept
         states = {begun.start: done} | {begun.base: 0, latest: done + 1}
@@ -98,8 +98,9 @@ class Chat:
         history = self.history
         states = [self.turns.origin, *(state for _, state in history.states)]
         done = [count for count, _ in history.states]
-        header = ChatHeader([state.header for state in states], done, history.turns, self.turns.memory)
-        tensors = {f"{at}/{name}": own for at, state in enumerate(states) for name, own in state.tensors.items()}
+        headers, parts = zip(*(to_saved(self.turns.info, state) for state in states), strict=True)
+        header = ChatHeader(list(headers), done, history.turns, self.turns.memory)
+        tensors = {f"{at}/{name}": tensor for at, part in enumerate(parts) for name, tensor in part.items()}
         check_output(path, is_chat=True)
         with self._saving, writing_alone(path):
             file, found = Path(path).expanduser().resolve(), saved_chat_metadata(path).get(cache_file.CHECKSUM_KEY)
@@ -121,9 +122,9 @@ class Chat:
                 self._answering = False
 
 
-def _order(kept: tuple[int, CacheState]) -> tuple[int, int]:
+def _order(kept: tuple[int, Checkpoint]) -> tuple[int, int]:
     return kept[0], len(kept[1].ids)
 
 
-def _positions_of(state: CacheState) -> Positions:
-    return listed_positions(state.model.spec, state.checkpoint().compression.kept)
+def _positions_of(state: Checkpoint) -> Positions:
+    return listed_positions(state.spec, state.unpacked().compression.mask)

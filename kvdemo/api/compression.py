@@ -9,27 +9,29 @@ import torch
 
 from kvdemo.api import cache_file
 from kvdemo.api.cache import Cache, Texts
-from kvdemo.api.cache_header import ChatHeader, Header
-from kvdemo.api.cache_state import CONTEXT_IDS, CacheState
+from kvdemo.api.cache_header import ChatHeader, Header, from_saved
+from kvdemo.api.cache_info import CacheInfo
 from kvdemo.api.chat import Chat, History
+from kvdemo.api.first_checkpoint import OnFull, compressed
 from kvdemo.api.runs import ModelLike, as_model, models
-from kvdemo.api.states import OnFull, compressed
 from kvdemo.api.turns import Turns
 from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.packed import Packed
-from kvdemo.engine.growing import require_span
+from kvdemo.engine.checkpoint import Checkpoint
 from kvdemo.engine.lane_plan import LanePlan, resolve_lane
 from kvdemo.engine.plan import check_lanes, token_limit, within_reach
+from kvdemo.engine.position_limit import require_span
 from kvdemo.engine.sequences import GROWTH
 from kvdemo.errors import RequestError, brief
 from kvdemo.models.model import Model
-from kvdemo.models.prompt import check_fits, check_ids, encode_context
+from kvdemo.models.prompt import Prompt, check_fits, check_ids, encode_context
 from kvdemo.parts import Scorer
 from kvdemo.parts.ranking import Budget
 from kvdemo.parts.recipes import Recipe
 from kvdemo.schema.events import Notify, follow
 from kvdemo.schema.lane import Lane, read_lane
 from kvdemo.schema.messages import read_messages
+from kvdemo.schema.plugins import is_plugin
 from kvdemo.schema.request import ContextSpec, Query, context_field, with_profiles_read
 from kvdemo.validation import build
 
@@ -78,7 +80,8 @@ def compress_context(
         check_fits(loaded, prompt, 1, None, limit)
     plan = resolve_lane(within_reach(loaded, prompt, plan)) if lane.has_default_size else plan
     check_lanes(loaded, prompt, [plan])
-    return Cache(follow(compressed(loaded, prompt, plan, seed, spec.system, on_full), notify))
+    info = _info(loaded, plan, spec, prompt, seed)
+    return Cache(info, follow(compressed(info, prompt, on_full), notify).packed())
 
 
 def start_chat(
@@ -107,8 +110,14 @@ def empty_cache(model: ModelLike, spec: ContextSpec, lane: dict[str, Any], bound
     prompt = dataclasses.replace(prompt, protected=len(prompt.context))
     check_fits(loaded, prompt, 1, None, loaded.max_positions)
     check_lanes(loaded, prompt, [plan], sizes=False)
-    state = follow(compressed(loaded, prompt, plan, 0, spec.system), None)
-    return Cache(dataclasses.replace(state, header=dataclasses.replace(state.header, empty=True)))
+    info = dataclasses.replace(_info(loaded, plan, spec, prompt, 0), empty=True)
+    return Cache(info, follow(compressed(info, prompt), None).packed())
+
+
+def _info(model: Model, lane: LanePlan, spec: ContextSpec, prompt: Prompt, seed: int) -> CacheInfo:
+    goes_on = bool(lane.recipe.policy or lane.recipe.encoding != Encoding.of(lane.lane.storage))
+    needs_plugin = goes_on and is_plugin(type(lane.lane.settings))
+    return CacheInfo(model, lane, spec.system, prompt.picture is not None, prompt.tail, seed, needs_plugin)
 
 
 def load_cache(path: str | os.PathLike[str], model: ModelLike) -> Cache:
@@ -116,7 +125,7 @@ def load_cache(path: str | os.PathLike[str], model: ModelLike) -> Cache:
     header, tensors, _ = cache_file.read(path)
     if isinstance(header, ChatHeader):
         raise RequestError(f"{path} is a saved chat, and not a cache. Open it with load_chat.")
-    return Cache(_opened(path, as_model(model), header, tensors))
+    return Cache(info := _saved_info(path, as_model(model), header), _opened(path, info, header, tensors))
 
 
 def load_chat(path: str | os.PathLike[str], model: ModelLike) -> Chat:
@@ -126,26 +135,26 @@ def load_chat(path: str | os.PathLike[str], model: ModelLike) -> Chat:
         raise RequestError(f"{path} is a saved cache, and not a chat. Open it with load_cache, and call its chat().")
     if len(header.states) != len(header.done) + 1:
         raise cache_file.damaged(path, "its states do not match its turns")
-    loaded, states = as_model(model), []
-    for at, own in enumerate(header.states):
+    info, states = _saved_info(path, as_model(model), header.states[0]), []
+    for at, saved in enumerate(header.states):
         named = {name.partition("/")[2]: tensor for name, tensor in tensors.items() if name.startswith(f"{at}/")}
-        states.append(_opened(path, loaded, own, named))
+        states.append(_opened(path, info, saved, named))
     history = History(list(map(read_messages, header.turns)), list(zip(header.done, states[1:], strict=True)))
-    return Chat(Turns(states[0], header.memory), history, {Path(path).expanduser().resolve(): checksum})
+    return Chat(Turns(info, states[0], header.memory), history, {Path(path).expanduser().resolve(): checksum})
+
+
+def _saved_info(path: object, model: Model, header: Header) -> CacheInfo:
+    header.model.require(model.identity, f"The cache {path}")
+    framing = header.system, header.picture, header.tail
+    return CacheInfo(model, _saved_lane(header), *framing, header.seed, header.needs_plugin, header.empty)
 
 
 @torch.inference_mode()
-def _opened(path: object, model: Model, header: Header, tensors: Packed) -> CacheState:
-    header.model.require(model.identity, f"The cache {path}")
-    state = CacheState(model, _saved_lane(header), header, tensors)
+def _opened(path: object, info: CacheInfo, header: Header, tensors: Packed) -> Checkpoint:
     try:
-        ids = tensors[CONTEXT_IDS]
-        if ids.ndim != 1 or ids.dtype != torch.int32 or ((ids < 0) | (ids >= model.vocabulary)).any():
-            raise ValueError("its context is not a list of this model's ids")
-        checkpoint = state.checkpoint()
+        return from_saved(info, header, tensors)
     except (KeyError, ValueError, RuntimeError) as error:
         raise cache_file.damaged(path, str(error)) from None
-    return state.after(checkpoint, model=model.identity)
 
 
 def _saved_lane(header: Header) -> LanePlan:

@@ -62,15 +62,9 @@ class _Recorder(Tracer):
 
     def look(self, lanes: list[LaneState], reference: SharedPrefixCache | None, position: int) -> None:
         super().look(lanes, reference, position)
-        for lane in lanes:
-            if lane.checkpoint:
-                groups = lane.checkpoint.cache.groups
-                weights = self._spread(groups, position, [group.latest / group.layers.spec.group for group in groups])
-            else:
-                assert reference
-                tables = [tail.latest[:, lane.reference_row] / tail.layers.spec.group for tail in reference.groups]
-                weights = self._spread_reference(reference, position, tables)
-            self.weights[lane].append(weights.cpu().numpy())
+        weights = self.by_position(lanes, reference, position, lambda group: group.latest / group.layers.spec.group)
+        for lane, row in zip(lanes, weights[self._rows(lanes, reference)[0]].cpu().numpy(), strict=True):
+            self.weights[lane].append(row)
 
 
 def recorded_run(model: Model, plan: Plan, controls: Controls | None) -> Iterator[Event]:

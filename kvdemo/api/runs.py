@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from kvdemo.api.recorder import recorded_run
@@ -39,8 +40,10 @@ def with_files_read(request: RequestLike) -> Request:
     return request.replace(lanes=with_profiles_read(request.lanes))
 
 
-def plan_for(model: Model, request: Request) -> Plan:
-    return resolve(model, request.replace(model=model.name, dtype=request.dtype and model.precision))
+def plan_for(model: Model, request: Request, controls: Controls | None = None) -> Plan:
+    """Whoever holds `controls` may move the ratio."""
+    plan = resolve(model, request.replace(model=model.name, dtype=request.dtype and model.precision))
+    return replace(plan, adjustable=controls is not None)
 
 
 def stream(
@@ -52,7 +55,7 @@ def stream(
     """
     request = with_files_read(request)
     model = as_model(request.model if model is None else model, request.dtype)
-    plan = plan_for(model, request)
+    plan = plan_for(model, request, controls)
     return recorded_run(model, plan, controls) if attention else stream_run(Run(model, plan, controls))
 
 

@@ -9,24 +9,15 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from kvdemo.api.cache_state import CacheState
-from kvdemo.api.states import compressed
+from kvdemo.api.cache_info import CacheInfo
+from kvdemo.api.first_checkpoint import compressed
 from kvdemo.cache.formats.kivi import KiviKeys
 from kvdemo.engine.checkpoint import Checkpoint
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.decode import Run
-from kvdemo.engine.growing import (
-    hold_to,
-    least_bytes,
-    read_on,
-    read_turns,
-    require_length,
-    require_room,
-    require_span,
-    span,
-    turn_tokens,
-)
-from kvdemo.engine.plan import Decoding, Plan, check_lanes, is_endless, token_limit
+from kvdemo.engine.kept_cache import held_to, least_bytes, read_on, read_turns, turn_tokens
+from kvdemo.engine.plan import Decoding, Plan, check_lanes, token_limit
+from kvdemo.engine.position_limit import require_length, require_room, require_span, span
 from kvdemo.errors import RequestError, brief
 from kvdemo.models.conversation import Encoded, encode_conversation
 from kvdemo.models.prompt import Prompt, check_ids, closing_ids, frame, refuse_huge, shared_length
@@ -46,54 +37,53 @@ class Turn:
 
 @dataclass(frozen=True)
 class Begun:
-    """A turn that is ready to be answered."""
+    """A turn that is ready to be answered. Its checkpoints are packed."""
 
-    document: CacheState  # whose mask and size the report gives
-    base: CacheState  # the document with this conversation's system prompt
-    start: CacheState  # what the turn goes on from
+    info: CacheInfo
+    document: Checkpoint  # whose mask and size the report gives
+    base: Checkpoint  # the document with this conversation's system prompt
+    start: Checkpoint  # what the turn goes on from
     following: list[int]
     decoding: Decoding
     cached: int = 0  # how many of the conversation's tokens had been read before
 
-    def checkpoint(self) -> Checkpoint:
-        checkpoint = self.start.checkpoint()
-        if self.start is self.document:
-            return checkpoint
-        return replace(checkpoint, compression=self.document.checkpoint().compression)
-
     def run(self, controls: Controls | None = None) -> Run:
-        plan = Plan(Prompt(self.start.ids, self.following, 0, []), [self.start.lane], self.decoding)
-        return Run(self.start.model, plan, controls, start=self.checkpoint())
+        start = self.start.unpacked()
+        if self.start is not self.document:
+            start.compression = self.document.unpacked().compression
+        plan = Plan.for_question(start.ids, self.following, self.info.lane, self.decoding)
+        return Run(self.info.model, plan, controls, start=start)
 
     def with_question_read(self) -> Steps["Begun"]:
-        """The same turn, from a state that has read all of the question but its last token, and evicted nothing."""
-        decoder, (*ids, last) = self.start.model.decoder, self.following
-        checkpoint = yield from read_on(decoder, self.start.checkpoint(), ids, more=1)
-        return replace(self, start=self.start.after(checkpoint), following=[last])
+        """The same turn, from a checkpoint that has read all but the question's last token, and evicted nothing."""
+        *ids, last = self.following
+        checkpoint = yield from read_on(self.info.model.decoder, self.start.unpacked(), ids, more=1)
+        return replace(self, start=checkpoint.packed(), following=[last])
 
 
 @dataclass(frozen=True)
 class Turns:
-    origin: CacheState
-    memory: int | None = None  # the most bytes that a state may hold
+    info: CacheInfo
+    origin: Checkpoint  # the document's
+    memory: int | None = None  # the most bytes that a checkpoint may hold when a turn has ended
 
     @classmethod
-    def within(cls, origin: CacheState, memory_mb: float | None) -> Steps["Turns"]:
+    def within(cls, info: CacheInfo, origin: Checkpoint, memory_mb: float | None) -> Steps["Turns"]:
         """A cache with no system prompt shrinks if it is larger than the memory."""
         if memory_mb is None:
-            return cls(origin)
+            return cls(info, origin)
         if isinstance(memory_mb, bool) or not (isinstance(memory_mb, int | float) and 0 < memory_mb < 1e12):
             raise RequestError(f"memory_mb must be a number above 0, not {brief(memory_mb)}.")
-        turns = cls(origin, round(memory_mb * 1e6))
-        turns._require_memory(origin.header.protected)
+        turns = cls(info, origin, round(memory_mb * 1e6))
+        turns._require_memory(origin.protected.opening)
         fits = origin.held_bytes <= round(memory_mb * 1e6)
-        return turns if fits else replace(turns, origin=(yield from turns.rest(origin, origin.checkpoint())))
+        return turns if fits else replace(turns, origin=(yield from turns.rest(origin.unpacked())))
 
     def _require_memory(self, protected: int) -> None:
         """A system prompt of so many tokens must fit beside the document, and never in its place."""
         if self.memory is None:
             return
-        origin, lane, recipe = self.origin, self.origin.lane, self.origin.lane.recipe
+        origin, lane, recipe = self.origin, self.info.lane, self.info.lane.recipe
         if not (recipe.compaction or recipe.policy):
             raise RequestError(
                 f"The strategy {lane.lane.strategy} cannot hold a chat to memory_mb, as it keeps every turn. "
@@ -103,33 +93,34 @@ class Turns:
             raise RequestError(
                 f"{lane.lane.strategy} cannot keep to memory_mb with kivi's keys, whose scales only grow."
             )
-        document = origin.document_bytes if protected and not origin.header.empty else 0
-        if self.memory < (least := least_bytes(origin.model.spec, recipe, protected, document)):
+        beside = protected and not self.info.empty
+        document = int(origin.unpacked().cache.held_bytes_from(origin.protected.opening)) if beside else 0
+        if self.memory < (least := least_bytes(origin.spec, recipe, protected, document)):
             what = "both the document and the system prompt" if document else "anything"
             asked, enough = self.memory / 1e6, -(-least // 1000) / 1000
             raise RequestError(f"memory_mb={asked:g} is too small to hold {what}. The least that works is {enough:g}.")
 
-    def rest(self, like: CacheState, checkpoint: Checkpoint) -> Steps[CacheState]:
-        """A checkpoint that came from `like`, within the memory."""
+    def rest(self, checkpoint: Checkpoint) -> Steps[Checkpoint]:
+        """Packed, and within the memory."""
         if self.memory is not None:
-            yield from hold_to(like.model.decoder, checkpoint, self.memory)
-        return like.after(checkpoint)
+            checkpoint = yield from held_to(self.info.model.decoder, checkpoint, self.memory)
+        return checkpoint.packed()
 
     def check(
-        self, known: Sequence[CacheState], messages: list[Message], earlier: int, asked: Asked, ceiling: bool = False
+        self, known: Sequence[Checkpoint], messages: list[Message], earlier: int, asked: Asked, ceiling: bool = False
     ) -> Turn:
         """Encode `messages`, of which the first `earlier` belong to turns that have ended, or refuse them.
 
         `known` are states from those turns. With `ceiling`, the answer's length is cut to the room that is left.
         """
-        origin, model, picture = self.origin, self.origin.model, self.origin.header.picture
-        limit = token_limit(model, origin.lane.recipe, picture)
+        origin, info, model = self.origin, self.info, self.info.model
+        limit = token_limit(model, info.lane.recipe, info.picture)
         refuse_huge(model, "conversation", "".join(m["content"] or "" for m in messages) + asked.answer_prefix, limit)
 
         def encode(messages: list[Message]) -> Encoded:
-            held = (state.ids for state in known if state.header.protected != origin.header.protected)
+            held = (state.ids for state in known if state.protected.opening != origin.protected.opening)
             return encode_conversation(
-                model, origin.document, messages, asked.template_settings, asked.answer_prefix, held
+                model, info.document(origin), messages, asked.template_settings, asked.answer_prefix, held
             )
 
         encoded, decoding = encode(messages), Decoding.of(asked)
@@ -139,7 +130,7 @@ class Turns:
         ids, before = encoded.ids, len(encoded.context) + len(encoded.instructions)
         if ceiling:
             decoding = replace(decoding, steps=max(1, min(decoding.steps, limit - len(ids))))
-        require_length(model, len(ids), decoding.steps, is_endless(model, origin.lane.recipe, picture))
+        require_length(model, len(ids), decoding.steps, info.endless)
         if encoded.instructions or encoded.context != origin.ids:
             self._require_memory(encoded.protected + len(encoded.instructions))
         if earlier:
@@ -149,9 +140,9 @@ class Turns:
         require_span(model, encoded.protected + len(encoded.instructions) + len(ids) - before + 1)
         return Turn(encoded, before, decoding, ceiling)
 
-    def begin(self, known: Sequence[CacheState], turn: Turn) -> Steps[Begun]:
+    def begin(self, known: Sequence[Checkpoint], turn: Turn) -> Steps[Begun]:
         """Go on from the longest of the `known` states that still holds, and read what lies before the new messages."""
-        origin, model, encoded, ids = self.origin, self.origin.model, turn.encoded, turn.encoded.ids
+        origin, model, encoded, ids = self.origin, self.info.model, turn.encoded, turn.encoded.ids
         states = {state: state.ids for state in (*known, origin)}
         shared = {state: shared_length(read, ids[:-1]) for state, read in states.items()}
         leading = {len(read): state for state, read in states.items() if len(read) == shared[state]}
@@ -170,36 +161,33 @@ class Turns:
         if turn.earlier - max(read, agreed) > (0 if past_limit else turn_tokens(model, self.memory)):
             agreed = turn.earlier
         if agreed > read:
-            start = start.after((yield from read_turns(model, start.checkpoint(), ids[read:agreed], self.memory)))
+            start = (yield from read_turns(model, start.unpacked(), ids[read:agreed], self.memory)).packed()
         following = ids[max(read, agreed) :]
-        return Begun(document, base, start, following, self._fitted(turn, start, len(following)), cached)
+        return Begun(self.info, document, base, start, following, self._fitted(turn, start, len(following)), cached)
 
-    def _fitted(self, turn: Turn, start: CacheState, unread: int) -> Decoding:
+    def _fitted(self, turn: Turn, start: Checkpoint, unread: int) -> Decoding:
         """An endless cache must not hold more tokens at once than its model has positions."""
-        model, decoding = start.model, turn.decoding
+        model, decoding = self.info.model, turn.decoding
         if len(turn.encoded.ids) + decoding.steps <= model.max_positions:
             return decoding
-        checkpoint, lengths = start.checkpoint(), range(1, decoding.steps + 1)
+        checkpoint, lengths = start.unpacked(), range(1, decoding.steps + 1)
         if turn.ceiling:
             most = bisect_right(lengths, model.max_positions, key=lambda steps: span(model, checkpoint, unread, steps))
             decoding = replace(decoding, steps=max(1, most))
         require_room(model, checkpoint, unread, decoding.steps)
         return decoding
 
-    def _instructed(self, document: CacheState, ids: list[int]) -> Steps[CacheState]:
+    def _instructed(self, document: Checkpoint, ids: list[int]) -> Steps[Checkpoint]:
         """The document with a conversation's system prompt behind it, which is protected as the cache's own is."""
-        model, n = document.model, len(document.ids)
-        state = replace(document, header=replace(document.header, instructions=(n, n + len(ids))))
-        require_room(model, checkpoint := state.checkpoint(), len(ids), 1)
-        return (yield from self.rest(state, (yield from read_on(model.decoder, checkpoint, ids))))
+        require_room(self.info.model, checkpoint := document.unpacked().protecting(len(ids)), len(ids), 1)
+        return (yield from self.rest((yield from read_on(self.info.model.decoder, checkpoint, ids))))
 
-    def _opening(self, encoded: Encoded) -> Steps[CacheState]:
+    def _opening(self, encoded: Encoded) -> Steps[Checkpoint]:
         """For a chat with no document: the template's opening with this conversation's system prompt and tools."""
-        model, lane, header = self.origin.model, self.origin.lane, self.origin.header
+        model, lane = self.info.model, self.info.lane
         if not lane.lane.settings:
             raise RequestError(f"To change the system prompt, load the plug-in with {brief(lane.lane.strategy)}.")
         closing = closing_ids(model, frame(model, None, False))
-        prompt = Prompt(encoded.context, [], encoded.protected, closing, protected=encoded.protected, tail=header.tail)
+        prompt = Prompt(encoded.context, [], encoded.protected, closing, protected=encoded.protected)
         check_lanes(model, prompt, [lane], sizes=False)
-        state = yield from compressed(model, prompt, lane, header.seed, header.system)
-        return (yield from self.rest(state, state.checkpoint()))
+        return (yield from self.rest((yield from compressed(self.info, prompt))))

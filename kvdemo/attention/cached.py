@@ -106,8 +106,10 @@ class CompressedAttention:
         cache.keys.write(layer, self._keys[layer])
         cache.values.write(layer, self._values[layer])
         masks, weighting = self.mask[layer, :, None] if single else self._masks(layer), self._weightings[layer]
-        entries = zip(cache.layout.spans[layer], cache.keys.read(layer), cache.values.read(layer), strict=True)
-        for (heads, capacity, _), keys, values in entries:
+        entries = zip(
+            cache.layout.blocks(layer, masks.device), cache.keys.read(layer), cache.values.read(layer), strict=True
+        )
+        for (heads, capacity), keys, values in entries:
             queries, out = self._queries[layer, heads], self.buffers.out[0, heads]
             weights = attend(queries, keys, values, masks[heads, :, :capacity], weighting.for_heads(heads), out)
             if self.record:

@@ -1,9 +1,8 @@
-"""Attention of many queries over the entries that a compressed cache holds, which differ from head to head."""
+"""Attention of many queries over the entries that a cache holds, which can differ from head to head."""
 
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvdemo.attention import tiled
@@ -15,31 +14,37 @@ from kvdemo.steps import Steps
 
 
 def attend_held(
-    spec: LayerSpec,
-    queries: Tensor,
-    held: KV,
-    n: int,
-    asking: Tensor,
-    statistic: Statistic | None = None,
-    beyond: Tensor | None = None,
+    spec: LayerSpec, queries: Tensor, held: KV, asking: Tensor, earlier: Attended, statistic: Statistic | None = None
 ) -> Steps[Attended]:
-    """As `tiled.attend`. Entries with no positions of their own are the newest of n."""
-    slots, parts = held.keys.shape[1], list[Attended]()
-    if held.positions is None:
-        seen = torch.arange(n - slots, n, device=queries.device)
-        return (yield from tiled.attend(spec, queries, held.keys, held.values, asking, seen, statistic, beyond=beyond))
-    for head, count in enumerate((held.positions < ABSENT).sum(1).tolist()):
-        one, own = slice(head, head + 1), (slice(head, head + 1), slice(count))
-        found = yield from tiled.attend(
-            spec.of_head(head),
-            queries[one],
-            held.keys[own],
-            held.values[own],
-            asking,
-            held.positions[head, :count].long(),
-            statistic,
-            beyond=None if beyond is None else beyond[one],
-            bias=None if held.bias is None else held.bias[own],
+    """As `tiled.attend`, in one softmax with the `earlier` keys. Those had the layer's sink logits, if it has any."""
+    assert held.positions is not None
+    spec, beyond = replace(spec, sink_logits=None), earlier.normalisers
+    if held.positions.ndim == 1 or not tiled.is_compiled(spec, queries.device):
+        steps = tiled.attend(
+            spec, queries, held.keys, held.values, asking, held.positions, statistic, beyond=beyond, bias=held.bias
         )
-        parts.append(replace(found, gathered=F.pad(found.gathered, (0, slots - count))))
-    return Attended(*(torch.cat(tensors) for tensors in zip(*(vars(part).values() for part in parts), strict=True)))
+        found = yield from steps
+    else:  # the CPU's kernel takes each head at its own length
+        assert not statistic
+        parts = []
+        for head, count in enumerate((held.positions < ABSENT).sum(1).tolist()):
+            one, seen = slice(head, head + 1), held.positions[head, :count]
+            keys, values, bias = held.keys[one, :count], held.values[one, :count], held.bias
+            steps = tiled.attend(
+                spec.of_head(head),
+                queries[one],
+                keys,
+                values,
+                asking,
+                seen,
+                beyond=beyond[one],
+                bias=None if bias is None else bias[one, :count],
+            )
+            parts.append((yield from steps))
+        outputs, normalisers = (
+            torch.cat([part.outputs for part in parts]),
+            torch.cat([part.normalisers for part in parts]),
+        )
+        found = Attended(outputs, normalisers, earlier.gathered)
+    found.outputs.addcmul_(earlier.outputs, earlier.share_of(found))
+    return found

@@ -124,7 +124,7 @@ class Layer:
         """
         past, alone = self.n - self.queries.shape[2], replace(self.spec, sink_logits=None)
         queries, keys, values = self.queries, self.keys, self.values
-        seen, asking = self.positions.tensor_split([past])
+        seen, asking = torch.arange(self.n).tensor_split([past])
         earlier = yield from tiled.attend(alone, queries, keys[:, :past], values[:, :past], asking, seen, statistic)
         current = yield from tiled.attend(alone, queries, keys[:, past:], values[:, past:], asking, asking)
         total = earlier.normalisers.logaddexp(current.normalisers)[..., None]
@@ -136,8 +136,8 @@ class Layer:
 
     def _attend(self, count: int, values: Tensor | None, statistic: tiled.Statistic | None) -> Steps[tiled.Attended]:
         """With the last `count` queries."""
-        queries, asking = self.queries[:, :, self.queries.shape[2] - count :], self.positions[self.n - count :]
-        return tiled.attend(self.spec, queries, self.keys, values, asking, self.positions, statistic)
+        queries, seen = self.queries[:, :, self.queries.shape[2] - count :], torch.arange(self.n)
+        return tiled.attend(self.spec, queries, self.keys, values, seen[self.n - count :], seen, statistic)
 
     def _at_once(self, steps: Steps[T]) -> T:
         return finish(steps, between=self.check_stop)

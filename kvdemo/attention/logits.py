@@ -7,6 +7,7 @@ differences between keys, which are all that the softmax reads.
 import torch
 from torch import Tensor
 
+from kvdemo.cache.transfer import upload
 from kvdemo.schema.spec import LayerSpec
 
 
@@ -41,8 +42,4 @@ def softmax_(logits: Tensor, sink_logits: Tensor | None) -> Tensor:
 
 def sink_table(spec: LayerSpec, device: torch.device) -> Tensor | None:
     """[kv_head, group, 1, 1]."""
-    return (
-        torch.tensor(spec.sink_logits, dtype=torch.float32, device=device).view(spec.kv_heads, -1, 1, 1)
-        if spec.sink_logits
-        else None
-    )
+    return upload(spec.sink_logits, device, torch.float32).view(spec.kv_heads, -1, 1, 1) if spec.sink_logits else None

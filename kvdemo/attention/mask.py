@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from kvdemo.cache.transfer import upload
 from kvdemo.schema.spec import LayerSpec
 
 
@@ -10,9 +11,7 @@ class Visibility:
     def __init__(self, spec: LayerSpec, device: torch.device) -> None:
         self._window = spec.window
         self._open = torch.zeros((), dtype=torch.float32, device=device)
-        self._slopes = (
-            torch.tensor(spec.slopes, dtype=torch.float32, device=device).view(-1, 1, 1) if spec.slopes else None
-        )
+        self._slopes = upload(spec.slopes, device, torch.float32).view(-1, 1, 1) if spec.slopes else None
 
     def mask(self, queries: Tensor, keys: Tensor) -> Tensor:
         """The float32 term to add to the logits of query positions [T] on key positions […, kv_head or 1, C].

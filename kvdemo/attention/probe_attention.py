@@ -5,8 +5,9 @@ from torch import Tensor
 
 from kvdemo.attention.held import attend_held
 from kvdemo.attention.layer import Layer
-from kvdemo.attention.logits import attention_logits
+from kvdemo.attention.logits import attention_logits, sink_table
 from kvdemo.attention.mask import Visibility
+from kvdemo.attention.tiled import Attended
 from kvdemo.cache.entries import KV
 from kvdemo.schema.spec import LayerSpec
 from kvdemo.steps import Steps
@@ -20,11 +21,11 @@ def head_mask(spec: LayerSpec, head: int, queries: Tensor, keys: Tensor) -> Tens
     return Visibility(one_head, keys.device).mask(queries, keys.unsqueeze(-2)).squeeze(-3)
 
 
-def attend_probes(fresh: Layer, held: KV, n: int, positions: Tensor) -> Steps[tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """`fresh` holds rows of tokens at `positions` [row, token], behind the entries that are `held` of n tokens.
+def attend_probes(fresh: Layer, outside: KV, chunk: KV, positions: Tensor) -> Steps[tuple[Tensor, Attended, Attended]]:
+    """`fresh` holds rows of tokens at `positions` [row, token], each behind the entries of a `chunk` and `outside` it.
 
-    It returns, by KV head, the queries as they were rounded to 16 bits, their outputs and their normalisers, all in the
-    order [row, token, group]. Last come the squared weights on each of the context's entries, summed.
+    It returns the queries [kv_head, group, row × token, head_dim], as they were rounded to 16 bits. Then comes their
+    attention to all but the chunk, and last their whole attention, with the squared weights on the chunk's entries.
     """
     spec, (rows, length), keys = fresh.spec, positions.shape, fresh.keys
     queries = fresh.queries.transpose(1, 2)
@@ -33,7 +34,8 @@ def attend_probes(fresh: Layer, held: KV, n: int, positions: Tensor) -> Steps[tu
     flat = queries.to(keys.dtype).reshape(spec.kv_heads * rows, length * spec.group, -1)
     own_keys, own_values = (part.reshape(len(flat), length, -1) for part in (fresh.keys, fresh.values))
     logits = attention_logits(flat, own_keys.mT, spec.scale, spec.softcap)
-    mask = Visibility(spec, keys.device).mask(positions[0].repeat_interleave(spec.group), positions[:1])
+    tokens = torch.arange(length, device=keys.device)
+    mask = Visibility(spec, keys.device).mask(tokens[:, None].expand(-1, spec.group).flatten(), tokens[None])
     logits.unflatten(0, (-1, rows)).add_(mask[:, None])
     peaks = logits.amax(2, keepdim=True)
     weights = (
@@ -48,9 +50,12 @@ def attend_probes(fresh: Layer, held: KV, n: int, positions: Tensor) -> Steps[tu
         part.view(*queries.shape[:3], -1).transpose(1, 2)
         for part in (peaks, weights.sum(2, keepdim=True), weights @ own_values.float())
     )
+    normalisers = peaks + totals.log()
+    if (sinks := sink_table(spec, keys.device)) is not None:
+        normalisers = normalisers.logaddexp(sinks)
+    alone = Attended(sums * (peaks - normalisers).exp(), normalisers[..., 0], totals[..., :0])
+
     # Then with the context as well.
-    beyond = (peaks + totals.log())[..., 0]
-    found = yield from attend_held(spec, queries.transpose(1, 2), held, n, positions.flatten(), "squares", beyond)
-    outputs = found.outputs.addcmul_(sums, (peaks - found.normalisers[..., None]).exp())
-    outputs, normalisers = (part.transpose(1, 2).flatten(1, 2) for part in (outputs, found.normalisers))
-    return queries.flatten(1, 2), outputs, normalisers, found.gathered.sum(1)
+    queries, asking = queries.transpose(1, 2), positions.flatten()
+    rest = (yield from attend_held(spec, queries, outside, asking, alone)) if outside.keys.shape[1] else alone
+    return queries, rest, (yield from attend_held(spec, queries, chunk, asking, rest, "squares"))

@@ -15,6 +15,7 @@ from torch import Tensor
 from kvdemo import kernels
 from kvdemo.attention.logits import attention_logits, sink_table
 from kvdemo.attention.mask import Visibility
+from kvdemo.cache.transfer import upload
 from kvdemo.kernels import tasks
 from kvdemo.schema.spec import LayerSpec
 from kvdemo.steps import Steps
@@ -35,6 +36,10 @@ class Attended:
     outputs: Tensor  # [kv_head, group, q, value width]; without values, that width is 0
     normalisers: Tensor  # [kv_head, group, q]: the log of the softmax's denominator
     gathered: Tensor  # [kv_head, group, m]: the statistic of each key's weights, over the queries
+
+    def share_of(self, whole: "Attended") -> Tensor:
+        """[kv_head, group, q, 1]: how much of the weights in `whole`, which attended beyond this, are these keys'."""
+        return (self.normalisers - whole.normalisers).nan_to_num_(0).exp_()[..., None]
 
     @property
     def nbytes(self) -> int:
@@ -62,6 +67,9 @@ def attend(
 
     `factors` [q] multiply each query's weights in the statistic. `beyond` [kv_head, group, q] is the log of whatever
     else is in the softmax's denominator. `bias` [kv_head, m] is added to the logits.
+
+    Positions that are on the host let a GPU skip the keys that a tile of queries cannot see. Unless the layer
+    `is_compiled`, `seen` can also be [kv_head, m], with each head's own.
     """
     (heads, group, length, _), device = queries.shape, keys.device
     values = keys[..., :0] if values is None else values
@@ -71,9 +79,9 @@ def attend(
     if (sinks := sink_table(spec, device)) is not None:
         normalisers.copy_(normalisers.logaddexp(sinks[..., 0]))
     outputs = normalisers.new_empty((length, heads, group, values.shape[2])).permute(1, 2, 0, 3)
-    found = Attended(outputs, normalisers, normalisers.new_zeros((heads, group, len(seen))))
+    found = Attended(outputs, normalisers, normalisers.new_zeros((heads, group, seen.shape[-1])))
     factors = normalisers.new_ones(length) if factors is None else factors.float().contiguous()
-    if not (length and len(seen)):
+    if not (length and seen.shape[-1]):
         outputs.zero_()
     elif is_compiled(spec, device):
         if bias is not None:  # as one more channel
@@ -86,7 +94,7 @@ def attend(
 
 def _reach(spec: LayerSpec, asking: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
     """For each query, the first key that it sees, and the one after its last."""
-    asking, seen = asking.contiguous(), seen.contiguous()
+    asking, seen = asking.long().contiguous(), seen.long().contiguous()
     stops = torch.searchsorted(seen, asking, right=True)
     return torch.searchsorted(seen, asking - spec.window, right=True) if spec.window else torch.zeros_like(stops), stops
 
@@ -147,19 +155,27 @@ def _in_torch(
     bias: Tensor | None,
 ) -> Steps[None]:
     (heads, group, length, _), device = queries.shape, keys.device
-    size = max(FEWEST_ROWS // group, min(TILE[device.type] // (group * len(seen)), len(seen) // 4), 1)
-    scratch = found.outputs.new_empty(heads * group * min(size, length) * len(seen))  # fresh memory is slow
-    visibility, (firsts, stops) = Visibility(spec, device), (ends.tolist() for ends in _reach(spec, asking, seen))
+    count, on_host = seen.shape[-1], asking.is_cpu and seen.is_cpu and seen.ndim == 1
+    firsts, stops = (
+        (ends.tolist() for ends in _reach(spec, asking, seen)) if on_host else ([0] * length, [count] * length)
+    )
+    size = TILE[device.type] // (group * count)
+    size = max(
+        FEWEST_ROWS // group, min(size, count // 4) if min(stops) < count else size, 1
+    )  # to skip most of the mask
+    scratch = found.outputs.new_empty(heads * group * min(size, length) * count)  # fresh memory is slow
+    visibility, asking, seen = Visibility(spec, device), upload(asking, device), torch.atleast_2d(upload(seen, device))
     for start in range(0, length, size):
         rows = slice(start, start + size)
         columns = slice(min(firsts[rows]), max(min(firsts[rows]) + 1, *stops[rows]))
-        columns = slice(0, 1) if columns.start == len(seen) else columns
+        columns = slice(0, 1) if columns.start == count else columns
         tile, tile_keys = queries[:, :, rows].flatten(1, 2).to(keys.dtype), keys[:, columns].mT
         out = scratch[: heads * tile.shape[1] * tile_keys.shape[2]].view(heads, -1, tile_keys.shape[2])
         logits = attention_logits(tile, tile_keys, spec.scale, spec.softcap, out=out).unflatten(1, (group, -1))
         # Most often, only the last keys need a mask.
-        plain = 0 if spec.slopes or max(firsts[rows]) > columns.start else max(0, min(stops[rows]) - columns.start)
-        logits[..., plain:] += visibility.mask(asking[rows], seen[None, columns][:, plain:])[:, None]
+        masked = not on_host or spec.slopes or max(firsts[rows]) > columns.start
+        if (plain := 0 if masked else max(0, min(stops[rows]) - columns.start)) < logits.shape[3]:
+            logits[..., plain:] += visibility.mask(asking[rows], seen[:, columns][:, plain:])[:, None]
         if bias is not None:
             logits += bias[:, None, None, columns]
         beyond = found.normalisers[:, :, rows, None]

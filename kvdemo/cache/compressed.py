@@ -78,11 +78,12 @@ class CompressedCache:
 
     @property
     def held_bytes(self) -> int:
-        return self.held_bytes_from(0)
+        return int(self.held_bytes_from(0))
 
-    def held_bytes_from(self, first: int) -> int:
-        """Without the entries before position `first`."""
-        return sum(group.held_bytes_from(first) for group in self.groups) + self.spec.state_numbers * NUMBER_BYTES
+    def held_bytes_from(self, first: int) -> Tensor:
+        """Without the entries before position `first`. It does not wait for the device, and so may lie there."""
+        state = torch.tensor(self.spec.state_numbers * NUMBER_BYTES)
+        return sum((group.held_bytes_from(first) for group in self.groups), state)
 
     def load(self, layer: int, held: Tensor, entries: KV) -> None:
         group, index = self.spec.places[layer]
@@ -94,10 +95,7 @@ class CompressedCache:
 
     def bits(self) -> Tensor:
         """uint8 [layer, kv_head, position], with mixed bits."""
-        tables = (torch.stack([g.grids(layer)[0].bits for layer in range(len(g.positions))]) for g in self.groups)
-        return join(
-            self.spec, [g.by_position(t.to(torch.uint8), self.seen) for g, t in zip(self.groups, tables, strict=True)]
-        )
+        return join(self.spec, [group.bits() for group in self.groups])
 
     def fork(self, room: tuple[Capacity, int], memory: Memory) -> "CompressedCache":
         """An independent copy with the given room. A cache grows by being replaced with its fork."""

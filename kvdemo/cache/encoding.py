@@ -57,6 +57,11 @@ class Encoding:
     def has_mixed_bits(self) -> bool:
         return isinstance(self.keys, MixedBits)
 
+    @property
+    def for_more_entries(self) -> "Encoding":
+        """To count the bytes of entries that join a cache, whose heads have paid for their centres already."""
+        return replace(self, keys=replace(self.keys, centred=False)) if isinstance(self.keys, MixedBits) else self
+
     def fresh_planes(self, entries: int) -> int:
         """What so many entries take before they are compacted, on one side."""
         return entries * mixed_bits.MOST_BITS * self.has_mixed_bits

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvdemo.cache.encoding import Encoding
-from kvdemo.cache.entries import KV
+from kvdemo.cache.entries import KV, span_of
 from kvdemo.cache.formats.base import NUMBER_BYTES, Format, TokenFormat
 from kvdemo.cache.formats.kivi import KiviKeys
-from kvdemo.cache.formats.mixed_bits import Grid, MixedBits
+from kvdemo.cache.formats.mixed_bits import MixedBits
 from kvdemo.cache.layout import ABSENT, FREE, Layout
 from kvdemo.cache.memory import Memory
 from kvdemo.cache.stores.base import Shape, Store
@@ -21,6 +21,7 @@ from kvdemo.cache.stores.latent import LatentValues
 from kvdemo.cache.stores.mixed_bits import MixedBitsStore
 from kvdemo.cache.stores.narrowed import NarrowedKeys
 from kvdemo.cache.stores.plain import PlainStore
+from kvdemo.cache.transfer import upload
 from kvdemo.schema.spec import LayerGroup
 
 
@@ -39,13 +40,6 @@ def _highest(table: Tensor, count: int) -> Tensor:
     if table.is_cpu:  # NumPy's search is vectorised, and torch's is not
         return torch.from_numpy(table.numpy().argmax(2, keepdims=True))
     return table.argmax(2, keepdim=True)
-
-
-def _gather(vectors: Tensor, index: Tensor) -> Tensor:
-    """Of [kv_head, entry, head_dim], along whichever axis lies last in memory."""
-    if vectors.stride(2) == 1:
-        return vectors[torch.arange(len(vectors), device=index.device)[:, None], index]
-    return vectors.mT.gather(2, index[:, None].expand(-1, vectors.shape[2], -1)).mT
 
 
 def free_lowest(positions: Tensor, priority: Tensor, limits: Tensor, most: int) -> None:
@@ -74,7 +68,7 @@ class CacheGroup:
             self.keys = NarrowedKeys(self.keys, Shape(layout, head_dim, dtype), memory)
         shape, latent = Shape(layout, layers.spec.value_width, dtype), layers.spec.latent
         self.values = LatentValues(self.keys, shape, memory) if latent else _new_store(encoding.values, shape, memory)
-        self.positions = layout.free_positions().to(memory.device)
+        self.positions = upload(layout.free_positions(), memory.device)
         self.bias = (
             torch.zeros(self.positions.shape, dtype=torch.float32, device=memory.device) if encoding.biased else None
         )
@@ -107,39 +101,42 @@ class CacheGroup:
         padding = 0 if self.bias is None else (self.bias.numel() - self.layout.rows) * self.bias.itemsize
         return padding + sum(table.nbytes for table in tables if table is not None)
 
-    def held_bytes_from(self, first: int) -> int:
-        """Of the entries from position `first` on, counted as every size is."""
+    def held_bytes_from(self, first: int) -> Tensor:
+        """Of the entries from position `first` on, counted as every size is. It is on the host if that can tell."""
         positions = self.positions.masked_fill(self.positions < first, FREE) if first else self.positions
-        biases = 0 if self.bias is None else int((positions < ABSENT).sum()) * NUMBER_BYTES
-        queries = 0 if self.queries is None else self.queries.numel() * NUMBER_BYTES
-        return biases + queries + sum(store.held_bytes(positions, self.seen) for store in self.stores)
+        counts = (positions < ABSENT).sum(2) if first or self.layers.spec.window else self.most_held
+        queries = 0 if self.queries is None else self.queries.numel()
+        others = (counts.sum() * (self.bias is not None) + queries) * NUMBER_BYTES
+        return others + sum(store.held_bytes(positions, counts, self.seen) for store in self.stores)
 
     def load(self, layer: int, held: Tensor, entries: KV) -> None:
         """Fill a layer with those of the m `entries` that are `held` [kv_head, m]."""
-        keys, values, bias, grids = entries.keys, entries.values, entries.bias, entries.grids
         if isinstance(self.keys, NarrowedKeys) and entries.channels is not None:
             self.keys.rank_channels(layer, entries.channels)
         if not (count := held.shape[1]):
             return
-        positions = self.positions[layer]
-        taken = torch.arange(positions.shape[1]) < held.sum(1, keepdim=True)
-        index = torch.zeros(taken.shape, dtype=torch.long).masked_scatter_(taken, held.nonzero()[:, 1])
-        taken, index = taken.to(positions.device), index.to(positions.device)
-        own = index + (self.seen - count) if entries.positions is None else entries.positions.gather(1, index)
-        positions.copy_(torch.where(taken, own, positions))
-        for side, (store, vectors) in enumerate(zip(self.stores, (keys, values), strict=True)):
-            chosen = _gather(vectors, index)
+        positions, held = self.positions[layer], upload(held, self.positions.device)
+        width, numbers = positions.shape[1], torch.arange(count, device=held.device).expand_as(held)
+        slots = held.cumsum(1).sub_(1).masked_fill_(~held, width)
+        index = numbers.new_full((len(held), width + 1), -1).scatter_(1, slots, numbers)[:, :width]
+        if entries.positions is None:
+            entries = replace(entries, positions=span_of(self.seen - count, self.seen))
+        taken, chosen = index >= 0, entries.at(index.clamp(min=0))
+        positions.copy_(chosen.positions_by_head.where(taken, positions))
+        for side, (store, vectors) in enumerate(zip(self.stores, (chosen.keys, chosen.values), strict=True)):
             if isinstance(store, MixedBitsStore):
-                store.load_on_grid(layer, chosen, positions, grids[side].of_entries(index) if grids else None)
+                store.load_on_grid(layer, vectors, positions, chosen.grids[side] if chosen.grids else None)
             else:
-                store.load(layer, chosen, positions)
-        if self.bias is not None and bias is not None:
-            self.bias[layer] = bias.gather(1, index).masked_fill(~taken, 0)
+                store.load(layer, vectors, positions)
+        if self.bias is not None and chosen.bias is not None:
+            self.bias[layer] = chosen.bias.masked_fill(~taken, 0)
 
     def take_codes(self, old: "CacheGroup", changed: Sequence[int]) -> None:
         """Copy the bytes of the entries that were loaded from `old` unchanged. Rounding them again would add error."""
+        if not any(isinstance(store, TokenStore) for store in self.stores):
+            return
         slots = torch.arange(old.positions.shape[2])
-        by_position = old.by_position((old.layout.starts[..., None] + slots + 1).to(old.positions.device), self.seen)
+        by_position = old.by_position(upload(old.layout.starts[..., None] + slots + 1, old.positions.device), self.seen)
         by_position[..., list(changed)] = 0
         sources = self.by_slot(by_position)[self.positions != ABSENT] - 1  # for each row, or -1
         for ours, theirs in zip(self.stores, old.stores, strict=True):
@@ -199,44 +196,33 @@ class CacheGroup:
 
     def evict(self, priority: Tensor, limits: Tensor) -> None:
         """Free the entries of lowest `priority` until each head is within `limits` [layer, 1], which is on the CPU."""
-        free_lowest(
-            self.positions, priority, limits.to(priority.device, non_blocking=priority.is_cuda), self.excess(limits)
-        )
+        free_lowest(self.positions, priority, upload(limits, priority.device), self.excess(limits))
         self.most_held = self.most_held.minimum(limits)
         self.removals += 1
 
     def decoded(self, layer: int) -> list[Tensor]:
-        """A layer's keys and values [kv_head, slot, head_dim] in float32. It undoes what a pass has prepared."""
-        if self.slots.shape[2]:
-            self.expect(0)
-            for store in self.stores:
-                store.claim(self.slots, self.seen)
-                store.locate(self.slots, self.positions)
-        slots = int(self.layout.capacity[layer].max())
-        return [
-            torch.cat([F.pad(span.float(), (0, 0, 0, slots - span.shape[1])) for span in store.read(layer)])
-            for store in self.stores
-        ]
-
-    def grids(self, layer: int) -> tuple[Grid, ...]:
-        """By slot, with mixed bits."""
-        return tuple(s.grid(layer, self.positions[layer]) for s in self.stores if isinstance(s, MixedBitsStore))
+        """Between passes: a layer's keys and values [kv_head, slot, head_dim] in float32."""
+        return [store.entries(layer, self.positions[layer], self.seen) for store in self.stores]
 
     def entries(self, layer: int) -> KV:
-        """Those that a layer holds, in the order of their positions. See `decoded`."""
-        positions = self.positions[layer].clamp(max=ABSENT)
-        bias = torch.zeros_like(self.latest[layer]) if self.bias is None else self.bias[layer]
-        if not (slots := int(self.layout.capacity[layer].max())):
-            nothing = (bias.new_zeros((len(bias), 0, store.head_dim)) for store in self.stores)
-            return KV(next(nothing), next(nothing), bias[:, :0], positions=positions[:, :0])
-        keys, values = self.decoded(layer)
-        order = positions[:, :slots].argsort(1)[:, : int((positions < ABSENT).sum(1).max())]
-        return KV(keys, values, bias, self.grids(layer), positions=positions).at(order)
+        """Those that a layer holds, in the order of their positions."""
+        positions = self.positions[layer, :, : self.layout.widths[layer]].clamp(max=ABSENT)
+        bias = None if self.bias is None else self.bias[layer]
+        if not positions.shape[1]:
+            keys, values = (self.latest.new_zeros((len(positions), 0, store.head_dim)) for store in self.stores)
+            return KV(keys, values, positions=positions)
+        grids = tuple(store.grid(layer, positions) for store in self.stores if isinstance(store, MixedBitsStore))
+        (keys, values), order = self.decoded(layer), positions.argsort(1)[:, : int(self.most_held[layer].max())]
+        return KV(keys, values, bias, grids, positions=positions).at(order)
+
+    def bits(self) -> Tensor:
+        """uint8 [layer, kv_head, position], with mixed bits."""
+        assert isinstance(self.keys, MixedBitsStore)
+        return self.by_position(self.keys.bits(self.positions).to(torch.uint8), self.seen)
 
     def by_position(self, table: Tensor, length: int) -> Tensor:
         """Spread a per-slot table over positions 0 to `length`, with zeros where nothing is held."""
-        spread = table.new_zeros((*table.shape[:2], length + 1))
-        return spread.scatter_(2, self.positions.clamp(max=length).long(), table)[..., :length]
+        return by_position([self], [table], table.dtype, length)[0]
 
     def by_slot(self, table: Tensor) -> Tensor:
         """Pick each slot's entry from a table [layer, kv_head, position], with zeros for the rest."""
@@ -244,4 +230,15 @@ class CacheGroup:
 
     def held(self, length: int) -> Tensor:
         """The mask [layer, kv_head, position]."""
-        return self.by_position(self.positions < ABSENT, length)
+        return by_position([self], [True], torch.bool, length)[0]
+
+
+def by_position(groups: list[CacheGroup], tables: Sequence[Tensor | bool], dtype: torch.dtype, length: int) -> Tensor:
+    """[cache, layer, kv_head, position]: a table by slot, or one value, for each of the groups.
+
+    They are the same layers of several caches. Where a cache holds nothing, there is a zero.
+    """
+    spread = groups[0].positions.new_zeros((len(groups), *groups[0].positions.shape[:2], length + 1), dtype=dtype)
+    for row, group, table in zip(spread, groups, tables, strict=True):
+        row.scatter_(2, group.positions.clamp(max=length).long(), table)
+    return spread[..., :length]

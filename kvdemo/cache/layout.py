@@ -62,8 +62,29 @@ class Layout:
                 head, start = span.heads.stop, span.stop
         return spans
 
+    @cached_property
+    def widths(self) -> list[int]:
+        """For each layer, the slots of its roomiest head."""
+        return self.capacity.amax(1).tolist()
+
+    @cached_property
+    def _bounds(self) -> list[int]:
+        return [*self.starts[:, 0].tolist(), self.rows]
+
     def layer_rows(self, layer: int) -> slice:
-        return slice(self.spans[layer][0].start, self.spans[layer][-1].stop)
+        return slice(self._bounds[layer], self._bounds[layer + 1])
+
+    def blocks(self, layer: int, device: torch.device) -> list[tuple[slice, int]]:
+        """The heads that attend in one product, with their slots.
+
+        On a GPU a launch costs more than padding does, so there all heads of a layer go together.
+        """
+        if self.is_padded(layer, device):
+            return [(slice(None), self.widths[layer])]
+        return [(span.heads, span.capacity) for span in self.spans[layer]]
+
+    def is_padded(self, layer: int, device: torch.device) -> bool:
+        return device.type != "cpu" and len(self.spans[layer]) > 1
 
     def free_positions(self) -> Tensor:
         """[layer, kv_head, slot]: the table of positions of an empty cache."""

@@ -1,5 +1,8 @@
 """A cache at rest: named tensors with no spare room and no padding. They are also what a saved cache holds."""
 
+from dataclasses import dataclass
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -13,8 +16,44 @@ from kvdemo.schema.spec import LayerGroup, ModelSpec
 Packed = dict[str, Tensor]
 
 
-def pack(cache: CompressedCache) -> Packed:
-    """It shares the entries of a cache that has no room to spare."""
+@dataclass(frozen=True)
+class PackedCache:
+    tensors: Packed
+    spec: ModelSpec
+    encoding: Encoding
+    seen: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, cache: CompressedCache) -> "PackedCache":
+        """It shares the entries of a cache that has no room to spare."""
+        like = cache.groups[0]
+        return cls(_pack(cache), cache.spec, cache.encoding, cache.seen, like.dtype, like.positions.device)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @cached_property
+    def held_bytes(self) -> int:
+        return self.unpacked().held_bytes
+
+    def unpacked(self) -> CompressedCache:
+        """A cache to be forked, not fed: it shares these entries. Tensors that do not fit raise a ValueError."""
+        tensors, groups = self.tensors, []
+        for number, layers in enumerate(self.spec.groups):
+            fields = {
+                name.partition(".")[2]: tensor for name, tensor in tensors.items() if name.startswith(f"{number}.")
+            }
+            groups.append(_group(fields, layers, self.encoding, self.seen, self.dtype, self.device))
+        state = {
+            name: _take(tensors, f"state.{name}", (1, *shape)).to(self.device) for name, shape in self.spec.state_shapes
+        }
+        return CompressedCache(self.spec, groups, [state])
+
+
+def _pack(cache: CompressedCache) -> Packed:
     packed = {f"state.{name}": tensor.contiguous() for name, tensor in cache.states[0].items()}
     for number, group in enumerate(cache.groups):
         packed |= {f"{number}.{name}": tensor.contiguous() for name, tensor in _pack_group(group).items()}
@@ -40,18 +79,6 @@ def _pack_group(group: CacheGroup) -> Packed:
         tensors = store.tensors | store.tables if as_built else store.packed(rows, group.seen)
         fields |= {f"{side}.{name}": tensor for name, tensor in tensors.items()}
     return fields
-
-
-def unpack(
-    packed: Packed, spec: ModelSpec, encoding: Encoding, seen: int, dtype: torch.dtype, device: torch.device
-) -> CompressedCache:
-    """A cache to be forked, not fed: it shares `packed`'s entries. Tensors that do not fit raise a ValueError."""
-    groups = []
-    for number, layers in enumerate(spec.groups):
-        fields = {name.partition(".")[2]: tensor for name, tensor in packed.items() if name.startswith(f"{number}.")}
-        groups.append(_group(fields, layers, encoding, seen, dtype, device))
-    state = {name: _take(packed, f"state.{name}", (1, *shape)).to(device) for name, shape in spec.state_shapes}
-    return CompressedCache(spec, groups, [state])
 
 
 class _Unallocated(Memory):

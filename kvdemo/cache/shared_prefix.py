@@ -26,7 +26,7 @@ def _keys_and_values(shape: tuple[int, ...], spec: LayerSpec, dtype: torch.dtype
 
 @dataclass(frozen=True)
 class Prefix:
-    """The unpruned entries of one group of layers: those of the context's n that are within its window."""
+    """The unpruned entries of one group of layers: the newest of n tokens, as far as its window reaches."""
 
     layers: LayerGroup
     n: int
@@ -34,15 +34,16 @@ class Prefix:
     values: Tensor
 
     @classmethod
-    def empty(cls, layers: LayerGroup, n: int, dtype: torch.dtype, memory: Memory) -> "Prefix":
+    def empty(cls, layers: LayerGroup, n: int, dtype: torch.dtype, memory: Memory, first: int = 0) -> "Prefix":
+        """For the tokens from position `first` on."""
         spec = layers.spec
-        shape = (len(layers.layers), spec.kv_heads, spec.visible(n))
+        shape = (len(layers.layers), spec.kv_heads, min(n - first, spec.visible(n)))
         return cls(layers, n, *_keys_and_values(shape, spec, dtype, memory))
 
     @property
     def first(self) -> int:
         """The position of its first entry."""
-        return self.layers.spec.first_visible(self.n)
+        return self.n - self.keys.shape[2]
 
     @property
     def nbytes(self) -> int:

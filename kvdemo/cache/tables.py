@@ -2,19 +2,22 @@
 
 from torch import Tensor
 
+from kvdemo.cache.transfer import upload
 from kvdemo.schema.spec import LayerGroup, ModelSpec
 
 
 def part_of(table: Tensor, group: LayerGroup) -> Tensor:
     """It may be a view or a copy."""
-    return table if len(table) == len(group.layers) else table[list(group.layers), : group.spec.kv_heads]
+    return (
+        table if len(table) == len(group.layers) else table[upload(group.layers, table.device), : group.spec.kv_heads]
+    )
 
 
 def join(spec: ModelSpec, tables: list[Tensor]) -> Tensor:
-    """Heads that a layer lacks get zeros."""
-    if len(tables[0]) == len(spec.layers):
+    """Each table is […, layer, kv_head, position]. Heads that a layer lacks get zeros."""
+    if tables[0].shape[-3] == len(spec.layers):
         return tables[0]
-    whole = tables[0].new_zeros((len(spec.layers), spec.kv_heads, *tables[0].shape[2:]))
+    whole = tables[0].new_zeros((*tables[0].shape[:-3], len(spec.layers), spec.kv_heads, tables[0].shape[-1]))
     for group, table in zip(spec.groups, tables, strict=True):
-        whole[list(group.layers), : group.spec.kv_heads] = table
+        whole[..., : group.spec.kv_heads, :].index_copy_(-3, upload(group.layers, table.device), table)
     return whole

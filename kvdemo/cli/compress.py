@@ -17,7 +17,7 @@ from kvdemo.schema.request import DEFAULT_MODEL, ContextSpec, Query, with_profil
 
 if TYPE_CHECKING:
     from kvdemo.api.cache import Cache
-    from kvdemo.api.states import OnFull
+    from kvdemo.api.first_checkpoint import OnFull
     from kvdemo.engine.context import Context
 
 DEFAULT_STRATEGY, WITH_NO_TEXT = "kvzip", "auto"
@@ -80,7 +80,8 @@ def _account(cache: "Cache", out: Path, drift: tuple[float, int] | None) -> Iter
     """Every byte is counted as in a report and on the page, with an unquantised number at 16 bits."""
     from kvdemo.cache.formats.base import NUMBER_BYTES
 
-    tokens, system, document = len(cache.context_ids), cache.state.header.protected, cache.state.document_bytes
+    tokens, system = len(cache.context_ids), cache.checkpoint.protected.opening
+    document = int(cache.checkpoint.unpacked().cache.held_bytes_from(system))
     full = cache.model.spec.cache_bytes(tokens - system, NUMBER_BYTES)
     yield f"Saved {tokens:,} tokens to {out}."
     yield f"The document holds {document / 1e6:,.2f} MB, or {cache.size:.1%} of the full cache's {full / 1e6:,.2f} MB."

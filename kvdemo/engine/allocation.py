@@ -1,32 +1,24 @@
 """What one budget or size means for one lane: its mask and its size. No keys or values are touched."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvdemo.cache.formats.base import Counts
 from kvdemo.engine.context import Context
-from kvdemo.engine.scores import Analysis, combine, rank
+from kvdemo.engine.scores import combine, rank
 from kvdemo.engine.sizes import budget_within, share_of_document
-from kvdemo.parts import Quota, Scorer
+from kvdemo.parts import Quota
 from kvdemo.parts.ranking import Size, Target
 from kvdemo.parts.recipes import Recipe
 from kvdemo.schema.spec import LayerGroup, ModelSpec
 from kvdemo.steps import finish
 
 
-class Analysed(NamedTuple):
-    """What an allocation needs of a context."""
-
-    n: int
-    analyses: dict[Scorer, Analysis]
-    protected: int = 0
-
-
 class Allocation:
-    def __init__(self, spec: ModelSpec, context: Context | Analysed, recipe: Recipe, target: Target) -> None:
+    def __init__(self, spec: ModelSpec, context: Context, recipe: Recipe, target: Target) -> None:
         """A size that is out of reach gives the smallest cache."""
         self._length = context.n - context.protected  # the document's
         if isinstance(target, Size):
@@ -35,6 +27,7 @@ class Allocation:
             )
         self._spec, self._n, self.protected = spec, context.n, context.protected
         self._recipe, self._budget, self.encoding = recipe, target, recipe.encoding_at(target)
+        self._counted = self.encoding.for_more_entries if context.layers.start else self.encoding
         self.analysis = context.analyses[recipe.scorer] if recipe.scorer else None
         if recipe.scorer and recipe.ranks_by_ratio:
             ratio = target.share_removed(self._length)
@@ -66,7 +59,7 @@ class Allocation:
             return (self.keep(first).sum(2) if first > self.protected else self.document_counts).numpy()
 
         planes = torch.stack(self._planes).sum(0).numpy() if self._planes else None
-        return share_of_document(self._spec, self.encoding.nbytes(self._spec, held_from, self._n, planes), self._length)
+        return share_of_document(self._spec, self._counted.nbytes(self._spec, held_from, self._n, planes), self._length)
 
     @cached_property
     def _planes(self) -> list[Tensor]:

@@ -1,58 +1,65 @@
-"""A prefilled context, with all that any ratio, allocator or format will need of it."""
+"""What the scorers and rewrites of some recipes made of a context. No ratio enters it, so it serves them all."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 
-from kvdemo.cache.shared_prefix import Prefix
-from kvdemo.cache.state import State, state_bytes
+from kvdemo.cache.state import state_bytes
 from kvdemo.engine.checkpoint import Checkpoint
+from kvdemo.engine.phrases import Phrases
 from kvdemo.engine.plan import Plan
-from kvdemo.engine.probe_runner import ProbeFrame
 from kvdemo.engine.scores import Analysis
-from kvdemo.models.decoder import Positioning
+from kvdemo.engine.stretch import Stretch
 from kvdemo.models.model import Model
 from kvdemo.models.prompt import Prompt
-from kvdemo.parts import KV, Rewrite, Rewriter, Scorer
+from kvdemo.parts import Recipe, Rewrite, Rewriter, Scorer
+from kvdemo.parts.base import Part
 from kvdemo.parts.ranking import Target
-from kvdemo.parts.recipes import Recipe
 
 
 @dataclass
 class Context:
-    """The full keys and values, so that lowering the ratio brings tokens back. No run changes them."""
+    """Its `layers` are a stretch of a checkpoint: all of a prefilled one, or the next part of a cache that grows."""
 
-    identity: Hashable
-    ids: list[int]
-    prefixes: list[Prefix]  # one for each group of layers
-    layers: list[KV]  # the same tensors, by layer
-    positioning: Positioning
-    protected: int  # the first tokens, which no strategy may remove
-    state: State = field(default_factory=dict)
+    layers: Stretch
+    phrases: Phrases
+    identity: Hashable = None  # of a whole context that other runs can start from
+    picture: bool = False
     analyses: dict[Scorer, Analysis] = field(default_factory=dict)
     rewriters: dict[Rewrite, Rewriter] = field(default_factory=dict)
     checkpoints: dict[tuple[Recipe, Target], Checkpoint] = field(default_factory=dict)  # kept for later questions
-    probes: ProbeFrame | None = None
-    picture: bool = False
+
+    @property
+    def full(self) -> Checkpoint:
+        """No run changes it, so lowering the ratio brings tokens back."""
+        return self.layers.checkpoint
 
     @property
     def n(self) -> int:
-        return len(self.ids)
+        return self.layers.n
+
+    @property
+    def protected(self) -> int:
+        """Its first tokens, which no strategy may remove."""
+        return max(0, self.full.protected.opening - self.layers.start)
 
     @property
     def nbytes(self) -> int:
         """Every tensor that it holds, statistics included."""
         kept = sum(part.nbytes for part in self.analyses.values()) + sum(r.nbytes for r in self.rewriters.values())
         kept += sum(one.cache.nbytes + one.cache.index_bytes for one in self.checkpoints.values())
-        return kept + sum(prefix.nbytes for prefix in self.prefixes) + state_bytes(self.state)
+        return kept + self.full.nbytes + state_bytes(self.full.state)
 
     def serves(self, model: Model, plan: Plan) -> bool:
         """Whether the plan needs no prefill of its own."""
-        scorers, rewrites = analysing_parts(plan.recipes, plan.prompt)
-        return (
-            self.identity == identity(model, plan.prompt, plan.decoding.seed)
-            and all(scorer in self.analyses for scorer in scorers)
-            and all(rewrite in self.rewriters for rewrite in rewrites)
-        )
+        return serves(self.identity, {*self.analyses, *self.rewriters}, model, plan)
+
+
+def serves(made_for: Hashable, parts: Container[Part], model: Model, plan: Plan) -> bool:
+    """Whether a context of that identity, which those parts have analysed, has all that the plan needs."""
+    scorers, rewrites = analysing_parts(plan.recipes, plan.prompt)
+    return made_for == identity(model, plan.prompt, plan.decoding.seed) and all(
+        part in parts for part in (*scorers, *rewrites)
+    )
 
 
 def identity(model: Model, prompt: Prompt, seed: int) -> Hashable:

@@ -8,19 +8,21 @@ import torch
 
 from kvdemo.cache.formats.base import NUMBER_BYTES
 from kvdemo.cache.memory import Memory
-from kvdemo.cache.shared_prefix import SharedPrefixCache
-from kvdemo.engine.checkpoint import Checkpoint, Compression, Room
-from kvdemo.engine.compress import Compressor
+from kvdemo.cache.shared_prefix import Prefix, SharedPrefixCache
+from kvdemo.engine.allocation import Allocation
+from kvdemo.engine.analyse import prefill
+from kvdemo.engine.checkpoint import Checkpoint, Compression
+from kvdemo.engine.compress import describe
 from kvdemo.engine.context import Context, prefilled
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.drift import DriftMeter, Measurement
+from kvdemo.engine.growth import compress_context
 from kvdemo.engine.lane_plan import LanePlan
 from kvdemo.engine.lane_state import Holding, LaneState
 from kvdemo.engine.model_runner import Feed, Output, captures
 from kvdemo.engine.peak_bytes import full_cache_bytes, lane_bytes, reference_rows
 from kvdemo.engine.plan import Plan
-from kvdemo.engine.prefill import prefill
-from kvdemo.engine.ratio_schedule import RatioSchedule
+from kvdemo.engine.ratio_change import RatioSchedule, Recompressor
 from kvdemo.engine.sampler import Sampler
 from kvdemo.engine.sequences import Sequences
 from kvdemo.engine.timer import Timing
@@ -28,7 +30,7 @@ from kvdemo.engine.tracer import Tracer
 from kvdemo.errors import KVDemoError
 from kvdemo.models.model import Model
 from kvdemo.models.text_stream import StoppingStream, TextStream
-from kvdemo.schema.events import Started, Step, Token
+from kvdemo.schema.events import LaneFrame, Started, Step, Token
 from kvdemo.steps import Steps
 
 
@@ -54,9 +56,9 @@ class Run:
         self.timing = Timing(model, prefill_reused=self.context is not None)
         self.meter = DriftMeter(None, plan.drift)
         self.lanes: list[LaneState] = []
+        self.context_bytes = 0
         self.index = 0  # of the next new token
         self._checkpoint = start if isinstance(start, Checkpoint) else None
-        self._ratio_may_change = controls is not None or bool(plan.ratio_changes)
         self._tracer, self._keep = tracer, keep
         # A captured step must keep its shapes: rows are then neither shared nor dropped.
         self._fixed = captures(model.decoder) is not None
@@ -99,32 +101,41 @@ class Run:
         model, plan, sequences = self.model, self.plan, self.sequences
         if not self.context:
             exact = bool(self._tracer or reference_rows(plan) or prefilled(plan.recipes, plan.prompt))
-            steps = prefill(model, plan.prompt, plan.decoding.seed, plan.recipes, memory, self.controls, exact)
+            place = memory if plan.reads_context else Memory(memory.device)
+            steps = prefill(model, plan.prompt, plan.decoding.seed, plan.recipes, place, self.controls, exact)
             self.context = (yield from steps)[0]
         self.timing.mark("prefill_s")
-        context, sequences.positioning = self.context, self.context.positioning
+        context, sequences.positioning = self.context, self.context.full.positioning
         if rows := reference_rows(plan):
-            sequences.reference = self.meter.reference = SharedPrefixCache(
-                model.spec, context.prefixes, context.state, rows, sequences.room.horizon, memory
-            )
+            nothing = [Prefix.empty(group, 0, model.decoder.dtype, memory) for group in model.spec.groups]
+            prefixes, horizon = context.full.fresh[0] if context.n else nothing, sequences.room.horizon
+            sequences.reference = SharedPrefixCache(model.spec, prefixes, context.full.state, rows, horizon, memory)
+            self.meter.reference = sequences.reference
         for lane in plan.lanes:
             yield from self._compress(context, lane)
         if self._tracer:
-            yield Started((yield from self._tracer.start(self.lanes, context)))
+            yield Started((yield from self._tracer.start(self.lanes, context, model.decoder.device)))
+        self.context_bytes = context.nbytes
+        if memory.static and not plan.reads_context:  # it was working memory, which the next run's prefill needs
+            self.context = None
 
     def _compress(self, context: Context, plan: LanePlan) -> Steps[None]:
-        compressor, space = Compressor(self.model, context, plan), self.sequences.room
+        decoder, space = self.model.decoder, self.sequences.room
         if plan.is_full:
-            self._add_lane(plan, compressor.describe())
+            self._add_lane(
+                plan, describe(context, plan.recipe, Allocation(self.model.spec, context, plan.recipe, plan.target))
+            )
             return
         if space.memory.static:  # which ends with the run, so nothing can be kept
-            space = space._replace(memory=space.memory.part(lane_bytes(self.model, self.plan, plan.recipe)))
+            space = space._replace(memory=space.memory.part(lane_bytes(self.model, self.plan, plan)))
         elif self._keep(plan) and plan.key not in context.checkpoints:
-            context.checkpoints[plan.key] = yield from compressor.compress(Room(context.n, context.n, space.memory))
+            context.checkpoints[plan.key] = yield from compress_context(decoder, context, plan)
         kept = context.checkpoints.get(plan.key)
-        lane = self._add_lane(plan, kept.fork(space) if kept else (yield from compressor.compress(space)))
-        if plan.movable and self._ratio_may_change:
-            lane.compressor = compressor
+        lane = self._add_lane(
+            plan, kept.fork(space) if kept else (yield from compress_context(decoder, context, plan, space))
+        )
+        if self.plan.may_move(plan):
+            lane.recompressor = Recompressor(decoder, context, plan)
 
     def _add_lane(self, plan: LanePlan, start: Checkpoint | Compression) -> LaneState:
         checkpoint, compression = (start, start.compression) if isinstance(start, Checkpoint) else (None, start)
@@ -139,13 +150,13 @@ class Run:
 
     def _note(self, output: Output) -> None:
         for lane in self._stepping:
-            if lane.compressor and lane.checkpoint:
-                lane.compressor.note(output.entries[lane.checkpoint.cache], lane.checkpoint.cache.states[0])
+            if lane.recompressor and lane.checkpoint:
+                lane.recompressor.note(output.entries[lane.checkpoint.cache], self.seen)
 
     def preparation(self) -> Steps[None] | None:
         """The work that must come before the next pass: following a change of ratio, and the caches' upkeep."""
         ratio = self.schedule.due(self.index)
-        moved = [lane for lane in self.running if lane.compressor and ratio not in (None, lane.ratio)]
+        moved = [lane for lane in self.running if lane.recompressor and ratio not in (None, lane.ratio)]
         return self._change_ratio(ratio, moved) if ratio is not None and moved else self.sequences.upkeep()
 
     def _change_ratio(self, ratio: float, moved: list[LaneState]) -> Steps[None]:
@@ -153,9 +164,9 @@ class Run:
             yield from self.sequences.grow()
         self._new_ratio, self._before_change = ratio, {lane: self._holding(lane) for lane in moved}
         for lane in moved:
-            assert lane.compressor and lane.checkpoint
+            assert lane.recompressor and lane.checkpoint
             lane.ratio = ratio
-            yield from lane.compressor.recompress(lane.checkpoint, lane.plan.target_at(ratio), self.sequences.room)
+            yield from lane.recompressor.recompress(lane.checkpoint, lane.plan.target_at(ratio), self.sequences.room)
         yield from self.sequences.upkeep() or ()
 
     def feed(self) -> Feed:
@@ -171,7 +182,10 @@ class Run:
             self._tracer.look(self.running, self.meter.reference, self.seen + output.length - 1)
         measured = dict(zip(lanes, self.meter.measure(lanes, output.logits, self._sampler, forced), strict=True))
         self.sequences.commit(output)
-        event = Step(self.index, [self._write(lane, measured[lane]) for lane in self.running], self._new_ratio)
+        running = self.running
+        frames = self._tracer.frames(running, self.seen) if self._tracer else [None] * len(running)
+        tokens = [self._write(lane, measured[lane], frame) for lane, frame in zip(running, frames, strict=True)]
+        event = Step(self.index, tokens, self._new_ratio)
         if self._new_ratio is not None:
             self.schedule.changes[self.index] = self._new_ratio
         self._new_ratio, self._before_change = None, {}
@@ -181,7 +195,7 @@ class Run:
         self.index += 1
         return event
 
-    def _write(self, lane: LaneState, measured: Measurement) -> Token:
+    def _write(self, lane: LaneState, measured: Measurement, frame: LaneFrame | None) -> Token:
         if not math.isfinite(measured.logprob):
             raise KVDemoError(f"The model's output under {lane.plan.lane.strategy} is not a number. Try float32.")
         decoding = self.plan.decoding
@@ -203,14 +217,16 @@ class Run:
         if last or lane.text.stopped:
             lane.finish = "stop" if lane.text.stopped else "eos" if ended else "length"
             lane.final = self._holding(lane)
-        return dataclasses.replace(token, frame=self._tracer.frame(lane, self.seen)) if self._tracer else token
+        return dataclasses.replace(token, frame=frame) if frame else token
 
     def _holding(self, lane: LaneState) -> Holding:
         if lane.checkpoint:
             cache = lane.checkpoint.cache
-            return Holding(cache.held(self.seen).cpu(), cache.held_bytes, cache.index_bytes)
+            return Holding(cache.held(self.seen), cache.held_bytes_from(0), cache.index_bytes)
         spec = self.model.spec
-        return Holding(torch.from_numpy(spec.full_mask(self.seen)), spec.cache_bytes(self.seen, NUMBER_BYTES), 0)
+        return Holding(
+            torch.from_numpy(spec.full_mask(self.seen)), torch.tensor(spec.cache_bytes(self.seen, NUMBER_BYTES)), 0
+        )
 
     @property
     def full_cache_bytes(self) -> int:

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvdemo.cache.group import by_position
 from kvdemo.cache.shared_prefix import SharedPrefixCache
+from kvdemo.cache.transfer import upload
 from kvdemo.engine.lane_state import LaneState
 from kvdemo.engine.sampler import Sampler
 
@@ -57,7 +59,7 @@ class DriftMeter:
             compared = [lane.reference_row for lane in lanes]
         else:
             compared = rows if full is None or forced is not None else [full] * len(lanes)
-        chosen, other = torch.tensor([rows, compared]).to(logits.device, non_blocking=logits.is_cuda)
+        chosen, other = upload([rows, compared], logits.device)
         logprobs = logits.log_softmax(-1)
         choices = sampler.choose(logits)
         tokens = choices[chosen] if forced is None else torch.full_like(chosen, forced)
@@ -65,7 +67,7 @@ class DriftMeter:
         if self._drift:
             truth = logprobs.index_select(0, other)
             columns.append((truth - logprobs.index_select(0, chosen)).mul_(truth.exp()).sum(-1).clamp(min=0))
-            columns.append(torch.stack([self._attention_lost(lane) for lane in lanes]))
+            columns.append(self._attention_lost(lanes))
         # float32 holds every token id below 16 million exactly.
         table = torch.stack([column.float() for column in columns], 1).tolist()  # the step's one wait for the device
         return [
@@ -73,13 +75,19 @@ class DriftMeter:
             for token, logprob, departs, *drift in table
         ]
 
-    def _attention_lost(self, lane: LaneState) -> Tensor:
-        """The share of the full cache's attention that falls on entries which the lane does not hold."""
-        assert self.reference
-        lost = self.reference.groups[0].latest.new_zeros(())
-        if not lane.checkpoint:
+    def _attention_lost(self, lanes: list[LaneState]) -> Tensor:
+        """[lane]: the share of the full cache's attention that falls on entries which the lane does not hold."""
+        reference, compressed = self.reference, [(at, lane) for at, lane in enumerate(lanes) if lane.checkpoint]
+        assert reference
+        lost = reference.groups[0].latest.new_zeros(len(lanes))
+        if not compressed:
             return lost
-        for full, group in zip(self.reference.groups, lane.checkpoint.cache.groups, strict=True):
-            held = group.held(self.reference.horizon)[..., full.prefix.first :]
-            lost += full.latest[:, lane.reference_row].masked_fill(held, 0).sum()
-        return lost / sum(layer.query_heads for layer in self.reference.spec.layers)
+        places, rows = upload(
+            [[at for at, _ in compressed], [lane.reference_row for _, lane in compressed]], lost.device
+        )
+        for number, full in enumerate(reference.groups):
+            groups = [lane.checkpoint.cache.groups[number] for _, lane in compressed if lane.checkpoint]
+            held = by_position(groups, [True] * len(groups), torch.bool, reference.horizon)[..., full.prefix.first :]
+            weights = full.latest.transpose(0, 1).index_select(0, rows)
+            lost.index_add_(0, places, weights.masked_fill_(held, 0).sum((1, 2, 3)))
+        return lost / sum(layer.query_heads for layer in reference.spec.layers)

@@ -9,7 +9,7 @@ from torch import Tensor
 from kvdemo.cache.compressed import Capacity, CompressedCache
 from kvdemo.cache.group import CacheGroup, free_lowest
 from kvdemo.cache.layout import ABSENT, FREE
-from kvdemo.cache.memory import Memory
+from kvdemo.cache.transfer import upload
 from kvdemo.engine.model_runner import LONGEST_PASS
 from kvdemo.engine.protected import Protected
 from kvdemo.parts import Policy, Quota, Slots
@@ -22,7 +22,7 @@ class Eviction:
 
     policy: Policy
     quotas: dict[tuple[int, ...], Quota]
-    anchors: dict[tuple[int, ...], Tensor]  # [layer, 1, 1]
+    anchors: dict[tuple[int, ...], list[int]]  # one for each layer
     protected: Protected = field(default_factory=Protected)  # they stay whatever the policy says
     max_positions: int = 0  # the model's, if the cache may pass them
     shift: int = 0  # how far the sinks' keys have then been moved towards the newest
@@ -46,7 +46,9 @@ class Eviction:
         self, group: LayerGroup, positions: Tensor, total: Tensor, latest: Tensor, seen: int, limits: Tensor
     ) -> Slots:
         limit = int(limits.max()) - self._beside(group, seen)
-        return Slots(positions, total, latest, seen, limit, self.anchors[group.layers])
+        return Slots(
+            positions, total, latest, seen, limit, upload(self.anchors[group.layers], positions.device).view(-1, 1, 1)
+        )
 
     def _priority(self, slots: Slots) -> Tensor:
         priority = self.policy.priority(slots)
@@ -79,17 +81,18 @@ class Eviction:
         limits = self.limits(group, seen)
         if (most := int((held.sum(2) - limits).max())) <= 0 or self.policy.reads_entries:  # that has to wait for a pass
             return held
-        positions = torch.where(held, torch.arange(seen), FREE).to(total.device)
+        positions = upload(torch.where(held, torch.arange(seen), FREE), total.device)
         slots = self._slots(group, positions, total, latest, seen, limits)
-        free_lowest(positions, self._priority(slots), limits.to(total.device), most)
+        free_lowest(positions, self._priority(slots), upload(limits, total.device), most)
         return (positions < ABSENT).cpu()
 
 
 def _with_entries(slots: Slots, group: CacheGroup) -> Slots:
     spec, (layers, heads, width) = group.layers.spec, group.positions.shape
-    copy = group.fork(group.layout.capacity, group.layout.horizon, Memory(group.positions.device))  # see `decoded`
-    decoded = zip(*map(copy.decoded, range(layers)), strict=True)
-    keys, values = (torch.stack([F.pad(own, (0, 0, 0, width - own.shape[1])) for own in side]) for side in decoded)
+    decoded = zip(*map(group.decoded, range(layers)), strict=True)
+    keys, values = (
+        torch.stack([F.pad(layer, (0, 0, 0, width - layer.shape[1])) for layer in side]) for side in decoded
+    )
     queries = keys.new_zeros((layers, heads, spec.group, 1, spec.key_width)) if group.queries is None else group.queries
     return replace(slots, spec=spec, keys=keys, values=values, queries=queries)
 

@@ -24,6 +24,11 @@ class LanePlan:
         """Equal for lanes that compress a context alike."""
         return self.recipe, self.target
 
+    @property
+    def stage(self) -> str | None:
+        """What a run is said to be doing while it compresses this lane, if that takes long."""
+        return f"{self.title}: refitting" if self.recipe.refits else None
+
     def target_at(self, ratio: float) -> Target:
         """With the slider at `ratio`."""
         return Size(complement(ratio)) if isinstance(self.target, Size) else Budget(ratio)

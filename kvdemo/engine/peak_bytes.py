@@ -1,24 +1,33 @@
 """The most memory that a plan can need, known before its prefill. The benchmark checks it against measured peaks."""
 
+from dataclasses import replace
+
 import torch
+from torch import Tensor
 
 from kvdemo.attention.sdpa import MASK_CELLS
 from kvdemo.attention.tiled import FEWEST_ROWS, TILE
 from kvdemo.cache.compressed import CompressedCache
 from kvdemo.cache.memory import ALIGN, Memory, aligned
 from kvdemo.engine.eviction import room
+from kvdemo.engine.lane_plan import LanePlan
 from kvdemo.engine.model_runner import LONGEST_PASS
 from kvdemo.engine.plan import Plan
+from kvdemo.engine.sizes import budget_within, estimated_size, mean_kept
 from kvdemo.models.model import Model
-from kvdemo.parts.ranking import Budget
+from kvdemo.parts import Scorer
+from kvdemo.parts.guard import Guarded
+from kvdemo.parts.ranking import Budget, Size
 from kvdemo.parts.reader import GRADIENT_CHUNK, REPLAY_CHUNK
-from kvdemo.parts.recipes import Recipe, needs_of
+from kvdemo.parts.recipes import needs_of
+from kvdemo.schema.spec import ModelSpec
 
 _PADDING = 8 * ALIGN  # for each group of layers: its few tensors each start on a boundary
 
 # Bytes for each head's every token, besides its key and value.
 SCORER_TABLES = 32  # scores, order and rank, and the sorting that makes them
 LANE_TABLES = 48  # positions, masks and attention, and the report's lists
+SLACK, SPARE_ENTRIES = 0.02, 2  # in each head, for allocators that round
 LOGIT_COPIES = 6  # of each row's, for sampling and drift
 
 
@@ -33,25 +42,52 @@ def full_cache_bytes(model: Model, plan: Plan, horizon: int) -> int:
     return model.cache_bytes(n) + (horizon - n) * model.spec.token_bytes(model.decoder.dtype.itemsize)
 
 
-def lane_bytes(model: Model, plan: Plan, recipe: Recipe) -> int:
-    """A lane's cache with nothing pruned: how much stays is not known yet, and the ratio may fall to 0."""
-    spec = model.spec
-    nothing = torch.zeros((len(spec.layers), spec.kv_heads), dtype=torch.long)
+def lane_bytes(model: Model, plan: Plan, lane: LanePlan) -> int:
+    """The most that a lane's cache holds.
+
+    Only where its ratio may fall, or a plug-in allocates, is that every entry.
+    """
+    spec, recipe, n = model.spec, lane.recipe, len(plan.prompt.context)
+    counts, bits, seen = torch.zeros((len(spec.layers), spec.kv_heads), dtype=torch.long), None, 0
+    if recipe.scorer and not (plan.may_move(lane) or isinstance(recipe.allocator, Guarded)):
+        (counts, bits), seen = _most_kept(spec, lane, n, plan.prompt.protected), n
     # A cache that is built later can start one more group of quantised keys in each head.
     horizon = plan.end + (recipe.encoding.longest_pass(0) or 0)
     space, no_data = room(None, plan.prompt.length, horizon), Memory(torch.device("meta"))
-    cache = CompressedCache.empty(spec, recipe.encoding, nothing, 0, space, model.decoder.dtype, no_data)
+    cache = CompressedCache.empty(spec, recipe.encoding, counts, seen, space, model.decoder.dtype, no_data, seen, bits)
     # Keys that lack channels keep those of later tokens apart, unquantised.
-    later = plan.end - len(plan.prompt.context) + 1 if recipe.encoding_at(Budget(1.0)).key_ratio else 0
+    later = plan.end - n + 1 if recipe.encoding_at(Budget(1.0)).key_ratio else 0
     return aligned(cache.nbytes + later * spec.token_bytes(model.decoder.dtype.itemsize) + _PADDING * len(spec.groups))
 
 
+def _most_kept(spec: ModelSpec, lane: LanePlan, n: int, protected: int) -> tuple[Tensor, Tensor | None]:
+    """The mean entries [layer, kv_head] that a head keeps at most, and with mixed bits a table with their bits."""
+    recipe, budget, length = lane.recipe, lane.target, n - protected
+    if isinstance(budget, Size):
+        # Scores decide how many entries a format with a residual leaves whole, and so how many fit.
+        plain = replace(recipe, scorer=Scorer(), policy=None) if recipe.encoding.longest_pass(0) else recipe
+        budget = budget_within(budget, recipe, length, lambda one: estimated_size(spec, plain, n, one, protected))
+
+    def kept(budget: Budget) -> Tensor:
+        means = torch.tensor([mean_kept(layer, recipe, n, budget, protected) for layer in spec.layers])
+        return (means * (1 + SLACK) + SPARE_ENTRIES).long()[:, None].expand(-1, spec.kv_heads)
+
+    visible = torch.tensor([layer.visible(n) for layer in spec.layers])[:, None]
+    counts = (kept(budget) + protected + (recipe.encoding.longest_pass(0) or 0)).minimum(visible)
+    if not (planes := recipe.allocator.planes(budget, length)) or recipe.reads_in_chunks(n, False):
+        return (counts if not planes else (2 * counts).minimum(visible)), None
+    places = torch.arange(int(counts.max()))
+    return counts, torch.stack([places < kept(one).minimum(counts - protected)[..., None] for one in planes]).sum(
+        0, dtype=torch.uint8
+    )
+
+
 def cache_bytes(model: Model, plan: Plan) -> int:
-    """All keys and values: the context, the full cache's tails and the lanes."""
+    """The keys and values that last through the run: the lanes, and if it is needed the context with its tails."""
     n = len(plan.prompt.context)
     tails = reference_rows(plan) * (plan.end - n) * model.spec.token_bytes(model.decoder.dtype.itemsize)
-    lanes = sum(lane_bytes(model, plan, lane.recipe) for lane in plan.lanes if not lane.is_full)
-    return aligned(model.cache_bytes(n) + tails + _PADDING * len(model.spec.groups)) + lanes
+    lanes = sum(lane_bytes(model, plan, lane) for lane in plan.lanes if not lane.is_full)
+    return aligned(model.cache_bytes(n) + tails + _PADDING * len(model.spec.groups)) * plan.reads_context + lanes
 
 
 def working_bytes(model: Model, plan: Plan) -> int:
@@ -63,7 +99,8 @@ def working_bytes(model: Model, plan: Plan) -> int:
     compacting = {r.rewrite: r.compaction for r in recipes if r.reads_in_chunks(n, bool(plan.prompt.picture))}
     for rewrite in rewrites:  # one that reads in chunks works on no more than it would read whole
         kept += rewrite.working_bytes(spec, compaction.whole if (compaction := compacting.get(rewrite)) else n)
-    kept += sum(lane.movable for lane in plan.lanes) * (plan.end - n) * spec.token_bytes(model.decoder.dtype.itemsize)
+    kept += model.cache_bytes(n) * (not plan.reads_context)
+    kept += sum(map(plan.may_move, plan.lanes)) * (plan.end - n) * spec.token_bytes(model.decoder.dtype.itemsize)
     needs = needs_of(recipes)
     gradients = model.decoder.gradient_bytes(min(n, GRADIENT_CHUNK), n) if "gradients" in needs else 0
     return (

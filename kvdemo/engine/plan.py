@@ -49,7 +49,22 @@ class Plan:
     decoding: Decoding
     drift: bool = False
     ratio_changes: dict[int, float] = field(default_factory=dict)  # by the new token that they come before
+    adjustable: bool = False  # whether someone may move the ratio during the run
     request: Request | None = None  # only to be copied into the report; a question to a kept cache has none
+
+    @classmethod
+    def for_question(cls, context: list[int], question: list[int], lane: LanePlan, decoding: Decoding) -> "Plan":
+        """For one answer from a checkpoint that has read the `context`."""
+        return cls(Prompt(context, question, 0, []), [lane], decoding)
+
+    def may_move(self, lane: LanePlan) -> bool:
+        """Whether the lane's ratio can change during the run, so that it may come to hold every entry."""
+        return lane.movable and (self.adjustable or bool(self.ratio_changes))
+
+    @property
+    def reads_context(self) -> bool:
+        """Whether the full context is still needed once the lanes are compressed."""
+        return self.drift or any(lane.is_full or self.may_move(lane) for lane in self.lanes)
 
     @property
     def end(self) -> int:
@@ -63,7 +78,7 @@ class Plan:
     def vary(self, **fields: Any) -> "Plan":
         """The same prompt with other lanes or decoding `fields`. The caller knows that they fit."""
         assert self.request
-        return _plan(self.prompt, self.request.replace(**fields))
+        return replace(_plan(self.prompt, self.request.replace(**fields)), adjustable=self.adjustable)
 
     def within_reach(self, model: Model) -> "Plan":
         return self.vary(
@@ -134,4 +149,6 @@ def _plan(prompt: Prompt, request: Request) -> Plan:
             lanes.append(resolve_lane(lane))
     decoding = Decoding.of(request)
     changes = {change.step: change.ratio for change in request.ratio_changes}
-    return Plan(prompt, lanes, decoding, request.drift, changes, request.replace(lanes=[lane.lane for lane in lanes]))
+    return Plan(
+        prompt, lanes, decoding, request.drift, changes, request=request.replace(lanes=[lane.lane for lane in lanes])
+    )

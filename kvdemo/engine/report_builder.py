@@ -35,7 +35,7 @@ def last_event(run: Run) -> Finished | Answered:
 def _report(run: Run, request: Request) -> Report:
     prompt, spec = run.plan.prompt, run.model.spec
     windows = spec.by_model_layer([layer.window for layer in spec.layers], lambda: None)
-    spare_bytes = sum(lane.compressor.spare_bytes for lane in run.lanes if lane.compressor)
+    spare_bytes = sum(lane.recompressor.spare_bytes for lane in run.lanes if lane.recompressor)
     changes = [RatioChange(step, ratio) for step, ratio in sorted(run.schedule.changes.items())]
     return Report(
         request=request.replace(ratio_changes=changes),
@@ -43,8 +43,8 @@ def _report(run: Run, request: Request) -> Report:
         question_ids=prompt.question,
         timing=run.timing.summary(),
         lanes=[_lane_report(run, lane) for lane in run.lanes],
-        prompt_pieces=pieces(run.model.tokenizer, prompt.context + prompt.question) if run.context else [],
-        context_bytes=run.context.nbytes + spare_bytes if run.context else 0,
+        prompt_pieces=pieces(run.model.tokenizer, prompt.context + prompt.question),
+        context_bytes=run.context_bytes + spare_bytes,
         full_cache_bytes=run.full_cache_bytes,
         windows=windows if any(windows) else [],
     )
@@ -53,7 +53,7 @@ def _report(run: Run, request: Request) -> Report:
 def _lane_report(run: Run, lane: LaneState) -> LaneReport:
     assert lane.finish and lane.final
     tokens, recipe, drift = lane.tokens, lane.plan.recipe, run.plan.drift
-    kept = lane.compression.kept[..., lane.compression.protected :]
+    kept = lane.compression.mask[..., lane.compression.protected :]
     unpruned = sum(layer.kv_heads * layer.visible(kept.shape[2]) for layer in run.model.spec.layers)
     return LaneReport(
         strategy=lane.plan.lane.strategy,
@@ -63,12 +63,12 @@ def _lane_report(run: Run, lane: LaneState) -> LaneReport:
         text="".join(token.text for token in tokens),
         logprobs=[token.logprob for token in tokens],
         kl=[token.kl or 0.0 for token in tokens] if drift else None,
-        kept=listed_positions(run.model.spec, lane.compression.kept),
-        final_kept=listed_positions(run.model.spec, lane.final.mask),
+        kept=listed_positions(run.model.spec, lane.compression.mask),
+        final_kept=listed_positions(run.model.spec, lane.final.mask.cpu()),
         cache_bytes=tokens[-1].cache_bytes,
         index_bytes=lane.final.index_bytes,
         size=lane.compression.size,
-        held_bytes=lane.final.held_bytes,
+        held_bytes=int(lane.final.held_bytes),
         full_held_bytes=run.model.spec.cache_bytes(lane.final.mask.shape[2], NUMBER_BYTES),
         pieces=[token.text for token in tokens],
         first_divergence=next((index for index, token in enumerate(tokens) if token.departs), None),

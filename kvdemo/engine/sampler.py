@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
+from kvdemo.cache.transfer import upload
 from kvdemo.engine.plan import Decoding
 
 
@@ -25,9 +26,9 @@ class Sampler:
     def choose(self, logits: Tensor) -> Tensor:
         """[row, vocabulary] → [row]. With a penalty there is one row, as only a kept cache's questions have one."""
         if self._penalty:
-            logits = self._penalty(torch.tensor([list(self._seen)], device=logits.device), logits)
+            logits = self._penalty(upload([list(self._seen)], logits.device), logits)
         if self._written and (self._presence or self._frequency):  # as OpenAI defines them: on the answer's own tokens
-            tokens, counts = torch.tensor(list(self._written.items()), device=logits.device).T
+            tokens, counts = upload(list(self._written.items()), logits.device).T
             logits = logits.index_add(1, tokens, -(self._presence + self._frequency * counts[None].to(logits.dtype)))
         if self._temperature < 1e-6:
             return logits.max(-1).indices

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from kvdemo.cache.transfer import upload
 from kvdemo.errors import KVDemoError
 from kvdemo.parts import Allocator, Budget, Ranking, Scorer
 from kvdemo.parts.recipes import with_inputs
@@ -83,25 +84,28 @@ def _lifted(scores: Tensor, scorer: Scorer, first: int) -> Tensor:
     return scores.masked_fill(protected, highest + 1)
 
 
-def refuse_nan(scores: Tensor, scorer: Scorer, layer: int) -> None:
+def _refuse_nan(scores: Tensor, scorer: Scorer) -> None:
     """It would sort above every real score."""
     if scores.isnan().any():
-        position = int(scores.isnan().nonzero()[0, -1])
+        layer, _, position = scores.isnan().nonzero()[0].tolist()
         raise KVDemoError(f"The score of {scorer.name} is not a number (NaN) in layer {layer}, at position {position}.")
 
 
-def rank(spec: ModelSpec, scorer: Scorer, scores: Tensor, protected: int, spare_sinks: bool = True) -> Steps[Analysis]:
-    """The first `protected` tokens are left out, so that a budget applies to the document alone."""
+def rank(spec: ModelSpec, scorer: Scorer, scores: Tensor, protected: int, start: int = 0) -> Steps[Analysis]:
+    """Sort scores [layer, kv_head, n] where they lie. They are those of the tokens from position `start` on.
+
+    The first `protected` tokens are left out, so that a budget applies to the document alone.
+    """
     n, rankings, beside = scores.shape[2], [], torch.zeros(scores.shape[:2], dtype=torch.long)
+    _refuse_nan(on_host := scores.cpu(), scorer)
     for layers in spec.alike(lambda layer: (layer.first_visible(n), layer.kv_heads)):
         oldest, heads = spec.layers[layers[0]].first_visible(n), spec.layers[layers[0]].kv_heads
         first = max(oldest, protected)
         beside[list(layers), :heads] = first - oldest
-        visible = scores if (len(layers), first) == (len(scores), 0) else scores[list(layers), :heads, first:]
-        sinks, order = max(0, scorer.sinks * spare_sinks - first), torch.empty(visible.shape, dtype=torch.int32)
-        for index, layer in enumerate(visible if first < n else ()):
-            refuse_nan(scores[layers[index]], scorer, layers[index])
-            order[index] = scorer.order(layer, sinks)
+        visible = on_host if (len(layers), first) == (len(scores), 0) else on_host[list(layers), :heads, first:]
+        sinks, order = max(0, scorer.sinks - start - first), scores.new_empty(visible.shape, dtype=torch.int32)
+        for index, layer in enumerate(layers if first < n else ()):
+            order[index] = upload(scorer.order(scores[layer, :heads, first:], sinks), order.device)
             yield
-        rankings.append(Ranking(layers, visible, order, sinks, scorer.newest))
-    return Analysis(scores, rankings, beside)
+        rankings.append(Ranking(layers, visible, order.cpu(), sinks, scorer.newest, scores.device))
+    return Analysis(on_host, rankings, beside)

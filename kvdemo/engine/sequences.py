@@ -1,18 +1,13 @@
 """Checkpoints that read on in step. Both a run and transformers' `generate` decode through this."""
 
 from collections.abc import Callable
-from dataclasses import replace
-
-import torch
-import torch.nn.functional as F
 
 from kvdemo.cache.memory import Memory
 from kvdemo.cache.shared_prefix import SharedPrefixCache
 from kvdemo.engine.checkpoint import Checkpoint, Room
-from kvdemo.engine.compaction import catch_up, is_due
-from kvdemo.engine.eviction import Eviction
-from kvdemo.engine.grown_cache import with_tokens_moved
+from kvdemo.engine.growth import catch_up, is_due
 from kvdemo.engine.model_runner import LONGEST_PASS, Cache, Feed, Forward, Output
+from kvdemo.engine.position_limit import sinks_lag, with_sinks_moved
 from kvdemo.models.decoder import Decoder, Positioning
 from kvdemo.steps import Steps
 
@@ -55,16 +50,14 @@ class Sequences:
     def upkeep(self, length: int = 1) -> Steps[None] | None:
         """What must come before a pass of `length` tokens: compacting, moving the sinks, and making room."""
         compacting = [one for one in self.checkpoints if self.seen >= self.room.prompt_end and is_due(one)]
-        moving = [one for one in self.checkpoints if _sinks_lag(one.eviction, self.seen + length)]
+        moving = [one for one in self.checkpoints if sinks_lag(one, self.seen + length)]
         return self._upkeep(compacting, moving) if compacting or moving or self.is_full else None
 
     def _upkeep(self, compacting: list[Checkpoint], moving: list[Checkpoint]) -> Steps[None]:
         for checkpoint in compacting:
-            yield from catch_up(self._decoder, checkpoint)
-            checkpoint.grow(self.room)
+            checkpoint.become((yield from catch_up(self._decoder, checkpoint)), self.room)
         for checkpoint in moving:
-            yield from _move_sinks(self._decoder, checkpoint)
-            checkpoint.grow(self.room)
+            checkpoint.become((yield from with_sinks_moved(self._decoder, checkpoint)), self.room)
         if self.is_full:
             yield from self.grow()
 
@@ -97,22 +90,3 @@ class Sequences:
                 eviction.note_queries(checkpoint.cache, output.queries[checkpoint.cache])
                 if self.seen >= self.room.prompt_end:
                     eviction.apply(checkpoint.cache)
-
-
-def _sinks_lag(eviction: Eviction | None, end: int) -> bool:
-    """Whether the token before `end` would see them from further than the model was trained for."""
-    return bool(eviction and eviction.max_positions and end - eviction.shift > eviction.max_positions)
-
-
-def _move_sinks(decoder: Decoder, checkpoint: Checkpoint) -> Steps[None]:
-    """Put them just before the oldest of the other entries. RoPE sees only distances, so those can stay."""
-    eviction, seen = checkpoint.eviction, len(checkpoint.ids)
-    assert eviction
-    anchored, held = eviction.anchored, checkpoint.cache.held(seen).any(0).any(0).cpu()
-    oldest = int(F.pad(held & ~anchored.covers(torch.arange(seen)), (0, 1), value=True).nonzero()[0])
-    moved = [position for position in anchored.positions if position < oldest]
-    checkpoint.eviction = replace(eviction, shift=oldest - len(moved))
-    if moved:
-        checkpoint.cache = yield from with_tokens_moved(
-            decoder, checkpoint.cache, checkpoint.positioning, checkpoint.ids, moved, oldest - len(moved)
-        )

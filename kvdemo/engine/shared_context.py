@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 import torch
 
 from kvdemo.cache.memory import Memory
+from kvdemo.engine.analyse import prefill
 from kvdemo.engine.context import Context
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.decode import Run
 from kvdemo.engine.lane_plan import resolve_lane
 from kvdemo.engine.peak_bytes import cache_bytes
 from kvdemo.engine.plan import Plan, check_lanes
-from kvdemo.engine.prefill import prefill
 from kvdemo.engine.scheduler import Scheduler, run_alone, stream_together
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished

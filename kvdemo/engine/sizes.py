@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from kvdemo.cache.formats.base import NUMBER_BYTES, Counts
+from kvdemo.engine.protected import Protected
 from kvdemo.errors import RequestError
 from kvdemo.parts.ranking import Budget, Size, Target
 from kvdemo.parts.recipes import Recipe
@@ -102,3 +103,27 @@ def check_reachable(size: Size, recipe: Recipe, n: int, size_of: Callable[[Budge
         why = f"with {n:,} tokens," if recipe.scorer else "it removes nothing, so"
         asked, nearest = 100 * size.share, 100 * nearest
         raise RequestError(f"It cannot reach size {asked:.4g}%: {why} the nearest that it can reach is {nearest:.4g}%.")
+
+
+def whole_bytes(spec: ModelSpec, recipe: Recipe, tokens: int) -> int:
+    """Of a cache that holds so many tokens uncompacted."""
+    return estimated_bytes(spec, recipe, tokens, Budget())
+
+
+def protected_bytes(spec: ModelSpec, recipe: Recipe, protected: Protected, n: int) -> int:
+    """What the protected tokens add to a cache that has seen n tokens. A sliding layer may have lost them."""
+    layers = ((ModelSpec((layer,)), protected.visible(layer, n)) for layer in spec.layers)
+    return sum(count * (whole_bytes(one, recipe, 2) - whole_bytes(one, recipe, 1)) for one, count in layers if count)
+
+
+def fixed_bytes(spec: ModelSpec, recipe: Recipe, protected: Protected, n: int) -> int:
+    """Of a cache that has seen n tokens, and holds only the protected ones that its windows still reach."""
+    layers = (whole_bytes(ModelSpec((layer,)), recipe, max(1, protected.visible(layer, n))) for layer in spec.layers)
+    return sum(layers) + spec.state_numbers * NUMBER_BYTES
+
+
+def share_within(spec: ModelSpec, recipe: Recipe, protected: Protected, n: int, limit: float) -> float:
+    """The size for the tokens that are not protected, if the whole cache of n tokens is to take `limit` bytes."""
+    entries = spec.cache_bytes(n, NUMBER_BYTES) - spec.state_numbers * NUMBER_BYTES
+    spare = max(0.0, limit - fixed_bytes(spec, recipe, protected, n))
+    return spare / max(1, entries) * n / max(1, n - len(protected))

@@ -1,5 +1,8 @@
 """The extra data that the page draws: masks at every ratio, and attention by position."""
 
+import itertools
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,9 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvdemo.cache.formats.base import NUMBER_BYTES
-from kvdemo.cache.group import CacheGroup
-from kvdemo.cache.shared_prefix import SharedPrefixCache
+from kvdemo.cache.group import CacheGroup, by_position
+from kvdemo.cache.shared_prefix import PrefixGroup, SharedPrefixCache
 from kvdemo.cache.tables import join
+from kvdemo.cache.transfer import download, upload
 from kvdemo.engine.allocation import Allocation
 from kvdemo.engine.context import Context
 from kvdemo.engine.entry_errors import entry_errors
@@ -24,9 +28,12 @@ DETAIL_BYTES = 96_000_000  # per run: beyond it attention is kept per layer, and
 MISSED = 14  # the least code of a peak that counts as missed: a twentieth of a head's attention
 
 
-def _codes(peaks: Tensor | None, row: int | None = None) -> Tensor:
-    assert peaks is not None
-    return ((peaks if row is None else peaks[:, row]) * 254).add_(1.5).to(torch.uint8)
+Group = CacheGroup | PrefixGroup
+
+
+def _codes(group: Group) -> Tensor:
+    assert group.peak is not None
+    return (group.peak * 254).add_(1.5).to(torch.uint8)
 
 
 class Tracer:
@@ -37,14 +44,14 @@ class Tracer:
         per_layer = plan.decoding.steps * len(plan.lanes) * len(spec.layers) * plan.end
         self._per_head = per_layer * spec.kv_heads <= detail_bytes
         self._per_layer = per_layer <= detail_bytes
-        self._shown: dict[LaneState, Tensor] = {}
+        self._shown: dict[LaneState, NDArray[np.bool_]] = {}
         self._versions: dict[LaneState, object] = {}  # of each mask as it was last shown
-        self._looks: dict[LaneState, tuple[Tensor, Tensor, Tensor | None]] = {}
+        self._looks: list[Tensor] = []  # each has a row for each lane
 
-    def start(self, lanes: list[LaneState], context: Context) -> Steps[list[LaneStart]]:
-        starts, self._device = [], context.layers[0].keys.device
+    def start(self, lanes: list[LaneState], context: Context, device: torch.device) -> Steps[list[LaneStart]]:
+        starts, self._device = [], device
         for lane in lanes:
-            self._shown[lane] = F.pad(lane.compression.kept, (0, self._end - context.n), value=True)
+            self._shown[lane] = F.pad(lane.compression.mask, (0, self._end - context.n), value=True).numpy()
             recipe, preview, plot = lane.plan.recipe, None, None
             if (
                 self._previews
@@ -60,7 +67,7 @@ class Tracer:
                     else None
                 )
             error = (yield from entry_errors(lane, context)) if self._previews or lane.plan.movable else None
-            starts.append(LaneStart(lane.compression.kept.numpy(), lane.compression.size, preview, plot, error))
+            starts.append(LaneStart(lane.compression.mask.numpy(), lane.compression.size, preview, plot, error))
         return starts
 
     def _preview(self, lane: LaneState, context: Context) -> Steps[Preview]:
@@ -76,74 +83,99 @@ class Tracer:
 
     def look(self, lanes: list[LaneState], reference: SharedPrefixCache | None, position: int) -> None:
         """Note the attention of the token at `position`, before the pass's evictions take entries away."""
-        full: dict[int, Tensor] = {}  # the peaks of each row of the reference
-        for lane in lanes:
-            if reference and (row := lane.reference_row) is not None and row not in full:
-                full[row] = self._spread_reference(
-                    reference, position, [_codes(tail.peak, row) for tail in reference.groups]
-                )
-            theirs = None if lane.reference_row is None else full[lane.reference_row]
-            total = torch.zeros(self._end + 1, dtype=torch.float32, device=self._device)
-            if lane.checkpoint:
-                groups = lane.checkpoint.cache.groups
-                peaks = self._spread(groups, position, [_codes(group.peak) for group in groups])
-                for group in groups:
-                    total.scatter_add_(0, group.positions.clamp(max=self._end).long().flatten(), group.latest.flatten())
-            else:
-                assert reference and theirs is not None
-                peaks, theirs = theirs, None
-                for tail in reference.groups:
-                    total[tail.prefix.first : reference.horizon] += tail.latest[:, lane.reference_row].sum((0, 1))
-            self._looks[lane] = peaks, total[:-1], theirs
+        ours, theirs = self._rows(lanes, reference)
+        codes = self.by_position(lanes, reference, position, _codes)
+        peaks, full = codes.index_select(0, ours), codes.index_select(0, theirs)
+        by_layer, lacking = peaks.amax(2, keepdim=True), full.mul_(peaks == 0).amax((1, 2))
+        detail = [peaks if self._per_head else by_layer] * self._per_layer
+        self._looks = [by_layer.amax((1, 2)), self._totals(lanes, reference)[ours], lacking, *detail]
 
-    def _spread(self, groups: list[CacheGroup], position: int, tables: list[Tensor]) -> Tensor:
-        """A table of each group's slots, as one [layer, kv_head, position]."""
-        return self._joined(
-            [g.by_position(table, self._end) for g, table in zip(groups, tables, strict=True)], position
+    def _rows(self, lanes: list[LaneState], reference: SharedPrefixCache | None) -> Tensor:
+        """[2, lane]: each lane's row in `by_position`, and that of the full cache which reads the lane's tokens."""
+        later = itertools.count(reference.rows if reference else 0)
+        ours = [next(later) if lane.checkpoint else lane.reference_row for lane in lanes]
+        theirs = [
+            row if lane.reference_row is None else lane.reference_row for lane, row in zip(lanes, ours, strict=True)
+        ]
+        return upload([ours, theirs], self._device)
+
+    def by_position(
+        self,
+        lanes: list[LaneState],
+        reference: SharedPrefixCache | None,
+        position: int,
+        table_of: Callable[[Group], Tensor],
+    ) -> Tensor:
+        """[row, layer, kv_head, position]: a table of each row of the full cache, and then of each compressed cache."""
+        tables = []
+        for number, layers in enumerate(self._spec.groups):
+            parts = []
+            if reference:
+                tail = reference.groups[number]
+                margins = tail.prefix.first, self._end - reference.horizon
+                parts.append(F.pad(table_of(tail)[:, : reference.rows].transpose(0, 1), margins))
+            if groups := [lane.checkpoint.cache.groups[number] for lane in lanes if lane.checkpoint]:
+                by_slot = list(map(table_of, groups))
+                parts.append(by_position(groups, by_slot, by_slot[0].dtype, self._end))
+            tables.append(torch.cat(parts))
+            if first := layers.spec.first_visible(position):
+                tables[-1][..., :first] = 0
+        return join(self._spec, tables)
+
+    def _totals(self, lanes: list[LaneState], reference: SharedPrefixCache | None) -> Tensor:
+        """[row, position], with the rows of `by_position`: the attention of all heads together."""
+        caches, rows = [lane.checkpoint.cache for lane in lanes if lane.checkpoint], reference.rows if reference else 0
+        totals = torch.zeros((rows + len(caches), self._end + 1), dtype=torch.float32, device=self._device)
+        for tail in reference.groups if reference else ():
+            totals[:rows, tail.prefix.first : tail.prefix.first + tail.latest.shape[3]] += tail.latest[:, :rows].sum(
+                (0, 2)
+            )
+        for total, cache in zip(totals[rows:], caches, strict=True):
+            for group in cache.groups:
+                total.scatter_add_(0, group.positions.clamp(max=self._end).long().flatten(), group.latest.flatten())
+        return totals[:, :-1]
+
+    def frames(self, lanes: list[LaneState], seen: int) -> list[LaneFrame]:
+        """What `look` noted, with the masks as the evictions left them. It all comes from the device in one copy."""
+        full_bytes, caches = (
+            self._spec.cache_bytes(seen, NUMBER_BYTES),
+            [lane.checkpoint and lane.checkpoint.cache for lane in lanes],
         )
+        held = [cache.held_bytes_from(0) if cache else torch.tensor(full_bytes) for cache in caches]
+        masks = {lane: self._mask(lane, seen) for lane in lanes if self._has_changed(lane, seen)}
+        arrays = download([*held, *masks.values(), *self._looks])
+        flips = {lane: self._flips(lane, mask) for lane, mask in zip(masks, arrays[len(lanes) :], strict=False)}
+        peaks, totals, lacking, *details = arrays[len(lanes) + len(masks) :]
+        means, frames = encode_mean(totals / self._query_heads) * (peaks > 0), []
+        for at, lane in enumerate(lanes):
+            missed = np.flatnonzero(lacking[at] >= MISSED)
+            frame = LaneFrame(
+                flips=flips.get(lane, np.zeros(0, np.int32)),
+                mean=means[at],
+                peak=peaks[at],
+                missed=np.stack([missed, lacking[at, missed]], 1).astype(np.int32),
+                detail=details[0][at] if details else None,
+                held_bytes=int(arrays[at]),
+                held_share=int(arrays[at]) / full_bytes,
+            )
+            frames.append(frame)
+        return frames
 
-    def _spread_reference(self, reference: SharedPrefixCache, position: int, tables: list[Tensor]) -> Tensor:
-        margins = [(group.prefix.first, self._end - reference.horizon) for group in reference.groups]
-        return self._joined(list(map(F.pad, tables, margins)), position)
-
-    def _joined(self, parts: list[Tensor], position: int) -> Tensor:
-        for part, layers in zip(parts, self._spec.groups, strict=True):
-            part[..., : layers.spec.first_visible(position)] = 0
-        return join(self._spec, parts)
-
-    def frame(self, lane: LaneState, seen: int) -> LaneFrame:
-        """What `look` noted, with the mask as the evictions left it."""
-        peaks, total, theirs = (table if table is None else table.cpu().numpy() for table in self._looks.pop(lane))
-        assert peaks is not None and total is not None
-        by_layer = peaks.max(1, keepdims=True)
-        peak = by_layer.max((0, 1))
-        mean = encode_mean(total / self._query_heads) * (peak > 0)
-        lacking = peak[:0] if theirs is None else (theirs * (peaks == 0)).max((0, 1))
-        missed = np.flatnonzero(lacking >= MISSED)
-        full_bytes = self._spec.cache_bytes(seen, NUMBER_BYTES)
-        held = lane.checkpoint.cache.held_bytes if lane.checkpoint else full_bytes
-        return LaneFrame(
-            flips=self._flips(lane, seen),
-            mean=mean,
-            peak=peak,
-            missed=np.stack([missed, lacking[missed]], 1).astype(np.int32),
-            detail=peaks if self._per_head else by_layer if self._per_layer else None,
-            held_bytes=held,
-            held_share=held / full_bytes,
-        )
-
-    def _flips(self, lane: LaneState, seen: int) -> NDArray[np.int32]:
-        """Where the lane's mask differs from the one last shown. Positions still to come count as held."""
-        cache = lane.checkpoint and lane.checkpoint.cache
-        if cache:
-            version = lane.ratio, [group.removals for group in cache.groups]
+    def _has_changed(self, lane: LaneState, seen: int) -> bool:
+        """Whether the lane's mask may differ from the one last shown."""
+        if lane.checkpoint:
+            version = lane.ratio, [group.removals for group in lane.checkpoint.cache.groups]
         else:
             version = None, [group.spec.first_visible(seen) for group in self._spec.groups]
-        if self._versions.get(lane) == version:
-            return np.zeros(0, np.int32)
-        self._versions[lane] = version
-        held = cache.held(seen).cpu() if cache else torch.from_numpy(self._spec.full_mask(seen))
-        held = F.pad(held, (0, self._end - seen), value=True)
-        changed = np.flatnonzero(held.numpy() != self._shown[lane].numpy())
-        self._shown[lane] = held
+        changed, self._versions[lane] = self._versions.get(lane) != version, version
+        return changed
+
+    def _mask(self, lane: LaneState, seen: int) -> Tensor:
+        return lane.checkpoint.cache.held(seen) if lane.checkpoint else torch.from_numpy(self._spec.full_mask(seen))
+
+    def _flips(self, lane: LaneState, mask: NDArray[np.bool_]) -> NDArray[np.int32]:
+        """Where the mask differs from the one last shown. Positions still to come count as held."""
+        held = np.ones_like(self._shown[lane])
+        held[..., : mask.shape[2]] = mask
+        changed, self._shown[lane] = np.flatnonzero(held != self._shown[lane]), held
         return changed.astype(np.int32)

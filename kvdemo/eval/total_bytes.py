@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from kvdemo.cache.formats.base import NUMBER_BYTES
-from kvdemo.engine.compaction import whole_bytes
 from kvdemo.engine.lane_plan import resolve_lane
+from kvdemo.engine.sizes import whole_bytes
 from kvdemo.errors import RequestError
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.spec import ModelSpec

@@ -52,6 +52,7 @@ class Rotary:
         self._names = sorted(module.rope_type) if by_kind else [""]
         self._kinds = tuple(map(self._names.index, module.config.layer_types)) if by_kind else (0,) * layers
         schemes = module.rope_type.values() if by_kind else [module.rope_type]
+        self._ropes: dict[torch.device, Rope] = {}  # if they do not follow the length
         self.follows_length = any("dynamic" in scheme or scheme == "longrope" for scheme in schemes)
 
     def held(self, length: int) -> Any:
@@ -65,6 +66,12 @@ class Rotary:
         return module
 
     def for_prompt(self, length: int, device: torch.device) -> Rope:
+        if self.follows_length:
+            return self._rope(length, device)
+        return self._ropes.get(device) or self._ropes.setdefault(device, self._rope(length, device))
+
+    @torch.inference_mode(False)  # it outlives the run, and a later one may take gradients
+    def _rope(self, length: int, device: torch.device) -> Rope:
         module = self.held(length)
         prefixes = [f"{name}_" if name else "" for name in self._names]
         frequencies = torch.stack([getattr(module, f"{prefix}inv_freq").float() for prefix in prefixes])

@@ -15,13 +15,14 @@ from kvdemo.cache.formats.ggml import KEY_ROTATION, VALUE_ROTATION, Q4Blocks, Q8
 from kvdemo.cache.formats.kivi import KiviKeys, KiviValues
 from kvdemo.cache.formats.mixed_bits import Grid, MixedBits
 from kvdemo.cache.formats.rotation import Hadamard, RandomRotation
+from kvdemo.cache.transfer import upload
 from kvdemo.errors import RequestError
 from kvdemo.parts.allocator import Allocator
 from kvdemo.parts.compaction import Compaction
 from kvdemo.parts.policy import Policy, Quota, Slots
 from kvdemo.parts.probes import PROBE_STRIDE, probe_tokens
 from kvdemo.parts.ranking import Budget, Ranking, round_down
-from kvdemo.parts.reader import Probed, Reader, Replay
+from kvdemo.parts.reader import Chunk, Probed, Reader, Replay
 from kvdemo.parts.recipes import Recipe
 from kvdemo.parts.rescoring import Rescoring
 from kvdemo.parts.resolve import recipe
@@ -44,6 +45,7 @@ __all__ = [
     "Allocator",
     "Attended",
     "Budget",
+    "Chunk",
     "Codebook",
     "Compaction",
     "Encoding",
@@ -92,4 +94,5 @@ __all__ = [
     "register",
     "round_down",
     "unpack_bits",
+    "upload",
 ]

@@ -12,7 +12,7 @@ class Compaction(Part):
     The scorer's `rescore` and the rewrite then get a reader of that stretch, with only `layers` and `probes`.
     """
 
-    whole: int = 2048  # a longer context is read in chunks
+    whole: int = 4096  # a longer context is read in chunks
     chunk: int = 1024
     block: int = 192  # so many tokens of questions and answers are compacted at a time
     newest: int = 32  # those that wait for the next block

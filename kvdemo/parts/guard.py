@@ -28,7 +28,12 @@ from kvdemo.steps import Steps
 
 T = TypeVar("T")
 
-STEPPED = ("rescore", "analyse", "entries")  # the engine takes these as generators; a plug-in may simply return
+STEPPED = (
+    "rescore",
+    "analyse",
+    "for_mask",
+    "entries",
+)  # the engine takes these as generators; a plug-in may simply return
 _ranking_copies: weakref.WeakKeyDictionary[Ranking, dict[Strategy, Ranking]] = weakref.WeakKeyDictionary()
 
 
@@ -87,6 +92,14 @@ class Guarded:
             return value
         return functools.partial(self._call_in_steps if name in STEPPED else self._call, name)
 
+    def rescore(self, scores: Tensor, reader: Reader) -> Steps[None]:
+        """A plug-in is promised its scores on the CPU. The engine keeps them on the model's device."""
+        yield from self._call_in_steps("rescore", on_host := scores.cpu(), reader)
+        scores.copy_(on_host)
+
+    def order(self, scores: Tensor, sinks: int) -> Tensor:
+        return self._call("order", scores.cpu(), sinks)
+
     def _call(self, method: str, *arguments: Any) -> Any:
         with self._naming_failures():
             result = getattr(self.part, method)(*map(self._own, arguments))
@@ -125,9 +138,9 @@ class Guarded:
                 return result.long()
             case "priority", [slots]:
                 self._require_shape("priority", result, slots.positions.shape)
-            case "analyse", _:
+            case "analyse" | "for_mask", _:
                 if not isinstance(result, Rewriter):
-                    raise RequestError(f"The analyse of {self.name} must return a Rewriter, not {brief(result)}.")
+                    raise RequestError(f"The {method} of {self.name} must return a Rewriter, not {brief(result)}.")
                 return guard(result, self.owner, "rewriter")
             case "entries", [_, keep, _]:
                 if not isinstance(result, KV) or {result.keys.shape[:2], result.values.shape[:2]} != {keep.shape}:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 QUESTION_WORDS = ("What", "Who", "When", "Where", "How many", "Which", "Why", "How", "What is", "What did", "What was")
 PROBE_STRIDE, OVERLAP = 44, 2  # tokens between places, and quoted beyond the next place
 ASKED = 9  # tokens of the context in a question
+CHUNK_PROBES = 28  # the most that are read in one pass. The text that they quote is one chunk, which is fitted alone.
 LEFT_OUT = 0.2
 FEWEST = 12  # a short context is quoted several times over
 # A model knows its chat template's opening by heart, and does not look at it when it quotes it from its start. So a few
@@ -56,7 +57,7 @@ def make_probes(first: int, n: int, seed: int, delays: Delays, opening: int = 0,
         asked = apart + words if draw.random() < 0.5 else words + apart
         delay = draw.randint(*delays[number % len(delays)])
         probes.append(Probe(draw.randrange(len(QUESTION_WORDS)), asked, stretch(place, PROBE_STRIDE + OVERLAP), delay))
-    return probes
+    return sorted(probes, key=lambda probe: probe.quoted[0])
 
 
 def probe_tokens(n: int) -> int:

@@ -6,6 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from kvdemo.cache.transfer import upload
+
 
 def round_down(entries: float) -> int:
     """As the decimal ratio means it: in floats, 200 × (1 − 0.8) falls just short of 40."""
@@ -46,7 +48,7 @@ def order_by_score(scores: Tensor, sinks: int = 0, newest: int = 0) -> Tensor:
     n = scores.shape[-1]
     sinks = min(sinks, n)
     end = max(sinks, n - newest)
-    first = torch.cat([torch.arange(sinks), torch.arange(n - 1, end - 1, -1)])
+    first = upload(torch.cat([torch.arange(sinks), torch.arange(n - 1, end - 1, -1)]), scores.device)
     rest = scores[..., sinks:end].argsort(dim=-1, descending=True, stable=True) + sinks
     return torch.cat([first.expand(*scores.shape[:-1], -1), rest], -1).int()
 
@@ -54,20 +56,29 @@ def order_by_score(scores: Tensor, sinks: int = 0, newest: int = 0) -> Tensor:
 class Ranking:
     """Each head's entries, best first, for layers that have the same n entries to choose from.
 
-    No ratio enters it, so one ranking serves the whole slider.
+    No ratio enters it, so one ranking serves the whole slider. Whatever has to be sorted is sorted once, on the model's
+    `device`. The tables then lie on the host, where a budget's counts are a binary search that waits for nothing.
     """
 
-    def __init__(self, layers: tuple[int, ...], scores: Tensor, order: Tensor, sinks: int = 0, newest: int = 0) -> None:
+    def __init__(
+        self,
+        layers: tuple[int, ...],
+        scores: Tensor,
+        order: Tensor,
+        sinks: int = 0,
+        newest: int = 0,
+        device: torch.device | None = None,
+    ) -> None:
         """`scores` and `order` are [layer, kv_head, n]."""
         self.layers, self.scores, self.order = layers, scores, order
-        _, self.heads, self.n = scores.shape
+        (_, self.heads, self.n), self._device = scores.shape, device or scores.device
         self.sinks = min(sinks, self.n)
         self.protected = min(self.sinks + newest, self.n)
 
     @cached_property
     def rank(self) -> Tensor:
         """[layer, kv_head, n]: each entry's place in `order`."""
-        return _invert(self.order.long())
+        return _invert(upload(self.order, self._device).long()).cpu()
 
     @cached_property
     def cumulative(self) -> Tensor:
@@ -97,16 +108,16 @@ class Ranking:
 
     def _places(self, pools: int) -> Tensor:
         """[pool, head, n]: the place in its pool of each head's best, second best and so on."""
-        ordered = self.scores.gather(-1, self.order.long())
+        ordered = upload(self.scores, self._device).gather(-1, upload(self.order, self._device).long())
         ordered[..., : self.protected] = torch.inf
         by_rank = ordered.view(pools, -1, self.n).mT.flatten(1)  # so that ties spread evenly over heads
         places = _invert(by_rank.argsort(dim=-1, descending=True, stable=True))
-        return places.view(pools, self.n, -1).mT.contiguous()
+        return places.view(pools, self.n, -1).mT.contiguous().cpu()
 
 
 def _invert(order: Tensor) -> Tensor:
-    places = torch.arange(order.shape[-1], dtype=torch.int32).expand_as(order)
-    return torch.empty(order.shape, dtype=torch.int32).scatter_(-1, order, places)
+    places = torch.arange(order.shape[-1], dtype=torch.int32, device=order.device).expand_as(order)
+    return places.new_empty(order.shape).scatter_(-1, order, places)
 
 
 def _compete(places: Tensor, total: int, at_least: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -33,6 +33,14 @@ class Replay:
     own_normalisers: dict[int, Tensor] = field(default_factory=dict)
 
 
+class Chunk(NamedTuple):
+    """About a thousand tokens of the context, with the probes that ask about them."""
+
+    start: int
+    stop: int
+    queries: slice
+
+
 @dataclass(frozen=True)
 class Probed:
     """One layer's attention while it read the probes: made-up questions and answers, each behind the full cache."""
@@ -40,9 +48,16 @@ class Probed:
     queries: Tensor  # [kv_head, query, head_dim], in 16 bits
     outputs: Tensor  # [kv_head, query, head_dim], likewise
     normalisers: Tensor  # [kv_head, query]: the log of the softmax's denominator
+    rest: Tensor  # as `outputs`: the part of each that comes from outside the query's chunk
+    rest_shares: Tensor  # [kv_head, query]: the weight of that part
+    squares: Tensor  # [kv_head, entry]: each entry's squared weights, summed over the queries of its chunk
     positions: Tensor  # [query]
     places: Tensor  # [query]: the position in the context that its probe is about
-    squares: Tensor  # [kv_head, entry]: each entry's squared weights, summed over the queries
+    chunks: tuple[Chunk, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for field in vars(self).values() if isinstance(field, Tensor))
 
 
 @runtime_checkable

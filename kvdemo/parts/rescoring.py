@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvdemo.attention.layer import Layer
 from kvdemo.cache.layout import ABSENT
+from kvdemo.cache.transfer import upload
 from kvdemo.errors import RequestError
 from kvdemo.parts.policy import Policy, Slots
 from kvdemo.parts.scorer import Scorer
@@ -36,7 +37,7 @@ class Rescoring(Policy):
             order = positions.argsort(1).gather(1, counts - count + torch.arange(count, device=counts.device))
             keys, values = (part[index].take_along_dim(order[..., None], 1) for part in (slots.keys, slots.values))
             layer = Layer(slots.spec, index, slots.queries[index, :, :, -count:].float(), keys, values, seed=slots.seen)
-            scores = self.scorer.score(layer).float().expand(order.shape).cpu()
-            best = self.scorer.order(scores, self.scorer.sinks).long().to(order.device)
+            scores = self.scorer.score(layer).float().expand(order.shape)
+            best = upload(self.scorer.order(scores, self.scorer.sinks), order.device).long()
             priority[index].scatter_(1, order.gather(1, best), -torch.arange(count).to(priority).expand(order.shape))
         return priority

@@ -21,6 +21,14 @@ class Rewriter:
     details: dict[str, Any] | None = None  # goes into the report
     state: State | None = None  # in place of the prefill's
 
+    def for_mask(self, keep: Tensor, bits: Tensor | None) -> Steps["Rewriter"]:
+        """The rewriter for one mask [layer, kv_head, n] and its bits.
+
+        One that works on all layers at once does so here.
+        """
+        yield from ()
+        return self
+
     def entries(self, layer: int, keep: Tensor, bits: Tensor | None = None) -> Steps[KV]:
         """The layer's entries as they should be stored, if those in `keep` [kv_head, entry] stay, with those `bits`."""
         raise NotImplementedError

@@ -148,7 +148,7 @@ class Service:
 
 def _drawn(model: Model, request: Request, answered: list[float] | None) -> Task:
     """A run for the page. If it says which ratios it has `answered`, the slider's others follow."""
-    plan = resolve(model, request, on_slider=True)
+    plan = replace(resolve(model, request, on_slider=True), adjustable=True)
     if (cells := attention_cells(plan)) > MOST_CELLS:
         raise RequestError(
             f"The heatmaps would have {cells:,} cells, and the page draws at most {MOST_CELLS:,}. "

@@ -86,7 +86,7 @@ class ReplayAttention(Scorer):
                 if weights is not None:
                     values = reader.layers[index].values[:, start - first : replay.stop - first]
                     peaks = peaks * projected_norms(values, reader.output_projection(index), 2)
-                scores[index, : spec.kv_heads, start : replay.stop] = peaks.amax(1).cpu()
+                scores[index, : spec.kv_heads, start : replay.stop] = peaks.amax(1)
 
     def _peaks(self, reader: Reader, replay: Replay, index: int, start: int, weights: Tensor | None) -> Steps[Tensor]:
         """[kv_head, group, chunk]: the most attention on each position, in a softmax over sinks, chunk and replay."""

@@ -17,7 +17,9 @@ from kvdemo.parts import (
     Steps,
     option,
     register,
+    upload,
 )
+from kvdemo.strategies.common.head_batches import in_batches, padded_places
 from kvdemo.strategies.common.latent import refuse_latent
 from kvdemo.strategies.common.wrapper import Wrapper
 
@@ -61,23 +63,27 @@ class _Merger(Rewriter):
     def entries(self, layer: int, keep: Tensor, bits: Tensor | None = None) -> Steps[KV]:
         full = self._layers[layer]
         values = full.values.clone()
-        for keys, head_values, kept in zip(full.keys, values, keep.to(values.device), strict=True):
-            if kept.any() and not kept.all():
-                head_values[kept] = (yield from self._merged(keys.float(), head_values.float(), kept)).to(
-                    head_values.dtype
-                )
+        device, counts = values.device, keep.sum(1) * ~keep.all(1)
+        for batch in in_batches(counts.tolist(), lambda width: 1 if values.is_cpu else len(keep), device):
+            heads, kept = upload(batch, device)[:, None], padded_places(keep[batch], device)[0]
+            merged = yield from self._merged(full.keys[heads[:, 0]].float(), values[heads[:, 0]].float(), keep[batch])
+            values[heads, kept] = merged.to(values.dtype)
         return KV(full.keys, values)
 
-    def _merged(self, keys: Tensor, values: Tensor, kept: Tensor) -> Steps[Tensor]:
-        """One head's surviving values: each is a weighted mean, in which it has the weight 1 itself."""
-        directions, lengths = F.normalize(keys, dim=1, eps=TINY), values.norm(dim=1)
-        survivors, sums = directions[kept].T, values[kept]
-        totals = torch.ones_like(sums[:, 0])
-        for removed in (~kept).nonzero()[:, 0].split(ROWS):
-            cosines, nearest = (directions[removed] @ survivors).max(1)
-            shares = lengths[removed] / (lengths[removed] + lengths[kept][nearest] + TINY)
-            weights = cosines * (cosines >= self._threshold) * shares
-            sums.index_add_(0, nearest, weights[:, None] * values[removed])
-            totals.index_add_(0, nearest, weights)
+    def _merged(self, keys: Tensor, values: Tensor, keep: Tensor) -> Steps[Tensor]:
+        """Some heads' surviving values: each is a weighted mean, in which it has the weight 1 itself."""
+        (kept, real), (removed, gone) = padded_places(keep, keys.device), padded_places(~keep, keys.device)
+        directions, lengths = F.normalize(keys, dim=2, eps=TINY), values.norm(dim=2)
+        survivors, padding = directions.take_along_dim(kept[..., None], 1).mT, (real.float() - 1)[:, None] * 4
+        weighted = F.pad(values, (0, 1), value=1.0)  # the last channel sums the weights
+        sums = weighted.take_along_dim(kept[..., None], 1)
+        for rows, counted in zip(removed.split(ROWS, 1), gone.split(ROWS, 1), strict=True):
+            cosines, nearest = torch.baddbmm(padding, directions.take_along_dim(rows[..., None], 1), survivors).max(2)
+            shares = lengths.gather(1, rows) / (
+                lengths.gather(1, rows) + lengths.gather(1, kept.gather(1, nearest)) + TINY
+            )
+            weights = cosines * (cosines >= self._threshold) * shares * counted
+            added = weights[..., None] * weighted.take_along_dim(rows[..., None], 1)
+            sums.scatter_add_(1, nearest[..., None].expand_as(added), added)
             yield
-        return sums / totals[:, None]
+        return sums[..., :-1] / sums[..., -1:]

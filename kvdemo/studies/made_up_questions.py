@@ -43,13 +43,13 @@ def make_up(model: Model, text: str, count: int = COUNT) -> list[str]:
 
 def drift_on_made_up_questions(cache: Cache, text: str, full: Context) -> tuple[float, int] | None:
     """The mean drift of short answers from the `full` cache's, and the number of questions that they answer."""
-    model, state = cache.model, cache.state
-    full.checkpoints[state.lane.key], header, runs = state.checkpoint(), state.header, []
+    model, info, ids, runs = cache.model, cache.info, cache.context_ids, []
+    full.checkpoints[info.lane.key] = cache.checkpoint.unpacked()
     for question in make_up(model, text, FEW) if text.strip() and model.tokenizer.reads_text else ():
-        query = Query(question=question, max_new_tokens=ANSWER_TOKENS, seed=header.seed)
-        following = encode_query(model, frame(model, header.system, header.picture), header.tail, query)
-        if len(full.ids) + len(following) + ANSWER_TOKENS <= model.max_positions:
-            prompt = Prompt(full.ids, following, 0, [], protected=header.protected)
-            runs.append(Run(model, Plan(prompt, [state.lane], Decoding.of(query), drift=True), start=full))
+        query = Query(question=question, max_new_tokens=ANSWER_TOKENS, seed=info.seed)
+        following = encode_query(model, frame(model, info.system, info.picture), info.tail, query)
+        if len(ids) + len(following) + ANSWER_TOKENS <= model.max_positions:
+            prompt = Prompt(ids, following, 0, [], protected=full.protected)
+            runs.append(Run(model, Plan(prompt, [info.lane], Decoding.of(query), drift=True), start=full))
     drifts = [end.answer.drift or 0.0 for _, end in answers(runs)] if runs else []
     return (fmean(drifts), len(drifts)) if drifts else None

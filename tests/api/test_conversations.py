@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import kvdemo
 from kvdemo.bench.kept_caches import live_tensor_bytes
-from kvdemo.engine import compaction
+from kvdemo.engine import growth
 from kvdemo.engine.model_runner import Forward
 from kvdemo.models.text_stream import StoppingStream
 
@@ -44,8 +44,8 @@ def generated(stock, tokenizer, messages, template=None, **settings):
 @pytest.mark.parametrize("template", [tiny_models.CHAT, REWRITING], ids=["plain", "rewriting"])
 @pytest.mark.parametrize("name", ["auto", "streaming_llm", "h2o", "rkv"])
 def test_a_chat_ten_times_as_long_as_its_memory_stays_within_it(name, template, stock, monkeypatch):
-    model, stretches, compact = with_template(stock("llama-wide"), template)[0], [], compaction.compact
-    monkeypatch.setattr(compaction, "compact", lambda *given: stretches.append(given[3]) or compact(*given))
+    model, stretches, compact = with_template(stock("llama-wide"), template)[0], [], growth.compact
+    monkeypatch.setattr(growth, "compact", lambda *given: stretches.append(given[2]) or compact(*given))
     memory, before = model.spec.cache_bytes(40, 2), live_tensor_bytes()
     chat = kvdemo.start_chat(model, name, system=SYSTEM, memory_mb=memory / 1e6)
     for turn in range(8):

@@ -9,11 +9,12 @@ from oracle import ids
 
 import kvdemo
 from kvdemo import Lane
-from kvdemo.engine import compaction
-from kvdemo.engine.grown_cache import GrownCache
+from kvdemo.engine import growth
 from kvdemo.models.load import load_model
 from kvdemo.parts import Compaction
+from kvdemo.steps import finish
 from kvdemo.strategies import auto
+from kvdemo.strategies.common.chunk_fit import ChunkFit
 
 FIRST, SECOND = "The bins go out on Friday. " * 4, "The spare key is under the third flowerpot. " * 3
 FORCED = {"forced_ids": ids(6, 2)}
@@ -97,9 +98,9 @@ def test_a_long_context_is_never_prefilled_whole_and_run_gives_the_same_tokens(f
 @torch.inference_mode()
 def test_compacting_one_stretch_leaves_every_other_entry_as_it_was(tiny):
     model = tiny("llama-wide")
-    checkpoint = kvdemo.compress(model, ids(200), "auto", size=0.3).state.checkpoint()
+    checkpoint = kvdemo.compress(model, ids(200), "auto", size=0.3).checkpoint.unpacked()
     before = [checkpoint.cache.entries(layer) for layer in range(3)]
-    list(compaction.compact(model.decoder, checkpoint, GrownCache.of(checkpoint.cache), (80, 140), 0.1))
+    checkpoint = finish(growth.compact(model.decoder, checkpoint, (80, 140), 0.1))
     for layer, old in enumerate(before):
         new = checkpoint.cache.entries(layer)
         ours, theirs = ((one.positions < 80) | (one.positions >= 140) & (one.positions < 200) for one in (new, old))
@@ -147,7 +148,7 @@ def test_an_interrupted_extension_or_compaction_changes_nothing(small, tiny, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched:
-        patched.setattr(auto.ChunkFit, "round_values", interrupt)
+        patched.setattr(ChunkFit, "round_values", interrupt)
         for work in (lambda: cache.extend(SECOND), lambda: chat.ask(SECOND, max_new_tokens=1)):
             with pytest.raises(KeyboardInterrupt):
                 work()
@@ -190,7 +191,7 @@ def test_streaming_llm_passes_the_limit_with_its_sinks_beside_the_window(one_lay
         kvdemo.compress(model, tokens, "streaming_llm", budget=40),
     ):
         places = torch.tensor([[*range(4), *range(1464, 1501)]])
-        places[0, :4] += cache.state.header.sink_shift
+        places[0, :4] += cache.checkpoint.eviction.shift
         logits = stock(
             torch.tensor([tokens[:4] + tokens[-36:] + [7]]), position_ids=places, attention_mask=torch.ones_like(places)
         ).logits

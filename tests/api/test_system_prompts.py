@@ -40,9 +40,9 @@ def test_a_ratio_or_a_size_applies_to_the_document_alone(name, tiny):
         assert lane.held_bytes - alone.held_bytes > 0.5 * model.spec.cache_bytes(len(SYSTEM), 2)
 
 
-@pytest.mark.parametrize("tokens", [300, 2200], ids=["at once", "in chunks"])
+@pytest.mark.parametrize("tokens", [300, 4200], ids=["at once", "in chunks"])
 def test_auto_gives_the_document_its_size_behind_a_long_system_prompt(tokens, tiny):
-    model, text = tiny("llama-wide"), (CONTEXT * 20)[:tokens]
+    model, text = dataclasses.replace(tiny("llama-wide"), max_positions=8192), (CONTEXT * 40)[:tokens]
     cache = kvdemo.compress(model, text, "auto", size=1 / 8, system=SYSTEM)
     assert 0.11 < cache.size <= 1 / 8 and cache.held_bytes > cache.size * model.spec.cache_bytes(tokens, 2)
     assert 0.11 < cache.extend(CONTEXT).size <= 1 / 8
@@ -130,7 +130,7 @@ def test_entries_are_not_rounded_again_each_time_that_the_cache_is_rebuilt(forma
     model, formats = tiny("llama-wide"), {"keys": format, "values": format}
 
     def sinks(chat):
-        entries = chat.history.states[-1][1].checkpoint().cache.entries(1)
+        entries = chat.history.states[-1][1].unpacked().cache.entries(1)
         return entries.keys[:, 0].norm(dim=1), entries.values[:, 0]
 
     endless = kvdemo.start_chat(dataclasses.replace(model, max_positions=80), "streaming_llm", budget=30, **formats)

@@ -10,8 +10,8 @@ import pytest
 
 import kvdemo
 from kvdemo import Lane
-from kvdemo.engine.compress import Compressor
-from kvdemo.engine.context_reader import ContextReader
+from kvdemo.engine import growth
+from kvdemo.engine.read import Tokens
 
 TEXTS = [f"Text {n}. The gate is green, and the bins go out on Friday." * 2 for n in range(3)]
 ROWS = [
@@ -31,11 +31,11 @@ def with_own_answers(model, rows, steps=3):
 def test_each_context_is_compressed_once_and_answers_as_a_run_does(tiny, monkeypatch):
     lanes = [Lane("kvzip", 0.5), Lane("h2o", 0.5), Lane("think_keys", 0.5), Lane("attention_matching", 0.7)]
     calls = []
-    feed, build = ContextReader._feed, Compressor.compress
-    monkeypatch.setattr(ContextReader, "_feed", lambda *given: calls.append("_feed") or feed(*given))
-    monkeypatch.setattr(Compressor, "compress", lambda *given: calls.append("build") or build(*given))
+    feed, build = Tokens.behind, growth.compress
+    monkeypatch.setattr(Tokens, "behind", lambda *given: calls.append("pass") or feed(*given))
+    monkeypatch.setattr(growth, "compress", lambda *given: calls.append("build") or build(*given))
     answers = kvdemo.evaluate(tiny(), ROWS, lanes, max_new_tokens=4).answers
-    assert (calls.count("_feed"), calls.count("build")) == (3 * 2, 3 * 4)  # a prefill and a replay for each context
+    assert (calls.count("pass"), calls.count("build")) == (3 * 2, 3 * 4)  # a prefill and a replay for each context
     for number, row in enumerate(ROWS, 1):
         request = {"context": row["context"], "question": row["question"], "max_new_tokens": 4}
         alone, own = (

@@ -1,5 +1,7 @@
 """`auto`: its probes, its format and its fit, and what it keeps with real weights."""
 
+import dataclasses
+
 import oracle
 import pytest
 import torch
@@ -10,21 +12,17 @@ from oracle import ids
 import kvdemo
 from kvdemo import Lane, Request
 from kvdemo.cache.formats import mixed_bits
-from kvdemo.cache.memory import Memory
 from kvdemo.calculator.configs import shape_of
 from kvdemo.calculator.deployment import scale_lane
 from kvdemo.engine.allocation import Allocation
-from kvdemo.engine.checkpoint import Room
-from kvdemo.engine.compress import Compressor
+from kvdemo.engine.growth import compress_context
 from kvdemo.engine.plan import resolve
-from kvdemo.engine.probe_runner import ProbeFrame
 from kvdemo.engine.shared_context import SharedContext
 from kvdemo.models.hub import read_config
-from kvdemo.parts import KV
-from kvdemo.parts.probes import ONGOING, before_questions, make_probes
+from kvdemo.parts import attention_logits, head_mask
+from kvdemo.parts.probes import ONGOING, QUESTION_WORDS, before_questions, make_probes
 from kvdemo.steps import finish
-from kvdemo.strategies import auto
-from kvdemo.strategies.common import chunk_fit
+from kvdemo.strategies.common import chunk_fit, head_batches
 
 
 def run(model, lanes, n=200, **changes):
@@ -36,8 +34,7 @@ def analysed(model, lane, n=200):
     plan = resolve(model, Request(context_ids=ids(n), question_ids=[5], lanes=[lane]))
     shared = SharedContext(model, plan, [lane])
     context = finish(shared.read())
-    compressor = Compressor(model, context, plan.lanes[0])
-    return context, finish(shared.reader.probes()), compressor, plan.lanes[0]
+    return context, finish(shared.reader.probes()), plan.lanes[0]
 
 
 @given(st.integers(0, 40), st.integers(1, 3000), st.integers(0, 9))
@@ -56,14 +53,13 @@ def test_most_of_a_chunks_probes_stand_where_the_questions_will_and_the_rest_whe
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gpt_oss", "gemma2", "qwen3_5", "gpt2"])
 @torch.inference_mode()
 def test_a_probe_attends_as_it_would_in_stock_transformers(family, tiny, stock, monkeypatch):
-    [probe], model = make_probes(0, 60, 0, ONGOING)[:1], tiny(family)
-    monkeypatch.setattr("kvdemo.engine.context_reader.make_probes", lambda *_: [probe, probe])
-    monkeypatch.setattr(
-        ProbeFrame, "of", lambda model, prompt, seed: ProbeFrame([[]] * 11, prompt.closing, 0, seed, 1024)
-    )
-    _, probed, _, _ = analysed(model, Lane("auto", size=0.5), 60)
+    probe, model = dataclasses.replace(make_probes(0, 60, 0, ONGOING)[0], delay=0), tiny(family)
+    monkeypatch.setattr("kvdemo.engine.probe_reader.make_probes", lambda *_: [probe, probe])
+    _, probed, _ = analysed(model, Lane("auto", size=0.5), 60)
     closing = resolve(model, Request(context_ids=[5], question_ids=[5])).prompt.closing
-    tokens = ids(60) + [ids(60)[at] for at in probe.asked] + closing + [ids(60)[at] for at in probe.quoted]
+    lead, mark = (model.tokenizer.encode(text) for text in (f"\n{QUESTION_WORDS[probe.lead]}", "?"))
+    asked, quoted = ([ids(60)[at] for at in places] for places in (probe.asked, probe.quoted))
+    tokens = ids(60) + lead + asked + mark + closing + quoted
     attention = stock(family)(torch.tensor([tokens]), output_attentions=True).attentions
     for ours, theirs, spec in zip(probed, filter(torch.is_tensor, attention), model.spec.layers, strict=True):
         squares = theirs[0, :, 60:, spec.first_visible(60) : 60].square().sum(1).unflatten(0, (spec.kv_heads, -1))
@@ -76,28 +72,28 @@ def test_planes_give_back_every_code(width, seed):
     generator = torch.Generator().manual_seed(seed)
     bits = torch.randint(2, 9, (9,), generator=generator)
     codes = (torch.rand((9, width), generator=generator) * 2 ** bits[:, None]).to(torch.uint8)
-    planes = mixed_bits.to_planes(codes, bits)
-    whole = planes.new_zeros((9, 8, planes.shape[1]))
-    whole[torch.arange(8) < bits[:, None]] = planes
-    assert planes.nbytes == bits.sum() * -(-width // 8) and torch.equal(mixed_bits.from_planes(whole, width), codes)
+    planes = mixed_bits.all_planes(codes)
+    assert not planes[torch.arange(8) >= bits[:, None]].any() and planes.shape[2] == -(-width // 8)
+    assert torch.equal(mixed_bits.from_planes(planes, width), codes)
 
 
 @pytest.mark.parametrize("family", ["llama-wide", "gemma4"])
 @torch.inference_mode()
 def test_the_cache_holds_exactly_what_was_fitted_in_the_bytes_that_it_states(family, tiny):
     model = tiny(family)
-    context, _, compressor, lane = analysed(model, Lane("auto", size=0.15))
+    context, _, lane = analysed(model, Lane("auto", size=0.15))
     allocation = Allocation(model.spec, context, lane.recipe, lane.target)
-    cache = finish(compressor.compress(Room(200, 200, Memory(model.decoder.device)))).cache
+    cache = finish(compress_context(model.decoder, context, lane)).cache
     assert cache.held_bytes == pytest.approx(allocation.size() * model.spec.cache_bytes(200, 2))
     assert 0 < cache.nbytes - cache.held_bytes - 2 * int(allocation.counts.sum()) < 100  # a bias takes 32 bits here
+    rewriter = finish(context.rewriters[lane.recipe.rewrite].for_mask(allocation.keep(), allocation.bits()))
     for layer, spec in enumerate(model.spec.layers):
         own, (number, index) = (
             (layer, slice(spec.kv_heads), slice(spec.first_visible(200), None)),
             model.spec.places[layer],
         )
         keep, group = allocation.keep()[own], cache.groups[number]
-        fitted = finish(context.rewriters[lane.recipe.rewrite].entries(layer, keep, allocation.bits()[own]))
+        fitted = finish(rewriter.entries(layer, keep, allocation.bits()[own]))
         group.expect(1)
         for store, vectors in zip(group.stores, (fitted.keys, fitted.values), strict=True):
             read = torch.cat([span.flatten(0, 1) for span in store.read(index)])
@@ -130,19 +126,48 @@ def test_a_ratio_is_of_the_memory_and_the_report_says_what_was_chosen(tiny):
     assert computed.budget.ratio == pytest.approx(small.achieved_ratio, abs=0.02)
 
 
-@pytest.mark.parametrize("chunk", [1024, 64])
+@pytest.mark.parametrize("probes", [28, 4])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
 @torch.inference_mode()
-def test_the_fit_brings_the_probes_outputs_closer_than_dropping_does(chunk, tiny, monkeypatch):
-    monkeypatch.setattr(auto, "CHUNK", chunk)
-    context, probed, compressor, lane = analysed(tiny(), Lane("auto", 0.8, options={"keys": "f16"}))
-    keep, spec, full = compressor.describe().kept[1], tiny().spec.layers[1], context.layers[1]
-    fitted = finish(context.rewriters[lane.recipe.rewrite].entries(1, keep))
-    rows, entries = torch.arange(len(probed[1].positions)), KV(full.keys[:1], full.values[:1])
-    queries, share = finish(chunk_fit.queries_of(probed[1], spec, 0, rows, entries, torch.arange(200), keep[0]))
-    fit = chunk_fit.ChunkFit(queries, share, torch.arange(200), entries, keep[0])
-    dropped = (fit._attend(queries)[1] - queries.outputs).square().mean()
-    fit.keys, fit.values, fit.bias = (part[0, keep[0]] for part in (fitted.keys, fitted.values, fitted.bias))
-    assert (fit._attend(queries)[1] - queries.outputs).square().mean() < 0.5 * dropped
+def test_the_fit_brings_the_probes_outputs_closer_than_dropping_does(family, probes, tiny, monkeypatch):
+    monkeypatch.setattr("kvdemo.engine.probe_reader.CHUNK_PROBES", probes)
+    model = tiny(family)
+    context, probed, lane = analysed(model, Lane("auto", 0.8, options={"keys": "f16"}))
+    spec, full, (start, _, rows) = model.spec.layers[1], context.layers[1], probed[1].chunks[-1]
+    keep = Allocation(model.spec, context, lane.recipe, lane.target).keep()[1, :, spec.first_visible(200) :]
+    fitted, positions = (
+        finish(context.rewriters[lane.recipe.rewrite].entries(1, keep)),
+        torch.arange(200)[-keep.shape[1] :],
+    )
+    queries, rest, targets = (getattr(probed[1], name)[:, rows].float() for name in ("queries", "rest", "outputs"))
+
+    def error(entries):
+        logits = (
+            attention_logits(queries, entries.keys.mT, spec.scale, spec.softcap) - probed[1].normalisers[:, rows, None]
+        )
+        logits += head_mask(spec, 0, probed[1].positions[rows], positions) + (
+            0 if entries.bias is None else entries.bias[:, None]
+        )
+        weights = logits.exp() * (keep & (positions >= start))[:, None]
+        totals = probed[1].rest_shares[:, rows, None] + weights.sum(2, keepdim=True)
+        return ((rest + weights @ entries.values) / totals - targets).square().mean()
+
+    assert len(probed[1].chunks) == (1 if probes == 28 else 3) and error(fitted) < 0.5 * error(full)
+
+
+@torch.inference_mode()
+def test_a_heads_fit_does_not_depend_on_its_batch(tiny, monkeypatch):
+    context, _, lane = analysed(tiny(), Lane("auto", 0.8, options={"keys": "f16"}))
+    keep, rewriter = (
+        Allocation(tiny().spec, context, lane.recipe, lane.target).keep(),
+        context.rewriters[lane.recipe.rewrite],
+    )
+    monkeypatch.setattr(head_batches, "CPU_FILL", 0)
+    together = finish(finish(rewriter.for_mask(keep, None)).entries(1, keep[1]))
+    monkeypatch.setitem(chunk_fit.WEIGHTS, "cpu", 1)
+    alone = finish(rewriter.entries(1, keep[1]))
+    for name in ("keys", "values", "bias"):
+        torch.testing.assert_close(getattr(together, name)[keep[1]], getattr(alone, name)[keep[1]], atol=5e-3, rtol=0)
 
 
 def test_the_cache_is_the_same_whatever_the_question_and_can_be_previewed(tiny):

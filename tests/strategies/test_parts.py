@@ -14,6 +14,7 @@ from oracle import ids
 import kvdemo
 from kvdemo import Lane, parts
 from kvdemo.engine.context_reader import ContextReader
+from kvdemo.engine.read import Tokens
 from kvdemo.schema import groups, plugins, registry
 
 REQUEST = {"context_ids": ids(60), "question_ids": ids(3, 1), "forced_ids": ids(4, 2)}
@@ -70,11 +71,11 @@ def test_a_built_in_strategy_does_the_same_as_a_plugin(name, tiny):
 
 
 def test_only_what_is_declared_is_computed(tiny, monkeypatch):
-    calls, feed = [], ContextReader._feed
+    calls, feed = [], Tokens.behind
     decoder = type(tiny().decoder)
     for owner, name in ((decoder, "output_projection"), (decoder, "gradients"), (ContextReader, "probes")):
         monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"{name} was computed"))
-    monkeypatch.setattr(ContextReader, "_feed", lambda *given: calls.append(given[-1]) or feed(*given))
+    monkeypatch.setattr(Tokens, "behind", lambda *given: calls.append(given[1].ids) or feed(*given))
 
     class Looking(parts.Scorer):
         def score(self, layer):
@@ -83,7 +84,7 @@ def test_only_what_is_declared_is_computed(tiny, monkeypatch):
 
     register(parts.Recipe(Looking()))
     run(tiny(), Lane("mine"), Lane("cur"), Lane("chunkkv"))
-    assert calls == ["Prefill"]
+    assert calls == [[]]  # one pass, behind nothing
 
 
 @pytest.mark.parametrize(

@@ -66,10 +66,17 @@ def test_the_refit_is_exact_in_one_block_and_nearly_as_good_in_many(block, monke
     queries, keys, values = (torch.randn(count, 8, generator=generator) for count in (900, 300, 300))
     kept = (queries @ keys.T).softmax(-1).amax(0).topk(64).indices.sort().values
     whole = (queries @ keys.T).softmax(-1) @ values, (queries @ keys.T).logsumexp(-1, keepdim=True)
-    reference = ReferenceQueries(LayerSpec(1, 1, 8, 8), 0, torch.full((900,), 300), queries, *whole)
-    ours = finish(attention_matching.fit(attention_matching.Shares(reference, keys, kept), values[kept]))
+    reference = ReferenceQueries(
+        LayerSpec(1, 1, 8, 8), [0], torch.full((1, 900), 300), *(part[None] for part in (queries, *whole))
+    )
+
+    def fit():
+        shares = attention_matching.Shares(reference, keys[kept][None], kept[None], torch.ones(1, 64, dtype=torch.bool))
+        return [part[0] for part in finish(attention_matching.fit(shares, values[kept][None]))]
+
+    ours = fit()
     monkeypatch.setattr(attention_matching, "HELD", 2 * 900 * 16)
-    holding_two = finish(attention_matching.fit(attention_matching.Shares(reference, keys, kept), values[kept]))
+    holding_two = fit()
     torch.testing.assert_close(ours, holding_two)
     exact = fit_by_the_paper(queries, keys, values, kept)
 

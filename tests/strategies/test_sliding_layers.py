@@ -11,7 +11,7 @@ from kvdemo import Lane, Report
 from kvdemo.calculator.configs import shape_of
 from kvdemo.calculator.deployment import scale_lane
 from kvdemo.calculator.shapes import Layers
-from kvdemo.engine.context_reader import FIRST_INSTRUCTION
+from kvdemo.engine.phrases import REPEAT
 from kvdemo.schema.spec import LayerSpec, ModelSpec
 from kvdemo.verdicts.places import share_held
 from kvdemo.verdicts.records import Place
@@ -58,7 +58,7 @@ def test_a_replay_is_scored_with_the_attention_that_the_model_really_pays(name, 
     """The replay is one chunk, so stock's attention over context and replay is KVzip's softmax."""
     model, n = tiny("mistral"), 40
     [lane] = run(model, Lane(name, 0.5), context_ids=ids(n)).lanes
-    replayed = ids(n) + model.tokenizer.encode(FIRST_INSTRUCTION) + ids(n)
+    replayed = ids(n) + model.tokenizer.encode(REPEAT) + ids(n)
     weights = oracle.masked_run(oracle.stock(folder("mistral")), replayed)[1][:, :, n : n + 10, :n]
     if name == "attention_matching":
         weights = weights / weights.sum(-1, keepdim=True)

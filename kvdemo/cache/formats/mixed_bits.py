@@ -15,6 +15,7 @@ from torch import Tensor
 from kvdemo.cache.formats.base import NUMBER_BYTES, Counts, Format
 from kvdemo.cache.formats.bits import packed_bytes
 from kvdemo.cache.formats.rotation import Hadamard
+from kvdemo.cache.transfer import upload
 
 FEWEST_BITS, MOST_BITS = 2, 8
 BITS_FIELD = 7  # the header is the step as a float16, whose lowest three bits are replaced by the number of bits − 1
@@ -32,9 +33,8 @@ class Grid:
     centres: Tensor  # [kv_head, head_dim], rotated
 
     def of_entries(self, index: Tensor) -> "Grid":
-        """For the entries `index` [kv_head, slot]. Those that came after the context get zeros."""
-        index = index.clamp(max=self.bits.shape[1])
-        return Grid(F.pad(self.bits, (0, 1)).gather(1, index), F.pad(self.steps, (0, 1)).gather(1, index), self.centres)
+        """For the entries `index` [kv_head, slot]."""
+        return Grid(self.bits.gather(1, index), self.steps.gather(1, index), self.centres)
 
 
 @dataclass(frozen=True)
@@ -49,21 +49,24 @@ class MixedBits(Format):
         return (int(counts.sum()) + centres) * NUMBER_BYTES + planes * packed_bytes(head_dim, 1)
 
     def centre(self, vectors: Tensor) -> Tensor:
-        """For one head's vectors [n, head_dim]."""
-        return self.rotated(vectors.mean(0) * self.centred).half().float()
+        """For each head's vectors […, n, head_dim]."""
+        return self.rotated(vectors.mean(-2) * self.centred).half().float()
 
     def rounded(
         self, vectors: Tensor, bits: Tensor, centre: Tensor, metric: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Vectors [n, head_dim] as they will be read back, and their steps. An error e costs e · `metric` · e."""
-        offsets = self.rotated(vectors) - centre
-        steps = offsets.square().mean(1).sqrt() * offsets.new_tensor(STEPS)[bits]
-        steps = steps.maximum((bits >= UNCLIPPED) * offsets.abs().amax(1) / 2.0 ** (bits.float() - 1))
+        """Each head's vectors […, n, head_dim] as they will be read back, and their steps […, n].
+
+        `centre` is […, head_dim]. An error e costs e · `metric` · e, with a metric […, head_dim, head_dim].
+        """
+        offsets = self.rotated(vectors) - centre[..., None, :]
+        steps = offsets.square().mean(-1).sqrt() * upload(STEPS, offsets.device, torch.float32)[bits]
+        steps = steps.maximum((bits >= UNCLIPPED) * offsets.abs().amax(-1) / 2.0 ** (bits.float() - 1))
         steps = read_headers(headers(steps.clamp(2**-14, 2**15), bits))[0]
         if metric is not None:  # finer grids have too little error to gain by it
-            coarse, metric = bits < UNCLIPPED, self.rotated(self.rotated(metric).T)
-            offsets[coarse] = _with_feedback(offsets[coarse], steps[coarse], bits[coarse], metric)
-        return self.unrotated(levels(codes(offsets, steps, bits), steps, bits) + centre), steps
+            spread = _with_feedback(offsets, steps, bits, self.rotated(self.rotated(metric).mT))
+            offsets = spread.where(bits[..., None] < UNCLIPPED, offsets)
+        return self.unrotated(levels(codes(offsets, steps, bits), steps, bits) + centre[..., None, :]), steps
 
 
 KEYS, VALUES = MixedBits(centred=True, rotation=Hadamard()), MixedBits(rotation=Hadamard())
@@ -71,12 +74,17 @@ KEYS, VALUES = MixedBits(centred=True, rotation=Hadamard()), MixedBits(rotation=
 
 def _with_feedback(offsets: Tensor, steps: Tensor, bits: Tensor, metric: Tensor) -> Tensor:
     """Round channel by channel, and move the later ones to make up for each error, as GPTQ does with weights."""
-    factor = torch.linalg.cholesky(metric.cpu().flip(0, 1)).flip(0, 1)
-    feedback = torch.linalg.inv(factor / factor.diagonal()).triu().to(offsets.device)
-    channels, top = (offsets / steps[:, None]).T.contiguous(), 2.0 ** (bits.float() - 1) - 0.5
-    for channel, row in zip(channels, feedback, strict=True):
-        channels.addr_(row, channel.floor().add_(0.5).clamp_(-top, top).sub_(channel))
-    return channels.T * steps[:, None]
+    factor = torch.linalg.cholesky_ex(metric.flip(-2, -1)).L.flip(-2, -1)
+    feedback = (factor / factor.diagonal(0, -2, -1)[..., None, :]).mT.reshape(-1, *factor.shape[-2:])
+    channels = (offsets / steps[..., None]).reshape(len(feedback), *offsets.shape[-2:]).mT.contiguous()
+    top = 2.0 ** (bits.float().view(len(feedback), 1, -1) - 1) - 0.5
+    errors, bottom = torch.empty_like(channels), -top
+    for at, (channel, row, error) in enumerate(
+        zip(*(part.split(1, 1) for part in (channels, feedback, errors)), strict=True)
+    ):
+        target = torch.baddbmm(channel, row[..., :at], errors[:, :at], alpha=-1)
+        torch.sub(target.floor_().add_(0.5).clamp_(bottom, top), channel, out=error)
+    return channels.add_(errors).mT.reshape(offsets.shape) * steps[..., None]
 
 
 def finest(offsets: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,12 +105,12 @@ def read_headers(data: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def codes(offsets: Tensor, steps: Tensor, bits: Tensor) -> Tensor:
-    half = 2.0 ** (bits[:, None].float() - 1)
-    return ((offsets / steps[:, None]).floor().clamp(-half, half - 1) + half).to(torch.uint8)
+    half = 2.0 ** (bits[..., None].float() - 1)
+    return ((offsets / steps[..., None]).floor().clamp(-half, half - 1) + half).to(torch.uint8)
 
 
 def levels(numbers: Tensor, steps: Tensor, bits: Tensor) -> Tensor:
-    return (numbers - (2.0 ** (bits[:, None].float() - 1) - 0.5)).mul_(steps[:, None])
+    return (numbers - (2.0 ** (bits[..., None].float() - 1) - 0.5)).mul_(steps[..., None])
 
 
 def all_planes(numbers: Tensor) -> Tensor:
@@ -113,11 +121,6 @@ def all_planes(numbers: Tensor) -> Tensor:
         swapped = (words ^ (words >> shift)) & mask
         words = words ^ swapped ^ (swapped << shift)
     return words.view(torch.uint8).unflatten(1, (-1, 8)).mT
-
-
-def to_planes(numbers: Tensor, bits: Tensor) -> Tensor:
-    """Only the planes that each vector has: [all the vectors' bits, bytes]."""
-    return all_planes(numbers)[torch.arange(MOST_BITS, device=bits.device) < bits[:, None]]
 
 
 def from_planes(planes: Tensor, head_dim: int) -> Tensor:
@@ -132,4 +135,4 @@ def _spread_bits(device: torch.device) -> tuple[Tensor, Tensor]:
     """For each plane and byte, a word of eight codes that have only those bits. And where each plane's words start."""
     shifts = torch.arange(8, dtype=torch.uint8)
     table = (torch.arange(256, dtype=torch.uint8)[:, None] >> shifts & 1) << shifts[:, None, None]
-    return table.view(torch.int64).flatten().to(device), 256 * shifts.int()[:, None].to(device)
+    return upload(table.view(torch.int64).flatten(), device), upload(256 * shifts.int()[:, None], device)

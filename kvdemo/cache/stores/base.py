@@ -1,15 +1,17 @@
 """What every store does."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kvdemo.cache.encoding import vectors_bytes
-from kvdemo.cache.formats.base import Counts, Format
+from kvdemo.cache.formats.base import NUMBER_BYTES, Format
 from kvdemo.cache.layout import ABSENT, Layout
 from kvdemo.cache.memory import Memory
+from kvdemo.cache.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -61,21 +63,43 @@ class Store:
         raise NotImplementedError
 
     def read(self, layer: int) -> list[Tensor]:
-        """For each of the layer's spans, its vectors [head, capacity, head_dim]. They are valid until the next read."""
+        """For each of the layout's `blocks`, its vectors [head, slot, head_dim]. They are valid until the next read."""
         raise NotImplementedError
 
     def commit(self, positions: Tensor, seen: int) -> None:
         """Finish the pass, which has brought the tokens to `seen`."""
 
-    def held_bytes(self, positions: Tensor, seen: int) -> int:
-        """Of the entries in `positions` [layer, kv_head, slot], counted as every size is."""
-        return vectors_bytes(self.format, self.head_dim, *self._counts(positions, seen))
+    def entries(self, layer: int, positions: Tensor, seen: int) -> Tensor:
+        """Between passes: the vectors [kv_head, slot, head_dim] in float32, at `positions` [kv_head, slot]."""
+        raise NotImplementedError
+
+    def held_bytes(self, positions: Tensor, counts: Tensor, seen: int) -> Tensor:
+        """Of the entries in `positions` [layer, kv_head, slot], counted as every size is. Each head has `counts`."""
+        each = self._vector_bytes()
+        total = counts.sum() * each
+        if not self.format.residual:
+            return total
+        residual = ((positions >= self._residual_start(seen)) & (positions < ABSENT)).sum()
+        return total + residual * (self.head_dim * NUMBER_BYTES - each)
+
+    def _vector_bytes(self) -> int:
+        return self.format.nbytes(np.ones((1, 1), np.int64), self.head_dim)
 
     def _residual_start(self, seen: int) -> int:
         return self.format.residual_start(seen)
 
-    def _counts(self, positions: Tensor, seen: int) -> tuple[Counts, Counts]:
-        """Each head's entries, and how many of them are in the residual."""
-        held = positions < ABSENT
-        residual = held & (positions >= self._residual_start(seen))
-        return held.sum(2).cpu().numpy(), residual.sum(2).cpu().numpy()
+    @cached_property
+    def _heads(self) -> Tensor:
+        """[2, layer, kv_head] on the device: each head's first row, and its capacity."""
+        return upload(torch.stack([self.layout.starts, self.layout.capacity]), self.device)
+
+    def _slots(self, layer: int) -> tuple[Tensor, Tensor]:
+        """For each of the layer's rows, its head and its slot."""
+        (starts, capacity), rows = self._heads[:, layer], self.layout.layer_rows(layer)
+        heads = torch.repeat_interleave(capacity, output_size=rows.stop - rows.start)
+        return heads, torch.arange(rows.start, rows.stop, device=self.device) - starts[heads]
+
+    def _padded(self, layer: int, by_row: Tensor) -> Tensor:
+        """From a layer's rows [row, …] to [kv_head, slot, …]. A slot that a head lacks repeats some other row."""
+        rows, slots = self.layout.layer_rows(layer), torch.arange(self.layout.widths[layer], device=self.device)
+        return by_row[(self._heads[0, layer, :, None] - rows.start + slots).clamp_(max=len(by_row) - 1)]

@@ -10,6 +10,7 @@ from kvdemo.cache.formats.base import Format, TokenFormat
 from kvdemo.cache.layout import ABSENT
 from kvdemo.cache.memory import Memory
 from kvdemo.cache.stores.base import Shape, Store
+from kvdemo.cache.transfer import upload
 
 Position = TypeVar("Position", int, Tensor)
 
@@ -33,26 +34,41 @@ class EncodedStore(Store):
     def _ring(self) -> Tensor:
         return self.tensors["ring"]
 
-    def _decode(self, rows: slice) -> Tensor:
+    def _decode(self, layer: int) -> Tensor:
+        """The layer's rows [row, head_dim] in float32, still rotated."""
         raise NotImplementedError
+
+    def entries(self, layer: int, positions: Tensor, seen: int) -> Tensor:
+        vectors = self._padded(layer, self.format.unrotated(self._decode(layer)))
+        if not self._ring_size:
+            return vectors
+        positions = positions[:, : vectors.shape[1], None]
+        whole = self._ring[layer].take_along_dim(self._place(positions).long(), 1)
+        return torch.where(positions >= self._residual_start(seen), whole.float(), vectors)
 
     def _place(self, positions: Position) -> Position:
         return positions % max(1, self._ring_size)
 
     def _load_residual(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
-        start = self._residual_start(self.layout.loaded_after)
-        heads, slots = ((positions >= start) & (positions < ABSENT)).nonzero().unbind(1)
-        self._ring[layer, heads, self._place(positions[heads, slots])] = vectors[heads, slots].to(self.dtype)
+        if size := self._ring_size:
+            newest = (positions >= self._residual_start(self.layout.loaded_after)) & (positions < ABSENT)
+            places = torch.where(newest, self._place(positions), size).long()[..., None].expand_as(vectors)
+            ring = F.pad(self._ring[layer], (0, 0, 0, 1)).scatter_(1, places, vectors.to(self.dtype))
+            self._ring[layer] = ring[:, :size]
+
+    def _rows_of(self, other: Self) -> Tensor:
+        """For each of its rows, the row of the same slot here."""
+        return upload(other.layout.rows_in(self.layout), self.device)
 
     def copy_from(self, other: Self) -> None:
-        self._codes[other.layout.rows_in(self.layout)] = other._codes[:-1]
+        self._codes[self._rows_of(other)] = other._codes[:-1]
         self._ring.copy_(other._ring)
 
     def packed(self, rows: Tensor, seen: int) -> dict[str, Tensor]:
         return self.tensors | {"codes": F.pad(self._codes[rows], (0, 0, 0, 1))}
 
     def expect(self, length: int) -> None:
-        self._starts = self.layout.starts.to(self.device)[..., None]
+        self._starts = self._heads[0, ..., None]
         widest = int(self.layout.capacity.sum(1).max())
         self._scratch = torch.zeros((widest + 1, self.head_dim), dtype=self._decoded, device=self.device)
         self._fresh_rows = torch.zeros((*self._starts.shape[:2], length), dtype=torch.long, device=self.device)
@@ -61,7 +77,9 @@ class EncodedStore(Store):
         self._ring_targets = torch.zeros(self._ring.shape[:3], dtype=torch.long, device=self.device)
         self._views = [
             [self._scratch[s.start - spans[0].start :][: s.stop - s.start].view(*s.shape, self.head_dim) for s in spans]
-            for spans in self.layout.spans
+            if not self.layout.is_padded(layer, self.device)
+            else []
+            for layer, spans in enumerate(self.layout.spans)
         ]
 
     def claim(self, slots: Tensor, seen: int) -> None:
@@ -93,11 +111,11 @@ class EncodedStore(Store):
 
     def read(self, layer: int) -> list[Tensor]:
         rows = self.layout.layer_rows(layer)
-        self._scratch[: rows.stop - rows.start] = self.format.unrotated(self._decode(rows))
-        self._scratch.index_copy_(
-            0, self._ring_targets[layer].flatten(), self._ring[layer].flatten(0, 1).to(self._decoded)
-        )
-        return self._views[layer]
+        self._scratch[: rows.stop - rows.start] = self.format.unrotated(self._decode(layer))
+        if self._ring_size:
+            residual = self._ring[layer].flatten(0, 1).to(self._decoded)
+            self._scratch.index_copy_(0, self._ring_targets[layer].flatten(), residual)
+        return self._views[layer] or [self._padded(layer, self._scratch)]
 
 
 class TokenStore(EncodedStore):
@@ -109,7 +127,7 @@ class TokenStore(EncodedStore):
         super().__init__(format, shape, memory, format.vector_bytes(shape.head_dim), format.residual)
 
     def load(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
-        self._codes[self.layout.layer_rows(layer)] = self._encode(vectors[positions != ABSENT])
+        self._codes[self.layout.layer_rows(layer)] = self._encode(vectors[self._slots(layer)])
         self._load_residual(layer, vectors, positions)
 
     def write(self, layer: int, vectors: Tensor) -> None:
@@ -128,5 +146,5 @@ class TokenStore(EncodedStore):
             return self._codes[:0]
         return self.format.encode(self.format.rotated(vectors))
 
-    def _decode(self, rows: slice) -> Tensor:
-        return self.format.decode(self._codes[rows], self.head_dim)
+    def _decode(self, layer: int) -> Tensor:
+        return self.format.decode(self._codes[self.layout.layer_rows(layer)], self.head_dim)

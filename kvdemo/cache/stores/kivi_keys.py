@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvdemo.cache.encoding import vectors_bytes
 from kvdemo.cache.formats.bits import packed_bytes
-from kvdemo.cache.formats.kivi import GROUP, KiviKeys
+from kvdemo.cache.formats.kivi import GROUP, SCALE_BYTES, KiviKeys
 from kvdemo.cache.memory import Memory
 from kvdemo.cache.stores.base import Shape
 from kvdemo.cache.stores.encoded import EncodedStore
+from kvdemo.cache.transfer import upload
 
 
 class KiviKeyStore(EncodedStore):
@@ -58,7 +58,7 @@ class KiviKeyStore(EncodedStore):
         old = old.unflatten(1, (-1, GROUP))  # [kv_head, group, 32]
         used = old.any(2)
         rows = self.layout.starts[layer, :, None] + torch.arange(positions.shape[1] + padding)
-        rows = rows.to(self.device).view(old.shape)
+        rows = upload(rows, self.device).view(old.shape)
         keys = F.pad(vectors, (0, 0, 0, padding)).unflatten(1, (-1, GROUP))
         self._encode(keys[used], rows[used], old[used], int(self._loaded_groups[:layer].sum()))
         self._unused_groups.add_(int(self._loaded_groups[layer].sum()) - int(used.sum()))
@@ -66,7 +66,7 @@ class KiviKeyStore(EncodedStore):
     def copy_from(self, other: Self) -> None:
         super().copy_from(other)
         self._scales[: len(other._scales)] = other._scales
-        self._group_of[other.layout.rows_in(self.layout)] = other._group_of[:-1]
+        self._group_of[self._rows_of(other)] = other._group_of[:-1]
         self._unused_groups.copy_(other._unused_groups)
 
     def packed(self, rows: Tensor, seen: int) -> dict[str, Tensor]:
@@ -92,10 +92,14 @@ class KiviKeyStore(EncodedStore):
         self._codes[rows], self._scales[groups] = self.format.encode(self.format.rotated(keys), held)
         self._group_of[rows] = (first_group + torch.arange(len(rows), device=self.device) // GROUP).int()
 
-    def _decode(self, rows: slice) -> Tensor:
+    def _decode(self, layer: int) -> Tensor:
+        rows = self.layout.layer_rows(layer)
         return self.format.decode(self._codes[rows], self._scales.index_select(0, self._group_of[rows]))
 
-    def held_bytes(self, positions: Tensor, seen: int) -> int:
+    def _vector_bytes(self) -> int:
+        return self._codes.shape[1]
+
+    def held_bytes(self, positions: Tensor, counts: Tensor, seen: int) -> Tensor:
         """A group's scales stay when its entries are evicted."""
         groups = self._groups_after(seen) - int(self._unused_groups)
-        return vectors_bytes(self.format, self.head_dim, *self._counts(positions, seen), groups=groups)
+        return super().held_bytes(positions, counts, seen) + groups * self.head_dim * SCALE_BYTES

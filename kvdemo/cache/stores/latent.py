@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from kvdemo.cache.memory import Memory
@@ -16,8 +17,11 @@ class LatentValues(Store):
     def read(self, layer: int) -> list[Tensor]:
         return [keys[..., : self.head_dim].to(self.dtype) for keys in self._keys.read(layer)]
 
-    def held_bytes(self, positions: Tensor, seen: int) -> int:
-        return 0
+    def entries(self, layer: int, positions: Tensor, seen: int) -> Tensor:
+        return self._keys.entries(layer, positions, seen)[..., : self.head_dim]
+
+    def held_bytes(self, positions: Tensor, counts: Tensor, seen: int) -> Tensor:
+        return torch.zeros((), dtype=torch.long)
 
     def load(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
         pass

@@ -24,6 +24,7 @@ class MixedBitsStore(EncodedStore):
     def __init__(self, format: MixedBits, shape: Shape, memory: Memory) -> None:
         super().__init__(format, shape, memory, NUMBER_BYTES, ring=0)
         layout = self.layout
+        self._loaded_planes: Tensor | int = 0
         self.tensors["planes"] = memory.zeros((layout.planes + 1, packed_bytes(self.head_dim, 1)), torch.uint8)
         if format.centred:
             self.tensors["centres"] = memory.zeros((layout.capacity.numel(), self.head_dim), torch.float16)
@@ -49,41 +50,51 @@ class MixedBitsStore(EncodedStore):
         """As `load`, with the grid's bits and steps by slot. Layers must be loaded in order."""
         if grid and self.format.centred:
             self.tensors["centres"].view(-1, *grid.centres.shape)[layer] = grid.centres
-        rows, held = self.layout.layer_rows(layer), positions < ABSENT
-        offsets = (self.format.rotated(vectors) - self._centres(layer)[:, None])[held]
+        rows, slots = self.layout.layer_rows(layer), self._slots(layer)
+        offsets = self.format.rotated(vectors[slots]) - self._centres(layer)[slots[0]]
         steps, bits = mixed_bits.finest(offsets)
         if grid:  # a vector with no bits on it has not been rounded yet
-            rounded = grid.bits[held] > 0
-            steps, bits = torch.where(rounded, grid.steps[held], steps), torch.where(rounded, grid.bits[held], bits)
-        planes = mixed_bits.to_planes(mixed_bits.codes(offsets, steps, bits), bits)
-        first = int(mixed_bits.read_headers(self._headers[: rows.start])[1].sum())
-        self.tensors["planes"][first : first + len(planes)] = planes
-        self._headers[rows][held[positions != ABSENT]] = mixed_bits.headers(steps, bits)
+            rounded = grid.bits[slots] > 0
+            steps, bits = grid.steps[slots].where(rounded, steps), grid.bits[slots].where(rounded, bits)
+        held = positions[slots] < ABSENT
+        self._headers[rows] = mixed_bits.headers(steps, bits) * held
+        ends = self._loaded_planes + (bits * held).cumsum(0)
+        self._put(mixed_bits.codes(offsets, steps, bits) * held[:, None], ends - bits, bits * held)
+        self._loaded_planes = ends[-1] if len(ends) else self._loaded_planes
+
+    def _put(self, codes: Tensor, firsts: Tensor, bits: Tensor) -> None:
+        """The planes that a vector lacks are zeros, and go to the last plane."""
+        planes = mixed_bits.all_planes(codes).flatten(0, 1)
+        self.tensors["planes"].index_copy_(0, self._planes_of(firsts, bits).flatten(), planes)
 
     def grid(self, layer: int, positions: Tensor) -> Grid:
         """By slot, for the layer's `positions` [kv_head, slot]."""
-        headers = torch.zeros_like(positions, dtype=torch.int16)
-        headers.masked_scatter_(positions != ABSENT, self._headers[self.layout.layer_rows(layer)])
-        steps, bits = mixed_bits.read_headers(headers.masked_fill(positions >= ABSENT, 0))
+        headers = self._padded(layer, self._headers[self.layout.layer_rows(layer).start :])
+        steps, bits = mixed_bits.read_headers(headers.masked_fill(positions[:, : headers.shape[1]] >= ABSENT, 0))
         return Grid(bits, steps, self._centres(layer))
+
+    def bits(self, positions: Tensor) -> Tensor:
+        """[layer, kv_head, slot], for the whole table of `positions`."""
+        rows = self._heads[0, ..., None] + torch.arange(positions.shape[2], device=self.device)
+        headers = self._headers[rows.clamp_(max=self.layout.rows)].masked_fill_(positions >= ABSENT, 0)
+        return mixed_bits.read_headers(headers)[1]
 
     def copy_from(self, other: Self) -> None:
         super().copy_from(other)
         for name in self.tensors.keys() - {"codes", "ring"}:
             self.tensors[name][: len(other.tensors[name])] = other.tensors[name]
         self._firsts = torch.zeros_like(self._headers, dtype=torch.int32)
-        self._firsts[other.layout.rows_in(self.layout)] = other._firsts[:-1]
+        self._firsts[self._rows_of(other)] = other._firsts[:-1]
 
     def packed(self, rows: Tensor, seen: int) -> dict[str, Tensor]:
         bits = mixed_bits.read_headers(self._headers[rows])[1]
-        index = self._planes_of(rows, bits)
+        index = self._planes_of(self._firsts[rows], bits)
         index = torch.cat([index[index < self.layout.planes], index.new_tensor([self.layout.planes])])
         return super().packed(rows, seen) | {"planes": self.tensors["planes"][index]}
 
     def expect(self, length: int) -> None:
         super().expect(length)
         heads = self.layout.capacity
-        self._head_of = torch.repeat_interleave(heads.flatten()).int().to(self.device)
         self._order = MOST_BITS * torch.arange(length * heads.numel(), device=self.device).view(length, *heads.shape)
         self._order, self._firsts = self._order.permute(1, 2, 0).flatten().int(), self._firsts
 
@@ -97,28 +108,29 @@ class MixedBitsStore(EncodedStore):
         """The planes, and each row's index into them."""
         return self.tensors["planes"], self._firsts
 
-    def _planes_of(self, rows: slice | Tensor, bits: Tensor) -> Tensor:
+    def _planes_of(self, firsts: Tensor, bits: Tensor) -> Tensor:
         """[row, MOST_BITS]. A bit that a vector lacks points at the last plane, which is all zeros."""
         bit = torch.arange(MOST_BITS, device=self.device)
-        return torch.where(bit < bits[:, None], self._firsts[rows, None] + bit, self.layout.planes)
+        return torch.where(bit < bits[:, None], firsts[:, None] + bit, self.layout.planes)
 
     def write(self, layer: int, vectors: Tensor) -> None:
         offsets = (self.format.rotated(vectors) - self._centres(layer)[:, None]).flatten(0, 1)
         (steps, bits), rows = mixed_bits.finest(offsets), self._fresh_rows[layer].flatten()
-        planes = mixed_bits.all_planes(mixed_bits.codes(offsets, steps, bits))
-        self.tensors["planes"].index_copy_(0, self._planes_of(rows, bits).flatten(), planes.flatten(0, 1))
+        self._put(mixed_bits.codes(offsets, steps, bits), self._firsts[rows], bits)
         self._headers.index_copy_(0, rows, mixed_bits.headers(steps, bits))
 
-    def _decode(self, rows: slice) -> Tensor:
+    def _decode(self, layer: int) -> Tensor:
+        rows = self.layout.layer_rows(layer)
         steps, bits = mixed_bits.read_headers(self._headers[rows])
-        planes = self.tensors["planes"].index_select(0, self._planes_of(rows, bits).flatten())
-        vectors = mixed_bits.levels(
-            mixed_bits.from_planes(planes.unflatten(0, (-1, MOST_BITS)), self.head_dim), steps, bits
-        )
-        if self.format.centred:
-            vectors += self.tensors["centres"].index_select(0, self._head_of[rows])
-        return vectors
+        planes = self.tensors["planes"].index_select(0, self._planes_of(self._firsts[rows], bits).flatten())
+        codes = mixed_bits.from_planes(planes.unflatten(0, (-1, MOST_BITS)), self.head_dim)
+        vectors = mixed_bits.levels(codes, steps, bits)
+        return vectors.add_(self._centres(layer)[self._slots(layer)[0]]) if self.format.centred else vectors
 
-    def held_bytes(self, positions: Tensor, seen: int) -> int:
-        bits = mixed_bits.read_headers(self._headers[:-1])[1][positions[positions != ABSENT] < ABSENT]
-        return self.format.nbytes(self._counts(positions, seen)[0], self.head_dim, int(bits.sum()))
+    def held_bytes(self, positions: Tensor, counts: Tensor, seen: int) -> Tensor:
+        layout, heads, held = self.layout, counts.numel(), counts.sum()
+        planes: Tensor | int = layout.planes - (layout.horizon - seen) * heads * MOST_BITS
+        if not (counts.is_cpu and held == layout.loaded.sum() + (seen - layout.loaded_after) * heads):  # some have gone
+            planes = self.bits(positions).sum()
+        centres = (counts > 0).sum() * self.head_dim * self.format.centred
+        return (held + centres) * NUMBER_BYTES + planes * packed_bytes(self.head_dim, 1)

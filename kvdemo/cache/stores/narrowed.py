@@ -36,9 +36,8 @@ class NarrowedKeys(Store):
     def load(self, layer: int, vectors: Tensor, positions: Tensor) -> None:
         best, rest = self._split(vectors, self.tables["channels"][layer].long())
         self._narrow.load(layer, best, positions)
-        places = self._places_of(positions)
-        heads, slots = places.nonzero().unbind(1)
-        self.tensors["later"][layer, heads, places[heads, slots]] = rest[heads, slots].to(self.dtype)
+        places, later = self._places_of(positions)[..., None], self.tensors["later"][layer]
+        later.scatter_(1, places.expand_as(rest), rest.to(self.dtype).masked_fill(places == 0, 0))
 
     def copy_from(self, other: Self) -> None:
         self._narrow.copy_from(other._narrow)
@@ -71,17 +70,23 @@ class NarrowedKeys(Store):
         self.tensors["later"][layer].index_copy_(1, self._fresh_places, rest)
 
     def read(self, layer: int) -> list[Tensor]:
-        keys = []
-        for (heads, capacity, _), best in zip(self.layout.spans[layer], self._narrow.read(layer), strict=True):
-            later = self.tensors["later"][layer, heads]
-            rest = later.gather(1, self._places[layer, heads, :capacity, None].expand(-1, -1, later.shape[2]))
-            ordered = torch.cat([best.mT, rest.mT], 1)
-            keys.append(ordered.gather(1, self._back[layer, heads, :, None].expand_as(ordered)).mT)
-        return keys
+        blocks = zip(self.layout.blocks(layer, self.device), self._narrow.read(layer), strict=True)
+        return [self._joined(layer, heads, best, self._places[layer], self._back[layer]) for (heads, _), best in blocks]
+
+    def entries(self, layer: int, positions: Tensor, seen: int) -> Tensor:
+        best, back = self._narrow.entries(layer, positions, seen), self.tables["channels"][layer].long().argsort(1)
+        return self._joined(layer, slice(None), best, self._places_of(positions), back)
+
+    def _joined(self, layer: int, heads: slice, best: Tensor, places: Tensor, back: Tensor) -> Tensor:
+        """Those heads' keys with all their channels, in the model's order again."""
+        later = self.tensors["later"][layer, heads]
+        rest = later.gather(1, places[heads, : best.shape[1], None].expand(-1, -1, later.shape[2]))
+        ordered = torch.cat([best.mT, rest.mT], 1)
+        return ordered.gather(1, back[heads, :, None].expand_as(ordered)).mT
 
     def commit(self, positions: Tensor, seen: int) -> None:
         self._narrow.commit(positions, seen)
 
-    def held_bytes(self, positions: Tensor, seen: int) -> int:
-        later = int(self._places_of(positions).count_nonzero()) * (self.head_dim - self._narrow.head_dim)
-        return self._narrow.held_bytes(positions, seen) + later * NUMBER_BYTES
+    def held_bytes(self, positions: Tensor, counts: Tensor, seen: int) -> Tensor:
+        later = self._places_of(positions).count_nonzero() * (self.head_dim - self._narrow.head_dim)
+        return self._narrow.held_bytes(positions, counts, seen) + later * NUMBER_BYTES

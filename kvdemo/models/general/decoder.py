@@ -48,6 +48,7 @@ class GeneralDecoder:
         self.spec = probe.describe(seen)
         self._attentions, self.lacks = [call.module for call in seen.calls], probe.lacks(model, seen)
         self.mixes_requests = not (seen.asked_length or (self.rotary and self.rotary.follows_length))
+        self._latest_rope: dict[tuple[torch.device, int], Rope] = {}
         self._state_dtypes = {name: tensor.dtype for name, tensor in seen.state.items()}
         self._latent_maps = probe.latent_maps(model, seen, self.spec)
         self._rotation: Rope | None = None
@@ -89,8 +90,13 @@ class GeneralDecoder:
     def rope(self, prompt_length: int) -> Rope | None:
         if not (self.rotary and self._rotation):
             return None
-        rope = self._frequencies(self.rotary, prompt_length)
-        return replace(rope, kinds=self._rotation.kinds, interleaved=self._rotation.interleaved)
+        key = self.device, prompt_length * self.rotary.follows_length
+        if (rope := self._latest_rope.get(key)) is None:
+            with torch.inference_mode(False):  # it outlives the run, and a later one may take gradients
+                rope = self._frequencies(self.rotary, prompt_length)
+            rope = replace(rope, kinds=self._rotation.kinds, interleaved=self._rotation.interleaved)
+            self._latest_rope = {key: rope}
+        return rope
 
     def _frequencies(self, rotary: Rotary, prompt_length: int) -> Rope:
         """With one more kind, without RoPE: some families leave the positions out of some layers."""

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from kvdemo.api.cache_state import CacheState
 from kvdemo.api.chat import Chat
 from kvdemo.api.questions import SLOTS
+from kvdemo.engine.checkpoint import Checkpoint
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.decode import Run
 from kvdemo.engine.report_builder import Answered
@@ -42,18 +42,18 @@ class Job:
 
 class _Turn(NamedTuple):
     messages: list[Message]  # that it answered
-    before: tuple[CacheState, ...]  # the states that another answer to those messages can start from
-    after: CacheState
+    before: tuple[Checkpoint, ...]  # the states that another answer to those messages can start from
+    after: Checkpoint
 
     @property
-    def states(self) -> tuple[CacheState, ...]:
+    def states(self) -> tuple[Checkpoint, ...]:
         return *self.before, self.after
 
 
 class Worker:
     def __init__(self, chat: Chat) -> None:
         """Every conversation goes on from the turns that the `chat` has had."""
-        self.model, self._turns, self._history = chat.turns.origin.model, chat.turns, chat.history
+        self.model, self._turns, self._history = chat.turns.info.model, chat.turns, chat.history
         self._scheduler = Scheduler(self.model, SLOTS, patience=SERVER_PATIENCE)
         self._arrivals: SimpleQueue[Job | None] = SimpleQueue()
         self._places = threading.BoundedSemaphore(MOST_OPEN)
@@ -107,7 +107,7 @@ class Worker:
         job.tell("")
         yield
         begun = yield from guard(self._turns.begin(self._known(messages), turn))
-        before: tuple[CacheState, ...] = begun.base, begun.start
+        before: tuple[Checkpoint, ...] = begun.base, begun.start
         if len(begun.following) >= LONG_QUESTION:
             begun = yield from guard(begun.with_question_read())
             before += (begun.start,) * (begun.start.held_bytes <= (self._turns.memory or math.inf))
@@ -119,12 +119,12 @@ class Worker:
         if isinstance(end, Exception):
             raise end
         assert end.checkpoint
-        latest = yield from guard(self._turns.rest(begun.start, end.checkpoint))
+        latest = yield from guard(self._turns.rest(end.checkpoint))
         self._remember(_Turn(messages, before, latest))
         tokens = run.plan.prompt.length, begun.cached, len(end.answer.token_ids)
         job.tell(Ending(end.answer.finish, *tokens, latest.held_bytes, self._remembered_bytes()))
 
-    def _known(self, messages: list[Message]) -> list[CacheState]:
+    def _known(self, messages: list[Message]) -> list[Checkpoint]:
         """The states of this conversation's latest turns, and the document with its system prompt."""
         earlier = [turn for turn in self._remembered if turn.messages == messages[: len(turn.messages)]]
         # The same messages again want another answer, from the same start.

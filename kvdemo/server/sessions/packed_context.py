@@ -3,14 +3,12 @@
 import io
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from kvdemo.engine.context import Context
+from kvdemo.engine.context import Context, serves
 from kvdemo.engine.lane_plan import LanePlan
 from kvdemo.engine.plan import Plan
-from kvdemo.models.decoder import Positioning
 from kvdemo.models.model import Model
 from kvdemo.schema.plugins import is_plugin
 
@@ -64,10 +62,7 @@ class PackedContext:
         return len(self.data)
 
     def serves(self, model: Model, plan: Plan) -> bool:
-        """What the unpacked context would say, asked of one that has the same parts and no tensors."""
-        parts: dict[Any, Any] = dict.fromkeys(part for lane in self.lanes for part in lane.recipe.parts)
-        outline = Context(self.identity, [], [], [], Positioning(0, None), 0, analyses=parts, rewriters=parts)
-        return outline.serves(model, plan)
+        return serves(self.identity, {part for lane in self.lanes for part in lane.recipe.parts}, model, plan)
 
     def lacks_refit(self, lane: LanePlan) -> bool:
         """Whether the lane would still have to fit its cache."""
