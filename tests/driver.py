@@ -208,7 +208,7 @@ class Visitor:
         return self.finish("#ask-status")
 
     def study(self, kind):
-        """Run the sweep, the timing or Deep-Thinking's study, and return its last state and status."""
+        """Run the sweep or Deep-Thinking's study, and return its last state and status."""
         if kind == "sweep" and self["#sweep"].is_hidden():
             self["#show-sweep"].click()
         self[f"#{kind}-status"].evaluate("element => element.dataset.state = 'pressed'")

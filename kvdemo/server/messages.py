@@ -14,7 +14,6 @@ from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks.slider_runs import SliderRun
 from kvdemo.server.tasks.task import Result, Task
 from kvdemo.studies import few_shot
-from kvdemo.studies.lane_timing import Alone
 from kvdemo.studies.sweep import Point, Sweep, line_name
 from kvdemo.validation import plain
 from kvdemo.verdicts.names import lane_names
@@ -53,8 +52,6 @@ class Encoder:
             case Sweep():
                 points = {"full": _point(result.full), "points": list(map(_point, result.points))}
                 yield {"type": "sweep", **plain(result), **points}
-            case Alone():
-                yield {"type": "alone", **plain(result), "name": plan.lanes[result.lane].lane.label}
             case few_shot.Thought():
                 self._thoughts.append(result)
                 summary = few_shot.verdict(self._thoughts, len(result.logprobs))

@@ -287,11 +287,10 @@ interface ThoughtMessage {
   reporting: number;
   verdict: string;
 }
-type AloneMessage = { name: string; first_token_s: number; step_ms: number | null };
 
 // The store
 
-type StudyKind = "sweep" | "think" | "alone";
+type StudyKind = "sweep" | "think";
 /** A study's messages so far, with the inputs that it was given. */
 type StudyResult<Message> = { draft: Draft; study: StudyDraft; messages: Message[]; complete: boolean };
 type StatusName = StudyKind | "run" | "ask" | "input" | "count" | "link" | "code" | "share" | "scale";
@@ -342,7 +341,6 @@ interface State {
   receiving: boolean;
   sweep: StudyResult<SweepMessage> | null;
   think: StudyResult<ThoughtMessage> | null;
-  alone: StudyResult<AloneMessage> | null;
   view: MapView;
   /** The word that the visitor has pointed at, by its lane's column and its token. */
   focus: { column: number; step: number } | null;

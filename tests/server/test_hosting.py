@@ -240,7 +240,7 @@ def test_too_many_tokens_are_refused_before_any_gpu_time(app, call, folder):
     assert app.log.count("/schedule") == before
 
 
-@pytest.mark.parametrize(("kind", "result"), [("sweep", "sweep"), ("alone", "alone"), ("think", "thought")])
+@pytest.mark.parametrize(("kind", "result"), [("sweep", "sweep"), ("think", "thought")])
 def test_studies_run_on_every_host(kind, result, call):
     lanes = [{"strategy": "deep_thinking", "options": {"steps": 2}}] if kind == "think" else PLAIN["lanes"]
     caller = call().start({**PLAIN, "lanes": lanes, "max_new_tokens": 4}, kind)

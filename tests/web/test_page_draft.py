@@ -159,7 +159,7 @@ def test_bad_input_names_its_cause_in_sight_and_loses_nothing(ran, page_request,
     answers = ran.answers()
 
     def refused(message):
-        ran["#alone"].scroll_into_view_if_needed()
+        ran["#cost"].scroll_into_view_if_needed()
         ran.start()
         state, text = ran.finish()
         assert state == "error" and message in text

@@ -91,7 +91,7 @@ def test_the_keyboard_alone_runs_slides_and_changes_tabs(visitor):
 def test_gradios_frame_takes_our_margins_and_lets_the_slider_stay_in_sight(ran):
     assert ran["#kv-page"].bounding_box()["x"] == 0
     ran.page.set_viewport_size({"width": 1280, "height": 500})
-    ran["#alone"].scroll_into_view_if_needed()
+    ran["#cost"].scroll_into_view_if_needed()
     for selector in ("#ratio", "#generate"):
         expect(ran[selector]).to_be_in_viewport(ratio=0.99)
     scrolled = ran.page.evaluate("scrollY")

@@ -12,7 +12,7 @@ from kvdemo.parts.recipes import extra_passes
 from kvdemo.schema.report import Report
 from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.tasks.task import Task
-from kvdemo.studies import lane_timing, sweep
+from kvdemo.studies import sweep
 
 # The scheduler multiplies a duration by 1.5, and a visitor who is not signed in has 120 s a day.
 MOST_SECONDS = 80
@@ -112,9 +112,6 @@ def guess(model: Model, task: Task, context: PackedContext | None = None) -> Sta
         points = math.ceil(len(sweep.sweep_lanes([lane.lane for lane in plan.lanes])) * 1.25)
         decoding = _decoding_seconds(model, 2 * points + 2, plan.decoding.steps)
         stages = {"building": stages["building"] * 2 * points / len(plan.lanes), "decoding": decoding}
-    elif task.kind == "alone":
-        tokens += length * len(plan.lanes)
-        stages["decoding"] = _decoding_seconds(model, 2 * len(plan.lanes), min(plan.decoding.steps, lane_timing.STEPS))
     prefill = _depth(model) * tokens * (1 + length / 8000) * LAYER_TOKEN_SECONDS
     moving = _moved_bytes(model, plan, context) * BYTE_SECONDS if task.drawn else 0.0
     return {"start": START_SECONDS, "prefill": prefill, "moving": moving, **stages}

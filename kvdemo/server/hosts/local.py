@@ -74,8 +74,8 @@ class LocalHost:
         """Time is not limited here."""
 
     def group(self, model: Model, task: Task) -> Hashable:
-        """Runs and studies on one model take turns. Timing the lanes has the machine to itself."""
-        return object() if task.kind == "alone" else model
+        """Runs and studies on one model take turns."""
+        return model
 
     def tidy(self) -> None:
         """Give freed memory back to the system, once nothing is running."""

@@ -13,12 +13,12 @@ from kvdemo.engine.tracer import Tracer
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Event
 from kvdemo.server.tasks.slider_runs import SliderRun, SliderRuns
-from kvdemo.studies import few_shot, lane_timing, sweep
+from kvdemo.studies import few_shot, sweep
 
-Kind = Literal["run", "sweep", "alone", "think"]
+Kind = Literal["run", "sweep", "think"]
 FOLLOW_UP = "ask"  # a run, ordered under a name of its own so that it does not stop the first question's slider runs
 KINDS: tuple[str, ...] = (*get_args(Kind), FOLLOW_UP)
-Result = Event | SliderRun | sweep.Sweep | lane_timing.Alone | few_shot.Thought
+Result = Event | SliderRun | sweep.Sweep | few_shot.Thought
 Results = Generator[Result, None, None]
 
 
@@ -46,7 +46,7 @@ class Task:
         """Any kind but a run. It yields None wherever it can pause."""
         if self.study:
             return few_shot.think(model, self.study, controls)
-        return (sweep.run_sweep if self.kind == "sweep" else lane_timing.time_alone)(model, self.plan, controls)
+        return sweep.run_sweep(model, self.plan, controls)
 
     def peak_bytes(self, model: Model) -> int:
         """The most memory that it can take, working memory included."""

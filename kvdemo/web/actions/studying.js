@@ -1,4 +1,4 @@
-// Starts the sweep, the timing and Deep-Thinking's study. Each keeps its result, whatever the others do.
+// Starts the sweep and Deep-Thinking's study. Each keeps its result, whatever the other does.
 
 export class Studying {
   /** @type {Partial<Record<StudyKind, import("../api/feed.js").Feed>>} */

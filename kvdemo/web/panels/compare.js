@@ -13,7 +13,6 @@ import { strategySelect } from "../views/strategy_select.js";
 import { stripsView } from "../views/strips.js";
 import { verdictView } from "../views/verdict.js";
 import { sweepPanel } from "./sweep.js";
-import { timingPanel } from "./timing.js";
 
 /** @param {Store} store @param {Api} api @param {Actions} actions */
 export function comparePanel(store, api, { editing, comparing, asking, studying, opening }) {
@@ -74,7 +73,6 @@ export function comparePanel(store, api, { editing, comparing, asking, studying,
     board.element,
     followUpView(store, asking),
     costNote(store),
-    timingPanel(store, studying),
   );
   const element = h("div", { class: "kv-two-sides" }, results);
   // A phone's first screen has room for the results or for the form, so there the form comes after the answers.

@@ -1,4 +1,4 @@
-// What the sweep, the timing and Deep-Thinking's study share: Run and Stop, and the mark on a result that is out of date.
+// What the sweep and Deep-Thinking's study share: Run and Stop, and the mark on a result that is out of date.
 
 import { button, h, row, setText } from "../lib/dom.js";
 import { outOfDate } from "../lib/format.js";

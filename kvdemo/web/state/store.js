@@ -35,7 +35,6 @@ export class Store {
       receiving: false,
       sweep: null,
       think: null,
-      alone: null,
       view: WHOLE_VIEW,
       focus: null,
       pointed: null,
