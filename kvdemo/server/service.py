@@ -10,30 +10,28 @@ from typing import Any
 
 from kvdemo.engine.controls import Stopped
 from kvdemo.engine.plan import resolve
-from kvdemo.errors import KVDemoError, RequestError, explain
+from kvdemo.errors import KVDemoError, explain
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished, Progress
-from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import Request
 from kvdemo.server import admission
 from kvdemo.server.examples import ExampleResults, read_examples
 from kvdemo.server.hosts.base import Host, TokenExpired
-from kvdemo.server.messages import Encoder
 from kvdemo.server.sessions.sessions import Session, Sessions, memory_budget
 from kvdemo.server.sessions.stream import Stream
-from kvdemo.server.tasks.slider_runs import MOST_CELLS, SliderRuns, attention_cells
-from kvdemo.server.tasks.task import FOLLOW_UP, Results, Task
-from kvdemo.studies import few_shot, sweep
-from kvdemo.validation import convert
-from kvdemo.viz.messages import slider_of
+from kvdemo.server.tasks.follow_up_task import FollowUpTask
+from kvdemo.server.tasks.run_task import RunTask
+from kvdemo.server.tasks.sweep_task import SweepTask
+from kvdemo.server.tasks.task import Order, Results, Task
+from kvdemo.server.tasks.think_task import ThinkTask
 
-Order = dict[str, Any]  # `task` (the page's secret, a kind and a number), `request`, and what that kind adds
+TASKS: dict[str, type[Task]] = {"run": RunTask, "ask": FollowUpTask, "sweep": SweepTask, "think": ThinkTask}
 
 
 class Service:
     def __init__(self, host: Host, models: Sequence[str]) -> None:
         self.host, self.models = host, models
-        self.sessions = Sessions(memory_budget())
+        self.sessions = Sessions(memory_budget(), TASKS)
         self.examples = ExampleResults(read_examples(models), self._work_on_example, self.sessions)
 
     def work(self, order: Order, gradio_id: str | None) -> None:
@@ -48,7 +46,7 @@ class Service:
             try:
                 request = admission.admit(data, self.models)
                 model = self._model(request, stream)
-                results = self._perform(model, Task("run", resolve(model, request)), session, stream)
+                results = self._perform(model, RunTask(resolve(model, request)), session, stream)
                 reports = [result.report for result in results if isinstance(result, Finished)]
                 if not reports:
                     raise Stopped("Stopped before the first token.")
@@ -73,7 +71,7 @@ class Service:
     def _work_on_example(self, request: Request, session: Session, stream: Stream) -> bool:
         def plan() -> tuple[Model, Task]:
             model = self._model(request, stream)
-            return model, replace(_drawn(model, request, answered=[]), example=True)
+            return model, replace(RunTask.planned(model, request, {"answered": []}), example=True)
 
         return self._work(plan, session, stream)
 
@@ -82,15 +80,10 @@ class Service:
         try:
             stream.status("Starting")
             model, task = plan()
-            if task.follow_up and not (session.context and session.context.serves(model, task.plan)):
-                session.context = self.examples.context(model, task.plan)
-            encode = Encoder(model, task, session)
+            task.prepare(model, session, self.examples)
             with closing(self._perform(model, task, session, stream)) as results:
-                for result in results:
-                    if isinstance(result, Progress):
-                        stream.status(result.stage, result.fraction)
-                    for message in encode(result):
-                        stream.send(message)
+                for message in task.messages(model, _without_progress(results, stream), session):
+                    stream.send(message)
             stream.send({"type": "done", "stopped": stream.controls.stopped})
         except Stopped:
             stream.send({"type": "done", "stopped": True})
@@ -113,21 +106,11 @@ class Service:
         return model
 
     def _plan(self, order: Order, stream: Stream) -> tuple[Model, Task]:
-        kind, request = order["task"]["kind"], admission.admit(order["request"], self.models)
+        kind, request = TASKS[order["task"]["kind"]], admission.admit(order["request"], self.models)
         admission.require_context(request)
-        if kind == "sweep":
-            sweep.sweep_lanes(request.lanes)  # refuses lanes that have nothing to sweep
+        kind.check_request(request)
         model = self._model(request, stream)
-        if kind == "think":
-            given = convert(order.get("examples"), list[few_shot.Example] | None, "examples", strict=False)
-            lane = Lane("deep_thinking", options=request.lanes[0].options)
-            study = few_shot.design(model, given or few_shot.built_in_examples(), lane, request.seed)
-            return model, Task("think", study.plan, study=study)
-        if kind == FOLLOW_UP:
-            return model, replace(_drawn(model, request, None), follow_up=True)
-        if kind == "run":
-            return model, _drawn(model, request, convert(order.get("answered"), list[float] | None, "answered"))
-        return model, Task(kind, resolve(model, request, on_slider=True))
+        return model, kind.planned(model, request, order)
 
     def _perform(self, model: Model, task: Task, session: Session, stream: Stream) -> Results:
         def wait(place: int) -> None:
@@ -136,7 +119,7 @@ class Service:
 
         result = None
         self.host.check(model, task, session)
-        with self.host.queue.seat(self.host.group(model, task), task.peak_bytes(model), wait, stream.renewed) as seat:
+        with self.host.queue.seat(self.host.group(model), task.peak_bytes(model), wait, stream.renewed) as seat:
             stream.controls.check()
             with closing(self.host.perform(model, task, stream, seat, session)) as results:
                 for result in results:
@@ -146,16 +129,13 @@ class Service:
             yield from self.host.idle_slider_runs(model, task, result.report, stream, session)
 
 
-def _drawn(model: Model, request: Request, answered: list[float] | None) -> Task:
-    """A run for the page. If it says which ratios it has `answered`, the slider's others follow."""
-    plan = resolve(model, request, on_slider=True)
-    if (cells := attention_cells(plan)) > MOST_CELLS:
-        raise RequestError(
-            f"The heatmaps would have {cells:,} cells, and the page draws at most {MOST_CELLS:,}. "
-            "Ask for fewer new tokens, or run it with the kvdemo command."
-        )
-    slider_runs = None if answered is None else SliderRuns(plan, frozenset(answered))
-    return Task("run", plan, drawn=True, slider_runs=slider_runs, slider=slider_of(request.lanes))
+def _without_progress(results: Results, stream: Stream) -> Iterator[Any]:
+    """That goes to the status line."""
+    for result in results:
+        if isinstance(result, Progress):
+            stream.status(result.stage, result.fraction)
+        else:
+            yield result
 
 
 def worded(error: Exception) -> str:

@@ -1,12 +1,14 @@
 """The messages from which the page builds a run, live or saved. web/types.d.ts lists every field.
 
-A run is a `start`, a `step` for each new token and `finished`. Arrays travel as little-endian base64.
+A question opens with its `prompt`. A run is a `start`, a `step` for each new token and `finished`.
+Arrays travel as little-endian base64.
 """
 
 from typing import Any
 
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.report import Report
+from kvdemo.schema.request import Request
 from kvdemo.validation import plain
 from kvdemo.verdicts.headline import headline
 from kvdemo.verdicts.judge import verdict
@@ -14,6 +16,33 @@ from kvdemo.verdicts.judge import verdict
 Message = dict[str, Any]
 
 RESULTS = ("timing", "context_bytes", "full_cache_bytes", "windows")
+
+
+def prompt_message(
+    request: Request,
+    names: list[str],
+    *,
+    layer_heads: list[int],
+    windows: list[int | None],
+    context_ids: list[int],
+    question_ids: list[int],
+    pieces: list[str],
+    labels: dict[str, str] | None,
+    picture: Message | None,
+) -> Message:
+    """What all of a question's runs share. A report may lack the tokens' `pieces` and `labels`."""
+    return {
+        "type": "prompt",
+        "request": request.to_dict(),
+        "names": names,
+        "layer_heads": layer_heads,
+        "windows": windows,
+        "context_ids": context_ids,
+        "question_ids": question_ids,
+        "pieces": pieces or [f"[{token}]" for token in context_ids + question_ids],
+        "labels": labels or {},
+        "picture": picture if picture and picture["uri"].startswith("data:image/") else None,  # never another host's
+    }
 
 
 def start_message(

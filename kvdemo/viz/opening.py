@@ -12,7 +12,7 @@ from kvdemo.errors import RequestError
 from kvdemo.schema.report import LaneReport, Positions, Report, to_positions
 from kvdemo.schema.spec import Mask
 from kvdemo.verdicts.names import lane_names
-from kvdemo.viz.messages import Message, finished_message, slider_of, start_message
+from kvdemo.viz.messages import Message, finished_message, prompt_message, slider_of, start_message
 
 MOST_ENTRIES = 2**26  # in all the masks of one run, which take eight bytes each as lists
 TOKEN_VIEW = ("labels", "attention", "peak", "missed", "held", "shares", "flips")  # older reports lack some
@@ -62,19 +62,17 @@ def _follow_up(report: Report, view: Message, saved: Message) -> Iterator[Messag
 
 
 def _prompt(report: Report, labels: Any, picture: Any, names: list[str]) -> Message:
-    ids = report.context_ids + report.question_ids
-    return {
-        "type": "prompt",
-        "request": report.request.to_dict(),
-        "names": names,
-        "layer_heads": list(map(len, report.lanes[0].kept)),
-        "windows": report.windows,
-        "context_ids": report.context_ids,
-        "question_ids": report.question_ids,
-        "pieces": report.prompt_pieces or [f"[{token}]" for token in ids],
-        "labels": labels or {},
-        "picture": picture if picture and picture["uri"].startswith("data:image/") else None,  # never another host's
-    }
+    return prompt_message(
+        report.request,
+        names,
+        layer_heads=list(map(len, report.lanes[0].kept)),
+        windows=report.windows,
+        context_ids=report.context_ids,
+        question_ids=report.question_ids,
+        pieces=report.prompt_pieces,
+        labels=labels,
+        picture=picture,
+    )
 
 
 def _unpacked(

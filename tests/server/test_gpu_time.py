@@ -17,13 +17,13 @@ from kvdemo.models.catalogue import GPU_MODELS
 from kvdemo.schema.spec import LayerSpec, ModelSpec
 from kvdemo.server.examples import read_examples
 from kvdemo.server.hosts import gpu_time
-from kvdemo.server.hosts.gpu_time import CostModel, Observed, guess
+from kvdemo.server.hosts.gpu_time import CostModel, Observed
 from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.service import Service
 from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.tasks.queue import TaskQueue
+from kvdemo.server.tasks.run_task import RunTask
 from kvdemo.server.tasks.slider_runs import SliderRuns
-from kvdemo.server.tasks.task import Task
 
 FACTOR = max(
     card["duration_factor"] for card in json.loads((resources.files("spaces") / "zero/configs.json").read_text())
@@ -38,7 +38,7 @@ def shaped(model, kv_heads, group):
 
 def task(model, tokens, *strategies, **fields):
     request = kvdemo.Request(context_ids=ids(tokens), lanes=list(map(kvdemo.Lane, strategies)), **fields)
-    return Task("run", resolve(model, request), drawn=True)
+    return RunTask(resolve(model, request), drawn=True)
 
 
 def test_the_longest_call_fits_a_day_of_a_visitor_who_is_not_signed_in():
@@ -48,7 +48,7 @@ def test_the_longest_call_fits_a_day_of_a_visitor_who_is_not_signed_in():
 @pytest.mark.parametrize("shape", [(2, 6), (8, 2), None], ids=["Qwen2.5-1.5B", "Qwen3-1.7B", "SmolLM2-135M"])
 def test_the_opening_comparison_with_its_slider_runs_runs_five_times_a_day(shape, smol):
     plan, costs = resolve(smol, read_examples([smol.name])[0].request), CostModel()
-    model, opening = shaped(smol, *shape) if shape else smol, Task("run", plan, True, SliderRuns(plan, frozenset()))
+    model, opening = shaped(smol, *shape) if shape else smol, RunTask(plan, True, SliderRuns(plan, frozenset()))
     seconds = costs.seconds(model, opening)
     others = costs.slider_runs_seconds(model, opening, seconds)
     assert others > 0 and 5 * round(FACTOR * (seconds + others)) <= DAILY_SECONDS
@@ -56,11 +56,11 @@ def test_the_opening_comparison_with_its_slider_runs_runs_five_times_a_day(shape
 
 def test_replays_and_refits_count(smol):
     plain, replayed, refitted = (
-        guess(smol, task(smol, 4000, name)) for name in ("knorm", "kvzip", "attention_matching")
+        task(smol, 4000, name).gpu_seconds(smol) for name in ("knorm", "kvzip", "attention_matching")
     )
     assert replayed["prefill"] == refitted["prefill"] == pytest.approx(3 * plain["prefill"])
     assert refitted["building"] > replayed["building"] + 5
-    assert guess(smol, task(smol, 8000, "attention_matching"))["building"] > 2.1 * refitted["building"]
+    assert task(smol, 8000, "attention_matching").gpu_seconds(smol)["building"] > 2.1 * refitted["building"]
 
 
 def test_a_follow_up_leaves_out_the_prefill_and_a_refit_that_is_kept(smol):
@@ -71,7 +71,11 @@ def test_a_follow_up_leaves_out_the_prefill_and_a_refit_that_is_kept(smol):
 
 @pytest.mark.parametrize("slowness", [0.3, 3])
 def test_the_estimate_follows_what_calls_took_stage_by_stage(slowness, smol):
-    costs, seen, unseen = CostModel(), guess(smol, task(smol, 2000, "auto")), guess(smol, task(smol, 6000, "auto"))
+    costs, seen, unseen = (
+        CostModel(),
+        task(smol, 2000, "auto").gpu_seconds(smol),
+        task(smol, 6000, "auto").gpu_seconds(smol),
+    )
     for _ in range(8):
         costs.learn(smol, Observed(seen, {"building": slowness * seen["building"]}))
     corrected = costs.corrected(smol, unseen)
@@ -82,7 +86,7 @@ def test_the_estimate_follows_what_calls_took_stage_by_stage(slowness, smol):
 
 def test_one_odd_call_neither_shuts_requests_out_nor_is_remembered_for_good(smol):
     costs, own = CostModel(), task(smol, 300, "snapkv")
-    guessed, usual = guess(smol, own), costs.seconds(smol, own)
+    guessed, usual = own.gpu_seconds(smol), costs.seconds(smol, own)
     costs.learn(smol, Observed(guessed, {"decoding": 1e4}))
     assert usual < costs.seconds(smol, own) < 4 * usual
     for _ in range(gpu_time.REMEMBERED):
@@ -93,7 +97,7 @@ def test_one_odd_call_neither_shuts_requests_out_nor_is_remembered_for_good(smol
 def test_an_answer_that_ends_early_is_not_taken_for_speed(tiny):
     model = tiny()
     own = task(model, 30, "full", max_new_tokens=40, ignore_eos=True)
-    report, guessed = kvdemo.run(own.plan.request, model), guess(model, own)
+    report, guessed = kvdemo.run(own.plan.request, model), own.gpu_seconds(model)
     del report.lanes[0].token_ids[11:]
     observed = Observed.of_run(guessed, report)
     assert observed.guessed["decoding"] == pytest.approx(guessed["decoding"] / 4)

@@ -30,7 +30,7 @@ from kvdemo.server.service import Service
 from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.tasks import slider_runs
 from kvdemo.server.tasks.queue import TaskQueue
-from kvdemo.server.tasks.task import Task
+from kvdemo.server.tasks.run_task import RunTask
 from kvdemo.strategies import attention_matching
 
 REQUEST = {"context_ids": ids(1000), "max_new_tokens": 3, "ignore_eos": True}
@@ -74,7 +74,7 @@ def test_a_follow_up_whose_context_was_dropped_compresses_again_and_says_so(fold
 
 
 def packed_after(model, request):
-    run = Task("run", resolve(model, request), drawn=True).open_run(model, kvdemo.Controls())
+    run = RunTask(resolve(model, request), drawn=True).open_run(model, kvdemo.Controls())
     final_report(stream_run(run))
     return PackedContext.of(run.context, run.plan), run.context
 
@@ -87,7 +87,7 @@ def test_a_packed_context_answers_as_its_original_and_serves_the_same_plans(fami
     model, request = tiny(family), kvdemo.Request(context_ids=ids(60), question_ids=[7], lanes=lanes, max_new_tokens=4)
     packed, original = packed_after(model, request)
     follow_up = request.replace(question_ids=ids(3, 1))
-    run = Task("run", resolve(model, follow_up), drawn=True).open_run(model, kvdemo.Controls(), packed.unpack())
+    run = RunTask(resolve(model, follow_up), drawn=True).open_run(model, kvdemo.Controls(), packed.unpack())
     report = final_report(stream_run(run))
     assert report.timing["prefill_reused"]
     assert [lane.logprobs for lane in report.lanes] == [lane.logprobs for lane in kvdemo.run(follow_up, model).lanes]

@@ -71,7 +71,7 @@ def test_the_slider_does_not_end_a_running_study(visitor, gate, folder):
     gate.set(PROMPT + 3)
     visitor["#show-sweep"].click()
     visitor["#run-sweep"].click()
-    wait_until(lambda: gate.seen == PROMPT + 3)
+    wait_until(lambda: visitor.page.wait_for_timeout(20) or gate.seen == PROMPT + 3)
     visitor["#ratio input[type=range]"].press("ArrowRight")
     expect(visitor["#status"]).to_have_attribute("data-state", "busy")
     gate.set("open")

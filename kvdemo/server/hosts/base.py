@@ -32,7 +32,7 @@ class Host(Protocol):
     def check(self, model: Model, task: Task, session: Session) -> None:
         """Refuse a task that could never be done here, before it queues."""
 
-    def group(self, model: Model, task: Task) -> Hashable:
+    def group(self, model: Model) -> Hashable:
         """Only tasks of one group run at the same time."""
 
     def perform(self, model: Model, task: Task, stream: Stream, seat: int, session: Session) -> Results:

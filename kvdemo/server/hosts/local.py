@@ -1,30 +1,32 @@
 """Tasks on this machine's own CPU or GPU. One thread computes, and simultaneous runs share its steps."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from kvdemo.bench.peak_memory import return_free_memory
 from kvdemo.engine.context import Context
 from kvdemo.engine.controls import Stopped
 from kvdemo.engine.decode import Run
-from kvdemo.engine.report_builder import Answered
-from kvdemo.engine.scheduler import SERVER_PATIENCE, SLICE_SECONDS, Scheduler
 from kvdemo.limits import megabytes
 from kvdemo.models.load import placement, precision_of
 from kvdemo.models.model import Model
 from kvdemo.models.registry import ModelRegistry
-from kvdemo.schema.events import Event, Finished, Notify
+from kvdemo.schema.events import Notify
 from kvdemo.schema.report import Report
 from kvdemo.schema.request import INT8
+from kvdemo.server.engine_thread import EngineThread
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.sessions.stream import Stream
 from kvdemo.server.tasks.queue import TaskQueue
 from kvdemo.server.tasks.slider_runs import BackgroundControls, SliderRun, nearest
-from kvdemo.server.tasks.task import Result, Results, Task
+from kvdemo.server.tasks.task import Results, Task
+from kvdemo.steps import Steps
 
 SEATS = 8
 TIDY_SECONDS = 1.0  # by then a stopped run has let go of its caches
@@ -40,10 +42,8 @@ class LocalHost:
         offered = ["float32", "bfloat16", *[INT8] * (placement()[0].type == "cpu")]
         self.precisions = list(dict.fromkeys([precision_of(), *offered]))
         self._models = ModelRegistry()
-        self._thread = ThreadPoolExecutor(1, "kvdemo-engine")
-        self._scheduler: Scheduler | None = None
+        self._engine = EngineThread(SEATS)
         self._tidying: threading.Timer | None = None
-        self._inboxes: dict[Run, SimpleQueue[Event | Exception]] = {}
 
     def loaded(self, name: str, dtype: str | None = None) -> Model | None:
         return self._models.loaded(name, dtype)
@@ -73,7 +73,7 @@ class LocalHost:
     def check(self, model: Model, task: Task, session: Session) -> None:
         """Time is not limited here."""
 
-    def group(self, model: Model, task: Task) -> Hashable:
+    def group(self, model: Model) -> Hashable:
         """Runs and studies on one model take turns."""
         return model
 
@@ -92,27 +92,32 @@ class LocalHost:
             return_free_memory()
 
     def perform(self, model: Model, task: Task, stream: Stream, seat: int, session: Session) -> Results:
-        if task.kind != "run":
-            results = task.run_study(model, stream.controls)
-            while (found := self._thread.submit(_work_briefly, results).result()) is not None:
-                yield from found
-            return
-        run = task.open_run(model, stream.controls, _serving(session, model, task))
-        session.context = run.context  # one that does not serve goes before the next is made
-        inbox: SimpleQueue[Event | Exception] = SimpleQueue()
-        self._thread.submit(self._join, run, inbox)
-        event = None
-        try:
-            while not isinstance(event, Finished):
-                if isinstance(event := inbox.get(), Exception):
-                    raise event
+        inbox: SimpleQueue[Any] = SimpleQueue()
+
+        def answer(run: Run) -> Steps[Any]:
+            def hear(event: object) -> None:
                 session.context = run.context if task.drawn else None
-                yield event
+                inbox.put(event)
+
+            session.context = run.context  # one that does not serve goes before the next is made
+            return self._engine.answer(run, hear)
+
+        def job() -> Steps[None]:
+            for result in task.perform(model, stream.controls, _serving(session, model, task), answer):
+                if result is not None:
+                    inbox.put(result)
+                yield
+
+        ended = self._engine.submit(job())
+        ended.add_done_callback(inbox.put)
+        try:
+            while (result := inbox.get()) is not ended:
+                yield result
         finally:
-            if not isinstance(event, Finished | Exception):  # the seat is free only once the run has ended
+            if not ended.done():  # the seat is free only once the task has ended
                 stream.stop()
-                while not isinstance(inbox.get(), Finished | Exception):
-                    pass
+                wait([ended])
+        ended.result()
 
     def idle_slider_runs(
         self, model: Model, task: Task, shown: Report, stream: Stream, session: Session
@@ -131,41 +136,11 @@ class LocalHost:
                 return
             ratio = nearest(missing, start if stream.controls.ratio is None else stream.controls.ratio)
             with contextlib.suppress(Stopped):
-                yield self._thread.submit(task.slider_runs.answer, model, context, ratio, controls).result()
+                yield self._engine.call(functools.partial(task.slider_runs.answer, model, context, ratio, controls))
                 missing.remove(ratio)
             del context  # while this waits, the session's budget decides whether it stays
-
-    def _join(self, run: Run, inbox: SimpleQueue[Event | Exception]) -> None:
-        if self._scheduler is None:
-            self._scheduler = Scheduler(run.model, SEATS, patience=SERVER_PATIENCE)
-            self._thread.submit(self._step, self._scheduler)
-        self._inboxes[run] = inbox
-        self._scheduler.add(run)
-
-    def _step(self, scheduler: Scheduler) -> None:
-        try:
-            for run, event in scheduler.step():
-                assert not isinstance(event, Answered)
-                ended = isinstance(event, Finished | Exception)
-                (self._inboxes.pop(run) if ended else self._inboxes[run]).put(event)
-        except Exception as error:  # no run's own failure, so nobody may be left waiting
-            while self._inboxes:
-                self._inboxes.popitem()[1].put(error)
-        if self._inboxes:
-            self._thread.submit(self._step, scheduler)
-        else:
-            self._scheduler = None
 
 
 def _serving(session: Session, model: Model, task: Task) -> Context | None:
     context = session.context
     return context if isinstance(context, Context) and context.serves(model, task.plan) else None
-
-
-def _work_briefly(study: Iterator[Result | None]) -> list[Result] | None:
-    """Go on until the study has a result or has had its slice of time. None once it has ended."""
-    deadline = time.perf_counter() + SLICE_SECONDS
-    for result in study:
-        if result is not None or time.perf_counter() > deadline:
-            return [] if result is None else [result]
-    return None

@@ -1,6 +1,7 @@
 """Tasks on ZeroGPU, where each call runs in a forked worker and is charged to the visitor's quota."""
 
 import contextlib
+import functools
 import html
 import logging
 import math
@@ -11,7 +12,7 @@ import re
 import time
 from collections.abc import Hashable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 import gradio as gr
 import psutil
@@ -27,13 +28,14 @@ from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished, Notify
 from kvdemo.schema.report import Report
 from kvdemo.server.hosts.base import TokenExpired
-from kvdemo.server.hosts.gpu_time import START_SECONDS, CostModel, Observed, guess
+from kvdemo.server.hosts.gpu_time import CostModel, Observed
 from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.sessions import Session, memory_budget
 from kvdemo.server.sessions.stream import Stream
+from kvdemo.server.tasks.gpu_pace import START_SECONDS
 from kvdemo.server.tasks.queue import TaskQueue
 from kvdemo.server.tasks.slider_runs import BackgroundControls, SliderRun
-from kvdemo.server.tasks.task import Result, Results, Task
+from kvdemo.server.tasks.task import Results, Task
 
 SEATS = 4
 OURS = "kvdemo"  # the title of errors that are already worded
@@ -73,7 +75,7 @@ class ZeroGPUHost:
         self._costs, self._forked_at = CostModel(), math.nan
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked_at", time.monotonic()))
 
-        def on_gpu(call: _Call) -> Iterator[Result | PackedContext | Observed]:
+        def on_gpu(call: _Call) -> Iterator[Any]:
             began, self._forked_at = self._forked_at, math.nan
             if math.isnan(began):  # the worker has served an earlier call
                 began = time.monotonic()
@@ -102,7 +104,7 @@ class ZeroGPUHost:
     def check(self, model: Model, task: Task, session: Session) -> None:
         self._costs.seconds(model, task, _serving(session, model, task))
 
-    def group(self, model: Model, task: Task) -> Hashable:
+    def group(self, model: Model) -> Hashable:
         return None  # each call has a GPU slice of its own
 
     def tidy(self) -> None:
@@ -143,7 +145,7 @@ class ZeroGPUHost:
             if "aborted" not in str(error.message) or time.monotonic() - began < call.seconds:
                 raise
             if not finished:  # it ran out of time, and nobody knows in which stage
-                guessed = guess(model, call.task, call.context)
+                guessed = call.task.gpu_seconds(model, call.context)
                 doubled = {stage: 2 * estimate for stage, estimate in self._costs.corrected(model, guessed).items()}
                 self._costs.learn(model, Observed(guessed, doubled))
                 raise
@@ -176,22 +178,24 @@ def _serving(session: Session, model: Model, task: Task) -> PackedContext | None
     return held if isinstance(held, PackedContext) and held.serves(model, task.plan) else None
 
 
-def _in_worker(
-    model: Model, call: _Call, controls: Controls, began: float
-) -> Iterator[Result | PackedContext | Observed]:
-    """The task, and then as many of its slider runs as fit into the call."""
-    task, context, started = call.task, call.context, time.monotonic()
-    if task.kind != "run":
-        yield from filter(None, task.run_study(model, controls))
-        return
-    guessed, run = guess(model, task, context), task.open_run(model, controls, context.unpack() if context else None)
-    moving = time.monotonic() - started
+def _in_worker(model: Model, call: _Call, controls: Controls, began: float) -> Iterator[Any]:
+    """The task's results, and what the main process should keep or learn."""
+    started = time.monotonic()
+    context = call.context.unpack() if call.context else None
+    answer = functools.partial(_answer, call, controls, began, time.monotonic() - started)
+    return filter(None, call.task.perform(model, controls, context, answer))
+
+
+def _answer(call: _Call, controls: Controls, began: float, unpacking: float, run: Run) -> Iterator[Any]:
+    """The run, and then as many of the task's slider runs as fit into the call."""
+    model, task, context = run.model, call.task, call.context
+    guessed = task.gpu_seconds(model, context)
     holds_news = not context or any(map(context.lacks_refit, task.plan.lanes))
     for event in stream_run(run):
         if isinstance(event, Finished):  # these come first, as the page may ask its next question as soon as it ends
             started = time.monotonic()
             yield from _packed(run) if task.drawn and holds_news else ()
-            yield Observed(guessed, {"moving": moving + time.monotonic() - started})
+            yield Observed(guessed, {"moving": unpacking + time.monotonic() - started})
             yield Observed.of_run(guessed, event.report)
         yield event
     assert isinstance(event, Finished) and run.context

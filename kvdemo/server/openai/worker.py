@@ -1,25 +1,22 @@
-"""The one thread that answers all requests, in shared decoding steps, and the turns that it remembers."""
+"""Answers each request as the next turn of a chat, and remembers the turns that a later request may go on from."""
 
 import itertools
 import math
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from queue import SimpleQueue
 from typing import NamedTuple
-
-import torch
 
 from kvdemo.api.cache_state import CacheState
 from kvdemo.api.chat import Chat
 from kvdemo.api.questions import SLOTS
 from kvdemo.engine.controls import Controls
-from kvdemo.engine.decode import Run
 from kvdemo.engine.report_builder import Answered
-from kvdemo.engine.scheduler import SERVER_PATIENCE, Scheduler
 from kvdemo.schema.events import Step
 from kvdemo.schema.messages import Message
+from kvdemo.server.engine_thread import EngineThread
 from kvdemo.server.openai.protocol import ApiError, Ending, Order
 from kvdemo.steps import Steps
 
@@ -37,7 +34,10 @@ class Job:
     order: Order
     tell: Callable[[News], None]
     controls: Controls = field(default_factory=Controls)
-    outcome: Answered | Exception | None = None  # of its run
+
+    def hear(self, event: object) -> None:
+        if isinstance(event, Step):
+            self.tell(event.tokens[0].text)
 
 
 class _Turn(NamedTuple):
@@ -54,50 +54,24 @@ class Worker:
     def __init__(self, chat: Chat) -> None:
         """Every conversation goes on from the turns that the `chat` has had."""
         self.model, self._turns, self._history = chat.turns.origin.model, chat.turns, chat.history
-        self._scheduler = Scheduler(self.model, SLOTS, patience=SERVER_PATIENCE)
-        self._arrivals: SimpleQueue[Job | None] = SimpleQueue()
+        self._engine = EngineThread(SLOTS)
         self._places = threading.BoundedSemaphore(MOST_OPEN)
-        self._jobs: dict[Job, Steps[None]] = {}
-        self._runs: dict[Run, Job] = {}
         self._remembered: deque[_Turn] = deque(maxlen=MOST_TURNS)
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
 
     def submit(self, job: Job) -> None:
+        """It is checked at once, however many are ahead of it."""
         if not self._places.acquire(blocking=False):
             raise ApiError(429, f"{MOST_OPEN} requests are open already. Try again soon.", "rate_limit_exceeded")
-        self._arrivals.put(job)
+
+        def on_end(ended: Future[None]) -> None:
+            self._places.release()
+            if isinstance(error := ended.exception(), Exception):
+                job.tell(error)
+
+        self._engine.submit(self._answer(job)).add_done_callback(on_end)
 
     def close(self) -> None:
-        self._arrivals.put(None)
-        self._thread.join()
-
-    @torch.inference_mode()
-    def _work(self) -> None:
-        while True:
-            while not (self._jobs and self._arrivals.empty()):
-                if not (job := self._arrivals.get()):
-                    return
-                self._jobs[job] = self._answer(job)
-                self._advance(job)  # it is checked at once, however many are ahead of it
-            for job in list(itertools.islice(self._jobs, SLOTS)):
-                self._advance(job)
-            for run, event in self._scheduler.step():
-                if isinstance(event, Step):
-                    self._runs[run].tell(event.tokens[0].text)
-                elif isinstance(event, Answered | Exception):
-                    self._runs.pop(run).outcome = event
-
-    def _advance(self, job: Job) -> None:
-        try:
-            next(self._jobs[job])
-            return
-        except StopIteration:
-            pass
-        except Exception as error:  # one request's failure is its own
-            job.tell(error)
-        del self._jobs[job]
-        self._places.release()
+        self._engine.close()
 
     def _answer(self, job: Job) -> Steps[None]:
         order, guard = job.order, job.controls.guard
@@ -112,13 +86,8 @@ class Worker:
             begun = yield from guard(begun.with_question_read())
             before += (begun.start,) * (begun.start.held_bytes <= (self._turns.memory or math.inf))
         run = begun.run(job.controls)
-        self._runs[run] = job
-        self._scheduler.add(run)
-        while not (end := job.outcome):
-            yield
-        if isinstance(end, Exception):
-            raise end
-        assert end.checkpoint
+        end = yield from self._engine.answer(run, job.hear)
+        assert isinstance(end, Answered) and end.checkpoint
         latest = yield from guard(self._turns.rest(begun.start, end.checkpoint))
         self._remember(_Turn(messages, before, latest))
         tokens = run.plan.prompt.length, begun.cached, len(end.answer.token_ids)

@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from kvdemo.engine.context import Context
@@ -10,7 +11,6 @@ from kvdemo.limits import megabytes
 from kvdemo.server.sessions.attention_log import AttentionLog
 from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.stream import Stream
-from kvdemo.server.tasks.task import KINDS
 
 MOST_SESSIONS = 2000
 STREAMS_PER_KIND = 2  # the newest task's, and the one before, whose last messages may be unread
@@ -47,8 +47,9 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
+    def __init__(self, budget: int, kinds: Collection[str]) -> None:
+        """A page has streams for each of those `kinds` of task."""
+        self._budget, self._kinds = budget, kinds
         self._sessions: OrderedDict[str, Session] = OrderedDict()
         self._lock = threading.RLock()
 
@@ -71,8 +72,8 @@ class Sessions:
 
     def stream(self, secret: str, kind: str, number: int) -> Stream:
         """A page numbers its tasks, and a newer one stops those of its kind. Any call may be the first to name one."""
-        if kind not in KINDS:
-            raise unknown("kind of task", kind, KINDS)
+        if kind not in self._kinds:
+            raise unknown("kind of task", kind, self._kinds)
         with self._lock:
             streams = self.session(secret).streams[kind]
             stream = streams.setdefault(number, Stream())

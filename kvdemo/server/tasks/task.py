@@ -1,59 +1,62 @@
-"""The kinds of work that a visitor can start, and the memory that each needs."""
+"""What the service and the hosts need of any work that a visitor can start."""
 
-from collections.abc import Generator, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any
 
 from kvdemo.engine.context import Context
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.decode import Run
-from kvdemo.engine.peak_bytes import cache_bytes, peak_bytes, working_bytes
+from kvdemo.engine.peak_bytes import peak_bytes
 from kvdemo.engine.plan import Plan
-from kvdemo.engine.tracer import Tracer
 from kvdemo.models.model import Model
-from kvdemo.schema.events import Event
-from kvdemo.server.tasks.slider_runs import SliderRun, SliderRuns
-from kvdemo.studies import few_shot, sweep
+from kvdemo.schema.request import Request
+from kvdemo.server.examples import ExampleResults
+from kvdemo.server.sessions.packed_context import PackedContext
+from kvdemo.server.sessions.sessions import Session
+from kvdemo.server.tasks.gpu_pace import Stages
+from kvdemo.server.tasks.slider_runs import SliderRuns
+from kvdemo.viz.messages import Message
 
-Kind = Literal["run", "sweep", "think"]
-FOLLOW_UP = "ask"  # a run, ordered under a name of its own so that it does not stop the first question's slider runs
-KINDS: tuple[str, ...] = (*get_args(Kind), FOLLOW_UP)
-Result = Event | SliderRun | sweep.Sweep | few_shot.Thought
-Results = Generator[Result, None, None]
+Order = dict[str, Any]  # `task` (the page's secret, a kind and a number), `request`, and what that kind adds
+Results = Generator[Any, None, None]  # each task has its own, and any may have `Progress` among them
+Answer = Callable[[Run], Iterator[Any]]  # how a host decodes a run
 
 
 @dataclass(frozen=True)
-class Task:
-    """Checked against its model. It pickles."""
+class Task(ABC):
+    """It has been checked against its model, and it pickles."""
 
-    kind: Kind
     plan: Plan
-    drawn: bool = False  # a page draws it, and so needs its masks and attention
-    slider_runs: SliderRuns | None = None
-    study: few_shot.Study | None = None
-    example: bool = False  # the server's own, and no visitor's
-    slider: float | None = None  # where it stands, which a lane at its smallest size does not show
-    follow_up: bool = False  # another question about a context whose previews the page has
+    drawn: bool = False  # a page draws its masks and attention, and its context is kept for the page's next task
+    slider_runs: SliderRuns | None = None  # what to answer afterwards
+    example: bool = False  # it is the server's, and no visitor's
 
-    def open_run(self, model: Model, controls: Controls, context: Context | None = None) -> Run:
-        tracer = Tracer(model.spec, self.plan, previews=not self.follow_up) if self.drawn else None
-        if context:  # what it keeps is for follow-up questions, which have the latest lanes
-            wanted = {lane.key for lane in self.plan.lanes}
-            context.checkpoints = {key: kept for key, kept in context.checkpoints.items() if key in wanted}
-        return Run(model, self.plan, controls, tracer, context, keep=lambda lane: self.drawn and lane.recipe.refits)
+    @classmethod  # noqa: B027
+    def check_request(cls, request: Request) -> None:
+        """Refuse what no model could do, before one is loaded."""
 
-    def run_study(self, model: Model, controls: Controls) -> Iterator[Result | None]:
-        """Any kind but a run. It yields None wherever it can pause."""
-        if self.study:
-            return few_shot.think(model, self.study, controls)
-        return sweep.run_sweep(model, self.plan, controls)
+    @classmethod
+    @abstractmethod
+    def planned(cls, model: Model, request: Request, order: Order) -> "Task":
+        """From a page's order. Every other refusal comes from here."""
+
+    def prepare(self, model: Model, session: Session, examples: ExampleResults) -> None:  # noqa: B027
+        """Give the session whatever it should hold before the task queues."""
 
     def peak_bytes(self, model: Model) -> int:
         """The most memory that it can take, working memory included."""
-        plan = self.plan
-        if self.kind == "sweep":
-            lanes = sweep.sweep_lanes([lane.lane for lane in plan.lanes])
-            analysed = plan.vary(lanes=[lane.lane for lane in plan.lanes if not lane.is_full])
-            at_once = plan.vary(lanes=lanes[: sweep.LANES_AT_ONCE], drift=True)
-            return cache_bytes(model, at_once) + max(working_bytes(model, variant) for variant in (analysed, at_once))
-        return peak_bytes(model, plan)
+        return peak_bytes(model, self.plan)
+
+    @abstractmethod
+    def gpu_seconds(self, model: Model, context: PackedContext | None = None) -> Stages:
+        """A guess for each stage. The work that is in the `context` is not done again."""
+
+    @abstractmethod
+    def perform(self, model: Model, controls: Controls, context: Context | None, answer: Answer) -> Iterator[Any]:
+        """Its results, with None wherever it can pause. The `context` is an earlier run's that serves its plan."""
+
+    @abstractmethod
+    def messages(self, model: Model, results: Iterator[Any], session: Session) -> Iterator[Message]:
+        """What the page is sent of the `results`."""
