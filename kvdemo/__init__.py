@@ -47,5 +47,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("kvdemo.parts")
     for module, names in _EXPORTS.items():
         if name in names:
+            importlib.import_module("kvdemo.viz.notebook").show_reports_in_notebooks()
             return getattr(importlib.import_module(f"kvdemo.{module}"), name)
     raise AttributeError(f"module 'kvdemo' has no attribute {name!r}")

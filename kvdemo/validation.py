@@ -79,20 +79,23 @@ class Record:
 
 
 @dataclass_transform(frozen_default=True)
-def record(*, kw_only: bool = False, noun: str = "field") -> Callable[[type[T]], type[T]]:
-    """Make a frozen dataclass that checks its fields when it is built, and raises RequestError."""
+def record(*, kw_only: bool = False, noun: str = "field", owner: str = "") -> Callable[[type[T]], type[T]]:
+    """Make a frozen dataclass that checks its fields when it is built, and raises RequestError.
+
+    A refusal speaks of the `owner`, by default the class's name, and calls a field a `noun`.
+    """
 
     def decorate(cls: type[T]) -> type[T]:
         checked: Any = pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=kw_only, config=_STRICT)
         validate, names = checked.__init__, [field.name for field in dataclasses.fields(checked)]
-        owner = to_snake(cls.__name__).replace("_", " ")
+        spoken_of = owner or to_snake(cls.__name__).replace("_", " ")
 
         @functools.wraps(validate)
         def init(self: Any, /, *positional: Any, **named: Any) -> None:
             try:
                 validate(self, *positional, **named)
             except ValidationError as error:
-                raise worded(error, getattr(cls, "name", owner), names, noun) from None
+                raise worded(error, getattr(cls, "name", spoken_of), names, noun) from None
 
         checked.__init__ = init
         return checked
@@ -223,4 +226,3 @@ def parse_size(value: Any) -> float:
 
 
 Ratio = Annotated[float, BeforeValidator(parse_ratio)]
-Share = Annotated[float, BeforeValidator(parse_size)]

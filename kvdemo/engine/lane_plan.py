@@ -8,6 +8,7 @@ from kvdemo.parts.recipes import Recipe
 from kvdemo.parts.resolve import recipe_of
 from kvdemo.schema.lane import Lane, complement
 from kvdemo.schema.registry import create
+from kvdemo.validation import plain
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class LanePlan:
 
 def resolve_lane(lane: Lane) -> LanePlan:
     if not lane.settings:  # a saved report's, whose plug-in may have been loaded since
-        lane = Lane(**lane.__getstate__())
+        lane = Lane(**plain(lane))
     strategy = lane.settings or create(lane.strategy, lane.options)
     target: Target = Budget(lane.ratio or 0.0, lane.budget)
     if lane.size is not None or (strategy.default_size and lane.ratio is not None):

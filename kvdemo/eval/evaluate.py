@@ -12,7 +12,6 @@ from kvdemo.api.runs import ModelLike, as_model
 from kvdemo.errors import RequestError, unknown
 from kvdemo.eval.evaluation import Evaluation
 from kvdemo.eval.output import chart, results_page, writer
-from kvdemo.eval.output.results_style import STYLE
 from kvdemo.eval.output.used_folder import UsedFolder
 from kvdemo.eval.processes import Processes
 from kvdemo.eval.results import by_lane, comparison, results_of, upgraded
@@ -73,7 +72,7 @@ class Results(list[Row]):
         return f"<kvdemo.Results of {len(self)} lanes on {self.data['cases']:,} questions. {self.verdict}>"
 
     def _repr_html_(self) -> str:
-        return f"<style>{STYLE}</style>{results_page.fragment(self.data)}"
+        return results_page.in_notebook(self.data)
 
 
 def evaluate(

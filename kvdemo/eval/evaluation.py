@@ -25,6 +25,7 @@ from kvdemo.models.provenance import digest, model_digest
 from kvdemo.parts.guard import Guarded
 from kvdemo.schema.events import Progress
 from kvdemo.schema.lane import Lane
+from kvdemo.schema.migrations import usable_replies
 from kvdemo.schema.plugins import source_code
 from kvdemo.schema.report import LaneReport
 from kvdemo.steps import Steps
@@ -33,7 +34,7 @@ LANES_AT_ONCE = 16
 
 
 class Record(TypedDict):
-    """A reply, as it is journalled. The first release's have no sizes, and their keys match no longer."""
+    """A reply, as it is journalled."""
 
     key: str
     text: str
@@ -77,9 +78,7 @@ class Evaluation:
             contexts.setdefault(cases[index].context, []).append(index)
         self.contexts = list(contexts.values())
         self._journal, earlier = _open_journals(folder, processes)
-        self._done: dict[str, Record] = {
-            record["key"]: record for record in processes.gather(earlier) if {"size", "held_bytes"} <= record.keys()
-        }
+        self._done: dict[str, Record] = {record["key"]: record for record in usable_replies(processes.gather(earlier))}
 
     def _check(self) -> list[list[int]]:
         """The indices of the cases that fit, by the prefill that they share. Every refusal comes from here."""

@@ -1,6 +1,5 @@
 """A finished evaluation as plain data: what results.json holds. docs/evaluation.md describes every field."""
 
-import json
 import math
 from collections import defaultdict
 from statistics import fmean
@@ -12,7 +11,7 @@ from kvdemo.eval.advice import TOLERANCE, advice
 from kvdemo.eval.datasets.case import AGREEMENT, PERPLEXITY
 from kvdemo.eval.evaluation import Evaluation, Task
 from kvdemo.models.provenance import provenance
-from kvdemo.schema.lane import ForeignLane
+from kvdemo.schema.migrations import results_from_format_1
 from kvdemo.schema.rows import Row, lane_fields
 
 FORMAT = 2
@@ -31,6 +30,8 @@ def results_of(evaluation: Evaluation, data: str) -> dict[str, Any]:
     if not (titles := {metrics.title(cases[one["case"] - 1]) for one in _with(answers[0], "score")}):
         raise RequestError("No row that has an answer fits the model.")
     summary = [_summary(evaluation, answer) for answer in answers]
+    for row in summary:
+        row["held_share"] = row["held_bytes"] / summary[0]["held_bytes"]
     results = {
         "format": FORMAT,
         **provenance(evaluation.model),
@@ -130,11 +131,9 @@ def _grouped(evaluation: Evaluation, answers: list[Row], name: str) -> dict[str,
     return {str(key): groups[key] for key in sorted(groups)}
 
 
-def add_totals(summary: list[Row], answers: list[list[Row]]) -> None:
-    """Against the full cache: all the bytes that each lane holds, and the answers that it lost and gained."""
-    held = "held_bytes" if "held_bytes" in summary[0] else "cache_bytes"  # some of format 1 have only the latter
+def add_changes(summary: list[Row], answers: list[list[Row]]) -> None:
+    """The answers that each lane lost and gained, against the full cache."""
     for row, replies in zip(summary, answers, strict=True):
-        row["held_share"] = row[held] / summary[0][held]
         if changes := _changes(replies, answers[0], "correct"):
             row |= {"lost": changes.count(-1), "gained": changes.count(1)}
         if changes := _changes(replies, answers[0], "logprob"):
@@ -150,7 +149,7 @@ def _changes(replies: list[Row], others: list[Row], name: str) -> list[float]:
 
 def add_statistics(summary: list[Row], answers: list[list[Row]]) -> list[Row]:
     """Give each row its intervals and its test against the full cache. Return the tests between lanes."""
-    add_totals(summary, answers)
+    add_changes(summary, answers)
     binary = all(score in (0, 1) for replies in answers for score in _column(replies, "score"))
     for row, replies in zip(summary, answers, strict=True):
         if "accuracy" in row:
@@ -205,25 +204,16 @@ def by_lane(results: dict[str, Any]) -> list[list[Row]]:
 
 
 def upgraded(results: dict[str, Any]) -> dict[str, Any]:
-    """Results of format 1 keep all their fields, and gain today's. In the earliest, each case had its own context."""
+    """Saved results with every field and figure of today's. A figure that they have stays as it was saved."""
     if results["format"] == FORMAT:
         return results
     if results["format"] != 1:
         raise RequestError(f"These results have format {brief(results['format'])}. A newer file needs an upgrade.")
-    results = json.loads(json.dumps(results)) | {"format": FORMAT}
+    results = results_from_format_1(results) | {"format": FORMAT}
     summary, answers = results["summary"], by_lane(results)
     if "verdict" in results:
-        add_totals(summary, answers)
+        add_changes(summary, answers)
         return results
-    for lane, (row, own) in enumerate(zip(summary, answers, strict=True)):
-        fields = lane_fields(
-            ForeignLane(row["strategy"], None if row.get("target_size") else row["ratio"], size=row.get("target_size"))
-        )
-        fields["name"] = fields["name"] if row["ratio"] or row.get("target_size") else row["strategy"]
-        row |= fields | {"lane": lane, "score": row["accuracy"], "size": row["bytes_share"], "options": {}} | row
-        for answer in own:
-            answer |= {"lane": lane, "context": answer["case"], "score": float(answer["correct"]), "question": ""}
-    results |= {"metric": "Answers found", "only_right": False, "contexts": results["cases"], "skipped": []}
     saved = list(map(dict, summary))
     results["comparisons"] = add_statistics(summary, answers)
     results["summary"] = [row | kept for row, kept in zip(summary, saved, strict=True)]

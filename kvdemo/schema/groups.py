@@ -44,5 +44,6 @@ def _describe(cls: type[Strategy], group: str) -> dict[str, Any]:
         "paper": cls.paper,
         "summary": cls.summary,
         "evicts": cls().follows_ratio,
+        "amountOptions": list(cls.amount_options),
         "options": [] if cls.name == FULL else options,  # with a format, it becomes that format's strategy
     }

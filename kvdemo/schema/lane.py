@@ -2,66 +2,68 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import field, fields, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import field, replace
+from typing import Annotated, Any
+
+from pydantic import PlainValidator, model_validator
+from pydantic_core import ArgsKwargs
 
 from kvdemo.errors import RequestError
 from kvdemo.schema import registry
 from kvdemo.schema.plugins import is_plugin
 from kvdemo.schema.storage import UNQUANTISED, Storage
-from kvdemo.validation import Ratio, Record, Share, build, option, record
+from kvdemo.validation import Ratio, Record, build, option, parse_size, plain, record
 
 DEFAULT_RATIO = 0.5
 _STORAGE = (*registry.STORAGE_OPTIONS, "bits")
 
 
-@record()
-class Lane(Record):
+class DefaultSize(float):
+    """A strategy's usual size. Nobody asked for it, so it gives way to the nearest that a text allows."""
+
+
+def _read_size(value: Any) -> float:
+    return value if isinstance(value, DefaultSize) else parse_size(value)
+
+
+@record(owner="lane")
+class _AsGiven(Record):
+    """A lane's fields, each checked by itself."""
+
     strategy: str
     ratio: Ratio | None = None
     budget: int | None = option(None, low=1)
     options: dict[str, Any] = field(default_factory=dict)
     pinned: bool = False  # ratio changes leave this lane alone
-    size: Share | None = None
+    size: Annotated[float, PlainValidator(_read_size, json_schema_input_type=float)] | None = None
 
-    def __post_init__(self) -> None:
-        given = [name for name in ("ratio", "budget", "size") if getattr(self, name) is not None]
-        if len(given) > 1:
-            raise RequestError(f"A lane takes either a {given[0]} or a {given[1]}, not both.")
-        if isinstance(path := self.options.get("profile"), os.PathLike):
-            object.__setattr__(self, "options", {**self.options, "profile": os.fspath(path)})
-        if settings := self.settings:
-            object.__setattr__(self, "strategy", settings.name)
-            if self.budget and not settings.takes_budget:
-                raise RequestError(f"{settings.title} removes no entries, so it takes a ratio or a size, not a budget.")
-            if self.is_full and (storage := settings.storage).quantised:
-                self._name_by_format(storage)
-        if self.follows_ratio and not given:
-            size = settings and settings.default_size
-            object.__setattr__(self, *(("size", size) if size else ("ratio", DEFAULT_RATIO)))
-            vars(self)["_default_size"] = bool(size)
 
-    @property
-    def has_default_size(self) -> bool:
-        return bool(vars(self).get("_default_size"))
+@record()
+class Lane(_AsGiven):
+    """Its arguments are resolved once, before it is made. It then holds its fields and nothing else."""
 
-    def _name_by_format(self, storage: Storage) -> None:
-        """So that `full` always means the cache that the others are measured against."""
-        object.__setattr__(self, "strategy", storage.values if storage.keys == UNQUANTISED else storage.keys)
-        object.__setattr__(self, "options", {**self.options, "keys": storage.keys, "values": storage.values})
+    @model_validator(mode="before")
+    @classmethod
+    def _resolve_arguments(cls, arguments: Any) -> ArgsKwargs:
+        if isinstance(arguments, ArgsKwargs):
+            given = _AsGiven(*arguments.args, **arguments.kwargs or {})
+        else:
+            given = build(_AsGiven, arguments, "lane")
+        return ArgsKwargs((), plain(_resolved(given, cls._settings_of)))
+
+    @staticmethod
+    def _settings_of(strategy: str, options: dict[str, Any]) -> registry.Strategy | None:
+        return registry.create(strategy, options)
 
     @property
     def settings(self) -> registry.Strategy | None:
-        """The strategy with its options checked. It is made again only if a notebook has defined it again."""
-        settings = vars(self).get("_settings")
-        if type(settings) is not registry.find(self.strategy):
-            settings = vars(self)["_settings"] = registry.create(self.strategy, self.options)
-        return settings
+        """The strategy with its options checked. If a notebook has defined it again, it is the new one."""
+        return self._settings_of(self.strategy, self.options)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A class from a plug-in's file cannot be pickled."""
-        return {one.name: getattr(self, one.name) for one in fields(self)}
+    @property
+    def has_default_size(self) -> bool:
+        return isinstance(self.size, DefaultSize)
 
     @property
     def is_full(self) -> bool:
@@ -127,6 +129,29 @@ class Lane(Record):
         return Storage()
 
 
+def _resolved(lane: _AsGiven, settings_of: Callable[[str, dict[str, Any]], registry.Strategy | None]) -> _AsGiven:
+    """With its strategy's proper name, and with the usual amount if it needs one and names none."""
+    amounts = [name for name in ("ratio", "budget", "size") if getattr(lane, name) is not None]
+    if len(amounts) > 1:
+        raise RequestError(f"A lane takes either a {amounts[0]} or a {amounts[1]}, not both.")
+    if isinstance(path := lane.options.get("profile"), os.PathLike):
+        lane = replace(lane, options={**lane.options, "profile": os.fspath(path)})
+    if not (settings := settings_of(lane.strategy, lane.options)):
+        return lane if amounts else replace(lane, ratio=DEFAULT_RATIO)
+    if lane.budget and not settings.takes_budget:
+        raise RequestError(f"{settings.title} removes no entries, so it takes a ratio or a size, not a budget.")
+    if settings.name == registry.FULL and (storage := settings.storage).quantised:
+        # It takes its format's name, so that `full` always means the cache that the others are measured against.
+        name = storage.values if storage.keys == UNQUANTISED else storage.keys
+        options = {**lane.options, "keys": storage.keys, "values": storage.values}
+        return _resolved(replace(lane, strategy=name, options=options), settings_of)
+    if amounts or not settings.follows_ratio:
+        return replace(lane, strategy=settings.name)
+    if settings.default_size:
+        return replace(lane, strategy=settings.name, size=DefaultSize(settings.default_size))
+    return replace(lane, strategy=settings.name, ratio=DEFAULT_RATIO)
+
+
 def complement(share: float) -> float:
     """From a ratio to the size that it leaves, or back, without the error of floats."""
     return round(1 - share, 12)
@@ -136,11 +161,12 @@ def _briefly(value: Any) -> str:
     return f"{len(value)} numbers" if isinstance(value, list | tuple) and len(value) > 3 else str(value)
 
 
+@record(owner="lane")
 class ForeignLane(Lane):
     """A report's lane whose plug-in is absent or has changed. It can be shown and judged all the same."""
 
-    @property
-    def settings(self) -> None:
+    @staticmethod
+    def _settings_of(strategy: str, options: dict[str, Any]) -> None:
         return None
 
 

@@ -1,21 +1,27 @@
 """What a strategy is, and all that are known by name."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import re
-from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from collections.abc import Hashable, Mapping
+from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
 
 from pydantic import field_validator
 
 from kvdemo.errors import RequestError, brief, unknown
 from kvdemo.schema.plugins import is_plugin, load_plugins
 from kvdemo.schema.storage import UNQUANTISED, Storage
-from kvdemo.validation import Record, build, choices_of, option, record
+from kvdemo.validation import Record, choices_of, option, record
 
 STORAGE_OPTIONS = ("keys", "values", "rotate")
 FULL = "full"
+
+
+def _frozen(option: Any) -> Any:
+    """Strategies and analyses are memoised by their options, so those must be hashable."""
+    return tuple(option) if isinstance(option, list) else option
 
 
 @record(kw_only=True, noun="option")
@@ -32,6 +38,7 @@ class Strategy(Record):
     idea: ClassVar[str] = "Others"  # the heading under which menus list it
     default_size: ClassVar[float | None] = None  # of a strategy that works to a size; its ratio is then of the memory
     takes_budget: ClassVar[bool] = True  # whether entries per head can stand in for its ratio
+    amount_options: ClassVar[tuple[str, ...]] = ()  # those that, if given, decide what stays in place of the ratio
 
     keys: str | None = option(None, "The format of the keys")
     values: str | None = option(None, "The format of the values")
@@ -42,8 +49,7 @@ class Strategy(Record):
     @field_validator("*", mode="before")
     @classmethod
     def _freeze_lists(cls, value: Any) -> Any:
-        """Analyses are memoised by their options, so those must be hashable."""
-        return tuple(value) if isinstance(value, list) else value
+        return _frozen(value)
 
     def __post_init__(self) -> None:
         """Override it to check what a type and a range cannot say."""
@@ -97,7 +103,7 @@ class Evicting(Strategy):
 
     @property
     def follows_ratio(self) -> bool:
-        return True
+        return all(getattr(self, name) is None for name in self.amount_options)
 
     def score(self, layer: Any) -> Any:
         """Scores for a kvdemo.Layer: [kv_head, n], or [n] for all heads alike. Higher stays longer."""
@@ -145,9 +151,21 @@ def find(name: str) -> type[Strategy] | None:
 def create(name: str, options: Mapping[str, Any]) -> Strategy:
     if not (cls := find(name)):
         raise unknown("strategy", name, available())
-    strategy = build(cls, options, cls.name)
+    given: dict[str, Any] = {str(key): _frozen(value) for key, value in options.items()}
+    try:
+        hash(tuple(given.values()))
+    except TypeError:
+        strategy = cls(**given)
+    else:
+        strategy = _made_once(cast(Hashable, cls), **given)
     _ = strategy.storage  # refuses formats and bits that do not go together
     return strategy
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _made_once(cls: type[Strategy], /, **options: Any) -> Strategy:
+    """A lane asks for its strategy often, and a plug-in's may be slow to make."""
+    return cls(**options)
 
 
 def named_formats() -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """The report: what a run found, as plain data that saves to JSON."""
 
 import base64
-import importlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +16,7 @@ from kvdemo.io.files import write_file
 from kvdemo.io.json import read_json
 from kvdemo.limits import MAX_REPORT_BYTES
 from kvdemo.schema.attention_codes import decode_mean
-from kvdemo.schema.migrations import first_release_sizes, view_from_format_1
+from kvdemo.schema.migrations import add_first_release_sizes, report_from_format_1
 from kvdemo.schema.registry import FULL
 from kvdemo.schema.request import FORMAT, Request, check_format, read_request
 from kvdemo.schema.spec import Mask
@@ -92,13 +91,15 @@ class Report:
     windows: list[int | None] = field(default_factory=list)  # per layer, if any has a sliding window of its own
     view: dict[str, Any] | None = None  # the page's plots, in reports that the page saved or that kept attention
 
+    html_view: ClassVar[Callable[["Report"], str] | None] = None  # the public API supplies it
+
     def __repr__(self) -> str:
         lanes = "".join(f"\n  {lane!r}" for lane in self.lanes)
         return f"<kvdemo.Report of {self.request.model}, {len(self.context_ids):,} context tokens:{lanes}>"
 
-    def _repr_html_(self) -> str:
-        """A notebook looks for this method. The drawing is found by name, so that records depend on none of it."""
-        return importlib.import_module("kvdemo.viz.notebook").report_html(self)
+    def _repr_html_(self) -> str | None:
+        """A notebook looks for this method."""
+        return Report.html_view and Report.html_view(self)
 
     @property
     def precision_note(self) -> str:
@@ -171,9 +172,7 @@ class Report:
     def from_dict(cls, data: Any) -> "Report":
         if isinstance(data, Mapping):
             check_format(saved_as := data.get("format", 1))
-            data = {**data, "format": FORMAT} | (
-                {"view": view_from_format_1(data.get("view"))} if saved_as == 1 else {}
-            )
+            data = {**(report_from_format_1(data) if saved_as == 1 else data), "format": FORMAT}
             if "request" in data:
                 data = {**data, "request": read_request(data["request"], saved=True)}
         report: Report = convert(data, cls, "report", strict=False)
@@ -185,29 +184,8 @@ class Report:
             report._check_lane(lane)
         if len(report.windows) not in (0, len(report.lanes[0].kept)) or any(w and w < 1 for w in report.windows):
             raise RequestError("The report's windows must give each layer a number above 0, or null.")
-        report._add_missing_sizes()
+        add_first_release_sizes(report)
         return report
-
-    def _add_missing_sizes(self) -> None:
-        """Reports from before `size` and `held_bytes` hold all that decides them."""
-        context, prompt = len(self.context_ids), len(self.context_ids) + len(self.question_ids)
-        heads = sum(map(len, self.lanes[0].kept))
-        number_bytes = 4 if self.timing.get("dtype") == "float32" else 2
-        bytes_per_channel = 2 * heads * (prompt + self.request.steps - 1) * number_bytes
-        if self.full_cache_bytes <= 0 or not bytes_per_channel or self.full_cache_bytes % bytes_per_channel:
-            return
-        for spec, lane in zip(self.request.lanes, self.lanes, strict=True):
-            if lane.size is None and lane.token_ids:
-                seen, width = prompt + len(lane.token_ids) - 1, self.full_cache_bytes // bytes_per_channel
-                lane.size, lane.held_bytes = first_release_sizes(
-                    lane.kept,
-                    lane.final_kept,
-                    context,
-                    seen,
-                    width,
-                    spec.storage.bits,
-                    spec.strategy == "attention_matching",
-                )
 
     def _check_lane(self, lane: LaneReport) -> None:
         count = len(lane.token_ids)

@@ -1,6 +1,5 @@
 """The request: one validated record that the page, the command line and both APIs run."""
 
-import contextlib
 import dataclasses
 import os
 import warnings
@@ -16,8 +15,8 @@ from kvdemo.io.document import read_document
 from kvdemo.io.files import read_bytes
 from kvdemo.io.json import read_json
 from kvdemo.limits import MAX_CHARACTERS, MAX_LANES, MAX_NEW_TOKENS, MAX_REPORT_BYTES
-from kvdemo.schema.lane import Lane, naming_lane, read_lane
-from kvdemo.schema.migrations import lane_from_format_1
+from kvdemo.schema.lane import Lane, naming_lane
+from kvdemo.schema.migrations import read_lane_of_format
 from kvdemo.validation import Ids, Ratio, Record, Whole, as_list, build, convert, option, plain, record
 
 FORMAT = 2
@@ -176,18 +175,7 @@ def _read_lanes(lanes: Any, format: Any, saved: bool) -> Any:
         return lanes
     if not 1 <= len(lanes) <= MAX_LANES:
         raise RequestError(f"A request takes 1 to {MAX_LANES} lanes, not {len(lanes)}.")
-    return [_read_lane(lane, index, format, saved) for index, lane in enumerate(lanes)]
-
-
-def _read_lane(lane: Any, index: int, format: Any, saved: bool) -> Lane:
-    """Where no format is stated, a lane has today's meaning. Only one that has none is read as format 1."""
-    try:
-        return read_lane(lane_from_format_1(lane) if format == 1 else lane, index, saved)
-    except RequestError:
-        with contextlib.suppress(RequestError):
-            if format is None:
-                return read_lane(lane_from_format_1(lane), index, saved)
-        raise
+    return [read_lane_of_format(lane, index, format, saved) for index, lane in enumerate(lanes)]
 
 
 def request_part(data: Any) -> Any:

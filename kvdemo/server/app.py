@@ -34,7 +34,7 @@ def serve(host: str | None = None, port: int | None = None) -> None:
         prevent_thread_lock=True,
         theme=gr.themes.Default(primary_hue="blue", spacing_size="sm", font=["system-ui", "sans-serif"]),
         css=results_style.STYLE,
-        head="".join(f'<link rel="stylesheet" href="kvdemo/styles/{sheet.name}">' for sheet in STYLE_SHEETS),
+        head=str(blocks.FRAME.head(STYLE_SHEETS)),
         app_kwargs={"routes": [routes.mount()], "middleware": [Middleware(Guard), Middleware(HangUps)]},
         footer_links=["api", "settings"],
         max_threads=THREADS,

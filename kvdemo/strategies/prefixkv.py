@@ -38,6 +38,7 @@ class PrefixKV(Rolling):
     idea = "Keep what the whole text reads"
     paper = "https://arxiv.org/abs/2412.03409"
     summary = "Searches a budget per layer, so that every layer keeps the same share of its attention."
+    amount_options = ("profile",)
 
     sinks: int = sinks_option()
     profile: tuple[float, ...] | str | None = option(None, "A budget file, in place of the search and the ratio")
@@ -49,10 +50,6 @@ class PrefixKV(Rolling):
         for layer, ratio in enumerate(self.profile if isinstance(self.profile, tuple) else ()):
             if not 0 <= ratio <= 1:
                 raise RequestError(f"profile gives layer {layer} the ratio {ratio:g}; ratios run from 0 to 1.")
-
-    @property
-    def follows_ratio(self) -> bool:
-        return self.profile is None
 
     def recipe(self) -> Recipe:
         if isinstance(self.profile, str):

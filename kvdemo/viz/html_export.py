@@ -2,7 +2,6 @@
 
 import base64
 import functools
-import json
 import os
 import posixpath
 import re
@@ -12,6 +11,7 @@ import plotly
 
 from kvdemo.io.files import write_file
 from kvdemo.schema.report import Report
+from kvdemo.templates import macros
 from kvdemo.viz.opening import page_of
 from kvdemo.viz.page_data import common_settings
 
@@ -23,24 +23,21 @@ PLOTLY = Path(plotly.__file__).parent / "package_data" / "plotly.min.js"
 def export_html(report: Report, path: str | os.PathLike[str]) -> None:
     """It opens without a server. The attention is in it if the report has kept that."""
     saved: dict[str, object] = page_of(report) | {"settings": common_settings() | {"models": [], "examples": []}}
-    text = json.dumps(saved).replace("<", "\\u003c")
-    write_file(path, export_template().replace('id="saved">', f'id="saved">{text}', 1).encode())
+    write_file(path, _page(saved).encode())
 
 
 @functools.cache
 def export_template() -> str:
-    """A page with the styles, Plotly and the modules inside it. The report goes into its first script."""
+    """The same page with no report in it, for a browser to fill."""
+    return _page(None)
+
+
+def _page(saved: dict[str, object] | None) -> str:
+    """The styles, Plotly and the modules are all inside it."""
     names = [path.relative_to(WEB).as_posix() for path in WEB.rglob("*.js")]
     modules = {f"kvdemo/{name}": _inline_module(name) for name in names}
-    styles = "".join(sheet.read_text("utf-8") for sheet in STYLE_SHEETS)
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>kvdemo run</title><style>{styles}</style>"
-        '<body class="kv kv-export"><script type="application/json" id="saved"></script>'
-        f"<script>{PLOTLY.read_text('utf-8')}</script>"
-        f'<script type="importmap">{json.dumps({"imports": modules})}</script>'
-        '<script type="module">import "kvdemo/exported.js";</script></body></html>'
-    )
+    styles = [sheet.read_text("utf-8") for sheet in STYLE_SHEETS]
+    return str(macros("viz/html_export.html.jinja").page(saved, styles, PLOTLY.read_text("utf-8"), modules))
 
 
 def _inline_module(name: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.report import Report
 from kvdemo.schema.request import Request
+from kvdemo.schema.slider import SliderPlace
 from kvdemo.validation import plain
 from kvdemo.verdicts.headline import headline
 from kvdemo.verdicts.judge import verdict
@@ -16,6 +17,11 @@ from kvdemo.verdicts.judge import verdict
 Message = dict[str, Any]
 
 RESULTS = ("timing", "context_bytes", "full_cache_bytes", "windows")
+
+
+def form_of(request: Request) -> Message:
+    """What the page fills its form from."""
+    return {"request": request.to_dict(), "slider": plain(SliderPlace.of(request))}
 
 
 def prompt_message(
@@ -33,7 +39,7 @@ def prompt_message(
     """What all of a question's runs share. A report may lack the tokens' `pieces` and `labels`."""
     return {
         "type": "prompt",
-        "request": request.to_dict(),
+        **form_of(request),
         "names": names,
         "layer_heads": layer_heads,
         "windows": windows,
@@ -60,11 +66,6 @@ def start_message(
         "columns": columns,
         "lanes": facts,
     }
-
-
-def slider_of(lanes: list[Lane]) -> float | None:
-    """Where the lanes put the slider: at the first one that it moves, as the form does."""
-    return next((lane.slider for lane in lanes if lane.movable), None)
 
 
 def _facts(lane: Lane, slider: float | None) -> Message:

@@ -10,9 +10,10 @@ import numpy as np
 from kvdemo.api.recorder import pack
 from kvdemo.errors import RequestError
 from kvdemo.schema.report import LaneReport, Positions, Report, to_positions
+from kvdemo.schema.slider import SliderPlace
 from kvdemo.schema.spec import Mask
 from kvdemo.verdicts.names import lane_names
-from kvdemo.viz.messages import Message, finished_message, prompt_message, slider_of, start_message
+from kvdemo.viz.messages import Message, finished_message, prompt_message, start_message
 
 MOST_ENTRIES = 2**26  # in all the masks of one run, which take eight bytes each as lists
 TOKEN_VIEW = ("labels", "attention", "peak", "missed", "held", "shares", "flips")  # older reports lack some
@@ -35,9 +36,9 @@ def page_of(report: Report) -> Message:
 
 
 def _first_question(report: Report, view: Message) -> Iterator[Message]:
-    slider, lanes = slider_of(report.request.lanes), report.request.lanes
-    if not (report.request.ratio_changes or view.get("ladder")):  # the slider cannot speak for lanes at other ratios
-        lanes = [replace(lane, pinned=True) if lane.movable and lane.slider != slider else lane for lane in lanes]
+    # In a report with slider runs the slider moved every lane, though some may have stopped at their smallest size.
+    apart = [] if view.get("ladder") else SliderPlace.of(report.request).apart
+    lanes = [replace(lane, pinned=True) if at in apart else lane for at, lane in enumerate(report.request.lanes)]
     prompt = _prompt(report, view.get("labels"), view.get("picture"), lane_names(lanes, on_slider=True))
     yield prompt
     own = replace(report, request=report.request.replace(lanes=lanes))
@@ -128,9 +129,8 @@ def _run(
         {"size": lane.size, "kept": pack(np.packbits(report.mask(at)))} | {name: view.get(name) for name in LANE_VIEW}
         for at, (lane, view) in enumerate(zip(lanes, views, strict=True))
     ]
-    yield start_message(
-        report.request.lanes, drawn, end, slider_of(report.request.lanes) if slider is None else slider, columns
-    )
+    slider = SliderPlace.of(report.request).start if slider is None else slider
+    yield start_message(report.request.lanes, drawn, end, slider, columns)
     changes = {change.step: change.ratio for change in report.request.ratio_changes}
     views = [
         view if view.get("flips") else view | {"flips": _last_flips(report, at, end)} for at, view in enumerate(views)

@@ -4,7 +4,7 @@ import { Comparing } from "./actions/comparing.js";
 import { h } from "./lib/dom.js";
 import { budgetColumns, budgetsPanel } from "./panels/budgets.js";
 import { fromPage } from "./runs/pages.js";
-import { fromRequest } from "./state/draft.js";
+import { fromForm } from "./state/draft.js";
 import { Store } from "./state/store.js";
 import { Board } from "./views/board.js";
 import { costNote } from "./views/cost.js";
@@ -17,7 +17,7 @@ document.body.classList.toggle("dark", matchMedia("(prefers-color-scheme: dark)"
 
 /** @type {Page & {settings: Settings}} */
 const { settings, ...page } = JSON.parse(document.getElementById("saved")?.textContent ?? "");
-const { comparison, draft } = fromPage(page, "this file", (request) => fromRequest(request, settings));
+const { comparison, draft } = fromPage(page, "this file", fromForm);
 const store = new Store(settings, { draft, comparison });
 const comparing = new Comparing(store, null);
 const board = new Board(store, null, (index) => h("h2", {}, comparison.prompt.names[index]));

@@ -27,6 +27,9 @@ const plotly = new Promise((onload, onerror) => {
 
 /** @param {HTMLElement} element @param {Settings} settings @param {import("./api/client.js").Gradio} gradio */
 export async function mount(element, settings, gradio) {
+  if (!Uint8Array.fromBase64) {
+    return element.replaceChildren("This page needs a newer browser: Chrome 140, Firefox 133, Safari 18.2 or later.");
+  }
   await plotly;
   endOrphanedTimer();
   const store = new Store(settings, { draft: exampleDraft(0, settings), ...restore() });

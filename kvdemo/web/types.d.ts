@@ -31,6 +31,8 @@ interface Strategy {
   paper: string;
   summary: string;
   evicts: boolean;
+  /** The options that, if given, decide what stays in place of the ratio. */
+  amountOptions: string[];
   options: StrategyOption[];
 }
 type NumberField = "max_new_tokens" | "temperature" | "top_p" | "seed";
@@ -40,7 +42,7 @@ interface Settings {
   precisions: string[];
   metered: boolean;
   home: string | null;
-  examples: { title: string; note: string; request: RunRequest; own_model: boolean }[];
+  examples: (Form & { title: string; note: string; own_model: boolean })[];
   numbers: Record<NumberField, NumberRule & { default: number }>;
   /** Each is a list of kinds of layer, which only the server reads. */
   shapes: Record<string, object[]>;
@@ -63,6 +65,11 @@ interface LaneSpec {
   pinned: boolean;
   /** In place of `ratio` or `budget`. Older requests lack it. */
   size?: number | null;
+}
+/** A request, and where it puts the slider. kvdemo/schema/slider.py describes the fields. */
+interface Form {
+  request: RunRequest;
+  slider: { start: number | null; end: number | null; by_size: boolean; apart: number[] };
 }
 type RatioChange = { step: number; ratio: number };
 interface SharedFields {
@@ -131,15 +138,14 @@ interface ScaleFigures {
   lane_fits?: Fits;
 }
 
-// Messages: kvdemo/viz/messages.py and kvdemo/server/messages.py. Arrays are base64.
+// Messages: kvdemo/viz/messages.py and kvdemo/server/tasks. Arrays are base64.
 
 /** Each layer's own sliding window, or null. It may be empty where no layer has one. */
 type Windows = (number | null)[];
-interface PromptMessage {
+interface PromptMessage extends Form {
   type: "prompt";
   /** Of the lanes, by column. */
   names: string[];
-  request: RunRequest;
   /** The KV heads of each of the model's layers: 0 for one without attention. */
   layer_heads: number[];
   windows: Windows;

@@ -52,7 +52,7 @@ def test_the_shipped_evidence_covers_every_strategy_and_holds_none_of_its_text()
 
 def test_the_page_calls_a_difference_a_change_and_heads_a_column_by_its_amount():
     results = shipped()[0]
-    page = lxml.html.fromstring(results_page.tables(results))
+    page = lxml.html.fromstring(results_page.results_macros().tables(results))
     cells = {row[0].text: row[1:] for row in page.iter("tr")}
     assert "answer" not in cells["Full cache"][0].text_content()
     for row in results["summary"][1:]:
@@ -71,7 +71,7 @@ def test_every_result_is_in_view_on_a_phone(browser):
     with browser.new_context(viewport={"width": 320, "height": 640}) as phone:
         page = phone.new_page()
         style = f"body {{ margin: 16px; font-family: system-ui }} {STYLE}"
-        tables = "".join(map(results_page.tables, shipped()))
+        tables = "".join(map(results_page.results_macros().tables, shipped()))
         body = f'<div class="kv-evidence">{tables}</div>{evidence_html()}'.replace("<details", "<details open")
         page.set_content(f"<!doctype html><style>{style}</style>{body}")
         edges = page.locator("td:has(b)").evaluate_all("all => all.map((cell) => cell.getBoundingClientRect().right)")

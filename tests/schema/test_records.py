@@ -1,7 +1,9 @@
 """Requests and reports are plain data: they read no file, import no torch and need no plug-in."""
 
+import dataclasses
 import json
 import os
+import pickle
 import subprocess
 import sys
 
@@ -17,6 +19,7 @@ from kvdemo import Lane, Report, Request, RequestError
 from kvdemo.engine.plan import resolve
 from kvdemo.schema import registry
 from kvdemo.schema.groups import described
+from kvdemo.schema.slider import SliderPlace
 
 BUILDING = """
 import sys
@@ -123,3 +126,41 @@ def test_a_released_reports_quantised_lane_gets_the_size_that_it_had():
     saved = json.loads((DATA / "released/report.json").read_text())
     assert "size" not in saved["lanes"][2] and len(saved["context_ids"]) == 59
     assert Report.from_dict(saved).lanes[2].size == pytest.approx((32 * 5 / 16 + 27) / 59)
+
+
+@pytest.mark.parametrize(
+    "lane",
+    [Lane("Snap-KV", "25%"), Lane("auto"), Lane("full", options={"values": "q8_0"}), Lane("knorm", budget=3)],
+    ids=str,
+)
+def test_a_lane_holds_only_its_fields_and_resolving_it_again_changes_nothing(lane):
+    assert lane.label and lane.settings and list(vars(lane)) == [field.name for field in dataclasses.fields(lane)]
+    for copy in (Lane(**vars(lane)), dataclasses.replace(lane), pickle.loads(pickle.dumps(lane))):
+        assert copy == lane and copy.has_default_size == lane.has_default_size == (lane.strategy == "auto")
+        assert copy.settings is lane.settings
+
+
+def test_a_size_that_was_asked_for_is_no_default_even_if_it_is_the_same():
+    usual = Lane("auto")
+    assert not Lane("auto", size=float(usual.size)).has_default_size
+    assert not usual.at_ratio(usual.slider).has_default_size
+
+
+def test_an_option_is_checked_even_if_an_equal_one_was_accepted():
+    assert Lane("snapkv", options={"window": 1}).settings.window == 1
+    for wrong in (True, {"a": 1}):
+        with pytest.raises(RequestError, match="window must be a whole number"):
+            Lane("snapkv", options={"window": wrong})
+
+
+@pytest.mark.parametrize(
+    ("lanes", "changes", "place"),
+    [
+        ([Lane("full"), Lane("knorm", budget=4), Lane("h2o", 0.3, pinned=True)], [], (None, None, False, [])),
+        ([Lane("full"), Lane("knorm", 0.7), Lane("h2o", 0.7), Lane("tova", 0.2)], [], (0.7, 0.7, False, [3])),
+        ([Lane("knorm", size=0.25), Lane("h2o", 0.75)], [], (0.75, 0.75, True, [1])),
+        ([Lane("knorm", 0.7), Lane("h2o", 0.2)], [{"step": 1, "ratio": 0.9}], (0.7, 0.9, False, [])),
+    ],
+)
+def test_the_slider_stands_at_the_first_lane_that_it_moves(lanes, changes, place):
+    assert SliderPlace.of(Request(context="a", lanes=lanes, ratio_changes=changes)) == SliderPlace(*place)

@@ -1,11 +1,17 @@
 """What a visitor typed is never lost, and a result never passes for that of other inputs."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
+from cases import BUILT_IN
 from driver import GATED, PROMPT, expect, wait_until
 from oracle import ids
+
+import kvdemo
+from kvdemo.schema.groups import described
+from kvdemo.validation import plain
 
 MINE = "My own text, typed with care.\nЗапасной ключ 😀"
 
@@ -239,3 +245,25 @@ def test_choosing_a_strategy_on_its_card_answers_again(ran):
     expect(ran["#strips"]).to_contain_text("Key norm")
     expect(ran["#verdict"]).to_have_attribute("data-state", "real")
     assert ran.report()["lanes"][1]["strategy"] == "knorm"
+
+
+def test_the_form_moves_each_lane_as_the_server_would(visitor):
+    lanes = [
+        *map(kvdemo.Lane, BUILT_IN),
+        kvdemo.Lane("knorm", size=0.3),
+        kvdemo.Lane("knorm", budget=4),
+        kvdemo.Lane("knorm", 0.2, pinned=True),
+        kvdemo.Lane("prefixkv", options={"profile": [0.5, 0.5]}),
+    ]
+    in_browser = visitor.page.evaluate(
+        """async ([lanes, settings]) => {
+          const { followsSlider, hasSize, placedAt, sliderOf, takesAmount } = await import("/kvdemo/state/draft.js");
+          return lanes.map((lane) => {
+            const moves = followsSlider(lane, settings);
+            const moved = moves ? placedAt(lane, 0.93, hasSize(lane)) : lane;
+            return [takesAmount(lane, settings), moves, sliderOf(lane), moved];
+          });
+        }""",
+        json.loads(json.dumps([plain(lanes), {"strategies": described()}])),
+    )
+    assert in_browser == [[lane.follows_ratio, lane.movable, lane.slider, plain(lane.at_ratio(0.93))] for lane in lanes]

@@ -5,17 +5,14 @@ The markup is in results_page.html.jinja. This file picks and words the figures 
 
 import functools
 import json
-from collections.abc import Iterable
 from typing import Any, NamedTuple
-
-import jinja2
-from markupsafe import Markup
 
 from kvdemo.eval.advice import points
 from kvdemo.eval.output import chart
 from kvdemo.eval.output.results_style import STYLE
 from kvdemo.eval.results import by_lane
 from kvdemo.schema.rows import Row
+from kvdemo.templates import macros
 
 Results = dict[str, Any]
 
@@ -43,48 +40,25 @@ class Changes(NamedTuple):
 
 
 def page(results: Results) -> str:
-    return str(_macros().page(results))
+    return str(results_macros().page(results))
 
 
-def fragment(results: Results) -> str:
-    return str(_macros().fragment(results))
-
-
-def headline(results: Results) -> str:
-    return str(_macros().headline(results))
-
-
-def tables(results: Results) -> str:
-    return str(_macros().tables(results))
-
-
-def legend(terms: dict[str, str]) -> str:
-    return str(_macros().legend(terms))
-
-
-def details(title: str, body: str) -> str:
-    """`body` is HTML already."""
-    return str(_macros().details(title, caller=lambda: Markup(body)))
-
-
-def plain_table(header: list[str], rows: Iterable[list[Any]]) -> str:
-    return str(_macros().table(header, rows, caller=_macros().cells))
+def in_notebook(results: Results) -> str:
+    return str(results_macros().in_notebook(results))
 
 
 @functools.cache
-def _macros() -> Any:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["as_json"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.filters["depth_title"] = lambda depth: f"{float(depth):.0%} in"
+def results_macros() -> Any:
     functions = (by_amounts, changed_answers, interval, points, small_figures, terms_of)
-    names = {"chart": chart, "MOST_SHOWN": MOST_SHOWN, "STYLE": STYLE} | {one.__name__: one for one in functions}
-    return environment.get_template("results_page.html.jinja", globals=names).module
+    return macros(
+        "eval/output/results_page.html.jinja",
+        as_json=functools.partial(json.dumps, ensure_ascii=False),
+        depth_titles=lambda depths: [f"{float(depth):.0%} in" for depth in depths],
+        chart=chart,
+        MOST_SHOWN=MOST_SHOWN,
+        STYLE=STYLE,
+        **{function.__name__: function for function in functions},
+    )
 
 
 def changed_answers(results: Results) -> tuple[list[Changes], list[Changes]]:

@@ -9,10 +9,11 @@ from kvdemo.eval.evaluation import Evaluation
 from kvdemo.eval.output.writer import FILES
 from kvdemo.io.files import check_output, write_file
 from kvdemo.models.provenance import digest
+from kvdemo.schema.migrations import case_fields, evaluation_settings
 from kvdemo.schema.rows import Row, lane_fields
 
 LANE = ("strategy", "ratio", "target_size", "budget", "options")
-CASE = ("prompt_digest", "question", "answer")  # an earlier release saved only the last, or the last two
+CASE = ("prompt_digest", "question", "answer")
 
 
 class UsedFolder:
@@ -35,12 +36,12 @@ class UsedFolder:
             return
         if Path(earlier["model"]).name != Path(evaluation.model.name).name:
             self._refuse(f"results of {earlier['model']}")
-        settings = evaluation.settings
-        if earlier.get("seed", settings.seed) != settings.seed:
+        settings, before = evaluation.settings, evaluation_settings(earlier)
+        if before["seed"] not in (None, settings.seed):
             self._refuse(f"results with seed {earlier['seed']}")
-        if settings.only_right > earlier.get("only_right", False):
+        if settings.only_right > before["only_right"]:
             self._refuse("results on all questions")
-        if settings.total_bytes != earlier.get("total_bytes", False):
+        if settings.total_bytes != before["total_bytes"]:
             self._refuse(f"results {'without' if settings.total_bytes else 'with'} total_bytes")
         if lane := _first_missing(earlier["summary"], list(map(lane_fields, evaluation.lanes)), LANE):
             self._refuse(f"results of {lane.get('name', lane['strategy'])}")
@@ -48,7 +49,7 @@ class UsedFolder:
             dict(zip(CASE, (key, case.question, next(iter(case.answers), None)), strict=True))
             for key, case in zip(evaluation.case_keys, evaluation.cases, strict=True)
         ]
-        if _first_missing(earlier["answers"], cases, CASE[:1] if CASE[0] in earlier["answers"][0] else CASE):
+        if _first_missing(earlier["answers"], cases, case_fields(earlier["answers"][0])):
             self._refuse("results of other questions, contexts or lengths of reply")
 
     def keep_superseded(self, results: dict[str, Any]) -> None:

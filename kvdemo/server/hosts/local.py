@@ -20,6 +20,7 @@ from kvdemo.models.registry import ModelRegistry
 from kvdemo.schema.events import Notify
 from kvdemo.schema.report import Report
 from kvdemo.schema.request import INT8
+from kvdemo.schema.slider import SliderPlace
 from kvdemo.server.engine_thread import EngineThread
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.sessions.stream import Stream
@@ -126,7 +127,7 @@ class LocalHost:
         if not task.slider_runs:
             return
         missing = task.slider_runs.missing(shown, stream.controls.ratio)
-        start = next((lane.slider for lane in shown.request.lanes if lane.movable), None) or 0.0
+        start = SliderPlace.of(shown.request).start or 0.0
         controls = BackgroundControls(lambda: stream.controls.stopped or len(self.queue) > 0)
         while missing:
             while self.queue.idle_seconds < IDLE_SECONDS and not stream.controls.stopped:

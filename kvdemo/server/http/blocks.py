@@ -12,8 +12,9 @@ from kvdemo.server.http.hangups import call_of, hang_up_of
 from kvdemo.server.page.calls import Calls
 from kvdemo.server.page.settings import page_settings
 from kvdemo.server.service import Service
+from kvdemo.templates import macros
 
-TEMPLATE = '<div class="kv" id="kv-page"><p>Loading kvdemo…</p></div>'
+FRAME = macros("server/http/frame.html.jinja")
 ON_LOAD = """
 import(new URL("kvdemo/main.js", document.baseURI).href).then((main) =>
   main.mount(element.querySelector("#kv-page"), JSON.parse(props.settings), {
@@ -46,7 +47,7 @@ def build(service: Service) -> gr.Blocks:
     with gr.Blocks(title="kvdemo", fill_width=True, analytics_enabled=False) as demo:
         page = gr.HTML(
             "",
-            html_template=TEMPLATE,
+            html_template=str(FRAME.body()),
             js_on_load=ON_LOAD,
             apply_default_css=False,
             elem_id="kv-frame",

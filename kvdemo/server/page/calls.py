@@ -22,6 +22,7 @@ from kvdemo.server.sessions.stream import Stream
 from kvdemo.validation import convert, plain
 from kvdemo.verdicts.records import Verdict
 from kvdemo.verdicts.tally import tally
+from kvdemo.viz.messages import form_of
 
 
 class Calls:
@@ -29,7 +30,7 @@ class Calls:
         self._service = service
         self._calls: dict[str, Callable[..., Any]] = {
             "attention": self._attention,
-            "check": lambda request: admission.parse_request(request).to_dict(),
+            "check": lambda request: form_of(admission.parse_request(request)),
             "code": self._code,
             "count": self._count,
             "heads": self._heads,

@@ -4,22 +4,12 @@ import functools
 import json
 import math
 from collections.abc import Callable
-from html import escape
 from importlib import resources
 from typing import Any
 
+from kvdemo.templates import macros
+
 DATA = resources.files("kvdemo") / "data"
-INTRODUCTION = (
-    "<p>Each strategy compresses a text once and, unless a table says otherwise, knows no question. <b>The models are "
-    "small</b>, and a large one may rank the strategies differently. <code>kvdemo eval</code> measures the same on "
-    "your own model and text.</p>"
-)
-RIGHT = "The replies that hold the published answer. A tiny drift can lose one and gain another."
-CREDIT = (
-    "<p>The articles are from XQuAD (Artetxe, Ruder and Yogatama, 2019; CC BY-SA 4.0). They were written by "
-    "Wikipedia's authors, and their questions by the crowd workers of SQuAD 1.1 (Rajpurkar et al., 2016). The stories "
-    "are from FairytaleQA (Xu et al., 2022; Apache-2.0), whose education experts wrote their questions.</p>"
-)
 
 
 def shipped() -> list[dict[str, Any]]:
@@ -56,23 +46,5 @@ def llama_cpp_drift() -> list[list[str]]:
 def evidence_html() -> str:
     from kvdemo.eval.output import results_page  # matplotlib and scipy take a second, which the start need not wait for
 
-    def table(header: list[str], *rows: list[str]) -> str:
-        """On a phone, each row's figures wrap below its name."""
-        return f'<div class="scroll" style="--columns: 3">{results_page.plain_table(header, rows)}</div>'
-
-    sections: list[str] = []
-    for results in shipped():
-        body = table(*figures(results))
-        if not sections:
-            title = f"The figures of all {len(results['summary'])} lanes"
-            body = results_page.headline(results) + results_page.details(title, body)
-        sections.append(f"<h3>{escape(results['title'])}</h3><p>{escape(results['about'])}</p>{body}")
-    sections.append(f"<h3>Beside llama.cpp, on the same tokens</h3>{table(*llama_cpp_drift())}")
-    terms = results_page.TERMS
-    columns = {
-        "Held": terms["Holds"],
-        "Drift": terms["Drift"],
-        "Right": RIGHT,
-        "Change in log-probability": terms["Answer"],
-    }
-    return f'<div class="kv-evidence">{INTRODUCTION}{results_page.legend(columns)}{"".join(sections)}{CREDIT}</div>'
+    template = macros("server/page/evidence.html.jinja", shared=results_page.results_macros(), figures=figures)
+    return str(template.tab(shipped(), llama_cpp_drift(), results_page.TERMS))

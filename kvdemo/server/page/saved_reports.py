@@ -13,6 +13,7 @@ from kvdemo.io.json import json_text, parse_json
 from kvdemo.schema.report import Report
 from kvdemo.schema.request import request_part
 from kvdemo.server.admission import parse_request
+from kvdemo.viz.messages import form_of
 from kvdemo.viz.opening import page_of
 from kvdemo.viz.saving import report_of
 
@@ -26,7 +27,9 @@ def open_file(name: str, content: str) -> str:
     with _converting:
         saved = _unzipped(content, name[:200])
         if request_part(saved) is saved:  # with no model, the page's choice stays
-            return _zipped({"request": parse_request(saved).to_dict() | {"model": saved.get("model")}})
+            form = form_of(parse_request(saved))
+            form["request"]["model"] = saved.get("model")
+            return _zipped(form)
         return _zipped(page_of(Report.from_dict(saved)))
 
 

@@ -8,6 +8,7 @@ from kvdemo.calculator.deployment import MAX_BATCH, MAX_TOKENS
 from kvdemo.server.admission import short_name
 from kvdemo.server.service import Service
 from kvdemo.validation import plain
+from kvdemo.viz.messages import form_of
 from kvdemo.viz.page_data import common_settings
 
 
@@ -20,7 +21,7 @@ def page_settings(service: Service) -> dict[str, Any]:
         "metered": service.host.metered,
         # Inside the Hub's frame a visitor keeps their GPU quota, so links lead there.
         "home": space and f"https://huggingface.co/spaces/{space}",
-        "examples": plain(service.examples.examples),
+        "examples": [plain(example) | form_of(example.request) for example in service.examples.examples],
         "scaleLimits": {
             "tokens": {"low": 1, "high": MAX_TOKENS},
             "batch": {"low": 1, "high": MAX_BATCH},

@@ -12,6 +12,7 @@ from kvdemo.engine.tracer import Tracer
 from kvdemo.errors import RequestError
 from kvdemo.models.model import Model
 from kvdemo.schema.request import Request
+from kvdemo.schema.slider import SliderPlace
 from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks import gpu_pace
@@ -19,7 +20,7 @@ from kvdemo.server.tasks.run_messages import RunMessages
 from kvdemo.server.tasks.slider_runs import MOST_CELLS, SliderRuns, attention_cells
 from kvdemo.server.tasks.task import Answer, Order, Task
 from kvdemo.validation import convert
-from kvdemo.viz.messages import Message, slider_of
+from kvdemo.viz.messages import Message
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class RunTask(Task):
                 "Ask for fewer new tokens, or run it with the kvdemo command."
             )
         slider_runs = None if answered is None else SliderRuns(plan, frozenset(answered))
-        return cls(plan, drawn=True, slider_runs=slider_runs, slider=slider_of(request.lanes))
+        return cls(plan, drawn=True, slider_runs=slider_runs, slider=SliderPlace.of(request).start)
 
     def gpu_seconds(self, model: Model, context: PackedContext | None = None) -> gpu_pace.Stages:
         plan = self.plan

@@ -3,7 +3,7 @@
 import { debounce } from "../lib/timers.js";
 import { Comparison } from "../runs/comparison.js";
 import { exampleIn, isUntouched, sliderRatio, staleInputs } from "../state/derived.js";
-import { fromRequest, toRequest } from "../state/draft.js";
+import { fromForm, toRequest } from "../state/draft.js";
 import { WHOLE_VIEW } from "../state/store.js";
 
 export class Comparing {
@@ -66,7 +66,7 @@ export class Comparing {
     const { draft } = store.state;
     if (!api || !isUntouched(draft, store.settings)) return;
     const index = exampleIn(draft, store.settings);
-    const comparison = new Comparison(fromRequest(store.settings.examples[index].request, store.settings));
+    const comparison = new Comparison(fromForm(store.settings.examples[index]));
     store.say("input", store.settings.examples[index].note);
     try {
       await this.#follow(api.example(index), comparison, "earlier");

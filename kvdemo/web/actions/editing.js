@@ -3,14 +3,13 @@
 import { listed } from "../lib/format.js";
 import { afterTextEdit, markBorrowed } from "../state/borrowed.js";
 import { exampleIn, isUntouched } from "../state/derived.js";
-import { FIELD_NAMES, fromRequest, newLane } from "../state/draft.js";
+import { FIELD_NAMES, fromForm, newLane } from "../state/draft.js";
 
 const MOST_REPLACED = 8;
 export const MOST_LANES = 4;
 
 /** @param {number} index @param {Settings} settings */
-export const exampleDraft = (index, settings) =>
-  markBorrowed(fromRequest(settings.examples[index].request, settings), settings);
+export const exampleDraft = (index, settings) => markBorrowed(fromForm(settings.examples[index]), settings);
 
 export class Editing {
   /** The options that each lane had under its earlier strategies. @type {WeakMap<LaneSpec, Record<string, LaneSpec["options"]>>} */

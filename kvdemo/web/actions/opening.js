@@ -3,7 +3,7 @@
 import { listed } from "../lib/format.js";
 import { fromPage } from "../runs/pages.js";
 import { markBorrowed } from "../state/borrowed.js";
-import { fromRequest } from "../state/draft.js";
+import { fromForm } from "../state/draft.js";
 import { readLink } from "../state/link.js";
 import { exampleDraft } from "./editing.js";
 
@@ -48,7 +48,7 @@ export class Opening {
     const news = lacking.length
       ? `Restored from a link that had no room for ${listed(lacking)}.`
       : "Restored from a link.";
-    this.#loadRequest({ ...checked, context: request.context ?? "" }, news);
+    this.#loadRequest({ ...checked, request: { ...checked.request, context: request.context ?? "" } }, news);
     store.update({ link: hash });
     return true;
   }
@@ -56,27 +56,27 @@ export class Opening {
   /** A report, or a request on its own. @param {File} file */
   async file(file) {
     const opened = await this.api.openFile(file);
-    if ("request" in opened) return this.#loadRequest(opened.request, `Loaded the request from ${file.name}.`);
+    if ("request" in opened) return this.#loadRequest(opened, `Loaded the request from ${file.name}.`);
     // A report keeps its own model even if that cannot run here, so that no other model's answers pass for its.
-    const { comparison, draft } = fromPage(opened, file.name, (request) => this.#draftOf(request));
+    const { comparison, draft } = fromPage(opened, file.name, (form) => this.#draftOf(form));
     this.#load(draft, comparison);
     this.store.say("run", `Opened ${file.name}; no model ran.${this.#notOffered(draft.model)}`, "done");
   }
 
-  /** Where it names no model that is offered, the chosen one stays. @param {RunRequest} request @param {string} news */
-  #loadRequest(request, news) {
+  /** Where it names no model that is offered, the chosen one stays. @param {Form} form @param {string} news */
+  #loadRequest({ request, slider }, news) {
     const { state, settings } = this.store;
     const chosen = this.#offers(state.draft.model) ? state.draft.model : settings.models[0].name;
     const warning = request.model ? this.#notOffered(request.model) : "";
-    this.#load(this.#draftOf({ ...request, model: request.model || chosen }), null);
+    this.#load(this.#draftOf({ request: { ...request, model: request.model || chosen }, slider }), null);
     if (warning) this.editing.edit({ model: chosen });
     this.store.say("run", `${news}${warning}${warning && " The model that was chosen here stays."}`, "done");
   }
 
-  /** @param {RunRequest} request */
-  #draftOf(request) {
+  /** @param {Form} form */
+  #draftOf(form) {
     const { settings, state } = this.store;
-    return markBorrowed(fromRequest(request, settings, state.draft.percent), settings);
+    return markBorrowed(fromForm(form, state.draft.percent), settings);
   }
 
   /** @param {Draft} draft @param {Comparison | null} comparison */

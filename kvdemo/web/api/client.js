@@ -1,6 +1,6 @@
 // The page's calls to kvdemo/server/page/calls.py, and the tasks that it starts.
 
-import { pack, through, unpack } from "../lib/bytes.js";
+import { through } from "../lib/bytes.js";
 import { Feed } from "./feed.js";
 
 const LOST = "The server cannot be reached. What you typed is safe: check the connection, then try again.";
@@ -8,7 +8,7 @@ const LOST = "The server cannot be reached. What you typed is safe: check the co
 /** @typedef {{call: (data: object) => Promise<string>, submit: (order: object) => void}} Gradio */
 
 export class Api {
-  #secret = pack(crypto.getRandomValues(new Uint8Array(18)));
+  #secret = crypto.getRandomValues(new Uint8Array(18)).toBase64();
   #tasks = 0;
   /** @type {Record<string, Promise<any>>} */
   #uploads = {};
@@ -37,7 +37,7 @@ export class Api {
       throw new Error(`${file.name} is larger than the limit of ${this.maxFileBytes / 1e6} MB.`);
     }
     return this.#latest(kind, async () =>
-      this.call("upload", { kind, name: file.name, content: pack(new Uint8Array(await file.arrayBuffer())) }),
+      this.call("upload", { kind, name: file.name, content: new Uint8Array(await file.arrayBuffer()).toBase64() }),
     );
   }
 
@@ -49,7 +49,7 @@ export class Api {
     return this.#uploads[kind] === mine ? mine : new Promise(() => {});
   }
 
-  /** A report as a page's messages, or a request. @param {File} file @returns {Promise<Page | {request: RunRequest}>} */
+  /** A report as a page's messages, or a request. @param {File} file @returns {Promise<Page | Form>} */
   async openFile(file) {
     const json = await this.#latest("saved", () => this.#zipped("open_file", { name: file.name }, file, file.name));
     return JSON.parse(new TextDecoder().decode(json));
@@ -64,7 +64,8 @@ export class Api {
   async #zipped(name, given, data, what) {
     const zipped = await through(data, new CompressionStream("gzip"));
     if (zipped.length > this.maxFileBytes) throw new Error(`${what} is too large for the page, even compressed.`);
-    return through(unpack(await this.call(name, { ...given, content: pack(zipped) })), new DecompressionStream("gzip"));
+    const answer = await this.call(name, { ...given, content: zipped.toBase64() });
+    return through(Uint8Array.fromBase64(answer), new DecompressionStream("gzip"));
   }
 
   /** One of the server's own files. @param {string} name */

@@ -1,6 +1,5 @@
 // A lane's two heatmaps. The positions on show are pooled to the plot's pixels, so zooming reaches single tokens.
 
-import { unpack } from "../lib/bytes.js";
 import { percent, quoted, visible, whole } from "../lib/format.js";
 import { least, range } from "../lib/numbers.js";
 import { attentionOf } from "../runs/attention.js";
@@ -68,7 +67,8 @@ function figure(z, columns, trace, yaxis, { height }, below) {
 }
 
 /** For a lane that removes nothing but changes its entries: their errors [layer with attention, context]. @param {Column} column */
-const errorsOf = ({ lane, mask }) => (lane.start.error && !mask.removed ? unpack(lane.start.error) : null);
+const errorsOf = ({ lane, mask }) =>
+  lane.start.error && !mask.removed ? Uint8Array.fromBase64(lane.start.error) : null;
 
 /** @param {Column} column @param {Frame} frame */
 export function maskTitle({ lane: { start }, previewed }, { view }) {

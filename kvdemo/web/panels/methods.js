@@ -2,7 +2,7 @@
 
 import { MOST_ERROR } from "../charts/maps.js";
 import { Plot, ramp, theme } from "../charts/plot.js";
-import { splitRows, unpack } from "../lib/bytes.js";
+import { splitRows } from "../lib/bytes.js";
 import { button, fold, h, hint, setText } from "../lib/dom.js";
 import { percent, whole } from "../lib/format.js";
 import { sliderView } from "../views/slider.js";
@@ -84,7 +84,14 @@ function figure({ error, cells }, columns, { height }) {
     ? { colorscale: ramp(errors), zmax: 255 * MOST_ERROR }
     : { colorscale: ramp([pruned, kept]), zmax: 255 };
   const data = [
-    { type: "heatmap", z: splitRows(unpack(cells), columns), zmin: 0, showscale: false, hoverinfo: "skip", ...scale },
+    {
+      type: "heatmap",
+      z: splitRows(Uint8Array.fromBase64(cells), columns),
+      zmin: 0,
+      showscale: false,
+      hoverinfo: "skip",
+      ...scale,
+    },
   ];
   const axes = { xaxis: { visible: false }, yaxis: { visible: false, autorange: "reversed" } };
   return { data, layout: { height, margin: { l: 0, r: 0, t: 0, b: 0 }, dragmode: false, ...axes } };

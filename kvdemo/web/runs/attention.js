@@ -1,6 +1,6 @@
 // A lane's attention. Single layers and heads stay on the server, which sends the rows that the page lacks.
 
-import { splitRows, unpack } from "../lib/bytes.js";
+import { splitRows } from "../lib/bytes.js";
 
 export class AttentionSlice {
   /** @type {Uint8Array[]} */
@@ -29,7 +29,10 @@ export class AttentionSlice {
     const more = await (run &&
       api?.attention({ run, lane: lane.index, layer, head, have: rows.length }).catch(() => null));
     // The server may be a few tokens ahead of the text.
-    if (more) rows.push(...splitRows(unpack(more.rows), lane.run.start.end).slice(0, lane.tokens.length - rows.length));
+    if (more)
+      rows.push(
+        ...splitRows(Uint8Array.fromBase64(more.rows), lane.run.start.end).slice(0, lane.tokens.length - rows.length),
+      );
     this.gone = !more;
     this.heads = more ? more.heads : 0;
     this.#busy = false;

@@ -1,6 +1,5 @@
 // Which entries a cache holds. A row is one KV head of one layer, as layers.js lays them out.
 
-import { unpack } from "../lib/bytes.js";
 import { total } from "../lib/numbers.js";
 import { firstVisible, reachOf } from "./windows.js";
 
@@ -31,8 +30,8 @@ export class Preview {
   constructor(packed, prompt) {
     this.packed = packed;
     this.prompt = prompt;
-    this.rank = new Uint16Array(unpack(packed.rank).buffer);
-    this.counts = new Uint16Array(unpack(packed.counts).buffer);
+    this.rank = new Uint16Array(Uint8Array.fromBase64(packed.rank).buffer);
+    this.counts = new Uint16Array(Uint8Array.fromBase64(packed.counts).buffer);
   }
 
   /** @param {number} percent @returns {Mask} */

@@ -14,9 +14,9 @@ export function toPage(first, run, followUps) {
   return { questions: [{ question: "", expected: "", messages: first.messagesFrom(run) }, ...later], tallies };
 }
 
-/** @param {Page} page @param {string} file @param {(request: RunRequest) => Draft} draftOf */
+/** @param {Page} page @param {string} file @param {(form: Form) => Draft} draftOf */
 export function fromPage({ questions: [own, ...later], tallies }, file, draftOf) {
-  const comparison = new Comparison(draftOf(/** @type {PromptMessage} */ (own.messages[0]).request), file);
+  const comparison = new Comparison(draftOf(/** @type {PromptMessage} */ (own.messages[0])), file);
   for (const message of own.messages) comparison.receive(message, "saved");
   const followUps = later.map(({ question, expected, messages }) => {
     const [followUp, answers] = [{ question, expected }, new Comparison(comparison.inputs, file, comparison)];

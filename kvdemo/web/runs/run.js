@@ -1,6 +1,6 @@
 // One run, as the messages that it was sent. Live, earlier and saved runs all arrive this way.
 
-import { unpack, unpackBits } from "../lib/bytes.js";
+import { unpackBits } from "../lib/bytes.js";
 import { onSlider, total } from "../lib/numbers.js";
 import { shareRemoved } from "./masks.js";
 
@@ -39,20 +39,21 @@ export class Lane {
   /** A byte for each token and position. Empty if the run has none of that kind. @param {"peak" | "attention"} kind */
   rows(kind) {
     const rows = this.#rows[kind];
-    for (let packed; (packed = this.tokens[rows.length]?.[kind]);) rows.push(unpack(packed));
+    for (let packed; (packed = this.tokens[rows.length]?.[kind]);) rows.push(Uint8Array.fromBase64(packed));
     return rows;
   }
 
   /** By position, the full cache's attention in the heads where this lane lacks it. @param {number} step */
   missed(step) {
-    const pairs = new Int32Array(unpack(this.tokens[step]?.missed ?? "").buffer);
+    const pairs = new Int32Array(Uint8Array.fromBase64(this.tokens[step]?.missed ?? "").buffer);
     return new Map(Array.from({ length: pairs.length / 2 }, (_, at) => [pairs[2 * at], (pairs[2 * at + 1] - 1) / 254]));
   }
 
   get mask() {
     const unpacked = (this.#unpacked ??= { mask: this.#firstMask(), tokens: 0 });
     for (; unpacked.tokens < this.tokens.length; unpacked.tokens++) {
-      for (const at of new Int32Array(unpack(this.tokens[unpacked.tokens].flips).buffer)) unpacked.mask.held[at] ^= 1;
+      for (const at of new Int32Array(Uint8Array.fromBase64(this.tokens[unpacked.tokens].flips).buffer))
+        unpacked.mask.held[at] ^= 1;
     }
     unpacked.mask.seen = this.seen;
     return unpacked.mask;

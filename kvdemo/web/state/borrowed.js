@@ -1,7 +1,7 @@
 // An example brings fields that suit only its own text. They go when that text is edited, and return with it.
 
 import { exampleIn } from "./derived.js";
-import { fromRequest } from "./draft.js";
+import { fromForm } from "./draft.js";
 
 const NAMES = /** @type {const} */ (["answer_prefix", "expected", "ignore_eos", "max_new_tokens"]);
 
@@ -13,7 +13,7 @@ function plainFields({ numbers }) {
 /** The example whose texts a draft has, if any. @param {Draft} draft @param {Settings} settings */
 function exampleOf(draft, settings) {
   const example = settings.examples[exampleIn(draft, settings)];
-  return example && fromRequest(example.request, settings);
+  return example && fromForm(example);
 }
 
 /** Mark what a draft has from an example, however it came by it: a link to one counts too.

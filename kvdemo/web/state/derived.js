@@ -2,7 +2,7 @@
 
 import { toRatio } from "../lib/numbers.js";
 import { countedRatios, tallyAt } from "../runs/questions.js";
-import { differences, fromRequest, toRequest } from "./draft.js";
+import { differences, fromForm, toRequest } from "./draft.js";
 
 /** What has changed in the form since the comparison ran. @param {Store} store */
 export function staleInputs({ state: { comparison, draft }, settings }) {
@@ -59,8 +59,8 @@ export function exampleIn({ context, question, image }, settings) {
 /** Whether a draft is an example with nothing changed but the slider, or the model too.
  * @param {Draft} draft @param {Settings} settings */
 export function isUntouched(draft, settings, anyModel = false) {
-  const request = settings.examples[exampleIn(draft, settings)]?.request;
-  if (!request) return false;
-  const example = fromRequest({ ...request, model: anyModel ? draft.model : request.model }, settings);
+  const form = settings.examples[exampleIn(draft, settings)];
+  if (!form) return false;
+  const example = { ...fromForm(form), ...(anyModel && { model: draft.model }) };
   return !differences(example, draft, settings).length;
 }

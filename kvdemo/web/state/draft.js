@@ -29,9 +29,14 @@ export const FIELD_NAMES = /** @type {const} */ ({
 });
 export const NUMBER_LABELS = { max_new_tokens: "New tokens", temperature: "Temperature", top_p: "Top-p", seed: "Seed" };
 
+// An edit or a drag must show without the server, so the next five answer for a lane in the form as `Lane` does in
+// Python. A test holds the two to the same answers.
+
 /** Whether a lane removes as much as it is told to. @param {LaneSpec} lane @param {Settings} settings */
-export const takesAmount = (lane, settings) =>
-  Boolean(settings.strategies[lane.strategy]?.evicts) && !lane.options.profile;
+export function takesAmount(lane, settings) {
+  const strategy = settings.strategies[lane.strategy];
+  return Boolean(strategy?.evicts) && !strategy.amountOptions.some((name) => lane.options[name]);
+}
 /** @param {LaneSpec} lane @param {Settings} settings */
 export const followsSlider = (lane, settings) => takesAmount(lane, settings) && !lane.pinned && lane.budget === null;
 /** @param {LaneSpec} lane */
@@ -52,28 +57,20 @@ const lines = (text) =>
 export const newLane = (strategy) => ({ strategy, ratio: null, budget: null, options: {}, pinned: false, size: null });
 
 /**
- * The slider takes the first lane's ratio or size, or where a move left it. Lanes with another one are pinned to theirs.
- * @param {RunRequest} request @param {Settings} settings @returns {Draft}
+ * Lanes that stand apart from the slider are pinned where they are. If it moves no lane, it stays at `percent`.
+ * @param {Form} form @returns {Draft}
  */
-export function fromRequest({ format, ...request }, settings, percent = 50) {
-  const first = request.lanes.find((lane) => followsSlider(lane, settings));
-  const [start, bySize] = first ? [sliderOf(first), hasSize(first)] : [null, false];
-  const ratio = request.ratio_changes.at(-1)?.ratio ?? start;
-  /** @param {LaneSpec} lane */
-  const apart = (lane) =>
-    followsSlider(lane, settings) &&
-    (sliderOf(lane) !== start || hasSize(lane) !== bySize) &&
-    !request.ratio_changes.length;
+export function fromForm({ request: { format, ...request }, slider }, percent = 50) {
   return {
     ...request,
-    lanes: request.lanes.map((lane) => (apart(lane) ? { ...lane, pinned: true } : lane)),
+    lanes: request.lanes.map((lane, index) => (slider.apart.includes(index) ? { ...lane, pinned: true } : lane)),
     expected: [request.expected ?? []].flat().join("\n"),
     max_new_tokens: `${request.max_new_tokens}`,
     temperature: `${request.temperature}`,
     top_p: `${request.top_p}`,
     seed: `${request.seed}`,
-    percent: ratio == null ? percent : toPercent(ratio),
-    bySize,
+    percent: slider.end === null ? percent : toPercent(slider.end),
+    bySize: slider.by_size,
     wrongPercent: null,
     borrowed: [],
     followUps: [],

@@ -1,6 +1,6 @@
 // A request inside a link: #r= and its JSON, deflated, in URL-safe base64. The fragment never reaches a server.
 
-import { pack, through, unpack } from "../lib/bytes.js";
+import { through } from "../lib/bytes.js";
 
 const LONGEST = 8000; // characters that chat programs and mail pass on whole
 // What a link that is too long gives up, in this order.
@@ -20,8 +20,8 @@ export async function makeLink(request, home) {
   /** @type {Partial<RunRequest>} */
   const held = { ...request };
   const address = async () => {
-    const text = pack(await through(JSON.stringify(held), new CompressionStream("deflate")));
-    return `${home ?? location.origin + location.pathname}#r=${text.replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "")}`;
+    const deflated = await through(JSON.stringify(held), new CompressionStream("deflate"));
+    return `${home ?? location.origin + location.pathname}#r=${deflated.toBase64({ alphabet: "base64url", omitPadding: true })}`;
   };
   const omitted = [];
   for (const [part, names] of PARTS) {
@@ -37,7 +37,7 @@ export async function makeLink(request, home) {
  * @param {string} fragment @returns {Promise<{request: Partial<RunRequest>, omitted: string[]}>} */
 export async function readLink(fragment) {
   try {
-    const bytes = unpack(fragment.slice("#r=".length).replaceAll("-", "+").replaceAll("_", "/"));
+    const bytes = Uint8Array.fromBase64(fragment.slice("#r=".length), { alphabet: "base64url" });
     const text = new TextDecoder().decode(await through(bytes, new DecompressionStream("deflate")));
     const { [NO_SYSTEM]: noSystem, ...request } = JSON.parse(text);
     const lacking = PARTS.filter(([, [name]]) => (name === "system" ? noSystem : !(name in request)));
