@@ -44,7 +44,8 @@ def from_callbacks(work: Callable[[Callable[[Steps[Any]], Any]], T]) -> Steps[T]
     """Steps for `work` that is no generator, such as a transformers model's forward pass.
 
     It is given a function like `finish`, and pauses wherever the steps that it hands to that do. It has a thread
-    of its own for its stack, which runs only while the caller waits.
+    of its own for its stack, which runs only while the caller waits. A greenlet would not do: only the thread that
+    began one can resume it, and a web framework reads each event of a stream on whichever of its threads is free.
     """
     news: SimpleQueue[tuple[Literal["pause", "result", "error"], Any]] = SimpleQueue()
     go_on: SimpleQueue[bool] = SimpleQueue()

@@ -96,7 +96,7 @@ def test_a_run_needs_no_reader_no_web_client_and_nothing_of_unix(folder):
 import os, sys, torch, transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 sys.modules.update(dict.fromkeys("chardet anydoc pypdfium2 httpx2 gradio fcntl resource pwd grp termios".split()))
-del os.fork, os.register_at_fork, os.O_TMPFILE
+del os.fork, os.register_at_fork
 vars(torch.cpu).pop("get_capabilities", None)
 from kvdemo.cli import main
 sys.exit(main(["run", "--model", {folder()!r}, "--context", "Zo\\xeb \\u9375", "--dtype", "bfloat16"]))"""

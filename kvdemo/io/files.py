@@ -1,13 +1,11 @@
 """Reading and writing files. A file appears whole or not at all, and never in place of its command's input."""
 
 import contextlib
-import glob
 import hashlib
 import os
-import stat
+import shutil
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -102,7 +100,10 @@ def writing_alone(path: Source) -> Iterator[None]:
 
 
 def write_file(path: Source, data: bytes, is_chat: bool = False) -> None:
-    """An earlier file stays until the new one is whole, and passes on its permissions."""
+    """An earlier file stays until the new one is whole, and passes on its permissions. A symbolic link is followed.
+
+    A process that is killed meanwhile leaves a hidden folder `.kvdemo-…` beside it, which can be deleted.
+    """
     check_output(path, is_chat)
     target = Path(path).expanduser()
     try:
@@ -115,35 +116,12 @@ def write_file(path: Source, data: bytes, is_chat: bool = False) -> None:
 
 
 def _replace(target: Path, data: bytes) -> None:
-    _remove_abandoned_drafts(target.parent)
-    draft = target.with_name(f".kvdemo-{os.getpid()}-{threading.get_ident()}.part")
-    try:
-        _write_draft(draft, data)
+    """The draft gets a private folder, since a temporary file would not have a new file's usual permissions."""
+    with tempfile.TemporaryDirectory(prefix=".kvdemo-", dir=target.parent) as folder:
+        with open(draft := Path(folder, "draft"), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
         if target.exists():
-            draft.chmod(stat.S_IMODE(target.stat().st_mode))
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _write_draft(draft: Path, data: bytes) -> None:
-    """On Linux it has no name until it is whole, so a process that is killed leaves nothing behind."""
-    unnamed = None
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # not every file system has such files
-            unnamed = os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
-    with open(draft if unnamed is None else unnamed, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-        if unnamed is not None:  # only with a folder's descriptor does Python follow the link, and any will do
-            os.link(f"/proc/self/fd/{unnamed}", draft, src_dir_fd=unnamed)
-
-
-def _remove_abandoned_drafts(folder: Path) -> None:
-    import psutil
-
-    for name in glob.glob(".kvdemo-*-*.part", root_dir=folder):
-        if (writer := name.split("-")[1]).isdecimal() and not psutil.pid_exists(int(writer)):
-            with contextlib.suppress(OSError):  # it may be another user's
-                (folder / name).unlink()
+            shutil.copymode(target, draft)
+        os.replace(draft, target)

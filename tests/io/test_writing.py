@@ -70,21 +70,32 @@ def test_a_failed_write_leaves_the_earlier_file(kind, tiny, tmp_path, monkeypatc
     monkeypatch.setattr(os, "fsync", fill_the_disk)
     with pytest.raises(kvdemo.RequestError, match="No space left"):
         save(path)
-    assert contents(tmp_path) == {path: b"earlier"}
+    assert contents(tmp_path) == {path: b"earlier"} and list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("platform", ["linux", "darwin"])
-def test_a_killed_write_leaves_nothing_behind_for_long(platform, tmp_path):
+def test_a_killed_write_leaves_the_earlier_file_whole_and_its_draft_in_a_hidden_private_folder(tmp_path):
     program = (
-        f"import os, sys, psutil; from kvdemo.io.files import write_file; sys.platform = {platform!r};"
+        "import os, sys; from kvdemo.io.files import write_file;"
         "os.fsync = lambda file: os.kill(os.getpid(), 9); write_file(sys.argv[1], b'new')"
     )
     (path := tmp_path / "file").write_text("earlier")
-    path.chmod(0o600)
     assert subprocess.run([sys.executable, "-c", program, path]).returncode == -signal.SIGKILL
-    assert path.read_text() == "earlier" and len(contents(tmp_path)) == (1 if platform == "linux" else 2)
+    [left] = set(tmp_path.iterdir()) - {path}
+    assert path.read_text() == "earlier" and left.name.startswith(".kvdemo-") and left.stat().st_mode & 0o777 == 0o700
     write_file(path, b"later")
-    assert contents(tmp_path) == {path: b"later"} and path.stat().st_mode & 0o777 == 0o600
+    assert path.read_text() == "later" and set(tmp_path.iterdir()) == {path, left}
+
+
+def test_a_write_keeps_permissions_follows_links_and_leaves_nothing_else(tmp_path):
+    private, link, usual, new = (tmp_path / name for name in ("private", "link", "usual", "new"))
+    private.touch(0o600)
+    usual.touch()
+    link.symlink_to(private)
+    for path in (link, new):
+        write_file(path, b"written")
+    assert link.is_symlink() and private.read_bytes() == new.read_bytes() == b"written"
+    assert private.stat().st_mode & 0o777 == 0o600 and new.stat().st_mode == usual.stat().st_mode
+    assert set(tmp_path.iterdir()) == {private, link, usual, new}
 
 
 def test_an_evaluation_adds_to_its_folder_and_discards_nothing(command, folder, tmp_path):

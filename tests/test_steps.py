@@ -1,0 +1,73 @@
+"""Work that is no generator, such as a transformers model's pass, still pauses like one."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from oracle import ids
+
+import kvdemo
+from kvdemo.steps import finish, from_callbacks, pause
+
+
+def modes():
+    return torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_torch_s_modes_do_not_pass_between_the_work_and_its_caller(inside):
+    def work(take):
+        with torch.inference_mode(inside):
+            take(pause())
+            return modes()
+
+    steps = from_callbacks(work)
+    with torch.inference_mode(not inside):
+        next(steps)
+        assert modes() == (not inside, inside)
+        assert finish(steps) == (inside, not inside)
+        assert modes() == (not inside, inside)
+    assert modes() == (False, True)
+
+
+def test_work_that_is_given_up_is_unwound_and_a_failure_reaches_the_caller():
+    unwound = threading.Event()
+
+    def endless(take):
+        try:
+            while True:
+                take(pause())
+        finally:
+            unwound.set()
+
+    steps = from_callbacks(endless)
+    next(steps)
+    steps.close()
+    assert unwound.wait(30)
+    with pytest.raises(ZeroDivisionError):
+        finish(from_callbacks(lambda take: 1 / 0))
+
+
+def test_a_stream_can_be_read_by_another_thread_at_each_event(tiny):
+    """Starlette and Gradio read a generator so."""
+    model, request = tiny("granite"), {"context_ids": ids(40), "max_new_tokens": 3}
+    stream, events = kvdemo.stream(request, model), []
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        while event := (one, other)[len(events) % 2].submit(next, stream, None).result():
+            events.append(event)
+    assert events[-1].report.lanes == kvdemo.run(request, model).lanes
+
+
+def test_two_backward_passes_can_take_turns():
+    def gradient(power, take):
+        leaves = [torch.tensor(2.0, requires_grad=True) for _ in range(3)]
+        for leaf in leaves:
+            leaf.register_hook(lambda _: take(pause()))
+        return sum(map(float, torch.autograd.grad(sum(leaf**power for leaf in leaves), leaves)))
+
+    both = [from_callbacks(lambda take, power=power: gradient(power, take)) for power in (2, 3)]
+    for steps in both * 2:
+        next(steps)
+        assert modes() == (False, True)
+    assert list(map(finish, both)) == [12, 36]
