@@ -35,7 +35,7 @@ quality: .venv/ready-to-test
 	$(BENCH) -m pytest -p conftest benchmarks/quality.py
 
 bench: .venv/ready
-	$(BIN)/python -m kvdemo bench --parts speed steps first-token memory waiting reuse startup
+	$(BIN)/python -m kvdemo bench --parts speed steps first-token memory load-memory waiting reuse startup
 
 recording: .venv/ready-to-test
 	$(BENCH) benchmarks/recording.py

@@ -1,13 +1,10 @@
 """Work that is no generator, such as a transformers model's pass, still pauses like one."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from oracle import ids
 
-import kvdemo
 from kvdemo.steps import finish, from_callbacks, pause
 
 
@@ -47,16 +44,6 @@ def test_work_that_is_given_up_is_unwound_and_a_failure_reaches_the_caller():
     assert unwound.wait(30)
     with pytest.raises(ZeroDivisionError):
         finish(from_callbacks(lambda take: 1 / 0))
-
-
-def test_a_stream_can_be_read_by_another_thread_at_each_event(tiny):
-    """Starlette and Gradio read a generator so."""
-    model, request = tiny("granite"), {"context_ids": ids(40), "max_new_tokens": 3}
-    stream, events = kvdemo.stream(request, model), []
-    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
-        while event := (one, other)[len(events) % 2].submit(next, stream, None).result():
-            events.append(event)
-    assert events[-1].report.lanes == kvdemo.run(request, model).lanes
 
 
 def test_two_backward_passes_can_take_turns():

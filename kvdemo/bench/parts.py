@@ -9,6 +9,7 @@ GROUPS = {
 PARTS = (
     "speed",
     "memory",
+    "load-memory",
     "waiting",
     "startup",
     "llama.cpp",

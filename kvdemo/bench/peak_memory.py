@@ -15,6 +15,11 @@ def _status(field: str) -> int:
     return int(match[1]) * 1024
 
 
+def process_peak() -> int:
+    """The most resident memory that this process has had, with the pages of files that it has mapped. Linux only."""
+    return _status("VmHWM")
+
+
 def return_free_memory() -> None:
     """Collect garbage, and have glibc give its free pages back."""
     gc.collect()
@@ -40,4 +45,4 @@ class Peak:
     def read(self) -> int | None:
         if self._before is None:
             return None
-        return (torch.cuda.max_memory_allocated() if self._cuda else _status("VmHWM")) - self._before
+        return (torch.cuda.max_memory_allocated() if self._cuda else process_peak()) - self._before

@@ -7,7 +7,17 @@ from typing import Any
 import torch
 
 from kvdemo.api.runs import run
-from kvdemo.bench import first_token, kept_caches, latency, llama_cpp, memory_estimate, speed, startup, steps
+from kvdemo.bench import (
+    first_token,
+    kept_caches,
+    latency,
+    llama_cpp,
+    load_memory,
+    memory_estimate,
+    speed,
+    startup,
+    steps,
+)
 from kvdemo.bench.parts import GROUPS
 from kvdemo.bench.targets import Bench
 from kvdemo.schema.request import Request
@@ -15,6 +25,7 @@ from kvdemo.schema.rows import Row
 
 MEASURES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "memory": memory_estimate.measure,
+    "load-memory": load_memory.measure,
     "waiting": latency.measure,
     "startup": startup.measure,
     "llama.cpp": llama_cpp.measure,

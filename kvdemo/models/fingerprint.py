@@ -47,7 +47,7 @@ def fingerprint(hf_model: Any) -> Fingerprint:
     """It takes a pass that converts every weight."""
     coarse = getattr(hf_model.config, "quantization_config", None) or torch.get_float32_matmul_precision() != "highest"
     rounding = "products" if coarse else "float16" if hf_model.dtype == torch.float16 else ""
-    rows = _observe(with_weights_as(hf_model, lambda weight: weight.bfloat16().half().float().nan_to_num()))
+    rows = _observe(with_weights_as(hf_model, lambda weight: weight.bfloat16().half().float().nan_to_num_()))
     return Fingerprint(
         [[float(f"{number:.7g}") for number in row] for row in rows.tolist()], rounding, sketch(hf_model)
     )

@@ -1,6 +1,7 @@
 """Loading a model from the Hub, from a folder or from memory. Remote code never runs."""
 
 import functools
+import gc
 import os
 import pickle
 from pathlib import Path
@@ -19,8 +20,9 @@ from kvdemo.models import backends, hub
 from kvdemo.models.converters import baichuan, midm
 from kvdemo.models.model import Model
 from kvdemo.models.native.decoder import NativeDecoder
-from kvdemo.models.precision import float32_reference
+from kvdemo.models.precision import Float32Reference, float32_reference
 from kvdemo.models.shared_weights import language_model, sharing_weights
+from kvdemo.models.stored_weights import stored_dtype, widened_on_use
 from kvdemo.models.tokenizer import HubTokenizer, Tokenizer, load_tokenizer
 from kvdemo.models.vision import load_processor
 from kvdemo.schema.events import Notify
@@ -111,13 +113,15 @@ def load_model(
     notify(f"Loading {name}", 0.0)
     try:
         if raw["model_type"] in MAPPED:
-            model = _load_mapped(name, raw, folder, place, precision, backend)
+            model = _load_mapped(name, raw, folder, place, None if wanted == INT8 else precision, backend)
         else:
             text, processor = (load_tokenizer(folder), None) if tokenizer is None else _readers(tokenizer)
             processor, fault = (processor, None) if processor else _load_processor(raw, folder)
             measured = wanted != "float32" and not raw.get("quantization_config")
-            reference = float32_reference(_load_hf_model(name, raw, folder, place, "auto"), text) if measured else None
-            new_hf_model = functools.partial(_load_hf_model, name, raw, folder, place, precision)
+            reference = _reference(name, raw, folder, place, text) if measured else None
+            new_hf_model = functools.partial(
+                _load_hf_model, name, raw, folder, place, INT8 if wanted == INT8 else precision
+            )
             model = backends.build(name, new_hf_model, text, place, backend, processor)
             model.no_pictures_reason = model.no_pictures_reason or fault
             model.float32_reference = reference
@@ -146,8 +150,13 @@ def _adopt(hf_model: Any, device: Any, dtype: Any, tokenizer: Any, backend: str)
     if backend == "auto" and place.type != "cpu":  # the native decoder would hold most weights a second time
         backend = "transformers"
     text, processor = _readers(tokenizer)
-    new_hf_model = functools.partial(sharing_weights, hf_model)
-    model = backends.build(name_of(hf_model), new_hf_model, text, hf_model.device, backend, processor, borrowed=True)
+    borrowed = dtype != INT8
+
+    def new_hf_model() -> Any:
+        return sharing_weights(hf_model) if borrowed else widened_on_use(sharing_weights(hf_model))
+
+    name = name_of(hf_model)
+    model = backends.build(name, new_hf_model, text, hf_model.device, backend, processor, borrowed=borrowed)
     model.adopted = True
     if not processor and is_vision_family(hf_model.config.model_type):
         model.no_pictures_reason = "load_model needs its processor as `tokenizer`"
@@ -176,7 +185,17 @@ def _load_processor(raw: dict[str, Any], folder: Path) -> tuple[Any, str | None]
         return None, f"its processor cannot be loaded ({type(error).__name__}: {brief(str(error).strip(), 160)})"
 
 
+def _reference(
+    name: str, raw: dict[str, Any], folder: Path, device: torch.device, tokenizer: Tokenizer
+) -> Float32Reference | None:
+    reference = float32_reference(_load_hf_model(name, raw, folder, device, "auto"), tokenizer)
+    gc.collect()  # or its model would stay in memory beside the next
+    return reference
+
+
 def _load_hf_model(name: str, raw: dict[str, Any], folder: Path, device: torch.device, dtype: torch.dtype | str) -> Any:
+    if dtype == INT8:
+        return widened_on_use(_load_hf_model(name, raw, folder, device, stored_dtype(folder)))
     sees = is_vision_family(raw["model_type"])
     loader: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     placed = {"device_map": device} if raw.get("quantization_config") else {}  # such weights cannot be moved later
@@ -189,12 +208,17 @@ def _load_hf_model(name: str, raw: dict[str, Any], folder: Path, device: torch.d
 
 
 def _load_mapped(
-    name: str, raw: dict[str, Any], folder: Path, device: torch.device, dtype: torch.dtype, backend: str
+    name: str, raw: dict[str, Any], folder: Path, device: torch.device, dtype: torch.dtype | None, backend: str
 ) -> Model:
+    """Without a `dtype`, it is ready to be quantised."""
     if backend == "transformers" or raw.get("quantization_config"):
         raise RequestError(f"{name} has no code in transformers. It runs only unquantised, on the native backend.")
     mapped = MAPPED[raw["model_type"]]
-    new_hf_model = functools.partial(mapped.load_hf_model, raw, folder, dtype)
+
+    def new_hf_model() -> Any:
+        hf_model = mapped.load_hf_model(raw, folder, dtype)
+        return hf_model if dtype else widened_on_use(hf_model)
+
     model = backends.build(name, new_hf_model, mapped.tokenizer(raw, folder), device, "native", mapped=True)
     assert isinstance(model.decoder, NativeDecoder)
     mapped.adjust(raw, model.decoder)
@@ -214,5 +238,6 @@ def quantised(model: Model) -> Model:
         )
     before = decoder.linear_bytes
     decoder.quantise()
+    gc.collect()  # the checks' copies of the model refer to themselves, and would keep the checkpoint mapped
     model.weight_bytes += decoder.linear_bytes - before
     return model

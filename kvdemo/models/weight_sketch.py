@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvdemo.models.stored_weights import StoredLinear
+
 PROJECTIONS = 4
 MARGIN = 4  # a projection of the rounding errors has their length as its standard deviation
 SUMMING, COARSE_SUMMING = 3e-6, 1e-3  # of a weight's length: the error of float32's sums, and of TF32's
@@ -44,11 +46,13 @@ def plain_weights(hf_model: Any) -> dict[str, Tensor]:
 def sketch(hf_model: Any) -> str:
     """A record for each weight, in base64."""
     with torch.autocast(hf_model.device.type, enabled=False):
-        records = [_record(name, weight) for name, weight in plain_weights(hf_model).items() if weight.numel()]
+        stored = {f"{name}.weight" for name, module in hf_model.named_modules() if isinstance(module, StoredLinear)}
+        weights = ((name, weight) for name, weight in plain_weights(hf_model).items() if weight.numel())
+        records = [_record(name, weight, torch.float32 if name in stored else weight.dtype) for name, weight in weights]
     return base64.b64encode(np.array(records, RECORD).tobytes()).decode()
 
 
-def _record(name: str, weight: Tensor) -> tuple[Any, ...]:
+def _record(name: str, weight: Tensor, used_as: torch.dtype) -> tuple[Any, ...]:
     matrix, projections, squares = torch.atleast_2d(weight).flatten(0, -2), [], []
     left, right = (_signs(count, side).to(weight.device) for side, count in enumerate(matrix.shape))
     rows = max(1, BLOCK // matrix.shape[1]) if weight.is_cpu else 4096
@@ -62,7 +66,7 @@ def _record(name: str, weight: Tensor) -> tuple[Any, ...]:
     length, *lengths = torch.stack(squares).sum(0).sqrt().nan_to_num().tolist()
     noise = length * (SUMMING if torch.get_float32_matmul_precision() == "highest" else COARSE_SUMMING)
     codes = np.ceil(4 * np.log2(noise + np.array([0, *lengths]) + 1e-30) + 200).clip(0, 255)
-    precision = PRECISIONS.index(weight.dtype) if weight.dtype in PRECISIONS else 0
+    precision = PRECISIONS.index(used_as) if used_as in PRECISIONS else 0
     return (
         zlib.crc32(name.encode()),
         precision,

@@ -1,6 +1,7 @@
 """The benchmark's rows, on a tiny model. No test judges a time."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -28,6 +29,16 @@ def test_the_rows_for_steps_and_first_tokens(command):
     goals = [1.0] * 5 + [0.75] * 3 + [1.0] * 2 + [1.0, 1.0, 0.5, 3, 5, 5, 1.0, 0.45]
     assert [row["goal"] for row in rows] == [f"≤ {goal}" for goal in goals]
     assert [row["met"] for row in rows] == [row["median"] <= goal for row, goal in zip(rows, goals, strict=True)]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.kernels
+def test_the_peak_of_loading_is_measured_in_a_process_for_each_precision(command):
+    _, out, notes = command("bench", *SMALL, "--parts", "load-memory", "--json")
+    [row], peaks = json.loads(out)["targets"], dict(re.findall(r"Loading in (\w+): a peak of ([\d,]+) MB", notes))
+    float32, int8 = (int(peaks[name].replace(",", "")) for name in ("float32", "int8"))
+    assert row["median"] == pytest.approx(int8 / float32, rel=0.01) and float32 > 100
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")

@@ -1,11 +1,19 @@
 """A request's precision, what it costs, and the choice of a device."""
 
 import copy
+import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
+from conftest import DATA
 from oracle import ids
+from safetensors.torch import load_file, save_file
+from tiny import SHAPE, byte_tokenizer
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import kvdemo
 from kvdemo.cache.formats.ggml import Q8Blocks
@@ -70,6 +78,63 @@ def test_int8_from_a_loaded_model_leaves_that_model_alone(stock, folder):
     adopted, loaded = (kvdemo.run(REQUEST, kvdemo.load_model(source, "cpu", "int8")) for source in (stock(), folder()))
     assert adopted.lanes[0].logprobs == pytest.approx(loaded.lanes[0].logprobs, abs=1e-5)
     torch.testing.assert_close(stock().state_dict(), before, atol=0, rtol=0)
+
+
+def saved_as(dtype, source, target):
+    """A copy of a model whose weights are in `dtype`. Its config still names float32."""
+    shutil.copytree(source, target)
+    weights = load_file(target / "model.safetensors")
+    save_file({name: weight.to(dtype) for name, weight in weights.items()}, target / "model.safetensors")
+    return target
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        (family, torch.bfloat16)
+        for family in ("llama", "gemma3", "phi3", "gpt2", "opt-350m", "llava", "chameleon", "midm")
+    ]
+    + [("qwen2", torch.float16), ("qwen3", torch.float32)],
+)
+def test_int8_from_any_checkpoint_is_the_float32_model_rounded_and_has_its_identity(family, dtype, folder, tmp_path):
+    path = saved_as(dtype, DATA / "tiny-midm" if family == "midm" else folder(family), tmp_path / "model")
+    direct, rounded_later = kvdemo.load_model(path, "cpu", "int8"), load.quantised(kvdemo.load_model(path, "cpu"))
+    assert (direct.identity, direct.weight_bytes) == (rounded_later.identity, rounded_later.weight_bytes)
+    request = {"context_ids": list(range(5, 45)), "forced_ids": [7, 8, 9], "lanes": [{"strategy": "full"}]}
+    ours, theirs = (kvdemo.run(request, model).lanes[0].logprobs for model in (direct, rounded_later))
+    assert ours == pytest.approx(theirs, abs=1e-5)
+
+
+class Float32Matrices(TorchDispatchMode):
+    """Notes the most bytes that float32 matrices of that many `numbers` have held at once."""
+
+    def __init__(self, numbers):
+        super().__init__()
+        self.numbers, self.most, self._held = numbers, 0, {}
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        for tensor in tree_leaves((arguments, result)):
+            is_wide = isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float32 and tensor.is_cpu
+            if is_wide and tensor.numel() in self.numbers:
+                self._held[StorageWeakRef(tensor.untyped_storage())] = tensor.nbytes
+        self._held = {storage: nbytes for storage, nbytes in self._held.items() if not storage.expired()}
+        self.most = max(self.most, sum(self._held.values()))
+        return result
+
+
+@pytest.mark.kernels
+def test_int8_widens_one_matrix_at_a_time(tmp_path):
+    config = hf.LlamaConfig(**SHAPE | {"num_hidden_layers": 12, "intermediate_size": 101})
+    hf.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    numbers, most = 101 * config.hidden_size, {}  # each of the 36 matrices of the MLPs has as many
+    for dtype in ("float32", "int8"):
+        with Float32Matrices({numbers, 2 * numbers}) as watched:
+            kvdemo.load_model(tmp_path, "cpu", dtype)
+        most[dtype] = watched.most / (4 * numbers)
+    assert most["float32"] >= 36 and 1 <= most["int8"] <= 6
 
 
 def test_the_command_prints_the_cost_of_the_precision(command):

@@ -30,12 +30,12 @@ def hf_config(raw: dict[str, Any]) -> Any:
     return LlamaConfig(**settings)
 
 
-def load_hf_model(raw: dict[str, Any], folder: Path, dtype: torch.dtype) -> Any:
+def load_hf_model(raw: dict[str, Any], folder: Path, dtype: torch.dtype | None) -> Any:
     def rename(name: str, tensor: Tensor) -> dict[str, Tensor]:
         if "W_pack" in name:
             return checkpoint.split(name, "W_pack", ("q_proj", "k_proj", "v_proj"), tensor)
         if name == "lm_head.weight" and raw["vocab_size"] == BAICHUAN_2_VOCABULARY:
-            tensor = tensor.to(dtype)
+            tensor = tensor.to(dtype or torch.float32)
             for rows in tensor.split(4096):  # NormHead
                 rows.copy_(torch.nn.functional.normalize(rows.float()))
         return {} if "rotary_emb" in name or name.endswith("future_mask") else {name: tensor}

@@ -17,7 +17,7 @@ Rename = Callable[[str, Tensor], dict[str, Tensor]]
 
 def tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
     """Each tensor once, in memory of its own, from safetensors or `.bin` files, sharded or not."""
-    for file in _weight_files(folder):
+    for file in weight_files(folder):
         if file.suffix == ".bin":
             shard = torch.load(file, map_location="cpu", weights_only=True)
             while shard:
@@ -31,7 +31,7 @@ def tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     for single in ("model.safetensors", "pytorch_model.bin"):
         if (index := folder / f"{single}.index.json").is_file():
             return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
@@ -40,12 +40,13 @@ def _weight_files(folder: Path) -> list[Path]:
     raise RequestError(f"{folder} has neither model.safetensors nor pytorch_model.bin, whole or sharded.")
 
 
-def load_renamed(cls: Any, config: Any, folder: Path, rename: Rename, dtype: torch.dtype) -> Any:
+def load_renamed(cls: Any, config: Any, folder: Path, rename: Rename, dtype: torch.dtype | None) -> Any:
+    """Without a `dtype`, each tensor keeps the one that `rename` gives it."""
     with init_empty_weights():
         model = cls(config)
     state: dict[str, Tensor] = {}
     for name, tensor in tensors(folder):
-        state.update({key: part.to(dtype) for key, part in rename(name, tensor).items()})
+        state.update({key: part.to(dtype or part.dtype) for key, part in rename(name, tensor).items()})
     if config.tie_word_embeddings and "model.embed_tokens.weight" in state:
         state["lm_head.weight"] = state["model.embed_tokens.weight"]
     result = model.load_state_dict(state, strict=False, assign=True)

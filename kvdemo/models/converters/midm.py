@@ -50,7 +50,7 @@ def hf_config(raw: dict[str, Any]) -> Any:
     return StableLmConfig(**settings)
 
 
-def load_hf_model(raw: dict[str, Any], folder: Path, dtype: torch.dtype) -> Any:
+def load_hf_model(raw: dict[str, Any], folder: Path, dtype: torch.dtype | None) -> Any:
     def rename(name: str, tensor: Tensor) -> dict[str, Tensor]:
         if name.endswith(_DROPPED):
             return {}

@@ -10,6 +10,7 @@ from kvdemo.models.native.decoder import Block, NativeDecoder, Norms
 from kvdemo.models.native.linear import Linear
 from kvdemo.models.native.pointwise import Function, Gate, activation, norm
 from kvdemo.models.rope import Rotary
+from kvdemo.models.stored_weights import StoredLinear
 from kvdemo.schema.spec import LayerSpec, ModelSpec
 
 TEXT_FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma3_text", "phi3", "gpt2", "opt")
@@ -30,7 +31,8 @@ def knows(hf_model: Any) -> bool:
 def _is_altered(module: nn.Module) -> bool:
     """By an adapter or a hook, which converting would drop. In 16 bits the check could miss a small one."""
     code = [type(module), *module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return any(not getattr(part, "__module__", "").startswith(("torch.nn.modules", "transformers.")) for part in code)
+    known = "torch.nn.modules", "transformers.", StoredLinear.__module__
+    return any(not getattr(part, "__module__", "").startswith(known) for part in code)
 
 
 def convert(hf_model: Any, device: torch.device) -> NativeDecoder:

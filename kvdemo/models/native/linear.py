@@ -20,6 +20,7 @@ from kvdemo import kernels
 from kvdemo.cache.formats.ggml import Q8Blocks
 from kvdemo.kernels import tasks
 from kvdemo.models.native.pointwise import Function, Gate, RMSNorm
+from kvdemo.models.stored_weights import StoredLinear
 
 MANY_ROWS = 32  # from here on, torch is the faster with bfloat16 on a CPU that has instructions for it
 
@@ -79,6 +80,24 @@ def _plain(weight: Tensor, bias: Tensor | None) -> Packed:
     return Packed(functools.partial(F.linear, weight=weight, bias=bias), lambda: weight)
 
 
+def _widening(matrices: list[Tensor], bias: Tensor | None) -> Packed:
+    def weight() -> Tensor:
+        return _joined(matrices).float()
+
+    return Packed(lambda x: F.linear(x, weight(), bias), weight)
+
+
+def _matrix(module: Any) -> Tensor:
+    """[out, in]."""
+    if isinstance(module, StoredLinear):
+        return module.matrix
+    return module.weight.T if isinstance(module, Conv1D) else module.weight
+
+
+def _joined(matrices: list[Tensor]) -> Tensor:
+    return torch.cat(matrices) if len(matrices) > 1 else matrices[0].contiguous()
+
+
 def _fits_half(weight: Tensor) -> bool:
     rounding = max(-float(weight.min()), float(weight.max())) * 2**-23
     return all(float((rows.half() - rows).abs().max()) <= rounding for rows in weight.split(1024))
@@ -95,12 +114,17 @@ class Linear:
     """Linear modules with the same input, as a single matmul. That input is `first`'s result."""
 
     def __init__(self, modules: list[Any], device: torch.device, first: Function | None = None) -> None:
-        weights = [(module.weight.T if isinstance(module, Conv1D) else module.weight).detach() for module in modules]
+        matrices = [_matrix(module).detach() for module in modules]
         biases = [module.bias.detach() for module in modules if module.bias is not None]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
         self.first, self._bias = first, torch.cat(biases).to(device) if biases else None
-        self.outputs = len(weight)
-        self._pack(weight.to(device), *_choose(weight, device))
+        self.outputs = sum(map(len, matrices))
+        if all(isinstance(module, StoredLinear) for module in modules):  # it is packed only when it is quantised
+            self.kernel, self._unfused, self.leaves_many_rows = "plain", first, False
+            self.nbytes = sum(matrix.nbytes for matrix in matrices)
+            self._matmul, self.weight = _widening(matrices, self._bias)
+        else:
+            weight = _joined(matrices)
+            self._pack(weight.to(device), *_choose(weight, device))
 
     def _pack(self, weight: Tensor, kernel: str, stored: torch.dtype) -> None:
         first, bias = self.first, self._bias
