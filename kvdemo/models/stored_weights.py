@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
-from kvdemo.models.converters.checkpoint import weight_files
-
 
 class StoredLinear(nn.Module):
     """Stands in for a linear layer, with the same parameters."""
@@ -30,13 +28,6 @@ class StoredLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.matrix.float(), self.bias)
-
-
-def stored_dtype(folder: Path) -> torch.dtype:
-    """The narrowest type that holds every weight of the checkpoint exactly. Its config may name another."""
-    tensors = (item for file in weight_files(folder) for item in load_state_dict(str(file), "meta").items())
-    dtypes = {tensor.dtype for name, tensor in tensors if tensor.is_floating_point() and "inv_freq" not in name}
-    return dtypes.pop() if dtypes in ({torch.bfloat16}, {torch.float16}) else torch.float32
 
 
 def _is_plain_linear(module: Any) -> bool:

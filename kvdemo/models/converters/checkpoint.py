@@ -8,6 +8,7 @@ import torch
 from accelerate import init_empty_weights
 from safetensors import safe_open
 from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
 from kvdemo.errors import RequestError
 from kvdemo.io.json import read_json
@@ -17,7 +18,7 @@ Rename = Callable[[str, Tensor], dict[str, Tensor]]
 
 def tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
     """Each tensor once, in memory of its own, from safetensors or `.bin` files, sharded or not."""
-    for file in weight_files(folder):
+    for file in _weight_files(folder):
         if file.suffix == ".bin":
             shard = torch.load(file, map_location="cpu", weights_only=True)
             while shard:
@@ -31,7 +32,14 @@ def tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def weight_files(folder: Path) -> list[Path]:
+def stored_dtype(folder: Path) -> torch.dtype:
+    """The narrowest type that holds every weight of the checkpoint exactly. Its config may name another."""
+    tensors = (item for file in _weight_files(folder) for item in load_state_dict(str(file), "meta").items())
+    dtypes = {tensor.dtype for name, tensor in tensors if tensor.is_floating_point() and "inv_freq" not in name}
+    return dtypes.pop() if dtypes in ({torch.bfloat16}, {torch.float16}) else torch.float32
+
+
+def _weight_files(folder: Path) -> list[Path]:
     for single in ("model.safetensors", "pytorch_model.bin"):
         if (index := folder / f"{single}.index.json").is_file():
             return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
