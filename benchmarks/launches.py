@@ -27,7 +27,7 @@ from kvdemo.engine.plan import Plan, resolve  # noqa: E402
 from kvdemo.engine.scheduler import stream_run  # noqa: E402
 from kvdemo.engine.tracer import Tracer  # noqa: E402
 from kvdemo.models.model import Model  # noqa: E402
-from kvdemo.server.tasks.slider_runs import RATIOS, Batch  # noqa: E402
+from kvdemo.server.tasks.slider_runs import RATIOS, SliderRuns  # noqa: E402
 
 NAME, TOKENIZER = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = json.loads((ROOT / "kvdemo/data/examples/1-buried-fact.json").read_text("utf-8"))["request"]
@@ -99,7 +99,9 @@ def measure(folder: Path | str, fewer_heads: Path) -> dict[str, float]:
     note("four_lanes_step_waits", four["waits"])
     mixed = dataclasses.replace(plan_of(model, ["full", "streaming_llm", "q4_0", "auto"]), adjustable=True)
     note("q4_0_and_auto_step", step_of(model, mixed)["launches"])
-    note("slider_step", step_of(model, Batch.of(model, plan, RATIOS).plan)["launches"])
+    note(
+        "slider_step", step_of(model, SliderRuns(plan, frozenset()).next_batch(model, RATIOS, 10**12).plan)["launches"]
+    )
     auto = first_token(model, "auto")
     note("auto_first_token", auto["launches"])
     note("auto_first_token_waits", auto["waits"])

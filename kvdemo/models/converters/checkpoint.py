@@ -8,6 +8,7 @@ import torch
 from accelerate import init_empty_weights
 from safetensors import safe_open
 from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
 from kvdemo.errors import RequestError
 from kvdemo.io.json import read_json
@@ -31,6 +32,13 @@ def tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
+def stored_dtype(folder: Path) -> torch.dtype:
+    """The narrowest type that holds every weight of the checkpoint exactly. Its config may name another."""
+    tensors = (item for file in _weight_files(folder) for item in load_state_dict(str(file), "meta").items())
+    dtypes = {tensor.dtype for name, tensor in tensors if tensor.is_floating_point() and "inv_freq" not in name}
+    return dtypes.pop() if dtypes in ({torch.bfloat16}, {torch.float16}) else torch.float32
+
+
 def _weight_files(folder: Path) -> list[Path]:
     for single in ("model.safetensors", "pytorch_model.bin"):
         if (index := folder / f"{single}.index.json").is_file():
@@ -40,12 +48,13 @@ def _weight_files(folder: Path) -> list[Path]:
     raise RequestError(f"{folder} has neither model.safetensors nor pytorch_model.bin, whole or sharded.")
 
 
-def load_renamed(cls: Any, config: Any, folder: Path, rename: Rename, dtype: torch.dtype) -> Any:
+def load_renamed(cls: Any, config: Any, folder: Path, rename: Rename, dtype: torch.dtype | None) -> Any:
+    """Without a `dtype`, each tensor keeps the one that `rename` gives it."""
     with init_empty_weights():
         model = cls(config)
     state: dict[str, Tensor] = {}
     for name, tensor in tensors(folder):
-        state.update({key: part.to(dtype) for key, part in rename(name, tensor).items()})
+        state.update({key: part.to(dtype or part.dtype) for key, part in rename(name, tensor).items()})
     if config.tie_word_embeddings and "model.embed_tokens.weight" in state:
         state["lm_head.weight"] = state["model.embed_tokens.weight"]
     result = model.load_state_dict(state, strict=False, assign=True)

@@ -21,6 +21,7 @@ class _Ticket:
 class TaskQueue:
     def __init__(self, seats: int, memory: int) -> None:
         self._seats, self._memory = seats, memory
+        self.share = memory // seats  # what each task can have with every seat taken
         self._waiting: list[_Ticket] = []
         self._seated: list[_Ticket] = []
         self._changed = threading.Condition()
