@@ -1,9 +1,11 @@
 """The page's cost: a run against the same run from Python, the slider, and its extra runs. `make page-bench`."""
 
 import contextlib
+import json
 import random
 import statistics
 import time
+from pathlib import Path
 
 import psutil
 from caller import Caller
@@ -110,6 +112,30 @@ def slider_runs_cost(url):
     show("A run during another's slider runs / alone", [behind for _, behind in rounds], "target ≤ 1.1")
 
 
+def whole_slider(url):
+    """From a run's last answer to the slider's, against the run itself. The texts differ, so that none is reused."""
+    example = json.loads((Path(kvdemo.__file__).parent / "data/examples/1-buried-fact.json").read_text("utf-8"))[
+        "request"
+    ]
+    with contextlib.closing(Caller(url)) as caller:
+        for name, lanes, goal in (
+            ("first example", example["lanes"], 2.5),
+            ("full and auto", [{"strategy": "full"}, {"strategy": "auto"}], 5),
+        ):
+            ratios = []
+            for number in range(ROUNDS):
+                began, changes = (
+                    time.perf_counter(),
+                    {"context": f"{number} {goal} {example['context']}", "lanes": lanes},
+                )
+                caller.start(example | changes, answered=[]).until(lambda: caller.of("finished"))
+                answered = time.perf_counter()
+                caller.finish()
+                ratios.append((time.perf_counter() - answered) / (answered - began))
+                print(f"{name}: {answered - began:.2f} s, then {time.perf_counter() - answered:.2f} s for the slider")
+            show(f"The whole slider / its own run, {name}", ratios, f"target ≤ {goal}")
+
+
 def main():
     model = kvdemo.load_model(kvdemo.Request.model)
     with serve([model.name]) as app, chromium() as browser:
@@ -119,6 +145,7 @@ def main():
         slider(visitor)
         visitor.context.close()
         slider_runs_cost(app.url)
+        whole_slider(app.url)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
 GROUPS = {
     "steps": ("formats", "bfloat16-step", "opening"),
     "first-token": ("kvzip", "attention_matching", "auto", "auto-growth", "bfloat16-prefill"),
-    "reuse": ("asking", "evaluating", "loading", "generating", "general-backend", "holding"),
+    "reuse": ("asking", "evaluating", "loading", "generating", "general-backend", "holding", "admitting"),
 }
 PARTS = (
     "speed",

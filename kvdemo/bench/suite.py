@@ -34,7 +34,7 @@ MEASURES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "opening": steps.opening,
     "kvzip": partial(first_token.against_prefill, "kvzip", 3),
     "attention_matching": partial(first_token.against_prefill, "attention_matching", 5),
-    "auto": partial(first_token.against_prefill, "auto", 5),
+    "auto": partial(first_token.against_prefill, "auto", 4),
     "auto-growth": first_token.growth,
     "bfloat16-prefill": first_token.in_bfloat16,
     "asking": kept_caches.asking,
@@ -43,6 +43,7 @@ MEASURES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "generating": kept_caches.generating,
     "general-backend": kept_caches.general_backend,
     "holding": kept_caches.holding,
+    "admitting": memory_estimate.admitting,
 }
 
 

@@ -66,7 +66,8 @@ class Allocation:
         """For each bit that an entry can have, how many of the document's entries [layer, kv_head] have it."""
         allocator, analysis = self._recipe.allocator, self.analysis
         budgets = allocator.planes(self._budget, self._length) if analysis else []
-        return [analysis.counts(allocator, budget).minimum(self.document_counts) for budget in budgets if analysis]
+        found = {one: analysis.counts(allocator, one) for one in set(budgets) - {self._budget} if analysis}
+        return [found.get(one, self.document_counts).minimum(self.document_counts) for one in budgets]
 
     def bits(self) -> Tensor | None:
         """uint8 [layer, kv_head, position], if entries have bits of their own.

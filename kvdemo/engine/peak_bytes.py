@@ -122,6 +122,14 @@ def peak_bytes(model: Model, plan: Plan) -> int:
     return cache_bytes(model, plan) + working_bytes(model, plan)
 
 
+def answering_bytes(model: Model, plan: Plan) -> int:
+    """The same for a run that starts from a context which has been analysed."""
+    spec, rewrites = model.spec, {recipe.rewrite for recipe in plan.recipes if recipe.rewrite}
+    tables = len(spec.layers) * spec.kv_heads * plan.end * LANE_TABLES * len(plan.lanes)
+    fitting = sum(rewrite.working_bytes(spec, len(plan.prompt.context)) for rewrite in rewrites)
+    return cache_bytes(model, plan) + tables + max(fitting, _question_bytes(model, plan))
+
+
 def _prefill_bytes(model: Model, n: int, needs: set[str]) -> int:
     widest = max(model.spec.layers, key=lambda layer: sum(layer.projection_widths))
     keys = n + min(n, REPLAY_CHUNK) * ("replay" in needs)
@@ -132,6 +140,7 @@ def _prefill_bytes(model: Model, n: int, needs: set[str]) -> int:
 
 def _question_bytes(model: Model, plan: Plan) -> int:
     rows, length = reference_rows(plan) + len(plan.lanes), min(LONGEST_PASS, len(plan.prompt.question))
+    length = min(length, max(1, LONGEST_PASS * 4 // rows))
     buffers = rows * length * sum(sum(layer.projection_widths) for layer in model.spec.layers)
     weights = 3 * max(layer.query_heads for layer in model.spec.layers) * length * plan.end
     states = 3 * rows * model.spec.state_numbers  # the old, the batch of them and the new

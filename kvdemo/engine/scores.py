@@ -42,6 +42,8 @@ class Analysis:
 
     def counts(self, allocator: Allocator, budget: Budget) -> Tensor:
         """[layer, kv_head]: how many of the document's entries each head keeps."""
+        if (only := self.rankings[0]).n and only.scores.shape[:2] == self.scores.shape[:2]:
+            return allocator.counts(only, budget).clamp(0, only.n)
         counts = torch.zeros(self.scores.shape[:2], dtype=torch.long)
         for ranking in self.rankings:
             if ranking.n:

@@ -71,7 +71,7 @@ class Sequences:
         """Feed any number of `tokens` [row][length]. The last pass is left to be committed."""
         while True:
             limits = [checkpoint.cache.encoding.longest_pass(self.seen) for checkpoint in self.checkpoints]
-            length = min(LONGEST_PASS * 4 // max(4, len(tokens)), *filter(None, limits), len(tokens[0]))
+            length = min(max(1, LONGEST_PASS * 4 // max(4, len(tokens))), *filter(None, limits), len(tokens[0]))
             yield from self.upkeep(length) or ()
             feeds, tokens = [self.feed([row[:length] for row in tokens])], [row[length:] for row in tokens]
             [output] = yield from Forward(self._decoder, feeds, logits=0 if tokens[0] else 1).run(feeds)

@@ -96,7 +96,9 @@ class Ranking:
 
     def across_layers(self, total: int) -> Tensor:
         """Counts when all heads of all layers compete for `total` entries."""
-        return _compete(self._model_places, total, self.sinks).view(-1, self.heads)
+        places = self._model_places[0]  # every head's sinks come first in it, so no head falls short of those
+        cut = torch.full((len(places), 1), max(total, self.sinks * len(places)), dtype=torch.int32)
+        return torch.searchsorted(places, cut).view(-1, self.heads)
 
     @cached_property
     def _layer_places(self) -> Tensor:

@@ -136,7 +136,7 @@ class LocalHost:
             if stream.controls.stopped or not context:  # or its memory has gone to other visitors
                 return
             slider = start if stream.controls.ratio is None else stream.controls.ratio
-            missing.sort(key=lambda ratio: abs(ratio - slider))  # noqa: B023
+            missing.sort(key=lambda ratio: abs(ratio - slider))
             batch = task.slider_runs.next_batch(model, missing, task.admitted_bytes(model, self.queue.share))
             with contextlib.suppress(Stopped):
                 yield from self._engine.call(functools.partial(batch.answer, model, context, controls))

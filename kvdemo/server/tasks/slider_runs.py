@@ -10,7 +10,7 @@ from kvdemo.engine.context import Context
 from kvdemo.engine.controls import Controls, Stopped
 from kvdemo.engine.decode import Run
 from kvdemo.engine.lane_plan import LanePlan
-from kvdemo.engine.peak_bytes import peak_bytes
+from kvdemo.engine.peak_bytes import answering_bytes
 from kvdemo.engine.plan import Plan
 from kvdemo.engine.scheduler import stream_run
 from kvdemo.engine.tracer import DETAIL_BYTES, Tracer
@@ -103,9 +103,13 @@ class SliderRuns:
 
         def is_too_large(count: int) -> bool:
             plan = Batch(dict(list(plans.items())[:count])).plan
-            return n * sum(recipe.refits for recipe in plan.recipes) > MOST_FITTED or peak_bytes(model, plan) > memory
+            return (
+                n * sum(recipe.refits for recipe in plan.recipes) > MOST_FITTED or answering_bytes(model, plan) > memory
+            )
 
-        count = bisect_left(range(2, len(plans) + 1), True, key=is_too_large) + 1
+        count = (
+            bisect_left(range(2, len(plans)), True, key=is_too_large) + 1 if is_too_large(len(plans)) else len(plans)
+        )
         return Batch(dict(list(plans.items())[:count]))
 
 

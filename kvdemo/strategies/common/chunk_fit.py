@@ -277,7 +277,8 @@ class ChunkFit:
         chosen = self._attention.topk(min(SOLVED, costs.shape[1])).indices
         chosen = chosen.gather(1, (self._attention * costs).gather(1, chosen).argsort(1))
         real = self._real.gather(1, chosen)
-        places = torch.where(real, *(side.cumsum(1).float() / side.sum(1, True) for side in (real, ~real)))
+        among_real, among_padding = (side.cumsum(1).float() / side.sum(1, True) for side in (real, ~real))
+        places = among_real.where(real, among_padding)
         return chosen.gather(1, places.argsort(dim=1, stable=True))
 
     def _solve(self, chosen: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ class _Table:
 
     layers: tuple[int, ...]
     keep: Tensor  # [layer, kv_head, n], on the host
+    exact: Tensor  # likewise: those that stay, with the most bits
     dtype: torch.dtype  # of the entries that they came from
     keys: Tensor  # [row, head_dim]
     values: Tensor
@@ -71,11 +72,13 @@ class ProbeFitter(Rewriter):
                 or [KEYS.centre(full.keys.float()), VALUES.centre(full.values.float())]
             )
             yield
+        exact = keep if bits is None else keep & (bits == KEYS.bits[-1])
         positions = torch.cat([places[:, 2], places.new_zeros(1)])
         by_row = None if bits is None else upload(torch.cat([bits[keep].long(), torch.tensor([KEYS.bits[0]])]), device)
         return _Table(
             layers,
             keep,
+            exact,
             full.keys.dtype,
             keys,
             values,
@@ -90,8 +93,9 @@ class ProbeFitter(Rewriter):
         (start, stop, rows), keep, device = self._probed[0].chunks[chunk], table.keep.flatten(0, 1), table.keys.device
         spec, counts = self.spec.layers[table.layers[0]], keep[:, start:stop].sum(1)
         firsts = keep.sum(1).cumsum(0) - keep[:, start:].sum(1)
-        if table.bits is None:  # nothing is rounded, so a head that has lost nothing is exact
-            counts *= counts < stop - max(start, self._protected, spec.first_visible(self.n))
+        # A head that has lost nothing needs no fit, unless its entries are rounded more than new ones are.
+        whole = stop - max(start, self._protected, spec.first_visible(self.n))
+        counts *= table.exact.flatten(0, 1)[:, start:stop].sum(1) < whole
         most = functools.partial(heads_at_once, spec, rows.stop - rows.start, device=device)
         for batch in in_batches(counts.tolist(), most, device):
             places = torch.arange(int(counts[batch[0]]))
@@ -147,4 +151,5 @@ class _Fitted(Rewriter):
             table.steps[rows],
             (side.unflatten(0, (len(table.layers), -1))[index] for side in table.centres),
         )
+        bits = bits * (steps[..., 0] > 0)  # the cache itself rounds those that had no fit
         return KV(keys, values, bias, tuple(Grid(bits, *side) for side in zip(steps.unbind(2), centres, strict=True)))
