@@ -116,12 +116,14 @@ def scramble(model):
     return model.eval()
 
 
-def save(name, folder):
+def save(name, folder, **changes):
     torch.manual_seed(0)
     if name in ("llava", "chameleon", "qwen2_5_vl"):
         model, processor = globals()[name]()
     else:
-        model = hf.AutoModelForCausalLM.from_config(CONFIGS[name]())
+        config = CONFIGS[name]()
+        config.update(changes)
+        model = hf.AutoModelForCausalLM.from_config(config)
         processor = byte_tokenizer(chat_template=CHAT if name.startswith("llama") or name in GENERAL else None)
     scramble(model).save_pretrained(folder)
     processor.save_pretrained(folder)

@@ -67,6 +67,8 @@ def _most_kept(spec: ModelSpec, lane: LanePlan, n: int, protected: int) -> tuple
         # Scores decide how many entries a format with a residual leaves whole, and so how many fit.
         plain = replace(recipe, scorer=Scorer(), policy=None) if recipe.encoding.longest_pass(0) else recipe
         budget = budget_within(budget, recipe, length, lambda one: estimated_size(spec, plain, n, one, protected))
+        # The next larger one, since scores can also decide whether one more block of entries fits.
+        budget = Budget(max(0.0, budget.ratio - 1 / (max(1, length) * recipe.allocator.steps_per_entry)))
 
     def kept(budget: Budget) -> Tensor:
         means = torch.tensor([mean_kept(layer, recipe, n, budget, protected) for layer in spec.layers])

@@ -1,9 +1,11 @@
 """Continuous batching."""
 
+import random
 from pathlib import Path
 
 import pytest
 import torch
+from cases import BUILT_IN, SIZED
 from oracle import ids, same, stock
 
 import kvdemo
@@ -117,3 +119,28 @@ def test_a_model_is_a_loaded_one_a_name_or_a_path(run, tiny, folder):
     for wrong, kind in ((stock(folder()), "LlamaForCausalLM"), (0, "int")):
         with pytest.raises(kvdemo.RequestError, match=f"load_model.*{kind}"):
             run(SHORT, wrong)
+
+
+def test_with_nine_tenths_removed_five_requests_fit_where_one_did(tiny):
+    def request(ratio):
+        lanes = [{"strategy": "snapkv", "ratio": ratio}]
+        return kvdemo.Request.from_dict({"context_ids": ids(900), "max_new_tokens": 8, "lanes": lanes, "drift": False})
+
+    megabytes = 1.01 * cache_bytes(tiny(), resolve(tiny(), request(0))) / 1e6
+    for ratio, together in ((0, 1), (0.9, 5)):
+        batcher = kvdemo.Batcher(tiny(), slots=5, memory_mb=megabytes)
+        for _ in range(5):
+            batcher.submit(request(ratio).replace(ignore_eos=True))
+        assert max(report.timing["shared_with"] for _, report in batcher.results()) == together - 1
+
+
+@pytest.mark.parametrize("strategy", BUILT_IN)
+def test_what_a_lane_reserves_holds_it(strategy, tiny):
+    """A lane that outgrew its share of the block would fail."""
+    model, draw = tiny("llama-wide"), random.Random(strategy)
+    batcher, sized = kvdemo.Batcher(model, memory_mb=64), strategy in SIZED
+    for seed, target in enumerate([{"ratio": draw.uniform(0, 0.95)}, {"size": draw.uniform(0.3, 0.9)}]):
+        lane = {"strategy": strategy} | (target if sized else {})
+        request = {"context_ids": ids(draw.randrange(60, 300), seed), "lanes": [lane], "drift": False}
+        batcher.submit(request | {"max_new_tokens": draw.randrange(1, 5)})
+    assert [type(result) for _, result in batcher.results()] == [kvdemo.Report] * 2

@@ -33,7 +33,7 @@ def test_each_context_is_compressed_once_and_answers_as_a_run_does(tiny, monkeyp
     calls = []
     feed, build = Tokens.behind, growth.compress
     monkeypatch.setattr(Tokens, "behind", lambda *given: calls.append("pass") or feed(*given))
-    monkeypatch.setattr(growth, "compress", lambda *given: calls.append("build") or build(*given))
+    monkeypatch.setattr(growth, "compress", lambda *given, **named: calls.append("build") or build(*given, **named))
     answers = kvdemo.evaluate(tiny(), ROWS, lanes, max_new_tokens=4).answers
     assert (calls.count("pass"), calls.count("build")) == (3 * 2, 3 * 4)  # a prefill and a replay for each context
     for number, row in enumerate(ROWS, 1):

@@ -8,6 +8,7 @@ from tiny import GENERAL, NATIVE
 
 import kvdemo
 from kvdemo import Lane, Request, parts
+from kvdemo.engine.phrases import REPEAT
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.shared_context import SharedContext
 from kvdemo.models.general import probe
@@ -63,11 +64,7 @@ def test_what_a_scorer_is_shown_equals_stock(family, tiny, folder, own_registry)
     finish(shared.read())
     with torch.inference_mode():
         [plain], [backward] = finish(shared.reader.replays()), finish(shared.reader.gradient_replays())
-    repeat = (
-        shared.reader._instruction("\n\nRepeat the previous context exactly.")
-        + plan.prompt.closing
-        + CONTEXT[backward.start :]
-    )
+    repeat = model.tokenizer.encode(REPEAT) + plan.prompt.closing + CONTEXT[backward.start :]
     n, theirs = len(CONTEXT), watched(oracle.stock(folder(family)), CONTEXT + repeat)
     for layer, (inputs, outputs, gradients) in enumerate(zip(*theirs, strict=True)):
         hidden, added = seen[layer]

@@ -133,26 +133,24 @@ def test_the_fit_brings_the_probes_outputs_closer_than_dropping_does(family, pro
     monkeypatch.setattr("kvdemo.engine.probe_reader.CHUNK_PROBES", probes)
     model = tiny(family)
     context, probed, lane = analysed(model, Lane("auto", 0.8, options={"keys": "f16"}))
-    spec, full, (start, _, rows) = model.spec.layers[1], context.layers[1], probed[1].chunks[-1]
+    spec, full, found = model.spec.layers[1], context.layers[1], probed[1]
     keep = Allocation(model.spec, context, lane.recipe, lane.target).keep()[1, :, spec.first_visible(200) :]
-    fitted, positions = (
-        finish(context.rewriters[lane.recipe.rewrite].entries(1, keep)),
-        torch.arange(200)[-keep.shape[1] :],
-    )
-    queries, rest, targets = (getattr(probed[1], name)[:, rows].float() for name in ("queries", "rest", "outputs"))
+    fitted = finish(context.rewriters[lane.recipe.rewrite].entries(1, keep))
+    positions = torch.arange(200)[-keep.shape[1] :]
+
+    def weights(entries):
+        logits = attention_logits(found.queries.float(), entries.keys.mT, spec.scale, spec.softcap)
+        logits += head_mask(spec, 0, found.positions, positions) - found.normalisers[..., None]
+        return (logits if entries.bias is None else logits + entries.bias[:, None]).exp()
+
+    targets = found.outputs.float()
+    rest, rest_share = targets - weights(full) @ full.values, 1 - weights(full).sum(2, keepdim=True)
 
     def error(entries):
-        logits = (
-            attention_logits(queries, entries.keys.mT, spec.scale, spec.softcap) - probed[1].normalisers[:, rows, None]
-        )
-        logits += head_mask(spec, 0, probed[1].positions[rows], positions) + (
-            0 if entries.bias is None else entries.bias[:, None]
-        )
-        weights = logits.exp() * (keep & (positions >= start))[:, None]
-        totals = probed[1].rest_shares[:, rows, None] + weights.sum(2, keepdim=True)
-        return ((rest + weights @ entries.values) / totals - targets).square().mean()
+        kept = weights(entries) * keep[:, None]
+        return ((rest + kept @ entries.values) / (rest_share + kept.sum(2, keepdim=True)) - targets).square().mean()
 
-    assert len(probed[1].chunks) == (1 if probes == 28 else 3) and error(fitted) < 0.5 * error(full)
+    assert len(found.chunks) == (1 if probes == 28 else 3) and error(fitted) < 0.5 * error(full)
 
 
 @torch.inference_mode()
