@@ -3,6 +3,8 @@
 The matrix lies in panels of a few columns, so a thread reads it front to back and fetches ahead while it multiplies.
 That overlap is what torch's kernels lack for a handful of rows. A norm or a gate may come first,
 and a residual may be added last.
+
+Where torch is the faster for many rows, the matrix stays as torch has it, and a few rows take dot products with it.
 """
 
 from typing import Any
@@ -14,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvdemo.kernels import simd
+from kvdemo.kernels.dot_tiles import DOT_COLUMNS, DOT_ROWS, dot_products
 from kvdemo.kernels.maths import F32, aligned, compiled, gate, inlined, narrow, normalise, padded, release, widen
 from kvdemo.kernels.simd import FLOAT, LANES, floats
 from kvdemo.kernels.tasks import BFLOAT16, BLOCK, FLOAT16, FLOAT32, INT8, MATMUL
@@ -39,6 +42,16 @@ def to_panels(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 def from_panels(panels: Tensor, count: int) -> Tensor:
     return panels.transpose(0, 1).flatten(1)[:, :count].T
+
+
+def can_stay_unpacked(matrix: Tensor) -> bool:
+    return matrix.dtype == torch.bfloat16 and matrix.shape[1] % LANES == 0
+
+
+def with_whole_tiles(matrix: Tensor) -> Tensor:
+    """A copy of [out, in] that has zeros after it, up to a whole number of the dot products' tiles."""
+    memory = matrix.new_zeros((len(matrix) + -len(matrix) % DOT_COLUMNS, matrix.shape[1]))
+    return memory[: len(matrix)].copy_(matrix)
 
 
 def padded_bias(bias: Tensor) -> Tensor:
@@ -111,6 +124,28 @@ def _multiply(given: Any, x: int, rows: int, index: int, out: int, spare: int) -
             _finish(given, spare + FLOAT * PANEL * row, target + size * count * row, min(PANEL, count - column))
 
 
+@compiled
+def _multiply_unpacked(given: Any, x: int, rows: int, index: int, out: int, spare: int) -> None:
+    """As `_multiply`, for a panel's worth of the rows of a plain matrix."""
+    depth, count, size, line = given.depth, given.count, given.size, given.weight_size * given.depth
+    column, tiles = index * PANEL, -(-rows // DOT_ROWS)
+    columns = min(PANEL, count - column)
+    # A lone tile fetches some whole tiles ahead. Several share the fetching of the next panel.
+    ahead = -(-AHEAD // (DOT_COLUMNS * line)) * DOT_COLUMNS * line if tiles == 1 else PANEL * line
+    # Long rows are best fetched side by side, and short ones front to back.
+    vector = given.weight_size * LANES
+    share, step, gap = (line, vector, line) if line >= AHEAD else (DOT_COLUMNS * line, DOT_COLUMNS * vector, vector)
+    for tile in range(tiles):
+        first, stop = tile * rows // tiles, (tile + 1) * rows // tiles
+        for at in range(0, columns, DOT_COLUMNS):
+            matrix = given.panels + (column + at) * line
+            source, bias = (x + FLOAT * first * depth, depth), given.bias + FLOAT * (column + at)
+            fetching = matrix + ahead + tile * share // tiles, -(-step // tiles), gap
+            dot_products(stop - first, source, matrix, bias, (spare + FLOAT * at, FLOAT * PANEL), fetching)
+        for row in range(stop - first):
+            _finish(given, spare + FLOAT * PANEL * row, out + size * ((first + row) * count + column), columns)
+
+
 def _work(first: int, stop: int, arguments: Any) -> None:
     given = numba.carray(arguments, 1)[0]
     parts, depth, size = -(-given.count // PANEL), given.depth, given.size
@@ -128,8 +163,12 @@ def _work(first: int, stop: int, arguments: Any) -> None:
         ready = aligned(scratch) if copied else given.x + FLOAT * start * depth
         for row in range(end - start if copied else 0):
             _prepare(given, given.x + size * (start + row) * (depth << given.gated), ready + FLOAT * row * depth, spare)
+        out = given.out + size * start * given.count
         for index in range(first, stop):
-            _multiply(given, ready, end - start, index, given.out + size * start * given.count, spare)
+            if given.unpacked:
+                _multiply_unpacked(given, ready, end - start, index, out, spare)
+            else:
+                _multiply(given, ready, end - start, index, out, spare)
     release(scratch)
 
 

@@ -27,6 +27,7 @@ MATMUL = _record(
     "threads",
     "size",  # of a number in x, out and the residual
     *("panels", "stored", "weight_size", "scales", "bias"),
+    "unpacked",  # the matrix is a plain [out, in] of bfloat16, and not in panels
     *("depth", "count"),  # the inputs and outputs
     *("gated", "gain", "floor"),  # what comes first
 )

@@ -4,13 +4,11 @@ Each matrix stays as the checkpoint has it, which for safetensors is mapped from
 is used: by the checks at load, and then once more to be rounded to 8 bits.
 """
 
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
 

@@ -87,6 +87,39 @@ def test_products_of_any_shape(rows, depth, count, stored, biased):
 
 
 @pytest.mark.kernels
+@given(st.integers(0, 40) | st.just(300), st.sampled_from([16, 48, 576, 2064]), st.integers(1, 200))
+def test_products_with_an_unpacked_matrix_of_any_shape(rows, depth, count):
+    torch.manual_seed(rows)
+    weight, x, residual = (torch.randn(shape).bfloat16() for shape in ((count, depth), (rows, depth), (rows, count)))
+    product, held = linear._numba(weight, bias := torch.randn(count), torch.bfloat16, unpacked=True)
+    assert torch.equal(held(), weight) and held().is_contiguous()
+    expected = F.linear(x.double(), weight.double(), bias.double())
+    torch.testing.assert_close(product(x).double(), expected, atol=1e-4, rtol=2**-8)
+    torch.testing.assert_close(product(x, residual).double(), expected + residual, atol=1e-4, rtol=2**-8)
+    assert torch.equal(product(x[-1:]), product(x)[-1:])
+
+
+@pytest.mark.kernels
+def test_with_instructions_for_bfloat16_torch_multiplies_by_the_only_copy_of_each_matrix(folder, monkeypatch):
+    request = {"context_ids": ids(1100), "forced_ids": ids(4, 1), "lanes": [{"strategy": "full"}]}
+    packed = kvdemo.load_model(folder("llama-64"), "cpu", "bfloat16")
+    monkeypatch.setattr(kernels, "multiplies_bfloat16", lambda: True)
+    model, multiplied, torch_linear = kvdemo.load_model(folder("llama-64"), "cpu", "bfloat16"), [], F.linear
+
+    def watched(x, weight, bias):
+        multiplied.append(weight)  # which keeps a copy alive, so that no other could get its address
+        return torch_linear(x, weight, bias)
+
+    held = [one.weight() for one in model.decoder._linears]
+    monkeypatch.setattr(F, "linear", watched)
+    ours = kvdemo.run(request, model).lanes[0].logprobs
+    assert len(multiplied) > len(held)
+    assert {weight.data_ptr() for weight in multiplied} <= {weight.data_ptr() for weight in held}
+    assert all(weight.is_contiguous() for weight in multiplied) and model.weight_bytes == packed.weight_bytes
+    assert ours == pytest.approx(kvdemo.run(request, packed).lanes[0].logprobs, abs=0.1)
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize("threads", [1, 2, 3, 5, 8])
 def test_threads_with_unequal_shares_cover_a_whole_product_of_any_shape(threads):
     torch.set_num_threads(threads)

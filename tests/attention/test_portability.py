@@ -13,7 +13,11 @@ from kvdemo import kernels
 
 HERE = Path(__file__).parent
 # An x86 processor without AVX2 gets NEON's vectors and tiles.
-FEATURES = {"AVX2": "+avx2,+fma,+f16c", "NEON": "+avx,+fma,+f16c"}
+FEATURES = {
+    "AVX2": "+avx2,+fma,+f16c",
+    "NEON": "+avx,+fma,+f16c",
+    "AVX-512": "+avx512f,+avx512vl,+avx512bw,+avx2,+fma,+f16c",
+}
 
 pytestmark = [
     pytest.mark.slow,
@@ -39,6 +43,17 @@ for name in Kernels._fields:
         file.write(machine.emit_assembly(module))
 """
 
+FOR_AVX_512 = """
+import os, sys
+from llvmlite import binding
+from kvdemo.kernels import matmul
+
+module = binding.parse_assembly(matmul.build().inspect_llvm())
+machine = binding.Target.from_default_triple().create_target_machine(features=os.environ["NUMBA_CPU_FEATURES"])
+with open(sys.argv[1], "w") as file:
+    file.write(machine.emit_assembly(module))
+"""
+
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
@@ -59,7 +74,19 @@ def test_they_compile_to_neon_for_64_bit_arm(python, tmp_path):
         assert len(re.findall(r"fmla\.4s", (tmp_path / f"{name}.s").read_text())) >= 20
 
 
-@pytest.mark.parametrize("variant", FEATURES)
+def test_with_avx_512_the_dot_products_keep_their_sums_in_registers(python, tmp_path):
+    """Every processor with instructions for bfloat16 has these vectors. The code is only compiled, and not run."""
+    python("AVX-512", "-c", FOR_AVX_512, tmp_path / "matmul.s")
+    blocks = re.split(r"^\.LBB\w+:", (tmp_path / "matmul.s").read_text(), flags=re.MULTILINE)
+    loops = [re.split(r"\tj\w+\t", block)[0] for block in blocks]
+    dots = [
+        loop for loop in loops if "vpmovzxwd" in loop and "vfmadd" in loop and not re.search("broadcast|1to16", loop)
+    ]
+    assert {len(re.findall(r"vfmadd\w+ps.*zmm", loop)) for loop in dots} >= set(range(6, 27, 2))
+    assert not any(re.search(r"zmm\d+, -?\d*\(%r[sb]p\)", loop) for loop in dots)
+
+
+@pytest.mark.parametrize("variant", ["AVX2", "NEON"])
 def test_narrower_vectors_give_the_same_results(variant, python):
     files = HERE / "test_kernels.py", HERE / "test_prefill.py"
     assert "skipped" not in python(variant, "-m", "pytest", "-q", *files, "-k", "of_any_shape")

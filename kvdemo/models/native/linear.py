@@ -35,7 +35,7 @@ _Arguments = ctypes.c_int64 * (tasks.MATMUL.itemsize // 8)
 
 class Packed(NamedTuple):
     matmul: Callable[..., Tensor]  # the compiled one can also add a residual
-    weight: Callable[[], Tensor]  # unpacks it again, as [out, in]
+    weight: Callable[[], Tensor]  # gives it as [out, in], and unpacks it if it must
 
 
 def _to_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,17 +45,25 @@ def _to_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
     return codes.contiguous().view(torch.int8), scales.view(torch.float16)
 
 
-def _numba(weight: Tensor, bias: Tensor | None, stored: torch.dtype, first: RMSNorm | Gate | None = None) -> Packed:
-    from kvdemo.kernels.matmul import from_panels, padded_bias, to_panels
+def _numba(
+    weight: Tensor,
+    bias: Tensor | None,
+    stored: torch.dtype,
+    first: RMSNorm | Gate | None = None,
+    unpacked: bool = False,
+) -> Packed:
+    """A matrix that stays `unpacked` is one that torch can multiply by too."""
+    from kvdemo.kernels.matmul import from_panels, padded_bias, to_panels, with_whole_tiles
 
     (count, depth), dtype = weight.shape, weight.dtype
     numbers, scales = _to_blocks(weight) if stored == torch.int8 else (weight, weight[:, :0])
-    panels, scales = to_panels(numbers, stored), to_panels(scales, torch.float16)
+    panels = with_whole_tiles(numbers) if unpacked else to_panels(numbers, stored)
+    scales = to_panels(scales, torch.float16)
     bias = padded_bias(torch.zeros(count, dtype=torch.float32) if bias is None else bias)
-    launch, parts, gated = kernels.loaded().matmul, len(panels), isinstance(first, Gate)
+    launch, parts, gated = kernels.loaded().matmul, len(scales), isinstance(first, Gate)
     norm = (first.gain.data_ptr(), first.floor.data_ptr()) if isinstance(first, RMSNorm) else (0, 0)
     matrix = panels.data_ptr(), _STORED[stored], stored.itemsize, scales.data_ptr(), bias.data_ptr()
-    fixed = dtype.itemsize, *matrix, depth, count, gated, *norm
+    fixed = dtype.itemsize, *matrix, unpacked, depth, count, gated, *norm
 
     def matmul(x: Tensor, residual: Tensor | None = None, keep_alive: object = (panels, scales, bias, first)) -> Tensor:
         rows, width = x.shape
@@ -73,7 +81,7 @@ def _numba(weight: Tensor, bias: Tensor | None, stored: torch.dtype, first: RMSN
             weight *= from_panels(scales, count).repeat_interleave(tasks.BLOCK, 1)[:, :depth]
         return weight
 
-    return Packed(matmul, unpack)
+    return Packed(matmul, (lambda: panels) if unpacked else unpack)
 
 
 def _plain(weight: Tensor, bias: Tensor | None) -> Packed:
@@ -110,6 +118,13 @@ def _choose(weight: Tensor, device: torch.device) -> tuple[str, torch.dtype]:
     return "numba", torch.float16 if weight.dtype == torch.float32 and _fits_half(weight) else weight.dtype
 
 
+def _torch_is_faster(weight: Tensor) -> bool:
+    """For many rows. The matrix then stays as torch has it."""
+    from kvdemo.kernels.matmul import can_stay_unpacked
+
+    return can_stay_unpacked(weight) and kernels.multiplies_bfloat16()
+
+
 class Linear:
     """Linear modules with the same input, as a single matmul. That input is `first`'s result."""
 
@@ -130,14 +145,16 @@ class Linear:
         first, bias = self.first, self._bias
         self.kernel, self._unfused = kernel, first
         self.nbytes = weight.numel() * stored.itemsize + (stored == torch.int8) * 2 * weight.numel() // tasks.BLOCK
-        # Whether many rows are left to torch.
-        self.leaves_many_rows = kernel == "numba" and stored == torch.bfloat16 and kernels.multiplies_bfloat16()
+        self.leaves_many_rows = kernel == "numba" and _torch_is_faster(weight)
         if kernel == "plain":
             self._matmul, self.weight = _plain(weight, bias)
         elif isinstance(first, RMSNorm) or (isinstance(first, Gate) and first.activation is F.silu):
-            (self._matmul, self.weight), self._unfused = _numba(weight, bias, stored, first), None
+            (self._matmul, self.weight), self._unfused = (
+                _numba(weight, bias, stored, first, self.leaves_many_rows),
+                None,
+            )
         else:
-            self._matmul, self.weight = _numba(weight, bias, stored)
+            self._matmul, self.weight = _numba(weight, bias, stored, None, self.leaves_many_rows)
 
     def quantise(self) -> None:
         """Round float32 weights to 8 bits. The arithmetic stays float32."""
@@ -152,7 +169,7 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.leaves_many_rows and len(x) >= MANY_ROWS:
-            return self.unpacked()(x)
+            return F.linear(self.first(x) if self.first else x, self.weight(), self._bias)
         return self._matmul(self._unfused(x) if self._unfused else x)
 
     def plus(self, x: Tensor, residual: Tensor) -> Tensor:
