@@ -22,7 +22,7 @@ class Rounded(Rewrite):
     def analyse(self, reader: Reader, observed: list[Any]) -> Steps[Rewriter]:
         yield from ()
         keys, values = Q4.formats(0)
-        return Replaced([KV(keys.round_trip(own.keys), values.round_trip(own.values)) for own in reader.layers])
+        return Replaced([KV(keys.round_trip(layer.keys), values.round_trip(layer.values)) for layer in reader.layers])
 
 
 class ContextAlone(Strategy):

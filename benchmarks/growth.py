@@ -64,8 +64,8 @@ def along(begun: Begun, answer: list[int]) -> Tensor:
     return finish(Forward(decoder, feeds, logits=len(answer)).run(feeds))[0].logits.log_softmax(-1)
 
 
-def drift(truth: Tensor, own: Tensor) -> float:
-    return float((truth.exp() * (truth - own)).sum(1).mean())
+def drift(truth: Tensor, logprobs: Tensor) -> float:
+    return float((truth.exp() * (truth - logprobs)).sum(1).mean())
 
 
 def documents(model: Model, stories: list[Story]) -> Iterator[str]:

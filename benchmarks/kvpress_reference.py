@@ -57,12 +57,12 @@ def prefill(model, ids):
 def mask_of(model, cache, full):
     """[layer, kv_head, position]. A press either masks entries, or gathers keys that can be found in the full cache."""
     masks = []
-    for layer, own, whole in zip(model.model.layers, cache.layers, full.layers, strict=True):
+    for layer, pruned, whole in zip(model.model.layers, cache.layers, full.layers, strict=True):
         mask = torch.ones(whole.keys.shape[1:3], dtype=torch.bool)
         if (masked := getattr(layer.self_attn, "masked_key_indices", None)) is not None:
             mask[masked[1], masked[2]] = False
-        elif own.keys.shape != whole.keys.shape:
-            distances = torch.cdist(own.keys[0], whole.keys[0], compute_mode="donot_use_mm_for_euclid_dist")
+        elif pruned.keys.shape != whole.keys.shape:
+            distances = torch.cdist(pruned.keys[0], whole.keys[0], compute_mode="donot_use_mm_for_euclid_dist")
             mask = (~mask).scatter(1, distances.argmin(2), True)
         masks.append(mask)
     return torch.stack(masks)

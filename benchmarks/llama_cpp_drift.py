@@ -67,7 +67,7 @@ def theirs(program: str, text: str, folder: Path) -> tuple[dict[str, float], lis
     run()
     printed = {name: run("--kl-divergence", "-ctk", name, "-ctv", name) for name in FORMATS}
     tokens = np.fromfile(folder / "base", np.int32, WINDOW * WINDOWS, offset=20)  # after its name and three counts
-    drifts = {name: float(re.findall(r"Mean +KLD: +(\S+)", own)[0]) for name, own in printed.items()}
+    drifts = {name: float(re.findall(r"Mean +KLD: +(\S+)", output)[0]) for name, output in printed.items()}
     return drifts, tokens.reshape(WINDOWS, WINDOW).tolist()
 
 

@@ -106,7 +106,7 @@ def slider_runs_cost(url):
             rounds.append((with_own / plain, seconds(other, seed + 2, None) / plain))
             one.tell("stop")
             one.finish()
-    show("A run with its slider runs / without", [own for own, _ in rounds], "target ≤ 1.1")
+    show("A run with its slider runs / without", [with_slider for with_slider, _ in rounds], "target ≤ 1.1")
     show("A run during another's slider runs / alone", [behind for _, behind in rounds], "target ≤ 1.1")
 
 

@@ -103,7 +103,7 @@ def count(paths):
         counts[full_cache].update(questions=1, doubted=verdict.caveat is not None, compared=len(report.lanes) > 1)
         if "“" in verdict.text:
             counts[full_cache].update(
-                blames=1, wrong_words=not any(overlap(verdict.place.text, own) for own in answers)
+                blames=1, wrong_words=not any(overlap(verdict.place.text, published) for published in answers)
             )
         for lane, judgement in zip(report.lanes[1:], verdict.lanes[1:], strict=True):
             right = is_right(lane.text, answers)

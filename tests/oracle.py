@@ -135,18 +135,18 @@ def stepped_run(model, tokens, visible, n, rewrites):
     model(torch.tensor([tokens[:n]]), cache=cache)
 
     def hide(module, args, kwargs):
-        own = bias[module.layer_idx].repeat_interleave(model.config.num_attention_heads // visible.shape[1], 0)
+        layer_bias = bias[module.layer_idx].repeat_interleave(model.config.num_attention_heads // visible.shape[1], 0)
         mask = kwargs["attention_mask"]
-        return args, kwargs | {"attention_mask": own[None, :, None] + (0 if mask is None else mask)}
+        return args, kwargs | {"attention_mask": layer_bias[None, :, None] + (0 if mask is None else mask)}
 
     modules = [m for m in model.modules() if type(m).__name__.endswith("Attention")]
     hooks = [m.register_forward_pre_hook(hide, with_kwargs=True) for m in modules]
     for position, layers in zip(range(n, len(tokens)), rewrites, strict=True):
         for index, entries in enumerate(layers):
-            own = slice(n - entries.values.shape[1], n)
-            cache.layers[index].values[0, :, own] = entries.values
+            replaced = slice(n - entries.values.shape[1], n)
+            cache.layers[index].values[0, :, replaced] = entries.values
             bias[index] = torch.where(visible[index, :, position, : position + 1], 0, -torch.inf)
-            bias[index][:, own] += 0 if entries.bias is None else entries.bias
+            bias[index][:, replaced] += 0 if entries.bias is None else entries.bias
         output = model(torch.tensor([[tokens[position]]]), cache=cache, output_attentions=True)
         logprobs.append(output.logits[0, 0].log_softmax(-1))
     for hook in hooks:

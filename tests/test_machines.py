@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 import kvdemo
 from kvdemo.attention.logits import attention_logits
 from kvdemo.cache.formats.fp8 import E4M3, LARGEST
-from kvdemo.models.general import decoder
+from kvdemo.models.general import general_decoder
 from kvdemo.models.load import precision_of
 
 T4, A100 = (7, 5), (8, 0)
@@ -25,7 +25,7 @@ class Calls(TorchFunctionMode):
         self.arguments = []
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        self.arguments.append((function, [getattr(own, "dtype", own) for own in arguments]))
+        self.arguments.append((function, [getattr(argument, "dtype", argument) for argument in arguments]))
         return function(*arguments, **keywords or {})
 
 
@@ -64,14 +64,14 @@ def test_a_card_is_asked_only_for_products_that_it_has(card, keys, multiplied, m
 
 
 def test_kvgrad_never_pauses_on_a_device_s_autograd_thread(tiny, monkeypatch):
-    in_backward, pause = [], decoder.pause
+    in_backward, pause = [], general_decoder.pause
 
     def watched():
         if not torch.is_grad_enabled():
             in_backward.append(torch.autograd.is_multithreading_enabled())
         return pause()
 
-    monkeypatch.setattr(decoder, "pause", watched)
+    monkeypatch.setattr(general_decoder, "pause", watched)
     kvdemo.compress(tiny("granite"), ids(20), "kvgrad")
     assert set(in_backward) == {False}
 
@@ -82,7 +82,7 @@ def test_fp8_gives_torch_s_bytes_without_its_type(numbers):
     with Calls() as calls:
         codes = E4M3().encode(vectors)
     assert torch.equal(codes, vectors.clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn).view(torch.uint8))
-    assert not any(own is torch.float8_e4m3fn for _, arguments in calls.arguments for own in arguments)
+    assert not any(argument is torch.float8_e4m3fn for _, arguments in calls.arguments for argument in arguments)
 
 
 def test_numba_is_installed_on_every_processor():

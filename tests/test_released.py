@@ -16,7 +16,7 @@ import kvdemo
 from kvdemo import Lane, Report, Request
 from kvdemo.api import runs
 from kvdemo.cli import main
-from kvdemo.eval.output import writer
+from kvdemo.eval.output import result_files
 from kvdemo.io.budgets import read_budgets
 
 RELEASED = DATA / "released"
@@ -96,7 +96,7 @@ def test_a_budget_profile_and_its_log_give_the_same_masks(smol):
 
 def test_saved_evaluation_results_still_draw(tmp_path):
     saved = read(RELEASED / "eval" / "results.json")
-    writer.write_all(read(RELEASED / "eval" / "results.json"), tmp_path)
+    result_files.write_all(read(RELEASED / "eval" / "results.json"), tmp_path)
     assert list(losses(saved, read(tmp_path / "results.json"))) == []
     page = (tmp_path / "results.html").read_text(encoding="utf-8")
     assert all(f"drift {row['drift']:.3f}" in page for row in saved["summary"])

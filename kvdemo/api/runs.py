@@ -10,8 +10,8 @@ from kvdemo.engine.decode import Run
 from kvdemo.engine.plan import Plan, resolve
 from kvdemo.engine.scheduler import stream_run
 from kvdemo.errors import RequestError
+from kvdemo.models.loaded_models import ModelRegistry
 from kvdemo.models.model import Model
-from kvdemo.models.registry import ModelRegistry
 from kvdemo.schema.events import Event, Finished
 from kvdemo.schema.report import Report
 from kvdemo.schema.request import Request, as_request, with_profiles_read

@@ -8,15 +8,15 @@ import torch
 
 from kvdemo.api.runs import run
 from kvdemo.bench import (
+    against_llama_cpp,
     first_token,
     kept_caches,
     latency,
-    llama_cpp,
     load_memory,
     memory_estimate,
     speed,
     startup,
-    steps,
+    step_times,
 )
 from kvdemo.bench.parts import GROUPS
 from kvdemo.bench.targets import Bench
@@ -28,10 +28,10 @@ MEASURES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "load-memory": load_memory.measure,
     "waiting": latency.measure,
     "startup": startup.measure,
-    "llama.cpp": llama_cpp.measure,
-    "formats": steps.formats,
-    "bfloat16-step": steps.bfloat16,
-    "opening": steps.opening,
+    "llama.cpp": against_llama_cpp.measure,
+    "formats": step_times.formats,
+    "bfloat16-step": step_times.bfloat16,
+    "opening": step_times.opening,
     "kvzip": partial(first_token.against_prefill, "kvzip", 3),
     "attention_matching": partial(first_token.against_prefill, "attention_matching", 5),
     "auto": partial(first_token.against_prefill, "auto", 5),

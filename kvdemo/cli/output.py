@@ -100,10 +100,10 @@ def report_table(report: "Report") -> str:
 def _lane_notes(report: "Report", judged: "Verdict") -> str:
     """What a lane chose, and how to serve it if an engine can or it is the best. The verdict may say that already."""
     notes = []
-    for index, (lane, own) in enumerate(zip(report.lanes, judged.lanes, strict=True)):
-        notes += [f"{own.name}: {lane.details[key]}" for key in ("choice", "warning") if key in lane.details]
-        if own.serving and (index == judged.best or not lane.achieved_ratio):
-            notes.append(f"{own.name}: {own.serving.text}")
+    for index, (lane, judgement) in enumerate(zip(report.lanes, judged.lanes, strict=True)):
+        notes += [f"{judgement.name}: {lane.details[key]}" for key in ("choice", "warning") if key in lane.details]
+        if judgement.serving and (index == judged.best or not lane.achieved_ratio):
+            notes.append(f"{judgement.name}: {judgement.serving.text}")
     return "".join(f"{printable(note)}\n" for note in [*notes, report.precision_note] if note not in judged.text)
 
 

@@ -235,8 +235,8 @@ def list_command(arguments: argparse.Namespace) -> None:
     for strategy, own_group in grouped().items():
         if group != (group := own_group):
             print(f"\n# {group}")
-        own = [field for field in dataclasses.fields(strategy) if field.name not in STORAGE_OPTIONS]
-        options = ", ".join(f"{field.name}={json.dumps(field.default, default=repr)}" for field in own)
+        particular = [field for field in dataclasses.fields(strategy) if field.name not in STORAGE_OPTIONS]
+        options = ", ".join(f"{field.name}={json.dumps(field.default, default=repr)}" for field in particular)
         print(f"{strategy.name}  {strategy.paper}".rstrip(), f"\n    {strategy.summary}")
         if options and strategy.name != FULL:
             print(f"    options: {options}")

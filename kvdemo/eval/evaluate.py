@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from kvdemo.api.runs import ModelLike, as_model
 from kvdemo.errors import RequestError, unknown
 from kvdemo.eval.evaluation import Evaluation
-from kvdemo.eval.output import chart, results_page, writer
+from kvdemo.eval.output import chart, result_files, results_page
 from kvdemo.eval.output.used_folder import UsedFolder
 from kvdemo.eval.processes import Processes
 from kvdemo.eval.results import by_lane, comparison, results_of, upgraded
@@ -28,7 +28,7 @@ class Results(list[Row]):
 
     def __init__(self, data: dict[str, Any]) -> None:
         self.data = upgraded(data)  # all that results.json holds
-        super().__init__(writer.flat_rows(self.data, "summary"))
+        super().__init__(result_files.flat_rows(self.data, "summary"))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Results":
@@ -45,7 +45,7 @@ class Results(list[Row]):
     @property
     def answers(self) -> list[Row]:
         """A row for each lane's reply to each question."""
-        return writer.flat_rows(self.data, "answers")
+        return result_files.flat_rows(self.data, "answers")
 
     @property
     def skipped(self) -> list[Row]:
@@ -66,7 +66,7 @@ class Results(list[Row]):
         return chart.figure(self.data)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        writer.write_all(self.data, Path(folder))
+        result_files.write_all(self.data, Path(folder))
 
     def __repr__(self) -> str:
         return f"<kvdemo.Results of {len(self)} lanes on {self.data['cases']:,} questions. {self.verdict}>"

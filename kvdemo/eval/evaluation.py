@@ -128,9 +128,9 @@ class Evaluation:
     def run(self) -> Steps[None]:
         """Answer this process's contexts. At the end it has every process's replies."""
         fresh: list[Record] = []
-        own = self._prefills[self._processes.index :: self._processes.count]
-        for done, indices in enumerate(own):
-            yield Progress(f"Context {done + 1} of {len(own)}", done / len(own))
+        assigned = self._prefills[self._processes.index :: self._processes.count]
+        for done, indices in enumerate(assigned):
+            yield Progress(f"Context {done + 1} of {len(assigned)}", done / len(assigned))
             for records in self._answer(indices):
                 if self._journal:
                     self._journal.append(records)

@@ -25,10 +25,10 @@ class Processes:
     def is_main(self) -> bool:
         return self.index == 0
 
-    def gather(self, own: list[T]) -> list[T]:
+    def gather(self, local: list[T]) -> list[T]:
         """Every process's items, once all have got here."""
         if self.count == 1:
-            return own
+            return local
         from accelerate.utils import gather_object
 
-        return gather_object(own)
+        return gather_object(local)

@@ -80,7 +80,7 @@ def _answer(evaluation: Evaluation, lane: int, index: int, context: int) -> Row:
 
 def _measures(evaluation: Evaluation, lane: int, index: int) -> Row:
     """Among rows with answers, one without has no score."""
-    case, record, full = evaluation.cases[index], *(evaluation.record(Task(index), own) for own in (lane, 0))
+    case, record, full = evaluation.cases[index], *(evaluation.record(Task(index), which) for which in (lane, 0))
     assert record and full
     if case.metric == PERPLEXITY:
         mean = record["logprob"] / record["tokens"]
@@ -118,9 +118,9 @@ def _summary(evaluation: Evaluation, answers: list[Row]) -> Row:
         summary["perplexity"] = _perplexity(-fmean(losses, _column(answers, "tokens")))
     for name in ("depth", "length", "kind"):
         groups = _grouped(evaluation, judged, name).items()
-        summary[f"by_{name}"] = {key: [sum(one["correct"] for one in own), len(own)] for key, own in groups}
+        summary[f"by_{name}"] = {key: [sum(one["correct"] for one in group), len(group)] for key, group in groups}
     kinds = _grouped(evaluation, scored, "kind").items()
-    return summary | {"score_by_kind": {kind: fmean(_column(own, "score")) for kind, own in kinds}}
+    return summary | {"score_by_kind": {kind: fmean(_column(group, "score")) for kind, group in kinds}}
 
 
 def _grouped(evaluation: Evaluation, answers: list[Row], name: str) -> dict[str, list[Row]]:

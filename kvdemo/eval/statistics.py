@@ -48,7 +48,7 @@ def paired(first: Sequence[float], second: Sequence[float], contexts: Sequence[i
     """
     differences = np.subtract(first, second, dtype=float).tolist()
     sums, counts = _by_context(differences, contexts)
-    swaps = (own[own.any(1)] for own in _swaps(len(sums)))
+    swaps = (batch[batch.any(1)] for batch in _swaps(len(sums)))
     means = np.sort(np.concatenate([swap @ sums / (swap @ counts) for swap in swaps])).round(12)
     total = len(means) + 1  # with the outcome as it is
     p = min(1.0, 2 * (1 + min((means <= 0).sum(), (means >= 0).sum())) / total)

@@ -154,7 +154,7 @@ def _csv_records(text: str, name: object, header: _HeaderRow) -> list[Record]:
     width = len(header.names)
     records: list[Record] = []
     for place, cells in _csv_rows(text, name, header):
-        if any(own.strip() for own in cells[width:]):
+        if any(extra.strip() for extra in cells[width:]):
             raise RequestError(
                 f"{place} of {name} has {len(cells)} cells under {width} headers. "
                 f"Quote cells that hold {header.delimiter!r}."

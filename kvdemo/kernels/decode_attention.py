@@ -8,7 +8,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from kvdemo.kernels import pieces, plain, quantised, simd
+from kvdemo.kernels import pieces, quantised, simd, unquantised
 from kvdemo.kernels.maths import F32, aligned, compiled, fill, narrow, padded, release, softmax, widen
 from kvdemo.kernels.simd import FLOAT, LANES, floats
 from kvdemo.kernels.tasks import CHANNELS, PLAIN, STEP
@@ -85,13 +85,13 @@ def _attend(task: Any) -> None:
     for at in range(rows * width):
         floats(queries)[at] *= task.scale
 
-    plain.score((queries, rows * group, dim), (keys.shared, size, n, n), scores, span, values.shared, spare)
+    unquantised.score((queries, rows * group, dim), (keys.shared, size, n, n), scores, span, values.shared, spare)
     for row in range(rows):
-        first, own = scores + FLOAT * row * group * span, row * task.own_step
+        first, row_offset = scores + FLOAT * row * group * span, row * task.own_step
         asking, answers = (queries + FLOAT * row * width, group, dim), (results + FLOAT * row * width, group, dim)
         if keys.kind == PLAIN:
-            columns = keys.data + own, size, task.capacity, used
-            plain.score(asking, columns, first + own_start, span, values.data + own, spare)
+            columns = keys.data + row_offset, size, task.capacity, used
+            unquantised.score(asking, columns, first + own_start, span, values.data + row_offset, spare)
         else:
             quantised.score(task, asking, first + own_start, span, spare)
         for query in range(group):
@@ -107,10 +107,11 @@ def _attend(task: Any) -> None:
             _record_peak(first, group, span, n, peaks)
             _record_peak(first + own_start, group, span, used, peaks + FLOAT * n)
         if values.kind == PLAIN:
-            plain.blend(answers, (values.data + own, size, task.capacity, used), first + own_start, span, spare)
+            columns = values.data + row_offset, size, task.capacity, used
+            unquantised.blend(answers, columns, first + own_start, span, spare)
         else:
             quantised.blend(task, answers, first + own_start, span, spare)
-    plain.blend((results, rows * group, dim), (values.shared, size, n, n), scores, span, spare)
+    unquantised.blend((results, rows * group, dim), (values.shared, size, n, n), scores, span, spare)
 
     if not task.pieces or pieces.merge(task, results):
         for row in range(rows):

@@ -150,14 +150,14 @@ def decode(side: Any, first: int, count: int, dim: int, tile: int) -> None:
 def rotate(vectors: int, count: int, dim: int, matrix: int, out: int) -> None:
     """out [count, dim] += vectors × matrix, or the vectors themselves if there is none."""
     for row in range(count):
-        own = floats(vectors + FLOAT * row * dim)
+        numbers = floats(vectors + FLOAT * row * dim)
         for column in range(0, dim, 2 * LANES):
             at = FLOAT * (row * dim + column)
             left, right = load(out + at), load(out + at + FLOAT * LANES)
             for inner in range(dim if matrix else 0):
                 line = matrix + FLOAT * (inner * dim + column)
-                left = add_product(left, spread(own[inner]), load(line))
-                right = add_product(right, spread(own[inner]), load(line + FLOAT * LANES))
+                left = add_product(left, spread(numbers[inner]), load(line))
+                right = add_product(right, spread(numbers[inner]), load(line + FLOAT * LANES))
             if not matrix:
                 left, right = left + load(vectors + at), right + load(vectors + at + FLOAT * LANES)
             store(out + at, left)

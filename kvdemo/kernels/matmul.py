@@ -156,7 +156,7 @@ def _work(first: int, stop: int, arguments: Any) -> None:
     copied = given.gated or given.gain or size != FLOAT
     room = -(-(bottom - top) // max(1, blocks)) * depth if copied else 0
     room, wide = padded(room), PANEL if given.stored == INT8 and bottom - top > 2 * TILE_ROWS else 2
-    scratch = np.empty(16 + room + TILE_ROWS * PANEL + wide * depth, F32)
+    scratch = np.empty(16 + room + max(TILE_ROWS, DOT_ROWS) * PANEL + wide * depth, F32)
     spare = aligned(scratch) + FLOAT * room
     for block in range(blocks):
         start, end = top + (bottom - top) * block // blocks, top + (bottom - top) * (block + 1) // blocks

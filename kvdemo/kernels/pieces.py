@@ -19,8 +19,8 @@ def _place(task: Any, piece: int, query: int) -> int:
 
 @inlined
 def note_softmax(task: Any, query: int, peak: float, mass: float) -> None:
-    own = floats(_place(task, task.piece, query))
-    own[PEAK], own[MASS] = peak, mass
+    partial = floats(_place(task, task.piece, query))
+    partial[PEAK], partial[MASS] = peak, mass
 
 
 @compiled
@@ -38,11 +38,11 @@ def merge(task: Any, results: int) -> bool:
         for piece in range(task.pieces):
             peak = max(peak, floats(_place(task, piece, query))[PEAK])
         for piece in range(task.pieces):
-            own = floats(_place(task, piece, query))
-            weight = own[MASS] * simd.exp(own[PEAK] - peak)
+            partial = floats(_place(task, piece, query))
+            weight = partial[MASS] * simd.exp(partial[PEAK] - peak)
             mass += weight
             for at in range(dim):
-                out[at] += weight * own[RESULT + at]
+                out[at] += weight * partial[RESULT + at]
         for at in range(dim):
             out[at] /= mass
     return True

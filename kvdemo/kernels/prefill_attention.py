@@ -43,8 +43,8 @@ def _hide(tile: int, logits: int, first: int, count: int) -> None:
     for at in range(0, LINE, VECTOR):
         firsts, stops, hidden = load(tile + FIRSTS + at), load(tile + STOPS + at), spread(F32(-np.inf))
         for key in range(count):
-            own, index = logits + key * LINE + at, spread(F32(first + key))
-            store(own, simd.where_less(index, firsts, hidden, simd.where_less(index, stops, load(own), hidden)))
+            cell, index = logits + key * LINE + at, spread(F32(first + key))
+            store(cell, simd.where_less(index, firsts, hidden, simd.where_less(index, stops, load(cell), hidden)))
 
 
 @compiled
@@ -74,12 +74,13 @@ def _gather(statistic: int, tile: int, weights: int, count: int, peaks: int, out
     for key in range(count):
         found = spread(F32(0))
         for at in range(0, LINE, VECTOR):
-            own = load(weights + key * LINE + at) * load(peaks + at)
+            weight = load(weights + key * LINE + at) * load(peaks + at)
             if statistic == PEAKS:
-                found = simd.larger(own, found)
+                found = simd.larger(weight, found)
             else:
-                own = simd.where_less(own, spread(F32(1e-18)), spread(F32(0)), own)  # its square would be denormal
-                found = simd.add_product(found, own, own if statistic == SQUARES else spread(F32(1)))
+                # The square of a smaller one would be denormal.
+                weight = simd.where_less(weight, spread(F32(1e-18)), spread(F32(0)), weight)
+                found = simd.add_product(found, weight, weight if statistic == SQUARES else spread(F32(1)))
         out[key] = simd.larger(simd.largest(found), out[key]) if statistic == PEAKS else out[key] + simd.total(found)
 
 
@@ -103,9 +104,9 @@ def _attend(given: Any, part: int, head: int, top: int, tile: int) -> None:
         beyond = floats(given.normalisers)[(top + query) * heads + head]
         floats(tile + FIRSTS)[query], floats(tile + STOPS)[query] = first, stop
         floats(tile + PEAK)[query], floats(tile + MASS)[query] = max(beyond, F32(LOWEST)), beyond > LOWEST
-        own = given.queries + kv_head * given.head_step + head % given.group * given.group_step
+        head_queries = given.queries + kv_head * given.head_step + head % given.group * given.group_step
         for channel in range(head_dim):
-            number = floats(own + (top + query) * given.query_step)[channel]
+            number = floats(head_queries + (top + query) * given.query_step)[channel]
             floats(tile + QUERIES)[channel * PANEL + query] = number * given.scale
 
     block_step = (KEYS + 1) * LINE if given.statistic else 0

@@ -11,10 +11,10 @@ import numpy as np
 from kvdemo.kernels import simd
 from kvdemo.kernels.dequantise import decode, rotate
 from kvdemo.kernels.maths import F32, compiled, fill, inlined, widen
-from kvdemo.kernels.plain import Matrix
 from kvdemo.kernels.quantise import encode
 from kvdemo.kernels.simd import FLOAT, LANES, floats
 from kvdemo.kernels.slots import QUERIES, SLOTS, WIDE, add_blend, dot_products, place
+from kvdemo.kernels.unquantised import Matrix
 
 
 @inlined
@@ -111,9 +111,9 @@ def blend(task: Any, results: Matrix, weights: int, span: int, spare: int) -> No
     while slot < task.capacity:
         widen(_in_ring(task, values, simd.ints(task.positions)[slot]), task.size, spare, dim)
         for query in range(count):
-            weight, own = simd.spread(floats(weights)[query * span + slot]), out + FLOAT * query * dim
+            weight, sums = simd.spread(floats(weights)[query * span + slot]), out + FLOAT * query * dim
             for at in range(0, FLOAT * dim, FLOAT * LANES):
-                simd.store(own + at, simd.add_product(simd.load(own + at), weight, simd.load(spare + at)))
+                simd.store(sums + at, simd.add_product(simd.load(sums + at), weight, simd.load(spare + at)))
             floats(weights)[query * span + slot] = 0
         slot = _next_in_ring(task, values, slot + 1)
     rotated = spare + FLOAT * SLOTS * dim

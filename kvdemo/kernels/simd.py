@@ -123,7 +123,7 @@ def _pointer(number: Any) -> Any:
     kind = types.CPointer(number)
 
     def pointer(context: Any, address: Any) -> Any:
-        return kind(types.int64), lambda own, builder, _, given: builder.inttoptr(given[0], own.get_value_type(kind))
+        return kind(types.int64), lambda target, b, _, given: b.inttoptr(given[0], target.get_value_type(kind))
 
     return intrinsic(pointer)
 
@@ -149,7 +149,7 @@ def load_codes(context: Any, address: Any, shift: Any, mask: Any) -> Any:
 
     def emit(builder: Any, at: Any, shift: Any, mask: Any) -> Any:
         words = builder.zext(emit_read(builder, ir.VectorType(_STORED[INT8], LANES), at), _WORDS)
-        shift, mask = (emit_spread(builder, builder.trunc(own, _WORD)) for own in (shift, mask))
+        shift, mask = (emit_spread(builder, builder.trunc(number, _WORD)) for number in (shift, mask))
         return builder.sitofp(builder.and_(builder.lshr(words, shift), mask), FLOATS)
 
     return emits(VECTOR(types.int64, types.int64, types.int64), emit)

@@ -34,13 +34,13 @@ def dot_products(context: Any, query: Any, slots: Any, head_dim: Any, ahead: Any
     def emit(builder: Any, query: Any, slots: Any, head_dim: Any, ahead: Any) -> Any:
         cells = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(LANES)]
         with cgutils.for_range(builder, builder.udiv(head_dim, head_dim.type(LANES))) as loop:
-            own = simd.emit_load(builder, stepped(builder, query, loop.index, VECTOR))
+            query_part = simd.emit_load(builder, stepped(builder, query, loop.index, VECTOR))
             first, lines = stepped(builder, slots, loop.index, SLOTS * VECTOR), stepped(builder, ahead, loop.index, 128)
             for line in range(2):
                 simd.emit_prefetch(builder, stepped(builder, lines, line, 64))
             for slot, cell in enumerate(cells):
                 key = simd.emit_load(builder, stepped(builder, first, slot, VECTOR))
-                builder.store(simd.emit_add_product(builder, builder.load(cell), own, key), cell)
+                builder.store(simd.emit_add_product(builder, builder.load(cell), query_part, key), cell)
         return _totals(builder, list(map(builder.load, cells)))
 
     return simd.emits(simd.VECTOR(*[numba.int64] * 4), emit)
@@ -71,10 +71,11 @@ def _emit_blend(builder: Any, queries: int, vectors: int, arguments: list[Any]) 
         spread = [simd.emit_spread(builder, number) for number in numbers]
         for vector in range(vectors):  # one at a time, so that with the sums and weights it fits 16 registers
             value = simd.emit_load(builder, stepped(builder, slot, vector, SLOTS * VECTOR))
-            for weight, own in zip(spread, sums, strict=True):
-                builder.store(simd.emit_add_product(builder, builder.load(own[vector]), weight, value), own[vector])
-    for own, cells in zip(targets, sums, strict=True):
-        for target, cell in zip(own, cells, strict=True):
+            for weight, row_sums in zip(spread, sums, strict=True):
+                cell = row_sums[vector]
+                builder.store(simd.emit_add_product(builder, builder.load(cell), weight, value), cell)
+    for row_targets, cells in zip(targets, sums, strict=True):
+        for target, cell in zip(row_targets, cells, strict=True):
             simd.emit_write(builder, target, builder.load(cell))
 
 

@@ -18,7 +18,7 @@ TILE_ROWS = simd.REGISTERS.rows
 
 
 def stepped(builder: Any, address: Any, steps: Any, step: Any) -> Any:
-    steps, step = (address.type(own) if isinstance(own, int) else own for own in (steps, step))
+    steps, step = (address.type(factor) if isinstance(factor, int) else factor for factor in (steps, step))
     return builder.add(address, builder.mul(steps, step))
 
 
@@ -48,24 +48,30 @@ def _emit_tile(builder: Any, rows: int, stored: int, arguments: list[list[Any]])
 
     def cells(address: Any, step: Any) -> list[list[Any]]:
         lines = (stepped(builder, address, row, step) for row in range(rows))
-        return [[stepped(builder, own, vector, FLOAT * LANES) for vector in range(vectors)] for own in lines]
+        return [
+            [stepped(builder, start_of_row, vector, FLOAT * LANES) for vector in range(vectors)]
+            for start_of_row in lines
+        ]
 
     def load_line(address: Any, kind: int) -> list[Any]:
         step = simd.SIZES[kind] * LANES
         return [simd.emit_load(builder, stepped(builder, address, vector, step), kind) for vector in range(vectors)]
 
     starts = [stepped(builder, x, row, row_step) for row in range(rows)]
-    sums = [[cgutils.alloca_once_value(builder, simd.emit_load(builder, at)) for at in own] for own in cells(*start)]
+    sums = [
+        [cgutils.alloca_once_value(builder, simd.emit_load(builder, at)) for at in row_cells]
+        for row_cells in cells(*start)
+    ]
 
     def add_line(index: Any, factors: list[Any]) -> None:
         for offset in range(0, simd.SIZES[stored] * vectors * LANES, 64):
             simd.emit_prefetch(builder, stepped(builder, builder.add(ahead[0], x.type(offset)), index, ahead[1]))
         weights = load_line(stepped(builder, matrix, index, line), stored)
         weights = list(map(builder.fmul, weights, factors)) if factors else weights
-        for first, own in zip(starts, sums, strict=True):
+        for first, row_sums in zip(starts, sums, strict=True):
             number = simd.emit_read(builder, ir.FloatType(), stepped(builder, first, index, depth_step))
             value = simd.emit_spread(builder, number)
-            for weight, cell in zip(weights, own, strict=True):
+            for weight, cell in zip(weights, row_sums, strict=True):
                 builder.store(simd.emit_add_product(builder, builder.load(cell), value, weight), cell)
 
     if stored == INT8:
@@ -79,8 +85,8 @@ def _emit_tile(builder: Any, rows: int, stored: int, arguments: list[list[Any]])
     else:
         with cgutils.for_range(builder, depth) as loop:
             add_line(loop.index, [])
-    for targets, own in zip(cells(*out), sums, strict=True):
-        for target, cell in zip(targets, own, strict=True):
+    for targets, row_sums in zip(cells(*out), sums, strict=True):
+        for target, cell in zip(targets, row_sums, strict=True):
             simd.emit_write(builder, target, builder.load(cell))
 
 
@@ -98,7 +104,7 @@ def tile_product(*types: int) -> Any:
 
     def tile(context: Any, rows: Any, stored: Any, x: Any, matrix: Any, start: Any, out: Any, ahead: Any) -> Any:
         def emit(builder: Any, rows: Any, stored: Any, *tuples: Any) -> None:
-            arguments = [cgutils.unpack_tuple(builder, own) for own in tuples]
+            arguments = [cgutils.unpack_tuple(builder, packed) for packed in tuples]
             for count in range(1, TILE_ROWS + 1):
                 for kind in types:
                     case = (builder.icmp_signed("==", a, a.type(b)) for a, b in ((rows, count), (stored, kind)))

@@ -12,13 +12,13 @@ from kvdemo.models import check
 from kvdemo.models.check import Unsupported
 from kvdemo.models.decoder import Decoder
 from kvdemo.models.fingerprint import fingerprint
-from kvdemo.models.general.decoder import GeneralDecoder
-from kvdemo.models.general.vision import GeneralVision, check_pictures
+from kvdemo.models.general.general_decoder import GeneralDecoder
+from kvdemo.models.general.general_vision import GeneralVision, check_pictures
 from kvdemo.models.identity import weights_digest
 from kvdemo.models.model import Model
 from kvdemo.models.native import families
-from kvdemo.models.native.decoder import NativeDecoder
-from kvdemo.models.native.vision import NativeVision
+from kvdemo.models.native.native_decoder import NativeDecoder
+from kvdemo.models.native.native_vision import NativeVision
 from kvdemo.models.shared_weights import sharing_weights, with_own_weights
 from kvdemo.models.tokenizer import Tokenizer
 

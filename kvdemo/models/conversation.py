@@ -78,10 +78,10 @@ def encode_conversation(
         return Encoded(ids[:opened], opened, [], ids[opened:])
 
     alone: list[Message] = [*system, {"role": "user", "content": ""}]
-    own = renderer.around_document(alone, {})[0]
+    usual_opening = renderer.around_document(alone, {})[0]
     for ids in held:
         opening, rest = renderer.around_document(in_order, settings)
-        old, new = (start + _encode(Writer(model.tokenizer), pieces) for pieces in (own, opening))
+        old, new = (start + _encode(Writer(model.tokenizer), pieces) for pieces in (usual_opening, opening))
         shared = shared_length(old, document.ids)  # the opening's last token can have merged with the text's first
         if ids == (new := new[: len(new) - (len(old) - shared)]) + document.ids[shared:]:
             return Encoded(ids, len(new), [], _encode(Writer(model.tokenizer, document.tail), [*rest, (prefix, True)]))
@@ -95,7 +95,7 @@ def encode_conversation(
             "In a longer conversation, this model's chat template changes the text before the context, "
             "which is already compressed. Use ask, or put the system prompt in the context."
         )
-    instructions = "\n\n".join(filter(None, [instructions, _added(model, own, opening)]))
+    instructions = "\n\n".join(filter(None, [instructions, _added(model, usual_opening, opening)]))
     ids, tail = _instructions(model, document, instructions)
     following = _encode(Writer(model.tokenizer, tail), [*rest, (prefix, True)])
     return Encoded(document.ids, document.protected, ids, following)

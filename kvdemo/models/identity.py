@@ -62,7 +62,8 @@ def prompts_digest(tokenizer: Tokenizer) -> str | None:
         return None
     template, text = tokenizer.template, "Where is the 3rd key, Zoë?\n\n  鍵 (31.5%)"
     turns = [
-        {"role": role, "content": own} for role, own in (("user", text), ("assistant", "Here."), ("user", "Thanks."))
+        {"role": role, "content": content}
+        for role, content in (("user", text), ("assistant", "Here."), ("user", "Thanks."))
     ]
     with contextlib.suppress(RequestError):  # a template may allow only one turn
         text = tokenizer.chat.render(turns) if tokenizer.chat else text

@@ -18,9 +18,9 @@ from kvdemo.errors import KVDemoError, RequestError, brief
 from kvdemo.io.json import read_json
 from kvdemo.models import backends, hub
 from kvdemo.models.converters import baichuan, midm
-from kvdemo.models.converters.checkpoint import stored_dtype
+from kvdemo.models.converters.weight_files import stored_dtype
 from kvdemo.models.model import Model
-from kvdemo.models.native.decoder import NativeDecoder
+from kvdemo.models.native.native_decoder import NativeDecoder
 from kvdemo.models.precision import Float32Reference, float32_reference
 from kvdemo.models.shared_weights import language_model, sharing_weights
 from kvdemo.models.stored_weights import widened_on_use

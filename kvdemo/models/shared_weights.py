@@ -29,7 +29,7 @@ def sharing_weights(hf_model: Any) -> Any:
     """A copy in evaluation mode, whose modules, lists of hooks and config are its own. No weight is copied."""
     copies: dict[int, Any] = {}
 
-    def own(value: Any) -> Any:
+    def twin_of(value: Any) -> Any:
         if id(value) not in copies:
             if isinstance(value, nn.Module):
                 copy_module(value)
@@ -38,19 +38,19 @@ def sharing_weights(hf_model: Any) -> Any:
             elif type(value) is nn.Parameter:  # moving or freezing it then leaves the user's alone
                 copies[id(value)] = nn.Parameter(value.detach(), requires_grad=False)
             elif isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
-                return MethodType(value.__func__, own(value.__self__))
+                return MethodType(value.__func__, twin_of(value.__self__))
         return copies.get(id(value), value)
 
     def copy_module(module: nn.Module) -> None:
         twin = copies[id(module)] = object.__new__(type(module))
-        state = {name: own(value) for name, value in vars(module).items() if name != "_compiled_call_impl"}
+        state = {name: twin_of(value) for name, value in vars(module).items() if name != "_compiled_call_impl"}
         for name in ("_modules", "_parameters"):
-            state[name] = {key: own(value) for key, value in state[name].items()}
+            state[name] = {key: twin_of(value) for key, value in state[name].items()}
         state |= {name: copy.copy(value) for name, value in state.items() if "_hooks" in name}
         state["_buffers"] = {key: _own_buffer(key, value) for key, value in state["_buffers"].items()}
         vars(twin).update(state, training=False)
 
-    twin = own(hf_model)
+    twin = twin_of(hf_model)
     vars(twin).pop("forward", None)  # a stand-in, as `for_generate` sets, would lead back to the user's model
     return twin
 

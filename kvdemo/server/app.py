@@ -14,8 +14,8 @@ from kvdemo.models.catalogue import listed_models
 from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.hosts.zerogpu import ZeroGPUHost
 from kvdemo.server.http import blocks, routes
-from kvdemo.server.http.guard import Guard
 from kvdemo.server.http.hangups import HangUps
+from kvdemo.server.http.request_filter import Guard
 from kvdemo.server.service import Service
 from kvdemo.viz.html_export import STYLE_SHEETS
 

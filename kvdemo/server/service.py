@@ -16,7 +16,7 @@ from kvdemo.schema.events import Finished, Progress
 from kvdemo.schema.request import Request
 from kvdemo.server import admission
 from kvdemo.server.examples import ExampleResults, read_examples
-from kvdemo.server.hosts.base import Host, TokenExpired
+from kvdemo.server.hosts.host import Host, TokenExpired
 from kvdemo.server.sessions.sessions import Session, Sessions, memory_budget
 from kvdemo.server.sessions.stream import Stream
 from kvdemo.server.tasks.follow_up_task import FollowUpTask

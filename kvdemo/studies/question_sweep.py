@@ -48,7 +48,7 @@ def run_question_sweep(
     shared, points = SharedContext(model, plans[0], lanes), list[Point]()
     for group in in_groups(lanes, LANES_AT_ONCE):
         yield Progress(f"Asking {len(questions)} questions", len(points) / len(lanes))
-        full, *others = (_merged(own, made_up) for own in _answered(shared, plans, [Lane("full"), *group]))
+        full, *others = (_merged(replies, made_up) for replies in _answered(shared, plans, [Lane("full"), *group]))
         points += others
     best = smallest_keeper({at: point for at, point in enumerate(points) if max(point.size, point.held_share) < 1})
     advice = _advice(None if best is None else points[best], len(questions), made_up)

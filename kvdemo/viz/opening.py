@@ -13,7 +13,7 @@ from kvdemo.schema.report import LaneReport, Positions, Report, to_positions
 from kvdemo.schema.slider import SliderPlace
 from kvdemo.schema.spec import Mask
 from kvdemo.verdicts.names import lane_names
-from kvdemo.viz.messages import Message, finished_message, prompt_message, start_message
+from kvdemo.viz.page_messages import Message, finished_message, prompt_message, start_message
 
 MOST_ENTRIES = 2**26  # in all the masks of one run, which take eight bytes each as lists
 TOKEN_VIEW = ("labels", "attention", "peak", "missed", "held", "shares", "flips")  # older reports lack some
@@ -41,8 +41,8 @@ def _first_question(report: Report, view: Message) -> Iterator[Message]:
     lanes = [replace(lane, pinned=True) if at in apart else lane for at, lane in enumerate(report.request.lanes)]
     prompt = _prompt(report, view.get("labels"), view.get("picture"), lane_names(lanes, on_slider=True))
     yield prompt
-    own = replace(report, request=report.request.replace(lanes=lanes))
-    for message in _run(own, view.get("lanes") or [], None, view.get("slider"), prompt["names"]):
+    with_pins = replace(report, request=report.request.replace(lanes=lanes))
+    for message in _run(with_pins, view.get("lanes") or [], None, view.get("slider"), prompt["names"]):
         for lane, spec in zip(message["lanes"], prompt["request"]["lanes"], strict=True) if "end" in message else ():
             lane["spec"] = spec  # as it was saved
         yield message
@@ -55,11 +55,11 @@ def _follow_up(report: Report, view: Message, saved: Message) -> Iterator[Messag
     for number, packed in enumerate(saved["runs"]):
         fields = {name: saved.get(name) or [] for name in ("context_ids", "question_ids", "prompt_pieces")}
         request = saved["request"] | {"context": report.request.context, "image": report.request.image}
-        own, messages = _unpacked(report, packed | fields, names, request)
+        asked, messages = _unpacked(report, packed | fields, names, request)
         if number:
             yield {"type": "slider_run", "messages": messages}
         else:
-            yield from [_prompt(own, saved.get("labels"), view.get("picture"), names), *messages]
+            yield from [_prompt(asked, saved.get("labels"), view.get("picture"), names), *messages]
 
 
 def _prompt(report: Report, labels: Any, picture: Any, names: list[str]) -> Message:

@@ -10,26 +10,26 @@ from kvdemo.api.recorder import pack
 from kvdemo.errors import RequestError
 from kvdemo.schema.request import FORMAT
 from kvdemo.schema.spec import Mask
-from kvdemo.viz.messages import Message
 from kvdemo.viz.opening import LANE_VIEW, TOKEN_VIEW, mask_of, positions, require_room
+from kvdemo.viz.page_messages import Message
 
 
 def report_of(page: Message) -> dict[str, Any]:
     """`page` is as `page_of` gives it. The first question's first run becomes the report's own."""
     try:
         first, *follow_ups = page["questions"]
-        prompt, [own, *others] = _runs(first["messages"])
-        request, fields = _request(prompt, own), _prompt_fields(prompt)
+        prompt, [shown, *others] = _runs(first["messages"])
+        request, fields = _request(prompt, shown), _prompt_fields(prompt)
         view = {
             "picture": prompt["picture"],
             "labels": prompt["labels"],
-            "slider": own[0]["ratio"],
-            "lanes": _views(own),
+            "slider": shown[0]["ratio"],
+            "lanes": _views(shown),
         }
         view["ladder"] = [_packed(prompt, run) for run in others]
         if follow_ups:
             view |= {"follow_ups": list(map(_follow_up, follow_ups)), "tallies": page["tallies"]}
-        results = _results(prompt, own, lambda mask: positions(mask, prompt["layer_heads"]))
+        results = _results(prompt, shown, lambda mask: positions(mask, prompt["layer_heads"]))
         return {"format": FORMAT, "request": request, **fields, **results, "view": view}
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         if isinstance(error, RequestError):

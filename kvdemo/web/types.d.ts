@@ -11,7 +11,7 @@ type Figure = { data: any[]; layout: any };
 type Span = [number, number];
 type Box = { width: number; height: number };
 
-// Settings: kvdemo/server/page/settings.py
+// Settings: kvdemo/server/page/page_settings.py
 
 interface NumberRule {
   low: number | null;
@@ -138,7 +138,7 @@ interface ScaleFigures {
   lane_fits?: Fits;
 }
 
-// Messages: kvdemo/viz/messages.py and kvdemo/server/tasks. Arrays are base64.
+// Messages: kvdemo/viz/page_messages.py and kvdemo/server/tasks. Arrays are base64.
 
 /** Each layer's own sliding window, or null. It may be empty where no layer has one. */
 type Windows = (number | null)[];

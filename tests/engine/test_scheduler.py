@@ -13,7 +13,7 @@ from kvdemo.engine.decode import Run
 from kvdemo.engine.peak_bytes import cache_bytes, peak_bytes, working_bytes
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.scheduler import Scheduler
-from kvdemo.models.native import decoder
+from kvdemo.models.native import native_decoder
 
 LONG = {"context_ids": ids(600), "lanes": [{"strategy": "attention_matching"}], "forced_ids": ids(6, 2)}
 STAGES = ["Prefill", "Replaying the context", "Attention matching: refitting"]
@@ -81,8 +81,8 @@ def test_the_size_of_the_steps_changes_no_result(family, tiny, monkeypatch):
     request = {**LONG, "lanes": [{"strategy": "full"}, {"strategy": "keydiff"}]}
     whole = kvdemo.run(request, tiny(family))
     monkeypatch.setattr(tiled, "STEP_WORK", 1)
-    monkeypatch.setattr(decoder, "ROWS_AT_ONCE", 16)
-    monkeypatch.setattr(decoder, "FEWEST_ROWS", 16)
+    monkeypatch.setattr(native_decoder, "ROWS_AT_ONCE", 16)
+    monkeypatch.setattr(native_decoder, "FEWEST_ROWS", 16)
     same(kvdemo.run(request, tiny(family)), whole)
 
 

@@ -78,7 +78,7 @@ def test_the_published_answers_log_probability_is_that_of_transformers(tiny, sto
         before, scored = report.context_ids + report.question_ids, tiny().tokenizer.encode(f" {row['answer']}")
         assert answer["logprob"] == pytest.approx(stock_logprob(stock(), before, scored), abs=1e-3)
     changes = [
-        own["logprob"] - full["logprob"] for own, full in zip(results.answers[6:], results.answers, strict=False)
+        lane["logprob"] - full["logprob"] for lane, full in zip(results.answers[6:], results.answers, strict=False)
     ]
     row = results[2]
     assert row["logprob_change"] == pytest.approx(sum(changes) / 3) == results.compare(2, 0)["logprob_change"]
@@ -90,7 +90,7 @@ def test_the_published_answers_log_probability_is_that_of_transformers(tiny, sto
 def test_lanes_of_one_total_size_hold_equal_bytes(tiny, tmp_path):
     settings = {"strategies": "knorm,h2o,auto,rkv,decoding", "sizes": [0.3], "max_new_tokens": 8}
     plain, equal = (
-        kvdemo.evaluate(tiny("llama-wide"), UNANSWERED, **settings, total_bytes=own) for own in (False, True)
+        kvdemo.evaluate(tiny("llama-wide"), UNANSWERED, **settings, total_bytes=counted) for counted in (False, True)
     )
     assert [row["held_share"] for row in equal[1:]] == pytest.approx([0.3] * 5, abs=0.01)
     assert plain[1]["held_share"] > 0.35 and equal[1]["name"] == "Key norm at total size 30%"

@@ -90,8 +90,8 @@ def test_two_processes_that_are_killed_and_resumed_give_the_results_of_one(
     assert len(after) == len(set(after)) == len(ROWS) * RECORDS and set(before) < set(after)
     assert command("eval", *flags, "one")[0] == 0
     one, two = (kvdemo.Results.load(tmp_path / name) for name in ("one", "two"))
-    for own, other in zip([*one, *one.answers], [*two, *two.answers], strict=True):
-        assert own == {
+    for row, other in zip([*one, *one.answers], [*two, *two.answers], strict=True):
+        assert row == {
             key: pytest.approx(cell, abs=1e-5) if isinstance(cell, float) else cell for key, cell in other.items()
         }
     assert command("eval", *flags, "two")[0] == 0 and keys(tmp_path / "two") == after  # one process reads both journals

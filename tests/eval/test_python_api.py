@@ -23,8 +23,8 @@ def with_own_answers(model, rows, steps=3):
     """Every other row takes the full cache's reply as its answer, since a random model knows no other."""
     replies = kvdemo.evaluate(model, rows, [], max_new_tokens=steps).answers
     return [
-        row | {"answer": own["text"]} if at % 2 == 0 and own["text"].strip() else row
-        for at, (row, own) in enumerate(zip(rows, replies, strict=True))
+        row | {"answer": reply["text"]} if at % 2 == 0 and reply["text"].strip() else row
+        for at, (row, reply) in enumerate(zip(rows, replies, strict=True))
     ]
 
 
@@ -38,14 +38,14 @@ def test_each_context_is_compressed_once_and_answers_as_a_run_does(tiny, monkeyp
     assert (calls.count("_feed"), calls.count("build")) == (3 * 2, 3 * 4)  # a prefill and a replay for each context
     for number, row in enumerate(ROWS, 1):
         request = {"context": row["context"], "question": row["question"], "max_new_tokens": 4}
-        alone, own = (
+        alone, evaluated = (
             kvdemo.run({**request, "lanes": [Lane("full"), *lanes]}, tiny()).lanes,
             [a for a in answers if a["case"] == number],
         )
-        assert [(a["text"], a["size"], a["cache_bytes"]) for a in own] == [
+        assert [(a["text"], a["size"], a["cache_bytes"]) for a in evaluated] == [
             (lane.text, lane.size, lane.cache_bytes) for lane in alone
         ]
-        assert [a["drift"] for a in own] == pytest.approx([lane.drift for lane in alone], abs=1e-4)
+        assert [a["drift"] for a in evaluated] == pytest.approx([lane.drift for lane in alone], abs=1e-4)
 
 
 def test_a_grid_and_what_every_output_records(tiny, tmp_path):
@@ -121,8 +121,8 @@ def test_names_and_replies_stay_text(tiny, tmp_path, own_registry):
 def test_a_strategy_from_a_notebook_is_never_taken_for_unchanged(tiny, tmp_path, own_registry):
     def drift(sign):
         methods = {"name": "cell", "score": lambda _, layer: sign * layer.positions, "__module__": "a notebook"}
-        own = kvdemo.register(type("Cell", (kvdemo.Evicting,), methods))
-        return kvdemo.evaluate(tiny(), ROWS[:1], own, ratios=0.5, max_new_tokens=2, out=tmp_path)[1]["drift"]
+        plug_in = kvdemo.register(type("Cell", (kvdemo.Evicting,), methods))
+        return kvdemo.evaluate(tiny(), ROWS[:1], plug_in, ratios=0.5, max_new_tokens=2, out=tmp_path)[1]["drift"]
 
     assert drift(1) != drift(-1)
 

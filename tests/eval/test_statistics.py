@@ -35,8 +35,10 @@ def test_p_is_exact_for_a_few_contexts():
 
 @given(st.lists(st.lists(st.sampled_from([-1, 0, 0, 1, 1, 1]), min_size=1, max_size=3), min_size=1, max_size=16))
 def test_an_interval_excludes_zero_just_when_its_test_rejects(changes):
-    contexts = [number for number, own in enumerate(changes) for _ in own]
-    found = statistics.paired([change for own in changes for change in own], [0] * len(contexts), contexts)
+    contexts = [number for number, of_context in enumerate(changes) for _ in of_context]
+    found = statistics.paired(
+        [change for of_context in changes for change in of_context], [0] * len(contexts), contexts
+    )
     assert (found["low"] is not None and not found["low"] <= 0 <= found["high"]) == (found["p"] <= 0.05)
 
 

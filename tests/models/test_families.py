@@ -28,11 +28,11 @@ def test_lanes_equal_a_masked_stock_run(name, tiny, folder):
     assert tiny(name).backend == "native"
     assert len({len(head) for layer in report.lanes[1].kept for head in layer}) > 1
     for lane in report.lanes:
-        own, _ = oracle.masked_run(stock, oracle.fed(report, lane), oracle.pruned_once(report, lane))
+        pruned, _ = oracle.masked_run(stock, oracle.fed(report, lane), oracle.pruned_once(report, lane))
         full, attention = oracle.masked_run(stock, oracle.fed(report, lane))
-        assert lane.token_ids == own[-6:].argmax(-1).tolist()
-        assert lane.logprobs == pytest.approx(oracle.chosen(own, lane), abs=1e-4)
-        assert lane.kl == pytest.approx((full.exp() * (full - own)).sum(-1)[-6:].tolist(), abs=1e-4)
+        assert lane.token_ids == pruned[-6:].argmax(-1).tolist()
+        assert lane.logprobs == pytest.approx(oracle.chosen(pruned, lane), abs=1e-4)
+        assert lane.kl == pytest.approx((full.exp() * (full - pruned)).sum(-1)[-6:].tolist(), abs=1e-4)
         kept = oracle.as_mask(lane.kept, 40)
         dropped = ~kept.repeat_interleave(attention.shape[1] // kept.shape[1], 1)
         lost = (attention[:, :, -6:, :40] * dropped[:, :, None]).sum(-1).mean((0, 1))

@@ -34,7 +34,9 @@ def watched(stock, tokens):
         hook.remove()
     final = last[0][0] if isinstance(last[0], tuple) else last[0]
     gradients = torch.autograd.grad(final.reshape(len(tokens), -1)[len(CONTEXT) :].square().sum(), outputs)
-    return [[tensor.detach().reshape(len(tokens), -1) for tensor in own] for own in (inputs, outputs, gradients)]
+    return [
+        [tensor.detach().reshape(len(tokens), -1) for tensor in tensors] for tensors in (inputs, outputs, gradients)
+    ]
 
 
 def close(ours, theirs):

@@ -85,19 +85,19 @@ def test_the_estimate_follows_what_calls_took_stage_by_stage(slowness, smol):
 
 
 def test_one_odd_call_neither_shuts_requests_out_nor_is_remembered_for_good(smol):
-    costs, own = CostModel(), task(smol, 300, "snapkv")
-    guessed, usual = own.gpu_seconds(smol), costs.seconds(smol, own)
+    costs, ordered = CostModel(), task(smol, 300, "snapkv")
+    guessed, usual = ordered.gpu_seconds(smol), costs.seconds(smol, ordered)
     costs.learn(smol, Observed(guessed, {"decoding": 1e4}))
-    assert usual < costs.seconds(smol, own) < 4 * usual
+    assert usual < costs.seconds(smol, ordered) < 4 * usual
     for _ in range(gpu_time.REMEMBERED):
         costs.learn(smol, Observed(guessed, {"decoding": guessed["decoding"] / gpu_time.MARGIN}))
-    assert costs.seconds(smol, own) == usual
+    assert costs.seconds(smol, ordered) == usual
 
 
 def test_an_answer_that_ends_early_is_not_taken_for_speed(tiny):
     model = tiny()
-    own = task(model, 30, "full", max_new_tokens=40, ignore_eos=True)
-    report, guessed = kvdemo.run(own.plan.request, model), own.gpu_seconds(model)
+    ordered = task(model, 30, "full", max_new_tokens=40, ignore_eos=True)
+    report, guessed = kvdemo.run(ordered.plan.request, model), ordered.gpu_seconds(model)
     del report.lanes[0].token_ids[11:]
     observed = Observed.of_run(guessed, report)
     assert observed.guessed["decoding"] == pytest.approx(guessed["decoding"] / 4)

@@ -16,8 +16,8 @@ from starlette.middleware import Middleware
 from kvdemo.engine.decode import Run
 from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.http import blocks
-from kvdemo.server.http.guard import Guard
 from kvdemo.server.http.hangups import HangUps
+from kvdemo.server.http.request_filter import Guard
 from kvdemo.server.page import uploads
 from kvdemo.server.service import Service
 

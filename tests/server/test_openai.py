@@ -17,7 +17,7 @@ from driver import wait_until
 import kvdemo
 from kvdemo.api.turns import Turns
 from kvdemo.engine.decode import Run
-from kvdemo.server.openai import app, protocol, worker
+from kvdemo.server.openai import endpoints, protocol, worker
 
 CONTEXT = "The bins go out on Friday. The spare key is under the third flowerpot. " * 2
 
@@ -28,8 +28,8 @@ def user(text):
 
 @contextlib.contextmanager
 def serving(chat, key=None, origins=()):
-    with app.listen("127.0.0.1", 0, key) as listener:
-        server = app.server_for(chat, key, origins)
+    with endpoints.listen("127.0.0.1", 0, key) as listener:
+        server = endpoints.server_for(chat, key, origins)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
@@ -176,7 +176,7 @@ def test_a_stream_starts_before_the_reading_and_is_kept_alive(client, monkeypatc
         return (yield from begin(*arguments))
 
     monkeypatch.setattr(Turns, "begin", slowly)
-    monkeypatch.setattr(app, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(endpoints, "KEEP_ALIVE_SECONDS", 0.01)
     body = {"messages": [user("When?")], "stream": True, "max_tokens": 2}
     with httpx2.stream("POST", f"{client.base_url}chat/completions", json=body, trust_env=False) as response:
         lines = response.iter_lines()
@@ -197,18 +197,18 @@ def test_another_answer_does_not_read_a_long_question_again(client, cache):
 
 
 def test_each_request_logs_one_line_without_its_content(client, cache, caplog):
-    with caplog.at_level("INFO", app.log.name):
+    with caplog.at_level("INFO", endpoints.log.name):
         complete(client, [user("Secret?")], max_tokens=3)
         response = httpx2.post(f"{client.base_url}chat/completions", content=b'{"Secret\\ud83d": 1}', trust_env=False)
-    answered, refused = (record.getMessage() for record in caplog.records if record.name == app.log.name)
+    answered, refused = (record.getMessage() for record in caplog.records if record.name == endpoints.log.name)
     assert f"{len(cache.context_ids)} reused, 10 read, 3 written" in answered and "MB held" in answered
     assert response.status_code == 400 and "400" in refused and "Secret" not in answered + refused
 
 
 def test_only_the_origins_that_the_owner_allows_may_call(cache):
     with pytest.raises(kvdemo.RequestError, match="any web page could read"):
-        app.read_origins(["null"], None)
-    with serving(cache.chat(), origins=app.read_origins(["app://Notes.example/"], None)) as client:
+        endpoints.read_origins(["null"], None)
+    with serving(cache.chat(), origins=endpoints.read_origins(["app://Notes.example/"], None)) as client:
         url, ours = f"{client.base_url}models", {"Origin": "app://notes.example", "Sec-Fetch-Site": "cross-site"}
         asking = httpx2.options(url, headers=ours | {"Access-Control-Request-Method": "POST"}, trust_env=False)
         for response in (asking, httpx2.get(url, headers=ours, trust_env=False)):
@@ -283,7 +283,7 @@ def test_what_it_does_not_support_gets_the_apis_own_error(stream, client):
 
 def test_pages_strangers_and_huge_bodies_are_refused(client, cache, monkeypatch):
     url = f"{client.base_url}chat/completions"
-    monkeypatch.setattr(app, "MOST_BODY_BYTES", 100)
+    monkeypatch.setattr(endpoints, "MOST_BODY_BYTES", 100)
     for status, settings in [
         (403, {"headers": {"Origin": "https://example.com"}}),
         (403, {"headers": {"Host": "example.com"}}),
@@ -295,7 +295,7 @@ def test_pages_strangers_and_huge_bodies_are_refused(client, cache, monkeypatch)
     with pytest.raises(openai.NotFoundError, match="There are POST"):
         client.embeddings.create(model="any", input="text")
     with pytest.raises(kvdemo.RequestError, match="KVDEMO_API_KEY"):
-        app.listen("0.0.0.0", 0, None)
+        endpoints.listen("0.0.0.0", 0, None)
     with serving(cache.chat(), "secret") as keyed:
         assert keyed.models.list().data
         with pytest.raises(openai.AuthenticationError):

@@ -22,7 +22,7 @@ from kvdemo.engine.context_reader import ContextReader
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.scheduler import stream_run
 from kvdemo.models import hub
-from kvdemo.models.registry import ModelRegistry
+from kvdemo.models.loaded_models import ModelRegistry
 from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.page.calls import Calls
 from kvdemo.server.page.snippet import snippet

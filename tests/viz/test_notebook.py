@@ -29,8 +29,8 @@ def report(tiny):
 
 
 def test_keeping_attention_changes_no_result(report, tiny):
-    for own, plain in zip(report.lanes, kvdemo.run(REQUEST, tiny()).lanes, strict=True):
-        assert own.final_kept == plain.final_kept and own.logprobs == pytest.approx(plain.logprobs, abs=1e-5)
+    for recorded, plain in zip(report.lanes, kvdemo.run(REQUEST, tiny()).lanes, strict=True):
+        assert recorded.final_kept == plain.final_kept and recorded.logprobs == pytest.approx(plain.logprobs, abs=1e-5)
 
 
 @torch.no_grad()

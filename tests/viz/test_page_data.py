@@ -23,8 +23,8 @@ def test_a_cell_is_the_highest_weight_of_any_head_and_a_miss_is_the_full_caches(
     _, report, frames = oracle.traced(tiny(), REQUEST)
     tokens, visible = oracle.fed(report, report.lanes[1]), oracle.pruned_once(report, report.lanes[1])
     full, pruned = (oracle.masked_run(stock(), tokens, mask)[1][:, :, -4:] for mask in (None, visible))
-    for own, weights in zip(frames, (full, pruned), strict=True):
-        assert np.allclose([decode_peak(frame.peak) for frame in own], weights.amax((0, 1)), atol=1 / 254)
+    for lane_frames, weights in zip(frames, (full, pruned), strict=True):
+        assert np.allclose([decode_peak(frame.peak) for frame in lane_frames], weights.amax((0, 1)), atol=1 / 254)
     gone = ~visible[:, :, -4:].repeat_interleave(full.shape[1] // visible.shape[1], 1)
     for frame, lacking in zip(frames[1], (full * gone).amax((0, 1)) * 254 + 1, strict=True):
         places, codes = frame.missed.T

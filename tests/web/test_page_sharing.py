@@ -133,7 +133,7 @@ def test_a_report_opens_with_a_lane_that_cannot_run_here(lane, amount, refusal, 
     saved = kvdemo.run(page_request, tiny()).to_dict()
     saved["request"]["lanes"][3] |= lane
     visitor.load(saved)
-    assert visitor.answers() == [own["text"] for own in saved["lanes"]] and visitor.states() == ["real"] * 4
+    assert visitor.answers() == [lane["text"] for lane in saved["lanes"]] and visitor.states() == ["real"] * 4
     expect(visitor["#lane-3"]).to_contain_text(amount)
     visitor.start()
     state, text = visitor.finish()

@@ -70,7 +70,9 @@ def _flattened(records: list[Record], name: str) -> Iterator[Record]:
             if isinstance(children := _listed(dict(cells).get(key)), list) and "question" not in dict(cells):
                 inherited = [(header, value) for header, value in cells if header in ("title", "context")]
                 inner = enumerate(as_records(children, f"the {key} in {place.lower()} of {name}"), 1)
-                yield from _flattened([(f"{noun} {number}", inherited + own) for number, (_, own) in inner], name)
+                yield from _flattened(
+                    [(f"{noun} {number}", inherited + child_cells) for number, (_, child_cells) in inner], name
+                )
                 break
         else:
             yield place, cells

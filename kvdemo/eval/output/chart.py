@@ -53,11 +53,11 @@ def figure(results: dict[str, Any]) -> Figure:
     return chart
 
 
-def _beaten(own: list[Row], rows: list[Row]) -> int:
+def _beaten(line: list[Row], rows: list[Row]) -> int:
     """How many lanes of no greater size drift less, where a setting does best."""
     return min(
         sum(other["held_share"] <= 1.1 * row["held_share"] and other["drift"] < row["drift"] for other in rows)
-        for row in own
+        for row in line
     )
 
 

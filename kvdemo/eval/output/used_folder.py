@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from kvdemo.errors import RequestError
 from kvdemo.eval.evaluation import Evaluation
-from kvdemo.eval.output.writer import FILES
+from kvdemo.eval.output.result_files import FILES
 from kvdemo.io.files import check_output, write_file
 from kvdemo.models.provenance import digest
 from kvdemo.schema.migrations import case_fields, evaluation_settings

@@ -43,7 +43,7 @@ def _html(document: anydoc.Document) -> str:
 
     def render(nodes: list[Any] | None) -> str:
         """Neighbours of one style share a tag, since an editor may split a superscript into several runs."""
-        stretches = ((tag, "".join(map(node_html, own))) for tag, own in itertools.groupby(nodes or [], _tag))
+        stretches = ((tag, "".join(map(node_html, stretch))) for tag, stretch in itertools.groupby(nodes or [], _tag))
         return "".join(f"<{tag}>{inner}</{tag}>" if tag else inner for tag, inner in stretches)
 
     def node_html(node: Any) -> str:

@@ -42,7 +42,7 @@ class Styles:
             chain = [style]
             while (base := styles.get(_value(chain[-1], "{*}basedOn") or "")) is not None and base not in chain:
                 chain.append(base)
-            self._looks[key] = {k: v for own in reversed(chain) for k, v in _look(own.find("{*}rPr")).items()}
+            self._looks[key] = {k: v for ancestor in reversed(chain) for k, v in _look(ancestor.find("{*}rPr")).items()}
             if attribute(style, "type") == "paragraph" and attribute(style, "default") not in (None, *_OFF):
                 self._looks[None] = self._looks[key]
         _strip_carriers(root)

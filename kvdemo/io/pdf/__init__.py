@@ -9,7 +9,7 @@ from pypdfium2 import raw
 
 from kvdemo.errors import RequestError
 from kvdemo.io.omissions import COMMENT, left_out
-from kvdemo.io.pdf import drawings, forms, marks, spelling, tables
+from kvdemo.io.pdf import drawings, forms, marks, spelling, table_bars
 from kvdemo.io.pdf.letters import UNNAMED, Box, Letter, read_letters, turns_to_upright
 from kvdemo.io.text import Document
 
@@ -75,12 +75,16 @@ def _read_page(document: pdfium.PdfDocument, index: int) -> _Page:
     spelling.join_overlaid_signs(letters)
     spelling.order_right_to_left(letters)
     marks.mark_superscripts(letters)
-    marks.mark_struck_text(letters, [path.box for path in paths] + [own.turned(turns) for own in annotations.strokes])
+    marks.mark_struck_text(
+        letters, [path.box for path in paths] + [stroke.turned(turns) for stroke in annotations.strokes]
+    )
     entries = [Letter(entry.text, entry.box.turned(turns)) for entry in annotations.entries]
     entries += [
-        tick for tick in drawings.take_tick_boxes(paths, letters) if not any(own.box.holds(tick.box) for own in entries)
+        tick
+        for tick in drawings.take_tick_boxes(paths, letters)
+        if not any(entry.box.holds(tick.box) for entry in entries)
     ]
-    text = tables.laid_out(forms.with_entries(letters, entries))
+    text = table_bars.laid_out(forms.with_entries(letters, entries))
     found = _Page(
         text=text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").strip(),
         is_unread=not is_legible and not _is_blank(page),

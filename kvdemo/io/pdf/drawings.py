@@ -52,7 +52,7 @@ def take_tick_boxes(paths: list[Shape], letters: list[Letter]) -> list[Letter]:
     """A sign for each small square beside a word. A letter that ticks one is taken out of the text."""
     squares: list[Box] = []
     for path in paths:
-        if path.is_tick_box and len(squares) <= _MOST_BOXES and not any(own.holds(path.box) for own in squares):
+        if path.is_tick_box and len(squares) <= _MOST_BOXES and not any(square.holds(path.box) for square in squares):
             squares.append(path.box)
     ticks = []
     for square in squares if len(squares) <= _MOST_BOXES else ():

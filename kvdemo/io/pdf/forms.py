@@ -93,7 +93,7 @@ def with_entries(letters: list[Letter], entries: list[Letter]) -> list[Letter]:
         at, before, after = _place(entry, words)
         spaced = [Letter(before, entry.box), entry, Letter(after, entry.box)]
         places[at] += [letter for letter in spaced if letter.text]
-    return [own for at in range(len(letters) + 1) for own in (*places.get(at, ()), *letters[at : at + 1])]
+    return [letter for at in range(len(letters) + 1) for letter in (*places.get(at, ()), *letters[at : at + 1])]
 
 
 def _place(entry: Letter, words: list[tuple[slice, Box]]) -> tuple[int, str, str]:

@@ -17,7 +17,7 @@ def mark_superscripts(letters: list[Letter]) -> None:
             letter.text = raised(letter.text)
             if letters[at - 1].text == "\n":
                 letters[at - 1].text = ""
-            following = [own.text for own in letters[at + 1 : at + 3]]
+            following = [later.text for later in letters[at + 1 : at + 3]]
             if len(following) == 2 and following[0] == "\n" and following[1] in _AFTER_A_SUPERSCRIPT:
                 letters[at + 1].text = ""
         elif letter.text not in ("\n", ""):
@@ -39,12 +39,12 @@ def mark_struck_text(letters: list[Letter], strokes: list[Box]) -> None:
                 rows.setdefault(y, []).append(letter)
     struck = set()
     for line in lines:
-        crossed = [own for own in rows.get(round(line.y), ()) if line.left < own.box.x < line.right]
+        crossed = [letter for letter in rows.get(round(line.y), ()) if line.left < letter.box.x < line.right]
         if crossed and max((text := box_of(crossed)).left - line.left, line.right - text.right) < 5:
             struck |= set(map(id, crossed))
     seen = (letter for letter in letters if letter.text.strip())
-    for is_struck, own in itertools.groupby(seen if struck else (), lambda letter: id(letter) in struck):
+    for is_struck, group in itertools.groupby(seen if struck else (), lambda letter: id(letter) in struck):
         if is_struck:
-            stretch = list(own)
+            stretch = list(group)
             stretch[0].text = f"~~{stretch[0].text}"
             stretch[-1].text += "~~"

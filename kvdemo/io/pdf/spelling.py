@@ -39,15 +39,15 @@ def order_right_to_left(letters: list[Letter]) -> None:
     if all(letter.text < "\u0590" for letter in letters):
         return
     at = 0
-    for is_turned, own in itertools.groupby(list(letters), _runs_right_to_left):
-        word = list(own)
+    for is_turned, group in itertools.groupby(list(letters), _runs_right_to_left):
+        word = list(group)
         if is_turned and box_of(word).height < 2 * max(letter.box.height for letter in word):
             if word[0].box.right >= word[-1].box.right:  # PDFium has turned it, and the letters of each ligature too
                 word.reverse()
             letters[at : at + len(word)] = sorted(word, key=lambda letter: -round(letter.box.right, 1))
         at += len(word)
-    for _, own in itertools.groupby(letters, lambda letter: letter.text == "\n"):
-        line = list(own)
+    for _, group in itertools.groupby(letters, lambda letter: letter.text == "\n"):
+        line = list(group)
         brackets = [letter for letter in line if letter.text in ("(", ")", "[", "]")]
         shape = "".join(bracket.text for bracket in brackets)
         if any(map(_runs_right_to_left, line)) and shape[:1] in (")", "]") and shape[-1:] in ("(", "["):

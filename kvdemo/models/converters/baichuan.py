@@ -10,8 +10,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from kvdemo.io.json import read_json
 from kvdemo.models.chat_template import Template
-from kvdemo.models.converters import checkpoint
-from kvdemo.models.native.decoder import NativeDecoder
+from kvdemo.models.converters import weight_files
+from kvdemo.models.native.native_decoder import NativeDecoder
 from kvdemo.models.tokenizer import Tokenizer, load_tokenizer
 from kvdemo.schema.spec import ModelSpec
 
@@ -33,14 +33,14 @@ def hf_config(raw: dict[str, Any]) -> Any:
 def load_hf_model(raw: dict[str, Any], folder: Path, dtype: torch.dtype | None) -> Any:
     def rename(name: str, tensor: Tensor) -> dict[str, Tensor]:
         if "W_pack" in name:
-            return checkpoint.split(name, "W_pack", ("q_proj", "k_proj", "v_proj"), tensor)
+            return weight_files.split(name, "W_pack", ("q_proj", "k_proj", "v_proj"), tensor)
         if name == "lm_head.weight" and raw["vocab_size"] == BAICHUAN_2_VOCABULARY:
             tensor = tensor.to(dtype or torch.float32)
             for rows in tensor.split(4096):  # NormHead
                 rows.copy_(torch.nn.functional.normalize(rows.float()))
         return {} if "rotary_emb" in name or name.endswith("future_mask") else {name: tensor}
 
-    return checkpoint.load_renamed(LlamaForCausalLM, hf_config(raw), folder, rename, dtype)
+    return weight_files.load_renamed(LlamaForCausalLM, hf_config(raw), folder, rename, dtype)
 
 
 def adjust(raw: dict[str, Any], decoder: NativeDecoder) -> None:

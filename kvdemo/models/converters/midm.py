@@ -10,8 +10,8 @@ from transformers import StableLmConfig, StableLmForCausalLM
 
 from kvdemo.errors import RequestError
 from kvdemo.models.chat_template import Template
-from kvdemo.models.converters import checkpoint
-from kvdemo.models.native.decoder import NativeDecoder
+from kvdemo.models.converters import weight_files
+from kvdemo.models.native.native_decoder import NativeDecoder
 from kvdemo.models.tokenizer import Tokenizer, load_tokenizer
 
 _RENAMED = {
@@ -59,10 +59,10 @@ def load_hf_model(raw: dict[str, Any], folder: Path, dtype: torch.dtype | None) 
         for old, new in _RENAMED.items():
             name = name.replace(old, new)
         if "c_attn" in name:
-            return checkpoint.split(name, "c_attn", ("q_proj", "k_proj", "v_proj"), tensor)
-        return checkpoint.split(name, "c_fc", ("gate_proj", "up_proj"), tensor) if "c_fc" in name else {name: tensor}
+            return weight_files.split(name, "c_attn", ("q_proj", "k_proj", "v_proj"), tensor)
+        return weight_files.split(name, "c_fc", ("gate_proj", "up_proj"), tensor) if "c_fc" in name else {name: tensor}
 
-    return checkpoint.load_renamed(StableLmForCausalLM, hf_config(raw), folder, rename, dtype)
+    return weight_files.load_renamed(StableLmForCausalLM, hf_config(raw), folder, rename, dtype)
 
 
 def adjust(raw: dict[str, Any], decoder: NativeDecoder) -> None:

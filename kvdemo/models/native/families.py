@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvdemo.models.native.decoder import Block, NativeDecoder, Norms
 from kvdemo.models.native.linear import Linear
+from kvdemo.models.native.native_decoder import Block, NativeDecoder, Norms
 from kvdemo.models.native.pointwise import Function, Gate, activation, norm
 from kvdemo.models.rope import Rotary
 from kvdemo.models.stored_weights import StoredLinear

@@ -15,8 +15,8 @@ from kvdemo.engine.controls import Stopped
 from kvdemo.engine.decode import Run
 from kvdemo.limits import megabytes
 from kvdemo.models.load import placement, precision_of
+from kvdemo.models.loaded_models import ModelRegistry
 from kvdemo.models.model import Model
-from kvdemo.models.registry import ModelRegistry
 from kvdemo.schema.events import Notify
 from kvdemo.schema.report import Report
 from kvdemo.schema.request import INT8

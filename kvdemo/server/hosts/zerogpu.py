@@ -27,8 +27,8 @@ from kvdemo.models.load import load_model, precision_of
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished, Notify
 from kvdemo.schema.report import Report
-from kvdemo.server.hosts.base import TokenExpired
 from kvdemo.server.hosts.gpu_time import CostModel, Observed
+from kvdemo.server.hosts.host import TokenExpired
 from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.sessions import Session, memory_budget
 from kvdemo.server.sessions.stream import Stream

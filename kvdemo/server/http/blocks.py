@@ -7,10 +7,10 @@ from typing import Any
 import gradio as gr
 
 from kvdemo.errors import KVDemoError
-from kvdemo.server.http.guard import forbid_fetching
 from kvdemo.server.http.hangups import call_of, hang_up_of
+from kvdemo.server.http.request_filter import forbid_fetching
 from kvdemo.server.page.calls import Calls
-from kvdemo.server.page.settings import page_settings
+from kvdemo.server.page.page_settings import page_settings
 from kvdemo.server.service import Service
 from kvdemo.templates import macros
 

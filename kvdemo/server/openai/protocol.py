@@ -75,7 +75,8 @@ def read_order(body: Any, model: Model, legacy: bool = False) -> Order:
     if not is_conversation(body.get("messages")):
         raise ApiError(400, "messages must be a list of one or more messages.", param="messages")
     messages = [
-        own | {"role": "system"} if own["role"] == "developer" else own for own in read_messages(body["messages"])
+        message | {"role": "system"} if message["role"] == "developer" else message
+        for message in read_messages(body["messages"])
     ]
     if messages[-1]["role"] == "assistant":
         raise ApiError(400, "The last message is the assistant's, and kvdemo does not continue one.", param="messages")

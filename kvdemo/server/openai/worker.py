@@ -99,10 +99,10 @@ class Worker:
         # The same messages again want another answer, from the same start.
         repeats = [state for turn in earlier if turn.messages == messages for state in turn.before]
         longest = max((len(turn.messages) for turn in earlier if turn.messages != messages), default=0)
-        own = [state for turn in earlier if len(turn.messages) == longest for state in turn.states]
+        latest = [state for turn in earlier if len(turn.messages) == longest for state in turn.states]
         opening = list(itertools.takewhile(lambda message: message["role"] != "user", messages))
         bases = [turn.before[0] for turn in self._remembered if turn.messages[: len(opening)] == opening]
-        return list(dict.fromkeys([*repeats, *own, *bases, *(state for _, state in self._history.states)]))
+        return list(dict.fromkeys([*repeats, *latest, *bases, *(state for _, state in self._history.states)]))
 
     def _remember(self, turn: _Turn) -> None:
         self._remembered.append(turn)

@@ -22,7 +22,7 @@ from kvdemo.server.sessions.stream import Stream
 from kvdemo.validation import convert, plain
 from kvdemo.verdicts.records import Verdict
 from kvdemo.verdicts.tally import tally
-from kvdemo.viz.messages import form_of
+from kvdemo.viz.page_messages import form_of
 
 
 class Calls:

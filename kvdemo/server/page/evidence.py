@@ -38,7 +38,7 @@ def figures(results: dict[str, Any]) -> list[list[str]]:
 def llama_cpp_drift() -> list[list[str]]:
     """A table, its header first."""
     drifts = json.loads((DATA / "llama_cpp_drift.json").read_text("utf-8"))
-    rows = [[name, f"{own['kvdemo']:.5f}", f"{own['llama.cpp']:.5f}"] for name, own in drifts.items()]
+    rows = [[name, f"{drift['kvdemo']:.5f}", f"{drift['llama.cpp']:.5f}"] for name, drift in drifts.items()]
     return [["Format", "Our lane's drift", "llama.cpp's"], *rows]
 
 

@@ -13,8 +13,8 @@ from kvdemo.io.json import json_text, parse_json
 from kvdemo.schema.report import Report
 from kvdemo.schema.request import request_part
 from kvdemo.server.admission import parse_request
-from kvdemo.viz.messages import form_of
 from kvdemo.viz.opening import page_of
+from kvdemo.viz.page_messages import form_of
 from kvdemo.viz.saving import report_of
 
 MOST_BYTES = 256_000_000

@@ -10,7 +10,7 @@ from kvdemo.server.examples import ExampleResults
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks.run_task import RunTask
 from kvdemo.server.tasks.task import Order
-from kvdemo.viz.messages import Message
+from kvdemo.viz.page_messages import Message
 
 
 @dataclass(frozen=True)

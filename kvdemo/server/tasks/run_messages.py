@@ -13,7 +13,7 @@ from kvdemo.schema.events import Event, Finished, Progress, Started, Step, Token
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks.slider_runs import SliderRun, SliderRuns
 from kvdemo.verdicts.names import lane_names
-from kvdemo.viz.messages import Message, finished_message, prompt_message, start_message
+from kvdemo.viz.page_messages import Message, finished_message, prompt_message, start_message
 
 
 class RunMessages:

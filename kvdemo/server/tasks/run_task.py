@@ -20,7 +20,7 @@ from kvdemo.server.tasks.run_messages import RunMessages
 from kvdemo.server.tasks.slider_runs import MOST_CELLS, SliderRuns, attention_cells
 from kvdemo.server.tasks.task import Answer, Order, Task
 from kvdemo.validation import convert
-from kvdemo.viz.messages import Message
+from kvdemo.viz.page_messages import Message
 
 
 @dataclass(frozen=True)

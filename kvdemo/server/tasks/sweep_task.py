@@ -18,7 +18,7 @@ from kvdemo.server.tasks import gpu_pace
 from kvdemo.server.tasks.task import Answer, Order, Task
 from kvdemo.studies.sweep import LANES_AT_ONCE, Point, line_name, run_sweep, sweep_lanes
 from kvdemo.validation import plain
-from kvdemo.viz.messages import Message
+from kvdemo.viz.page_messages import Message
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks.gpu_pace import Stages
 from kvdemo.server.tasks.slider_runs import SliderRuns
-from kvdemo.viz.messages import Message
+from kvdemo.viz.page_messages import Message
 
 Order = dict[str, Any]  # `task` (the page's secret, a kind and a number), `request`, and what that kind adds
 Results = Generator[Any, None, None]  # each task has its own, and any may have `Progress` among them

@@ -15,7 +15,7 @@ from kvdemo.server.tasks import gpu_pace
 from kvdemo.server.tasks.task import Answer, Order, Task
 from kvdemo.studies import few_shot
 from kvdemo.validation import convert, plain
-from kvdemo.viz.messages import Message
+from kvdemo.viz.page_messages import Message
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -217,6 +217,6 @@ export function hasLiveCaches(store) {
 /** The form's request, less all that suits only its own question. @param {Store} store @param {FollowUp} followUp */
 function followUpRequest({ state, settings }, followUp) {
   const draft = withoutBorrowed(markBorrowed(state.draft, settings), settings);
-  const own = { ...followUp, answer_prefix: "", question_ids: null, forced_ids: null, ratio_changes: [] };
-  return toRequest({ ...draft, ...own }, settings);
+  const asked = { ...followUp, answer_prefix: "", question_ids: null, forced_ids: null, ratio_changes: [] };
+  return toRequest({ ...draft, ...asked }, settings);
 }

@@ -2,7 +2,7 @@
 
 import { sizeShare } from "../lib/format.js";
 import { range } from "../lib/numbers.js";
-import { OUTCOMES, marksOf, stripsOf } from "../runs/strips.js";
+import { OUTCOMES, marksOf, stripsOf } from "../runs/strip_cells.js";
 import { shownPercent } from "../state/draft.js";
 import { axis, plain, theme } from "./plot.js";
 

@@ -18,9 +18,9 @@ const LABELS = {
 function breakdownTable(figures) {
   const rows = figures[0]?.breakdown.map(({ name }, at) => [
     name,
-    ...figures.map((own) => bytes(own.breakdown[at].lane_bytes)),
+    ...figures.map((lane) => bytes(lane.breakdown[at].lane_bytes)),
   ]);
-  return rows && table(["Contexts alone, by layers (KV heads × head_dim)", ...figures.map((own) => own.title)], rows);
+  return rows && table(["Contexts alone, by layers (KV heads × head_dim)", ...figures.map((lane) => lane.title)], rows);
 }
 
 /** @param {Store} store @param {Api} api @param {Comparing} comparing */
@@ -53,15 +53,15 @@ export function calculatorPanel(store, api, comparing) {
     /** @type {ScaleFigures[]} */
     const figures = await api.call("scale", { lanes, shape: shapes()[scale.shape], tokens, new_tokens, batch, memory });
     if (mine !== asked) return;
-    const rows = figures.map((own) => {
-      const name = own.title;
-      if (own.refusal) return [name, own.refusal];
-      const fits = own.lane_fits ? [own.lane_fits.tokens, own.lane_fits.users] : [];
+    const rows = figures.map((lane) => {
+      const name = lane.title;
+      if (lane.refusal) return [name, lane.refusal];
+      const fits = lane.lane_fits ? [lane.lane_fits.tokens, lane.lane_fits.users] : [];
       const sizes = [
-        bytes(own.held_bytes),
-        sizeShare(own.held_bytes / own.full_held_bytes),
-        sizeShare(own.lane_bytes / own.full_bytes),
-        bytes(own.full_held_bytes),
+        bytes(lane.held_bytes),
+        sizeShare(lane.held_bytes / lane.full_held_bytes),
+        sizeShare(lane.lane_bytes / lane.full_bytes),
+        bytes(lane.full_held_bytes),
       ];
       return [name, ...sizes, ...fits.map((most) => (most === null ? "any number" : whole(most)))];
     });
@@ -69,7 +69,7 @@ export function calculatorPanel(store, api, comparing) {
       ? [`Tokens that fit, in each of ${whole(batch)}`, `Users that fit, with ${whole(tokens)} tokens`]
       : [];
     fill(results, table(["Lane", "Holds", "Of the full cache", "Context's size", "Full cache", ...fitting], rows));
-    fill(breakdown, breakdownTable(figures.filter((own) => !own.refusal)));
+    fill(breakdown, breakdownTable(figures.filter((lane) => !lane.refusal)));
     for (const part of [results, breakdown]) part.classList.remove("kv-stale");
     store.say("scale");
   });

@@ -4,7 +4,7 @@ import { Plot, axis, chart, lineOf, plain, theme } from "../charts/plot.js";
 import { button, field, h, hint, row, setChoices, setText } from "../lib/dom.js";
 import { bytes, listed, quoted, sizeShare } from "../lib/format.js";
 import { toPercent } from "../lib/numbers.js";
-import { OUTCOMES } from "../runs/strips.js";
+import { OUTCOMES } from "../runs/strip_cells.js";
 import { differences, followsSlider, hasSize, sliderOf, takesAmount, toRequest } from "../state/draft.js";
 import { studyControls } from "./study_controls.js";
 
@@ -37,8 +37,8 @@ export function sweepPanel(store, studying, editing, comparing) {
     if (!lane) return;
     const { lanes, percent, bySize } = store.state.draft;
     const alike = lanes.filter((other) => keyOf(other) === keyOf(lane));
-    const own = alike.find((other) => followsSlider(other, settings)) ?? alike[0];
-    const at = own ? lanes.indexOf(own) : Math.min(3, lanes.length);
+    const source = alike.find((other) => followsSlider(other, settings)) ?? alike[0];
+    const at = source ? lanes.indexOf(source) : Math.min(3, lanes.length);
     const moves = takesAmount(lane, settings) && sliderOf(lane) !== null;
     editing.overwrite({
       lanes: lanes.toSpliced(at, 1, lane),

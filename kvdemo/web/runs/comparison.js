@@ -76,10 +76,10 @@ export class Comparison {
   /** All that it holds, with `run` as the one that was asked for. @param {Run} run @returns {ComparisonMessage[]} */
   messagesFrom(run) {
     const { layers, ...prompt } = this.prompt;
-    const own = this.first ? [] : this.previews;
+    const previews = this.first ? [] : this.previews;
     const lanes = run.start.lanes.map((lane, at) => ({
       ...lane,
-      preview: own[at]?.packed ?? null,
+      preview: previews[at]?.packed ?? null,
       plot: this.searches[at],
     }));
     const others = this.answered.flatMap((ratio) => this.runs.get(ratio) ?? []).filter((other) => other !== run);

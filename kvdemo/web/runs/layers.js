@@ -25,7 +25,9 @@ export class Layers {
   rowsOf(layer, head) {
     return (layer === null ? this.attending : [layer]).flatMap((one) => {
       const first = this.attending.indexOf(one) * this.mostHeads;
-      return range(this.layerHeads[one] ?? 0).flatMap((own) => (head === null || own === head ? first + own : []));
+      return range(this.layerHeads[one] ?? 0).flatMap((index) =>
+        head === null || index === head ? first + index : [],
+      );
     });
   }
 }

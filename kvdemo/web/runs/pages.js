@@ -7,17 +7,17 @@ import { countedRatios, tallyAt, verdictsAt } from "./questions.js";
 export function toPage(first, run, followUps) {
   const later = followUps.map((followUp) => {
     const comparison = first.followUps.get(followUp);
-    const own = comparison?.runs.get(comparison.answered[0] ?? null);
-    return { ...followUp, messages: comparison && own ? comparison.messagesFrom(own) : [] };
+    const asked = comparison?.runs.get(comparison.answered[0] ?? null);
+    return { ...followUp, messages: comparison && asked ? comparison.messagesFrom(asked) : [] };
   });
   const tallies = countedRatios(first, followUps).map((ratio) => ({ ratio, tally: tallyAt(first, followUps, ratio) }));
   return { questions: [{ question: "", expected: "", messages: first.messagesFrom(run) }, ...later], tallies };
 }
 
 /** @param {Page} page @param {string} file @param {(form: Form) => Draft} draftOf */
-export function fromPage({ questions: [own, ...later], tallies }, file, draftOf) {
-  const comparison = new Comparison(draftOf(/** @type {PromptMessage} */ (own.messages[0])), file);
-  for (const message of own.messages) comparison.receive(message, "saved");
+export function fromPage({ questions: [first, ...later], tallies }, file, draftOf) {
+  const comparison = new Comparison(draftOf(/** @type {PromptMessage} */ (first.messages[0])), file);
+  for (const message of first.messages) comparison.receive(message, "saved");
   const followUps = later.map(({ question, expected, messages }) => {
     const [followUp, answers] = [{ question, expected }, new Comparison(comparison.inputs, file, comparison)];
     for (const message of messages) answers.receive(message, "saved");

@@ -25,7 +25,9 @@ export function markBorrowed(draft, settings) {
 
 /** @param {Draft} draft @param {Settings} settings @returns {Draft} */
 export function withoutBorrowed(draft, settings) {
-  const plain = Object.entries(plainFields(settings)).filter(([name]) => draft.borrowed.some((own) => own === name));
+  const plain = Object.entries(plainFields(settings)).filter(([name]) =>
+    draft.borrowed.some((borrowed) => borrowed === name),
+  );
   return { ...draft, ...Object.fromEntries(plain), borrowed: [] };
 }
 

@@ -5,7 +5,7 @@ import { attentionFigure, attentionTip, cellOf, maskFigure, maskTip, maskTitle, 
 import { button, fill, h, setText } from "../lib/dom.js";
 import { bytes, sizeShare } from "../lib/format.js";
 import { mean } from "../lib/numbers.js";
-import { OUTCOMES } from "../runs/strips.js";
+import { OUTCOMES } from "../runs/strip_cells.js";
 import { Answer } from "./answer.js";
 import { drawPicture } from "./picture.js";
 
@@ -149,12 +149,12 @@ export class Card {
     );
   }
 
-  /** @param {number} step the token that the text is lit by @param {boolean} own whether that is this lane's */
-  focus(step, own) {
-    this.element.classList.toggle("kv-chosen", own);
-    this.answer.mark(own ? step : -1);
+  /** @param {number} step the token that the text is lit by @param {boolean} chosen whether that is this lane's */
+  focus(step, chosen) {
+    this.element.classList.toggle("kv-chosen", chosen);
+    this.answer.mark(chosen ? step : -1);
     const rows = /** @type {HTMLElement[]} */ ([...this.#words.children]);
-    const row = own && rows.findLast((one) => +(one.dataset.row ?? 0) <= step);
+    const row = chosen && rows.findLast((one) => +(one.dataset.row ?? 0) <= step);
     for (const one of rows) one.classList.toggle("kv-focus", one === row);
     if (this.column) drawPicture(this.#picture, this.column, step, this.board.frame);
   }

@@ -28,27 +28,27 @@ export function laneOptions(store, api, editing) {
   /** @param {LaneSpec} lane @param {number} index */
   function amounts(lane, index) {
     const value = lane.pinned && lane.ratio !== null ? toPercent(lane.ratio) : "";
-    const own = numberInput({ id: `own-ratio-${index}`, value, placeholder: "slider" });
+    const ratio = numberInput({ id: `own-ratio-${index}`, value, placeholder: "slider" });
     const budget = numberInput({ id: `budget-${index}`, value: lane.budget });
     const size = numberInput({
       id: `own-size-${index}`,
       value: lane.pinned && lane.size != null ? toPercent(lane.size) : "",
     });
-    for (const input of [own, size, budget]) {
+    for (const input of [ratio, size, budget]) {
       input.addEventListener("input", () => {
-        for (const other of [own, size, budget]) if (other !== input) other.value = "";
+        for (const other of [ratio, size, budget]) if (other !== input) other.value = "";
         /** @param {HTMLInputElement} box */
         const share = (box) => (typed(box) === "" ? null : toRatio(+typed(box)));
         type(index, {
-          pinned: typed(own) + typed(size) !== "",
-          ratio: share(own),
+          pinned: typed(ratio) + typed(size) !== "",
+          ratio: share(ratio),
           size: share(size),
           budget: typed(budget) === "" ? null : +typed(budget),
         });
       });
     }
     return [
-      field("Own share removed, %", own),
+      field("Own share removed, %", ratio),
       field(["Own size, %", h("small", {}, "in place of a share")], size),
       field(["Entries per head", h("small", {}, "in place of a share")], budget),
     ];
@@ -103,7 +103,7 @@ export function laneOptions(store, api, editing) {
   /** @param {LaneSpec} lane @param {number} index */
   function box(lane, index) {
     const strategy = strategies[lane.strategy];
-    const own = strategy?.options.map((option) => control(lane, index, option)) ?? [];
+    const controls = strategy?.options.map((option) => control(lane, index, option)) ?? [];
     const remove = () => setLanes(store.state.draft.lanes.toSpliced(index, 1), "add-lane");
     const cross = button("Remove", remove, {
       "aria-label": `Remove lane ${index + 1}`,
@@ -116,7 +116,7 @@ export function laneOptions(store, api, editing) {
       `Lane ${index + 1}: ${strategy?.title ?? lane.strategy} `,
       store.state.draft.lanes.length > 1 && cross,
     );
-    return h("fieldset", {}, legend, takesAmount(lane, store.settings) && amounts(lane, index), own);
+    return h("fieldset", {}, legend, takesAmount(lane, store.settings) && amounts(lane, index), controls);
   }
 
   function add() {

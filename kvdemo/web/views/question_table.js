@@ -4,7 +4,7 @@ import { showQuestion } from "../actions/asking.js";
 import { button, fill, h, row } from "../lib/dom.js";
 import { sliderWords } from "../lib/format.js";
 import { comparisonsOf } from "../runs/questions.js";
-import { OUTCOMES } from "../runs/strips.js";
+import { OUTCOMES } from "../runs/strip_cells.js";
 import { countOnShow, questionOnShow, sliderRatio, staleInputs } from "../state/derived.js";
 
 const LONGEST = 200; // characters of a question

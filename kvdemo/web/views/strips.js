@@ -3,7 +3,7 @@
 import { fill, h, hint } from "../lib/dom.js";
 import { sizeShare, sliderWords } from "../lib/format.js";
 import { toPercent } from "../lib/numbers.js";
-import { OUTCOMES, marksOf, stripsOf } from "../runs/strips.js";
+import { OUTCOMES, marksOf, stripsOf } from "../runs/strip_cells.js";
 import { comparisonOnShow, staleInputs } from "../state/derived.js";
 import { followsSlider } from "../state/draft.js";
 
@@ -14,7 +14,7 @@ export function stripsView(store, comparing) {
   /** @param {number} percent */
   const across = (percent) => `${(100 * percent) / maxPercent}%`;
 
-  /** @param {import("../runs/strips.js").Cell} cell @param {string} name @param {boolean} bySize */
+  /** @param {import("../runs/strip_cells.js").Cell} cell @param {string} name @param {boolean} bySize */
   function cellView({ ratio, from, to, outcome, drift }, name, bySize) {
     const onclick = () => {
       comparing.slide(toPercent(ratio));

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvdemo.cli import compress, output
+from kvdemo.cli import compress_command, output
 from kvdemo.errors import RequestError
 from kvdemo.io.files import check_output, mark_input, writing_alone
 from kvdemo.io.json import parse_json
@@ -37,10 +37,10 @@ def add_commands(commands: Any) -> None:
     chat.add_argument("--save", help="write the chat to this file after every turn")
     chat.add_argument("--memory-mb", type=float, help="the most that the chat may hold when a turn has ended")
     for name, kind in _NUMBERS.items():
-        chat.add_argument(compress.flag(name), type=kind)
+        chat.add_argument(compress_command.flag(name), type=kind)
     chat.add_argument("--stop", action="append", help="a text before which the answer ends; repeat for more")
     chat.add_argument("--chat-template-kwargs", help='JSON, such as {"enable_thinking": true}')
-    compress.add_flags(chat)
+    compress_command.add_flags(chat)
     serving = chat.add_argument_group("serving")
     serving.add_argument("--port", type=int, help="answer /v1/chat/completions on this port")
     serving.add_argument("--host", help="by default 127.0.0.1; any other machine's needs a key")
@@ -53,8 +53,8 @@ def add_commands(commands: Any) -> None:
 def chat_command(arguments: argparse.Namespace) -> int:
     if arguments.port is not None:
         return _serve(arguments)
-    compress.refuse(arguments, ("host", "api_key", "allow_origin"), "needs --port")
-    compress.refuse(arguments, ("save", "memory_mb") if arguments.forget else (), "cannot go with --forget")
+    compress_command.refuse(arguments, ("host", "api_key", "allow_origin"), "needs --port")
+    compress_command.refuse(arguments, ("save", "memory_mb") if arguments.forget else (), "cannot go with --forget")
     keywords = {name: getattr(arguments, name) for name in _DECODING if getattr(arguments, name) is not None}
     if arguments.chat_template_kwargs is not None:
         keywords["chat_template_kwargs"] = parse_json(arguments.chat_template_kwargs, "--chat-template-kwargs")
@@ -109,15 +109,17 @@ def _saved(chat: "Chat", path: str) -> bool:
 
 def _open(arguments: argparse.Namespace) -> "Cache | Chat":
     if not arguments.cache:
-        job = compress.read_job(arguments, may_be_empty=True)
+        job = compress_command.read_job(arguments, may_be_empty=True)
         _check_save(arguments, resumed=False)
-        return compress.compressed(job, bounded=arguments.memory_mb is not None)
-    compress.refuse(
-        arguments, (*compress.TEXT, *compress.SETTINGS), "cannot go with a saved cache, which is compressed"
+        return compress_command.compressed(job, bounded=arguments.memory_mb is not None)
+    compress_command.refuse(
+        arguments,
+        (*compress_command.TEXT, *compress_command.SETTINGS),
+        "cannot go with a saved cache, which is compressed",
     )
-    saved = compress.Saved(arguments)
+    saved = compress_command.Saved(arguments)
     if saved.is_chat:
-        compress.refuse(arguments, ("forget", "memory_mb"), "cannot go with a saved chat")
+        compress_command.refuse(arguments, ("forget", "memory_mb"), "cannot go with a saved chat")
     else:
         mark_input(arguments.cache)
     _check_save(arguments, resumed=saved.is_chat)
@@ -146,8 +148,8 @@ def _as_chat(opened: "Cache | Chat", arguments: argparse.Namespace) -> "Chat":
 
 def _serve(arguments: argparse.Namespace) -> int:
     names = ("question", "forget", "save", "json", *_DECODING)
-    compress.refuse(arguments, names, "cannot go with --port, where each request has its own settings")
-    from kvdemo.server.openai.app import listen, log, read_origins, server_for
+    compress_command.refuse(arguments, names, "cannot go with --port, where each request has its own settings")
+    from kvdemo.server.openai.endpoints import listen, log, read_origins, server_for
 
     host, key = arguments.host or "127.0.0.1", arguments.api_key or os.environ.get("KVDEMO_API_KEY")
     origins = read_origins(arguments.allow_origin or [], key)

@@ -85,12 +85,12 @@ def blend(results: Matrix, values: Columns, weights: int, span: int, spare: int)
         ahead = rows + CHANNELS * step if channel + CHANNELS < dim else rows
         _copy_aside(rows + size * whole, step, size, used - whole, spare)
         for query in range(count):
-            own, sums = weights + FLOAT * query * span, (zero, zero, zero, zero, zero, zero, zero, zero)
+            query_weights, sums = weights + FLOAT * query * span, (zero, zero, zero, zero, zero, zero, zero, zero)
             for at in range(0, whole, LANES):
                 for row in range(query, CHANNELS, count):
                     simd.prefetch(ahead + row * step + size * at)
-                sums = _weigh(sums, load(own + FLOAT * at), _block(rows + size * at, step, size))
+                sums = _weigh(sums, load(query_weights + FLOAT * at), _block(rows + size * at, step, size))
             if whole < used:
-                sums = _weigh(sums, load(own + FLOAT * whole), _block(spare, FLOAT * LANES, FLOAT))
+                sums = _weigh(sums, load(query_weights + FLOAT * whole), _block(spare, FLOAT * LANES, FLOAT))
             for row in range(CHANNELS):
                 floats(out)[query * dim + channel + row] += simd.total(sums[row])

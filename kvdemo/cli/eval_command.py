@@ -56,7 +56,7 @@ def eval_command(arguments: argparse.Namespace) -> None:
     settings = {name: value for name, value in given.items() if value is not None}
     study = Study.of(arguments.data, arguments.strategy, ratios, sizes, settings)
     from kvdemo.eval.evaluate import run_study
-    from kvdemo.eval.output import chart, writer
+    from kvdemo.eval.output import chart, result_files
     from kvdemo.eval.output.results_page import amount_of, interval, likelihood
     from kvdemo.eval.processes import Processes
 
@@ -96,7 +96,7 @@ def eval_command(arguments: argparse.Namespace) -> None:
     print(
         f"\n{output.SIZE_NOTE}\n{output.printable(chart.origin(results.data))}\n\n{output.printable(results.verdict)}"
     )
-    output.note(f"Wrote {', '.join(writer.FILES)} in {arguments.out}")
+    output.note(f"Wrote {', '.join(result_files.FILES)} in {arguments.out}")
 
 
 def check_command(arguments: argparse.Namespace) -> None:

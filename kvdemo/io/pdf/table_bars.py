@@ -28,8 +28,8 @@ Column = tuple[float, float]  # its left and right edges
 
 
 def laid_out(letters: list[Letter]) -> str:
-    groups = itertools.groupby((own for own in letters if own.text), lambda letter: letter.text == "\n")
-    lines = [_line(list(own)) for is_break, own in groups if not is_break]
+    groups = itertools.groupby((letter for letter in letters if letter.text), lambda letter: letter.text == "\n")
+    lines = [_line(list(group)) for is_break, group in groups if not is_break]
     texts, at = [], 0
     while at < len(lines):
         table = _table_from(lines, at)
@@ -65,7 +65,7 @@ def _table_from(lines: list[_Line], start: int) -> list[_Line]:
         box = cells[0].box
         is_near = bottom - 3 * box.height < box.top < first[0].box.top + box.height
         taken = [_overlapped(columns, cell) for cell in cells]
-        if not is_near or any(len(own) > 1 or (own and taken.count(own) > 1) for own in taken):
+        if not is_near or any(len(span) > 1 or (span and taken.count(span) > 1) for span in taken):
             break
         columns, bottom = _widened(columns, cells), min(bottom, box.low)
         if len(cells) > 1 or box.left > columns[0][1]:  # a short line at the margin may be the next paragraph

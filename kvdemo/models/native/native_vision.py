@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvdemo.models.decoder import Decoder
-from kvdemo.models.native.decoder import NativeDecoder
+from kvdemo.models.native.native_decoder import NativeDecoder
 from kvdemo.models.vision import Picture, Vision
 
 _TOWERS = ("vision_model", "connector", "vision_tower", "multi_modal_projector", "vqmodel")

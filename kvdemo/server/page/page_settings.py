@@ -8,8 +8,8 @@ from kvdemo.calculator.deployment import MAX_BATCH, MAX_TOKENS
 from kvdemo.server.admission import short_name
 from kvdemo.server.service import Service
 from kvdemo.validation import plain
-from kvdemo.viz.messages import form_of
 from kvdemo.viz.page_data import common_settings
+from kvdemo.viz.page_messages import form_of
 
 
 def page_settings(service: Service) -> dict[str, Any]:
