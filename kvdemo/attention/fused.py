@@ -165,16 +165,16 @@ class FusedAttention:
             side["index"] += start * side["index_step"]
         return copies.reshape(len(copies), -1)
 
-    def _describe_shared(self, attention: SharedPrefixAttention, own: Tasks) -> None:
+    def _describe_shared(self, attention: SharedPrefixAttention, records: Tasks) -> None:
         cache, prefix = attention.cache, attention.cache.prefix
         self._buffers.append(cache.positions.int())
-        own["keys"]["shared"], own["values"]["shared"] = addresses(prefix.keys), addresses(prefix.values)
-        own["keys"]["data"], own["values"]["data"] = addresses(cache.keys[:, 0]), addresses(cache.values[:, 0])
-        own["shared"], own["capacity"] = prefix.keys.shape[2], cache.keys.shape[3]
-        own["own_step"], own["in_order"] = row_step(cache.keys, 1), True
-        own["slot"], own["positions"] = attention.slots.data_ptr(), self._buffers[-1].data_ptr()
-        own["peak"] = 0 if cache.peak is None else addresses(cache.peak[:, 0])
-        own["attention"], own["attention_step"] = (
+        records["keys"]["shared"], records["values"]["shared"] = addresses(prefix.keys), addresses(prefix.values)
+        records["keys"]["data"], records["values"]["data"] = addresses(cache.keys[:, 0]), addresses(cache.values[:, 0])
+        records["shared"], records["capacity"] = prefix.keys.shape[2], cache.keys.shape[3]
+        records["own_step"], records["in_order"] = row_step(cache.keys, 1), True
+        records["slot"], records["positions"] = attention.slots.data_ptr(), self._buffers[-1].data_ptr()
+        records["peak"] = 0 if cache.peak is None else addresses(cache.peak[:, 0])
+        records["attention"], records["attention_step"] = (
             addresses(cache.latest[:, 0]) * attention.record,
             row_step(cache.latest, 1),
         )

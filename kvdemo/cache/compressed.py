@@ -47,9 +47,9 @@ class CompressedCache:
         (capacity, horizon), groups = room, []
         for layers in spec.groups:
             loaded = part_of(counts, layers)
-            own = torch.zeros(0, dtype=torch.uint8) if bits is None else part_of(bits, layers)
-            fresh = int(loaded.sum()) - int(own.count_nonzero()) + (horizon - seen) * loaded.numel()
-            planes = int(own.sum()) + encoding.fresh_planes(fresh)
+            group_bits = torch.zeros(0, dtype=torch.uint8) if bits is None else part_of(bits, layers)
+            fresh = int(loaded.sum()) - int(group_bits.count_nonzero()) + (horizon - seen) * loaded.numel()
+            planes = int(group_bits.sum()) + encoding.fresh_planes(fresh)
             layout = Layout(capacity(layers, loaded, seen), horizon, loaded, seen, context, planes)
             groups.append(CacheGroup(layers, encoding, layout, dtype, memory))
         return cls(spec, groups)

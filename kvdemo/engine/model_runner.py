@@ -98,8 +98,10 @@ class Forward:
             for index, layer in enumerate(group.layers):
                 self._layers[layer] = _LayerWork(index, buffers, attenders)
         views = {cache: [part.buffers.views() for part in bound] for cache, bound in self._bound.items()}
-        self._entries = {cache: [(keys[:, 0], values[:, 0]) for _, keys, values in own] for cache, own in views.items()}
-        self._queries = {cache: [queries[:, 0] for queries, _, _ in own] for cache, own in views.items()}
+        self._entries = {
+            cache: [(keys[:, 0], values[:, 0]) for _, keys, values in parts] for cache, parts in views.items()
+        }
+        self._queries = {cache: [queries[:, 0] for queries, _, _ in parts] for cache, parts in views.items()}
         self._replay: Replay | None = None
         self._calls = 0
         self.mode = "eager"

@@ -81,7 +81,8 @@ class PlainStore(Store):
         by_head = rows.tensor_split(torch.searchsorted(rows.cummax(0).values.cpu(), starts[1:]))
         heads = (head for spans in self._views for span in spans for head in span)
         parts = (
-            head.mT[:, own - start].flatten() for head, own, start in zip(heads, by_head, starts.tolist(), strict=True)
+            head.mT[:, held - start].flatten()
+            for head, held, start in zip(heads, by_head, starts.tolist(), strict=True)
         )
         return {"data": torch.cat(list(parts))}
 

@@ -13,8 +13,8 @@ ROWS = 1024  # values at a time, since each becomes as wide as the hidden state 
 def projected_norms(values: Tensor, projection: Tensor, order: int) -> Tensor:
     """[kv_head, group, n]: the norms of values [kv_head, n, head_dim] after each query head's output projection."""
 
-    def of_head(own: Tensor, matrices: Tensor) -> Tensor:
-        return torch.cat([torch.linalg.vector_norm(part @ matrices, order, dim=2) for part in own.split(ROWS)], 1)
+    def of_head(vectors: Tensor, matrices: Tensor) -> Tensor:
+        return torch.cat([torch.linalg.vector_norm(part @ matrices, order, dim=2) for part in vectors.split(ROWS)], 1)
 
     return torch.stack(list(map(of_head, values.float(), projection.float())))
 
