@@ -1,6 +1,6 @@
 """What the scorers and rewrites of some recipes made of a context. No ratio enters it, so it serves them all."""
 
-from collections.abc import Container, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from kvdemo.cache.state import state_bytes
@@ -12,7 +12,6 @@ from kvdemo.engine.stretch import Stretch
 from kvdemo.models.model import Model
 from kvdemo.models.prompt import Prompt
 from kvdemo.parts import Recipe, Rewrite, Rewriter, Scorer
-from kvdemo.parts.base import Part
 from kvdemo.parts.ranking import Target
 
 
@@ -51,15 +50,9 @@ class Context:
 
     def serves(self, model: Model, plan: Plan) -> bool:
         """Whether the plan needs no prefill of its own."""
-        return serves(self.identity, {*self.analyses, *self.rewriters}, model, plan)
-
-
-def serves(made_for: Hashable, parts: Container[Part], model: Model, plan: Plan) -> bool:
-    """Whether a context of that identity, which those parts have analysed, has all that the plan needs."""
-    scorers, rewrites = analysing_parts(plan.recipes, plan.prompt)
-    return made_for == identity(model, plan.prompt, plan.decoding.seed) and all(
-        part in parts for part in (*scorers, *rewrites)
-    )
+        scorers, rewrites = analysing_parts(plan.recipes, plan.prompt)
+        analysed = set(scorers) <= self.analyses.keys() and set(rewrites) <= self.rewriters.keys()
+        return analysed and self.identity == identity(model, plan.prompt, plan.decoding.seed)
 
 
 def identity(model: Model, prompt: Prompt, seed: int) -> Hashable:

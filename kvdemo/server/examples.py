@@ -17,7 +17,6 @@ from kvdemo.errors import RequestError
 from kvdemo.models.model import Model
 from kvdemo.schema.request import Request
 from kvdemo.server.sessions.attention_log import AttentionLog
-from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.sessions import Session, Sessions
 from kvdemo.server.sessions.stream import Stream
 
@@ -101,7 +100,7 @@ class ExampleResults:
         result.session.context = None
         self._sessions.trim()
 
-    def context(self, model: Model, plan: Plan) -> Context | PackedContext | None:
+    def context(self, model: Model, plan: Plan) -> Context | None:
         """For a follow-up question on an example. It shares the tensors, and leaves the example's own as it is."""
         for result in list(self._results.values()):
             holder = self._sessions.find(result.secret) or result.session

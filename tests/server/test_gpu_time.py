@@ -20,7 +20,6 @@ from kvdemo.server.hosts import gpu_time
 from kvdemo.server.hosts.gpu_time import CostModel, Observed
 from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.service import Service
-from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.tasks.queue import TaskQueue
 from kvdemo.server.tasks.run_task import RunTask
 from kvdemo.server.tasks.slider_runs import SliderRuns
@@ -30,10 +29,14 @@ FACTOR = max(
 )
 
 
-def shaped(model, kv_heads, group):
-    """With the layers of one of the GPU's Qwen models. The estimates read no weights."""
-    spec = ModelSpec((LayerSpec(kv_heads, group, 128, 128),) * 28)
-    return replace(model, decoder=SimpleNamespace(spec=spec, dtype=SimpleNamespace(itemsize=2)))
+SHAPES = {"SmolLM2-1.7B": (24, 32, 1, 64), "Qwen2.5-1.5B": (28, 2, 6, 128), "Qwen3-1.7B": (28, 8, 2, 128)}
+
+
+def shaped(model, name="SmolLM2-1.7B"):
+    """With the layers of one of the GPU's models. The estimates read no weights."""
+    layers, kv_heads, group, head_dim = SHAPES[name]
+    spec = ModelSpec((LayerSpec(kv_heads, group, head_dim, head_dim),) * layers)
+    return replace(model, decoder=SimpleNamespace(spec=spec, dtype=SimpleNamespace(itemsize=2), linear_bytes=3.4e9))
 
 
 def task(model, tokens, *strategies, **fields):
@@ -45,36 +48,35 @@ def test_the_longest_call_fits_a_day_of_a_visitor_who_is_not_signed_in():
     assert gpu_time.MOST_SECONDS * FACTOR <= DAILY_SECONDS
 
 
-@pytest.mark.parametrize("shape", [(2, 6), (8, 2), None], ids=["Qwen2.5-1.5B", "Qwen3-1.7B", "SmolLM2-135M"])
+@pytest.mark.parametrize("shape", [*SHAPES, None])
 def test_the_opening_comparison_with_its_slider_runs_runs_five_times_a_day(shape, smol):
     plan, costs = resolve(smol, read_examples([smol.name])[0].request), CostModel()
-    model, opening = shaped(smol, *shape) if shape else smol, RunTask(plan, True, SliderRuns(plan, frozenset()))
+    model, opening = shaped(smol, shape) if shape else smol, RunTask(plan, True, SliderRuns(plan, frozenset()))
     seconds = costs.seconds(model, opening)
     others = costs.slider_runs_seconds(model, opening, seconds)
     assert others > 0 and 5 * round(FACTOR * (seconds + others)) <= DAILY_SECONDS
 
 
+def test_full_and_auto_on_8000_tokens_ask_for_at_most_20_seconds(smol):
+    seconds = CostModel().seconds(shaped(smol), task(smol, 8000, "full", "auto", max_new_tokens=64))
+    assert CostModel().seconds(shaped(smol), task(smol, 8000, "full", max_new_tokens=64)) + 5 < seconds <= 20
+
+
 def test_replays_and_refits_count(smol):
     plain, replayed, refitted = (
-        task(smol, 4000, name).gpu_seconds(smol) for name in ("knorm", "kvzip", "attention_matching")
+        task(smol, 4000, name).gpu_seconds(shaped(smol)) for name in ("knorm", "kvzip", "attention_matching")
     )
-    assert replayed["prefill"] == refitted["prefill"] == pytest.approx(3 * plain["prefill"])
-    assert refitted["building"] > replayed["building"] + 5
-    assert task(smol, 8000, "attention_matching").gpu_seconds(smol)["building"] > 2.1 * refitted["building"]
-
-
-def test_a_follow_up_leaves_out_the_prefill_and_a_refit_that_is_kept(smol):
-    same, costs = task(smol, 4000, "attention_matching"), CostModel()
-    moved, context = replace(same, plan=same.plan.at_ratio(0.8)), PackedContext(None, same.plan.lanes, b"")
-    assert costs.seconds(smol, same, context) < costs.seconds(smol, moved, context) < costs.seconds(smol, moved) - 4
+    assert replayed["prefill"] == refitted["prefill"] > 3 * plain["prefill"]
+    assert refitted["building"] > replayed["building"] + 3
+    assert task(smol, 8000, "attention_matching").gpu_seconds(shaped(smol))["building"] > 2.1 * refitted["building"]
 
 
 @pytest.mark.parametrize("slowness", [0.3, 3])
 def test_the_estimate_follows_what_calls_took_stage_by_stage(slowness, smol):
     costs, seen, unseen = (
         CostModel(),
-        task(smol, 2000, "auto").gpu_seconds(smol),
-        task(smol, 6000, "auto").gpu_seconds(smol),
+        task(smol, 6000, "auto").gpu_seconds(shaped(smol)),
+        task(smol, 8000, "auto").gpu_seconds(shaped(smol)),
     )
     for _ in range(8):
         costs.learn(smol, Observed(seen, {"building": slowness * seen["building"]}))
@@ -106,11 +108,11 @@ def test_an_answer_that_ends_early_is_not_taken_for_speed(tiny):
 
 @pytest.mark.parametrize(
     ("tokens", "strategies", "steps", "remedy"),
-    [(100, ["knorm"] * 8, 2000, "fewer new tokens"), (7000, ["auto"] * 6, 8, "fewer lanes of auto")],
+    [(4000, ["knorm"] * 8, 2000, "fewer new tokens"), (7000, ["attention_matching"] * 6, 8, "fewer lanes of auto")],
 )
 def test_a_request_that_can_never_be_admitted_says_what_to_shorten(tokens, strategies, steps, remedy, smol):
     with pytest.raises(kvdemo.RequestError, match=f"at most 80.*{remedy}"):
-        CostModel().seconds(smol, task(smol, tokens, *strategies, max_new_tokens=steps))
+        CostModel().seconds(shaped(smol), task(smol, tokens, *strategies, max_new_tokens=steps))
 
 
 def test_it_is_refused_before_it_queues(folder, monkeypatch):

@@ -27,7 +27,6 @@ from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.page.calls import Calls
 from kvdemo.server.page.snippet import snippet
 from kvdemo.server.service import Service
-from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.tasks import slider_runs
 from kvdemo.server.tasks.queue import TaskQueue
 from kvdemo.server.tasks.run_task import RunTask
@@ -73,28 +72,22 @@ def test_a_follow_up_whose_context_was_dropped_compresses_again_and_says_so(fold
     assert dropped["finished"]["results"]["lanes"] == kept["finished"]["results"]["lanes"]
 
 
-def packed_after(model, request):
-    run = RunTask(resolve(model, request), drawn=True).open_run(model, kvdemo.Controls())
-    final_report(stream_run(run))
-    return PackedContext.of(run.context, run.plan), run.context
-
-
 @pytest.mark.parametrize(
     ("family", "strategy"), [("lfm2", "attention_matching"), ("deepseek_v3", "kivi"), ("gpt_oss", "deep_thinking")]
 )
-def test_a_packed_context_answers_as_its_original_and_serves_the_same_plans(family, strategy, tiny):
+def test_a_kept_context_answers_as_a_new_one_and_serves_only_the_plans_that_it_can(family, strategy, tiny):
     lanes = [kvdemo.Lane(strategy), kvdemo.Lane("adakv")]
     model, request = tiny(family), kvdemo.Request(context_ids=ids(60), question_ids=[7], lanes=lanes, max_new_tokens=4)
-    packed, original = packed_after(model, request)
+    first = RunTask(resolve(model, request), drawn=True).open_run(model, kvdemo.Controls())
+    final_report(stream_run(first))
     follow_up = request.replace(question_ids=ids(3, 1))
-    run = RunTask(resolve(model, follow_up), drawn=True).open_run(model, kvdemo.Controls(), packed.unpack())
+    run = RunTask(resolve(model, follow_up), drawn=True).open_run(model, kvdemo.Controls(), first.context)
     report = final_report(stream_run(run))
     assert report.timing["prefill_reused"]
     assert [lane.logprobs for lane in report.lanes] == [lane.logprobs for lane in kvdemo.run(follow_up, model).lanes]
     others = [follow_up, request.replace(context_ids=ids(61)), request.replace(lanes=[kvdemo.Lane("knorm")])]
     plans = [resolve(model, other) for other in others]
-    assert [packed.serves(model, plan) for plan in plans] == [original.serves(model, plan) for plan in plans]
-    assert [packed.serves(model, plan) for plan in plans] == [True, False, False]
+    assert [first.context.serves(model, plan) for plan in plans] == [True, False, False]
 
 
 def test_a_run_that_cannot_fit_is_refused_with_both_sizes(folder, monkeypatch):

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from kvdemo.errors import RequestError
 from kvdemo.models.model import Model
 from kvdemo.schema.report import Report
-from kvdemo.server.sessions.packed_context import PackedContext
-from kvdemo.server.tasks.gpu_pace import Stages, answering
+from kvdemo.server.tasks.gpu_pace import Stages
 from kvdemo.server.tasks.task import Task
 
 # The scheduler multiplies a duration by 1.5, and a visitor who is not signed in has 120 s a day.
 MOST_SECONDS = 80
 USUAL_SECONDS = MOST_SECONDS // 5  # slider runs fill a short run's call up to this
-EXAMPLE_SECONDS = 60  # the same for an example, which is the Space's own call
 
 REMEMBERED = 16  # observations of each stage, for each model
 PRIOR_SECONDS = 1.0  # the guesses count as one observation of this length
@@ -25,7 +23,6 @@ REMEDIES = {
     "start": "Try again later.",
     "prefill": "Most of it is the prefill: shorten the context, or leave out the strategies that read it again.",
     "building": "Most of it is refitting: shorten the context, or use fewer lanes of auto and attention matching.",
-    "moving": "Most of it is keeping the context for follow-ups: shorten that.",
     "decoding": "Most of it is writing: ask for fewer new tokens or lanes.",
 }
 
@@ -42,7 +39,7 @@ class Observed:
         """Lanes may have ended early, so the guess is cut to the steps that ran."""
         timing, steps = report.timing, max(len(lane.token_ids) for lane in report.lanes) - 1
         took = {"building": timing["first_token_s"] - timing["prefill_s"], "decoding": timing["decode_s"]}
-        took |= {} if timing["prefill_reused"] else {"prefill": timing["prefill_s"]}
+        took["prefill"] = timing["prefill_s"]
         return cls(guessed | {"decoding": guessed["decoding"] * steps / report.request.steps}, took)
 
 
@@ -62,9 +59,9 @@ class CostModel:
 
         return {stage: seconds * factor(stage) for stage, seconds in guessed.items()}
 
-    def seconds(self, model: Model, task: Task, context: PackedContext | None = None) -> int:
+    def seconds(self, model: Model, task: Task) -> int:
         """Without the slider runs. A task that no call could hold is refused."""
-        stages = self.corrected(model, task.gpu_seconds(model, context))
+        stages = self.corrected(model, task.gpu_seconds(model))
         if (seconds := math.ceil(sum(stages.values()))) > MOST_SECONDS:
             raise RequestError(
                 f"The request may take {seconds} s of GPU time, and one call gets at most {MOST_SECONDS}. "
@@ -77,7 +74,7 @@ class CostModel:
         if not task.slider_runs or not task.slider_runs.ratios:
             return 0
         slider_runs = len(set(task.slider_runs.ratios) - task.slider_runs.answered) + 1  # and where the slider is left
-        wanted = slider_runs * sum(self.corrected(model, answering(model, task.plan, task.plan.lanes)).values())
-        usual = EXAMPLE_SECONDS if task.example else USUAL_SECONDS
-        allowed = usual - seconds if seconds <= usual else seconds // 4  # slider runs add a quarter
-        return min(allowed if task.example else math.ceil(wanted), allowed, MOST_SECONDS - seconds)
+        stages = self.corrected(model, task.gpu_seconds(model))
+        wanted = slider_runs * (stages["building"] + stages["decoding"])
+        allowed = USUAL_SECONDS - seconds if seconds <= USUAL_SECONDS else seconds // 4
+        return min(math.ceil(wanted), allowed, MOST_SECONDS - seconds)

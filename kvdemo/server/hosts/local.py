@@ -146,4 +146,4 @@ class LocalHost:
 
 def _serving(session: Session, model: Model, task: Task) -> Context | None:
     context = session.context
-    return context if isinstance(context, Context) and context.serves(model, task.plan) else None
+    return context if context and context.serves(model, task.plan) else None

@@ -1,4 +1,8 @@
-"""Tasks on ZeroGPU, where each call runs in a forked worker and is charged to the visitor's quota."""
+"""Tasks on ZeroGPU, where each call runs in a forked worker and is charged to the visitor's quota.
+
+No cache outlives its call. Moving a context out of the worker and back would take longer than the GPU needs to read it
+again: for SmolLM2-1.7B, 200 kB against 3 billion operations for each token.
+"""
 
 import contextlib
 import functools
@@ -7,7 +11,6 @@ import logging
 import math
 import multiprocessing
 import os
-import pickle
 import re
 import time
 from collections.abc import Hashable, Iterator, MutableSequence, Sequence
@@ -29,8 +32,7 @@ from kvdemo.schema.events import Finished, Notify
 from kvdemo.schema.report import Report
 from kvdemo.server.hosts.gpu_time import CostModel, Observed
 from kvdemo.server.hosts.host import TokenExpired
-from kvdemo.server.sessions.packed_context import PackedContext
-from kvdemo.server.sessions.sessions import Session, memory_budget
+from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.sessions.stream import Stream
 from kvdemo.server.tasks.gpu_pace import START_SECONDS
 from kvdemo.server.tasks.queue import TaskQueue
@@ -49,7 +51,6 @@ class _Call:
 
     model: str
     task: Task
-    context: PackedContext | None
     seat: int
     seconds: int
     slider_bytes: int  # the memory for slider runs, or 0 for none
@@ -102,35 +103,24 @@ class ZeroGPUHost:
         return model
 
     def check(self, model: Model, task: Task, session: Session) -> None:
-        self._costs.seconds(model, task, _serving(session, model, task))
+        self._costs.seconds(model, task)
 
     def group(self, model: Model) -> Hashable:
         return None  # each call has a GPU slice of its own
 
     def tidy(self) -> None:
-        """Caches live and die with the workers, and a packed context is plain bytes."""
+        """Caches live and die with the workers."""
 
     def perform(self, model: Model, task: Task, stream: Stream, seat: int, session: Session) -> Results:
-        context = _serving(session, model, task)
-        seconds = self._costs.seconds(model, task, context)
+        seconds = self._costs.seconds(model, task)
         extras = dict.fromkeys([self._costs.slider_runs_seconds(model, task, seconds), 0])
         stream.move_controls(Controls(self._cells, 2 * seat))
         try:
             for extra in extras:
                 stream.status(f"Asking for {seconds + extra} s of GPU time")
+                memory = task.admitted_bytes(model, self.queue.share) if extra else 0
                 try:
-                    yield from self._call(
-                        model,
-                        _Call(
-                            model.name,
-                            task,
-                            context,
-                            seat,
-                            seconds + extra,
-                            task.admitted_bytes(model, self.queue.share) if extra else 0,
-                        ),
-                        session,
-                    )
+                    yield from self._call(model, _Call(model.name, task, seat, seconds + extra, memory))
                     return
                 except gr.Error as error:  # the quota is checked before any work, so nothing is done twice
                     if not (extra and _is_about_quota(error)):
@@ -138,14 +128,12 @@ class ZeroGPUHost:
         finally:
             stream.move_controls(Controls())  # the seat's cells go to the next visitor
 
-    def _call(self, model: Model, call: _Call, session: Session) -> Results:
+    def _call(self, model: Model, call: _Call) -> Results:
         began, finished = time.monotonic(), False
         try:
             with contextlib.closing(self._on_gpu(call)) as results:
                 for result in results:
-                    if isinstance(result, PackedContext):
-                        session.context = result
-                    elif isinstance(result, Observed):
+                    if isinstance(result, Observed):
                         self._costs.learn(model, result)
                     else:
                         finished |= isinstance(result, Finished)
@@ -154,7 +142,7 @@ class ZeroGPUHost:
             if "aborted" not in str(error.message) or time.monotonic() - began < call.seconds:
                 raise
             if not finished:  # it ran out of time, and nobody knows in which stage
-                guessed = call.task.gpu_seconds(model, call.context)
+                guessed = call.task.gpu_seconds(model)
                 doubled = {stage: 2 * estimate for stage, estimate in self._costs.corrected(model, guessed).items()}
                 self._costs.learn(model, Observed(guessed, doubled))
                 raise
@@ -182,30 +170,17 @@ def _release_connections(ports: frozenset[int]) -> None:
                 os.dup2(nothing.fileno(), connection.fd)  # if it were closed, its object might later close another file
 
 
-def _serving(session: Session, model: Model, task: Task) -> PackedContext | None:
-    held = session.context if task.drawn else None
-    return held if isinstance(held, PackedContext) and held.serves(model, task.plan) else None
-
-
 def _in_worker(model: Model, call: _Call, controls: Controls, began: float) -> Iterator[Any]:
-    """The task's results, and what the main process should keep or learn."""
-    started = time.monotonic()
-    context = call.context.unpack() if call.context else None
-    answer = functools.partial(_answer, call, controls, began, time.monotonic() - started)
-    return filter(None, call.task.perform(model, controls, context, answer))
+    """The task's results, and what the main process should learn."""
+    return filter(None, call.task.perform(model, controls, None, functools.partial(_answer, call, controls, began)))
 
 
-def _answer(call: _Call, controls: Controls, began: float, unpacking: float, run: Run) -> Iterator[Any]:
+def _answer(call: _Call, controls: Controls, began: float, run: Run) -> Iterator[Any]:
     """The run, and then as many of the task's slider runs as fit into the call."""
-    model, task, context = run.model, call.task, call.context
-    guessed = task.gpu_seconds(model, context)
-    holds_news = not context or any(map(context.lacks_refit, task.plan.lanes))
+    model, task = run.model, call.task
     for event in stream_run(run):
-        if isinstance(event, Finished):  # these come first, as the page may ask its next question as soon as it ends
-            started = time.monotonic()
-            yield from _packed(run) if task.drawn and holds_news else ()
-            yield Observed(guessed, {"moving": unpacking + time.monotonic() - started})
-            yield Observed.of_run(guessed, event.report)
+        if isinstance(event, Finished):  # this comes first, as the page may ask its next question as soon as it ends
+            yield Observed.of_run(task.gpu_seconds(model), event.report)
         yield event
     assert isinstance(event, Finished) and run.context
     deadline = began + call.seconds - LAST_SECONDS
@@ -215,13 +190,6 @@ def _answer(call: _Call, controls: Controls, began: float, unpacking: float, run
         batch = task.slider_runs.next_batch(model, missing, call.slider_bytes)
         yield from batch.answer(model, run.context, until_deadline)
         del missing[: len(batch.ratios)]
-
-
-def _packed(run: Run) -> Iterator[PackedContext]:
-    """The run's context, unless no session could hold it, or it has a plug-in's rewriter that cannot be pickled."""
-    if run.context and run.context.nbytes <= memory_budget():
-        with contextlib.suppress(pickle.PicklingError):
-            yield PackedContext.of(run.context, run.plan)
 
 
 def _is_about_quota(error: gr.Error) -> bool:

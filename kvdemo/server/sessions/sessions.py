@@ -9,7 +9,6 @@ from kvdemo.engine.context import Context
 from kvdemo.errors import unknown
 from kvdemo.limits import megabytes
 from kvdemo.server.sessions.attention_log import AttentionLog
-from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.stream import Stream
 
 MOST_SESSIONS = 2000
@@ -26,7 +25,7 @@ def memory_budget() -> int:
 class Session:
     gradio_id: str | None = None  # by which its leaving is announced
     streams: dict[str, dict[int, Stream]] = field(default_factory=lambda: defaultdict(dict))  # by kind and number
-    context: Context | PackedContext | None = None  # of the last run, so that the next needs no prefill
+    context: Context | None = None  # of the last run, so that the next needs no prefill
     attention: dict[str, AttentionLog] = field(default_factory=dict)  # by the run's id, oldest first
     working: int = 0
 

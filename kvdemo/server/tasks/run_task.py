@@ -13,7 +13,6 @@ from kvdemo.errors import RequestError
 from kvdemo.models.model import Model
 from kvdemo.schema.request import Request
 from kvdemo.schema.slider import SliderPlace
-from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks import gpu_pace
 from kvdemo.server.tasks.run_messages import RunMessages
@@ -42,12 +41,14 @@ class RunTask(Task):
         slider_runs = None if answered is None else SliderRuns(plan, frozenset(answered))
         return cls(plan, drawn=True, slider_runs=slider_runs, slider=SliderPlace.of(request).start)
 
-    def gpu_seconds(self, model: Model, context: PackedContext | None = None) -> gpu_pace.Stages:
+    def gpu_seconds(self, model: Model) -> gpu_pace.Stages:
         plan = self.plan
-        tokens = len(plan.prompt.question) if context else plan.prompt.length * gpu_pace.passes(plan)
-        to_build = [lane for lane in plan.lanes if not context or context.lacks_refit(lane)]
-        moving = gpu_pace.moving(model, plan, context) if self.drawn else {"moving": 0.0}
-        return gpu_pace.opening(model, plan, tokens) | moving | gpu_pace.answering(model, plan, to_build)
+        opening = gpu_pace.opening(model, plan, plan.prompt.length * gpu_pace.passes(plan))
+        return (
+            opening
+            | gpu_pace.building(model, plan)
+            | gpu_pace.decoding(model, plan, len(plan.lanes), plan.decoding.steps)
+        )
 
     def perform(self, model: Model, controls: Controls, context: Context | None, answer: Answer) -> Iterator[Any]:
         return answer(self.open_run(model, controls, context))

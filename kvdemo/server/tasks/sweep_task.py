@@ -12,7 +12,6 @@ from kvdemo.engine.plan import resolve
 from kvdemo.models.model import Model
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import Request
-from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks import gpu_pace
 from kvdemo.server.tasks.task import Answer, Order, Task
@@ -40,12 +39,12 @@ class SweepTask(Task):
         at_once = self.plan.vary(lanes=self._points[:LANES_AT_ONCE], drift=True)
         return cache_bytes(model, at_once) + max(working_bytes(model, variant) for variant in (analysed, at_once))
 
-    def gpu_seconds(self, model: Model, context: PackedContext | None = None) -> gpu_pace.Stages:
+    def gpu_seconds(self, model: Model) -> gpu_pace.Stages:
         """Each point is scored on the full cache's answer, and then writes its own."""
         plan, runs = self.plan, 2 * math.ceil(len(self._points) * 1.25)
-        building = gpu_pace.answering(model, plan, plan.lanes)["building"] * runs / len(plan.lanes)
+        building = gpu_pace.building(model, plan)["building"] * runs / len(plan.lanes)
         opening = gpu_pace.opening(model, plan, plan.prompt.length * gpu_pace.passes(plan))
-        return opening | {"building": building} | gpu_pace.decoding(model, runs + 2, plan.decoding.steps)
+        return opening | {"building": building} | gpu_pace.decoding(model, plan, runs + 2, plan.decoding.steps)
 
     def perform(self, model: Model, controls: Controls, context: Context | None, answer: Answer) -> Iterator[Any]:
         return run_sweep(model, self.plan, controls)

@@ -13,7 +13,6 @@ from kvdemo.engine.plan import Plan
 from kvdemo.models.model import Model
 from kvdemo.schema.request import Request
 from kvdemo.server.examples import ExampleResults
-from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks.gpu_pace import Stages
 from kvdemo.server.tasks.slider_runs import SliderRuns
@@ -59,8 +58,8 @@ class Task(ABC):
         return max(needed, min(share, SLIDER_FACTOR * needed)) if self.slider_runs else needed
 
     @abstractmethod
-    def gpu_seconds(self, model: Model, context: PackedContext | None = None) -> Stages:
-        """A guess for each stage. The work that is in the `context` is not done again."""
+    def gpu_seconds(self, model: Model) -> Stages:
+        """A guess for each stage."""
 
     @abstractmethod
     def perform(self, model: Model, controls: Controls, context: Context | None, answer: Answer) -> Iterator[Any]:

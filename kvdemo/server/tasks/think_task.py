@@ -9,7 +9,6 @@ from kvdemo.engine.controls import Controls
 from kvdemo.models.model import Model
 from kvdemo.schema.lane import Lane
 from kvdemo.schema.request import Request
-from kvdemo.server.sessions.packed_context import PackedContext
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks import gpu_pace
 from kvdemo.server.tasks.task import Answer, Order, Task
@@ -30,11 +29,11 @@ class ThinkTask(Task):
         study = few_shot.design(model, given or few_shot.built_in_examples(), lane, request.seed)
         return cls(study.plan, study=study)
 
-    def gpu_seconds(self, model: Model, context: PackedContext | None = None) -> gpu_pace.Stages:
+    def gpu_seconds(self, model: Model) -> gpu_pace.Stages:
         """Each round reads the demonstrations again, and then every example."""
         rounds, queries = gpu_pace.passes(self.plan), self.study.queries
         tokens = rounds * (self.plan.prompt.length + sum(map(len, queries)))
-        return gpu_pace.opening(model, self.plan, tokens) | gpu_pace.decoding(model, len(queries), rounds)
+        return gpu_pace.opening(model, self.plan, tokens) | gpu_pace.decoding(model, self.plan, len(queries), rounds)
 
     def perform(self, model: Model, controls: Controls, context: Context | None, answer: Answer) -> Iterator[Any]:
         return few_shot.think(model, self.study, controls)
