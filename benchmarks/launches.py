@@ -102,6 +102,8 @@ def measure(folder: Path | str, fewer_heads: Path) -> dict[str, float]:
     note(
         "slider_step", step_of(model, SliderRuns(plan, frozenset()).next_batch(model, RATIOS, 10**12).plan)["launches"]
     )
+    note("full_first_token", first_token(model, "full")["launches"])
+    note("snapkv_first_token", first_token(model, "snapkv")["launches"])
     auto = first_token(model, "auto")
     note("auto_first_token", auto["launches"])
     note("auto_first_token_waits", auto["waits"])

@@ -1,7 +1,11 @@
 """The slow, obvious way: transformers over the whole sequence, with dropped entries masked."""
 
+import json
+import os
 import random
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -175,3 +179,14 @@ def pruned_logprobs(model, report, lane, **inputs):
     finally:
         config._attn_implementation = "eager"
     return chosen(logits.float().log_softmax(-1), lane)
+
+
+def printed_json(script, *arguments, **environment):
+    """The last line of a test's script, which runs in a process of its own."""
+    tests = Path(__file__).parent
+    settings = os.environ | {"PYTHONPATH": f"{tests}{os.pathsep}{tests.parent}"} | environment
+    done = subprocess.run(
+        [sys.executable, script, *arguments], env=settings, capture_output=True, text=True, check=False
+    )
+    assert not done.returncode, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])

@@ -121,6 +121,7 @@ class GenerateCache(HFCache):
                 finish(upkeep)
             feeds = [sequences.feed(ids.tolist())]
             if not (self._forward and self._forward.fits(feeds)):
+                self._forward = None  # its buffers go first
                 self._forward = Forward(self._decoder, feeds)
             [output] = finish(self._forward.run(feeds))
         sequences.commit(output)

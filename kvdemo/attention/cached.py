@@ -1,4 +1,7 @@
-"""Attention of new tokens over a cache, in torch. A GPU captures this; a CPU leaves most of it to fused.py."""
+"""Attention of new tokens over a cache, in torch.
+
+The kernels do most steps of one token, and are checked against this.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -78,7 +81,7 @@ class CompressedAttention:
         self._weightings = Weighting.of_each(cache.layers, buffers.out.device)
         self._queries, self._keys, self._values = (view[:, 0] for view in buffers.views())
         self.positions = torch.zeros(buffers.length, dtype=torch.long, device=buffers.out.device)  # the pass's
-        self.in_torch = True  # or else fused.py attends for it
+        self.in_torch = True  # or else a kernel attends for it
         cache.expect(buffers.length)
 
     @cached_property
@@ -128,9 +131,8 @@ class SharedPrefixAttention:
         self._visibility = Visibility(cache.layers.spec, buffers.out.device)
         self._weightings = Weighting.of_each(cache.layers, buffers.out.device)
         self._queries, self._keys, self._values = buffers.views()
-        self.positions, self.slots = cache.positions.new_zeros(
-            (2, buffers.length)
-        )  # the pass's, and those in the tails
+        # The pass's, and those in the tails.
+        self.positions, self.slots = cache.positions.new_zeros((2, buffers.length), dtype=torch.long)
         self.in_torch = True
         self.mask = self._visibility.mask(self.slots, cache.positions[None])  # [kv_head or 1, T, entry]
 

@@ -31,9 +31,13 @@ def fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sc
     """Queries [kv_head, group, q, head_dim], causal unless they have a `mask` [q, n].
 
     A group's keys are one tensor seen several times. With `enable_gqa`, CUDA would in many cases build the matrix.
+    The group is torch's batch axis: along its head axis, CUDA would give a last block of one query the wrong row of
+    the mask (pytorch issue 191937).
     """
-    keys, values = (part[:, None].expand(-1, queries.shape[1], -1, -1) for part in (keys, values))
-    return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None, scale=scale)
+    queries = queries.transpose(0, 1)
+    keys, values = (part.expand(len(queries), -1, -1, -1) for part in (keys, values))
+    found = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None, scale=scale)
+    return found.transpose(0, 1)
 
 
 def attend(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor) -> Steps[Tensor]:

@@ -60,7 +60,7 @@ class PrefixGroup:
         shape = layers, most_rows, heads, room
         self.keys, self.values = _keys_and_values(shape, self.layers.spec, prefix.keys.dtype, memory)
         self.stored = [self.keys] if self.layers.spec.latent else [self.keys, self.values]
-        self.positions = torch.arange(prefix.first, prefix.n + room, device=memory.device)
+        self.positions = torch.arange(prefix.first, prefix.n + room, dtype=torch.int32, device=memory.device)
         # [layer, row, kv_head, entry]: the newest query's attention, summed over each group of query heads.
         self.latest = torch.zeros((layers, most_rows, heads, entries + room), dtype=torch.float32, device=memory.device)
         self.peak: Tensor | None = None  # for the page: likewise, the most from any one of the group

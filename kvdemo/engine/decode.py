@@ -16,10 +16,11 @@ from kvdemo.engine.compress import describe
 from kvdemo.engine.context import Context, prefilled
 from kvdemo.engine.controls import Controls
 from kvdemo.engine.drift import DriftMeter, Measurement
+from kvdemo.engine.graphs import captures
 from kvdemo.engine.growth import compress_context
 from kvdemo.engine.lane_plan import LanePlan
 from kvdemo.engine.lane_state import Holding, LaneState
-from kvdemo.engine.model_runner import Feed, Output, captures
+from kvdemo.engine.model_runner import Feed, Output
 from kvdemo.engine.peak_bytes import full_cache_bytes, lane_bytes, reference_rows
 from kvdemo.engine.plan import Plan
 from kvdemo.engine.ratio_change import RatioSchedule, Recompressor

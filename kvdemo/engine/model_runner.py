@@ -4,25 +4,25 @@ The pass has fixed shapes, reads only its own tensors and never waits for the de
 is captured once and replayed. Slots, masks and eviction are updated in place between passes.
 """
 
-import os
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kvdemo.attention import fused
+from kvdemo.attention import fused, gpu_check
 from kvdemo.attention.buffers import Buffers
 from kvdemo.attention.cached import Attention, bind
+from kvdemo.attention.gpu_step import GpuStep
 from kvdemo.cache.compressed import CompressedCache
 from kvdemo.cache.shared_prefix import SharedPrefixCache
+from kvdemo.engine.graphs import Workspace, captures
 from kvdemo.models.decoder import Batch, Decoder, Positioning
-from kvdemo.steps import Steps, finish
+from kvdemo.steps import Steps
 
 LONGEST_PASS = 128  # tokens of a question
 
 Cache = CompressedCache | SharedPrefixCache
-Replay = Callable[[], Tensor]
+Attender = Attention | fused.FusedAttention | GpuStep
 
 
 @dataclass
@@ -46,31 +46,7 @@ class Output:
     # For each cache and group of layers, its first row's new keys and values [layer, kv_head, length, head_dim].
     entries: dict[Cache, list[tuple[Tensor, Tensor]]]
     queries: dict[Cache, list[Tensor]]  # likewise, [layer, kv_head, group, length, head_dim]
-
-
-def capture_cuda(function: Callable[[], Tensor]) -> Replay:
-    """Record `function` without running it."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-    try:
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            result = function()
-    finally:
-        torch.cuda.set_stream(stream)  # after a failure, torch leaves the capture's own stream current
-
-    def replay() -> Tensor:
-        graph.replay()
-        return result
-
-    return replay
-
-
-def capturer(device: torch.device) -> Callable[[Callable[[], Tensor]], Replay] | None:
-    """How to capture a step on this device, if it can be."""
-    return capture_cuda if device.type == "cuda" and os.environ.get("KVDEMO_GRAPHS") != "0" else None
-
-
-def captures(decoder: Decoder) -> Callable[[Callable[[], Tensor]], Replay] | None:
-    return capturer(decoder.device) if decoder.reads_tables else None
+    source: "Forward"  # the tensors above are its buffers, which must not go to another pass yet
 
 
 def _shape_of(feeds: list[Feed]) -> list[tuple[object, ...]]:
@@ -83,33 +59,41 @@ class Forward:
         self._decoder, self._logits, self._shape = decoder, logits, _shape_of(feeds)
         caches = [cache for feed in feeds for cache in feed.caches]
         recording = [(record or feed.traced, feed.traced) for feed in feeds for record in feed.recording]
-        rows, length, device = [cache.rows for cache in caches], len(feeds[0].tokens[0]), decoder.device
-        self._inputs = torch.zeros((2, sum(rows), length), dtype=torch.long, device=device)  # tokens and positions
-        rope = feeds[0].positioning.rope if decoder.reads_tables else None
-        self._tables = rope.tables(self._inputs[1].flatten(), decoder.dtype) if rope else None
-        self._capture = captures(decoder) if length == 1 else None
+        rows, length, rope = [cache.rows for cache in caches], len(feeds[0].tokens[0]), feeds[0].positioning.rope
+        groups = [group for cache in caches for group in cache.groups]
+        on_gpu = [group for group in groups if length == 1 and gpu_check.serves(group, decoder.dtype, decoder.device)]
+        if len(on_gpu) == len(groups) and logits == 1 and captures(decoder):
+            self._workspace = workspace = Workspace.kept(decoder, sum(rows), rope, self)
+        else:
+            self._workspace = workspace = Workspace(decoder, sum(rows), length, rope)
+        self.kernel = "triton" if on_gpu else None
+        self._padding, self._scratch = workspace.rows - sum(rows), list[Tensor]()
         self._bound: dict[Cache, list[Attention]] = {cache: [] for cache in caches}
         self._layers: dict[int, _LayerWork] = {}
-        for number, group in enumerate(decoder.spec.groups):
-            buffers = Buffers.new(group, sum(rows), length, decoder.dtype, device)
-            for cache, share, record in zip(caches, buffers.split(rows), recording, strict=True):
+        for number, buffers in enumerate(workspace.buffers):
+            for cache, share, record in zip(caches, buffers.split([*rows, self._padding]), recording, strict=False):
                 self._bound[cache].append(bind(cache.groups[number], share, *record))
-            attenders = self._fuse([bound[number] for bound in self._bound.values()])
-            for index, layer in enumerate(group.layers):
+            parts = [bound[number] for bound in self._bound.values()]
+            attenders = self._attenders(number, parts, [part for part in parts if part.cache in on_gpu])
+            for index, layer in enumerate(buffers.layers.layers):
                 self._layers[layer] = _LayerWork(index, buffers, attenders)
         views = {cache: [part.buffers.views() for part in bound] for cache, bound in self._bound.items()}
-        self._entries = {
-            cache: [(keys[:, 0], values[:, 0]) for _, keys, values in parts] for cache, parts in views.items()
-        }
-        self._queries = {cache: [queries[:, 0] for queries, _, _ in parts] for cache, parts in views.items()}
-        self._replay: Replay | None = None
-        self._calls = 0
-        self.mode = "eager"
+        self._entries = {cache: [(keys[:, 0], values[:, 0]) for _, keys, values in views[cache]] for cache in caches}
+        self._queries = {cache: [queries[:, 0] for queries, _, _ in views[cache]] for cache in caches}
 
-    def _fuse(self, parts: list[Attention]) -> list[Attention | fused.FusedAttention]:
-        served = [] if self._capture else list(filter(fused.serves, parts))
-        rest: list[Attention | fused.FusedAttention] = [part for part in parts if part not in served]
-        return [*rest, fused.FusedAttention(served)] if served else rest
+    def _attenders(self, group: int, parts: list[Attention], on_gpu: list[Attention]) -> list[Attender]:
+        """A kernel for all the parts that it can read, and torch for each of the others."""
+        kernels: list[Attender] = []
+        if on_gpu:
+            kernels.append(step := self._workspace.gpu_steps[group])
+            self._scratch.append(step.load(on_gpu))
+        elif not self._workspace.capture and (served := list(filter(fused.serves, parts))):
+            kernels.append(fused.FusedAttention(served))
+        return [*(part for part in parts if part.in_torch), *kernels]
+
+    @property
+    def mode(self) -> str:
+        return self._workspace.mode
 
     def fits(self, feeds: list[Feed]) -> bool:
         """Whether these feeds have the caches and rows that the pass was built for."""
@@ -118,39 +102,35 @@ class Forward:
     def run(self, feeds: list[Feed]) -> Steps[list[Output]]:
         """A pass of one token does not pause. The outputs are valid until the next pass."""
         self._begin(feeds)
-        self._calls += 1
-        if self._capture and self._calls == 2:  # the first call warmed the kernels up
-            try:
-                self._replay, self.mode = self._capture(lambda: finish(self._compute(feeds))), "cuda graph"
-            except RuntimeError as error:
-                self.mode = f"eager, because graph capture failed: {str(error).splitlines()[0]}"
-        logits = self._replay() if self._replay else (yield from self._compute(feeds))
-        shares = logits.split([len(f.tokens) * self._logits for f in feeds]) if self._logits else [logits] * len(feeds)
-        return [Output(self._inputs.shape[2], share, self._entries, self._queries) for share in shares]
+        logits = yield from self._workspace.run(lambda: self._compute(feeds))
+        sizes = [len(feed.tokens) * self._logits for feed in feeds]
+        shares = logits[: sum(sizes)].split(sizes) if self._logits else [logits] * len(feeds)
+        return [Output(len(feeds[0].tokens[0]), share, self._entries, self._queries, self) for share in shares]
 
     def _begin(self, feeds: list[Feed]) -> None:
-        length = self._inputs.shape[2]
+        inputs, tables = self._workspace.inputs, self._workspace.tables
+        length, row = inputs.shape[2], 0
+        padding = [[0] * length] * self._padding
         tokens = [row for feed in feeds for row in feed.tokens]
         positions = [list(range(feed.first, feed.first + length)) for feed in feeds for _ in feed.tokens]
-        self._inputs.copy_(torch.tensor([tokens, positions]), non_blocking=self._inputs.is_cuda)
-        row = 0
+        inputs.copy_(torch.tensor([tokens + padding, positions + padding]), non_blocking=inputs.is_cuda)
         for feed in feeds:
-            fed = self._inputs[1, row : row + len(feed.tokens)]
-            if (rope := feed.positioning.rope) and self._tables is not None:
-                tables = rope.tables(fed.flatten(), self._tables.dtype)
-                self._tables[:, :, row * length : (row + len(fed)) * length] = tables
+            fed = inputs[1, row : row + len(feed.tokens)]
+            if (rope := feed.positioning.rope) and tables is not None:
+                tables[:, :, row * length : (row + len(fed)) * length] = rope.tables(fed.flatten(), tables.dtype)
             for attention in (attention for cache in feed.caches for attention in self._bound[cache]):
                 attention.begin(fed[0])
             row += len(fed)
 
     def _compute(self, feeds: list[Feed]) -> Steps[Tensor]:
-        tokens, positions = self._inputs.flatten(1)
-        positionings = [feed.positioning for feed in feeds for _ in feed.tokens]
-        states = [state for cache in self._bound for state in cache.states]
-        batch = Batch(self._decoder.tokens(tokens), positions, positionings, states, self._tables)
-        logits = yield from self._decoder.forward(
-            batch, self._attend, slice(-self._logits, None) if self._logits else None
-        )
+        tokens, positions = self._workspace.inputs.flatten(1)
+        positionings = [feed.positioning for feed in feeds for _ in feed.tokens] + [
+            feeds[0].positioning
+        ] * self._padding
+        states = [state for cache in self._bound for state in cache.states] + [{}] * self._padding
+        batch = Batch(self._decoder.tokens(tokens), positions, positionings, states, self._workspace.tables)
+        wanted = slice(-self._logits, None) if self._logits else None
+        logits = yield from self._decoder.forward(batch, self._attend, wanted)
         new_states = iter(batch.states)
         for cache in self._bound:
             cache.states = [next(new_states) for _ in cache.states]
@@ -169,7 +149,7 @@ class Forward:
 class _LayerWork:
     """What one layer's attention needs, looked up once so that a step does no slicing."""
 
-    def __init__(self, index: int, buffers: Buffers, attenders: list[Attention | fused.FusedAttention]) -> None:
+    def __init__(self, index: int, buffers: Buffers, attenders: list[Attender]) -> None:
         self.index, self.buffers, self.attenders = index, buffers, attenders  # the index is within the group
         self.projected = buffers.projected[index].flatten(0, 1)
         self.result = buffers.result() if buffers.length == 1 else None

@@ -142,7 +142,7 @@ class Scheduler:
             if not (self._forward and self._forward.fits(feeds)):
                 self._forward = None  # its buffers go first
                 self._forward = Forward(self.model.decoder, feeds)
-            outputs, mode = finish(self._forward.run(feeds)), self._forward.mode
+            outputs = finish(self._forward.run(feeds))
         except Exception as error:
             yield from [self._end(run, error) for run in runs]
             return
@@ -150,7 +150,9 @@ class Scheduler:
         for run, output in zip(runs, outputs, strict=True):
             try:
                 outcomes.append((run, run.advance(output)))
-                run.timing.add_step(time.perf_counter() - began, mode, len(runs) - 1)
+                run.timing.add_step(
+                    time.perf_counter() - began, output.source.mode, output.source.kernel, len(runs) - 1
+                )
             except Exception as error:
                 outcomes.append(self._end(run, error))
         self._owed_to_decoding -= time.perf_counter() - began

@@ -19,6 +19,7 @@ class Timing:
     def __init__(self, model: Model, prefill_reused: bool) -> None:
         self._model, self._decoder = model, model.decoder
         self._fields: dict[str, Any] = {"prefill_reused": prefill_reused, "mode": "eager", "shared_with": 0}
+        self._fields["kernel"] = self._decoder.kernel
         self._steps: list[float] = []
 
     def start(self) -> None:
@@ -29,11 +30,14 @@ class Timing:
         wait_for(self._decoder.device)
         self._fields[name] = time.perf_counter() - self._began
 
-    def add_step(self, seconds: float, mode: str, others: int) -> None:
-        """A decoding step: how it ran, and how many other requests shared it."""
+    def add_step(self, seconds: float, mode: str, kernel: str | None, others: int) -> None:
+        """A decoding step: how it ran, what attended if the decoder's kernel did not, and how many other
+        requests shared it.
+        """
         self._steps.append(seconds)
         if mode != "eager":
             self._fields["mode"] = mode
+        self._fields["kernel"] = kernel or self._fields["kernel"]
         self._fields["shared_with"] = max(others, self._fields["shared_with"])
 
     def summary(self) -> dict[str, Any]:
@@ -44,5 +48,4 @@ class Timing:
             "device": self._decoder.device.type,
             "dtype": self._model.precision,
             "precision_drift": self._model.precision_drift,
-            "kernel": self._decoder.kernel,
         }

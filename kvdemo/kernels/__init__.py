@@ -1,6 +1,6 @@
-"""CPU kernels, written in Python and compiled by Numba. Torch can do the work of each, more slowly.
+"""Kernels, written in Python and compiled by Numba, and in `gpu` by Triton. Torch can do the work of each, more slowly.
 
-They run on torch's own threads: a second pool would compete with those while they spin.
+The CPU's run on torch's own threads: a second pool would compete with those while they spin.
 """
 
 import contextlib
@@ -30,8 +30,8 @@ class Kernels(NamedTuple):
     decode_attention: Launch
 
 
-def allowed() -> bool:
-    return "numba" in os.environ.get("KVDEMO_KERNELS", "numba").split(",")
+def allowed(name: str = "numba") -> bool:
+    return name in os.environ.get("KVDEMO_KERNELS", "numba,triton").split(",")
 
 
 @functools.cache

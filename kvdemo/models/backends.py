@@ -66,10 +66,10 @@ def build(
     with _refusing(name, hf_model.config.model_type):
         reference, found = check.hf_logits(hf_model, check.some_ids(config.vocab_size)), fingerprint(hf_model)
         if known and backend != "transformers":
+            # A CPU packs the matrices, so it copies the other weights too. A GPU has no room for a second copy.
+            shared = sharing_weights(hf_model) if borrowed and device.type != "cpu" else None
             try:
-                hf_model = (
-                    with_own_weights(hf_model) if borrowed else hf_model
-                )  # or only the packed ones would stay as they are
+                hf_model = with_own_weights(hf_model) if borrowed and shared is None else hf_model
                 native = _native(hf_model, device, reference)
             except _FAILURES as error:
                 if backend == "native" or _is_out_of_memory(error):
@@ -79,6 +79,7 @@ def build(
             else:
                 model = wrap(native, native.linear_bytes + sum(weight.nbytes for weight in hf_model.parameters()))
                 model.vision = NativeVision(hf_model, processor, native) if processor else None
+                model.borrowed = shared
                 return model
         general = GeneralDecoder(sharing_weights(hf_model))
         check.compare(general, reference)

@@ -148,8 +148,6 @@ def _adopt(hf_model: Any, device: Any, dtype: Any, tokenizer: Any, backend: str)
             f"A loaded model runs as it is, which is {hf_model.dtype} on {hf_model.device}. "
             "Move it with its own `to`, or leave device and dtype out."
         )
-    if backend == "auto" and place.type != "cpu":  # the native decoder would hold most weights a second time
-        backend = "transformers"
     text, processor = _readers(tokenizer)
     borrowed = dtype != INT8
 

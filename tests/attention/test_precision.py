@@ -9,7 +9,7 @@ from oracle import ids
 from recorder import record
 
 import kvdemo
-from kvdemo.engine import model_runner
+from kvdemo.engine import graphs
 
 REQUEST = {"context_ids": ids(120), "question_ids": ids(9, 1), "forced_ids": ids(40, 2)}
 # The full lane, a lane with storage of its own, and one whose statistics take the prefill off the fused kernel.
@@ -40,7 +40,7 @@ def error(logprobs, truth):
 def test_every_path_is_within_twice_the_error_of_stock(lanes, captured, large_logits, monkeypatch):
     monkeypatch.setenv("KVDEMO_KERNELS", "plain")
     if captured:
-        monkeypatch.setattr(model_runner, "capturer", lambda device: record)
+        monkeypatch.setattr(graphs, "capturer", lambda device: record)
     report = kvdemo.run({**REQUEST, "lanes": lanes}, kvdemo.load_model(large_logits, "cpu", "bfloat16"))
     tokens = torch.tensor([oracle.fed(report, report.lanes[0])])
 

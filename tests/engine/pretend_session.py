@@ -8,9 +8,11 @@ from pathlib import Path
 import pretend_cuda
 import tiny
 from cases import BUILT_IN, REQUEST
-from oracle import ids
+from oracle import ids, stock
+from transformers import AutoTokenizer
 
 import kvdemo
+from kvdemo.engine import sequences
 from kvdemo.engine.decode import Run
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.scheduler import stream_run
@@ -30,6 +32,36 @@ def traced(model, **fields):
     return event.report, tokens
 
 
+def captures(model, lanes):
+    """How many graphs each run of one model adds."""
+    longer = {"forced_ids": ids(sequences.GROWTH + 4), "max_new_tokens": sequences.GROWTH + 4}
+    other = {"context_ids": ids(200, 3), "lanes": [{"strategy": name} for name in ("q4_0", "auto", "fp8", "full")]}
+    added = []
+    for fields in ({}, {"question_ids": ids(9, 5)}, longer, other):
+        before = pretend_cuda.counts["captures"]
+        kvdemo.run(FORCED | {"lanes": lanes} | fields, model)
+        added.append(pretend_cuda.counts["captures"] - before)
+    return added
+
+
+def already_loaded(folder):
+    """A transformers model that is on the GPU before kvdemo sees it."""
+    hf_model = stock(folder).to("cuda")
+    model = kvdemo.load_model(hf_model, tokenizer=AutoTokenizer.from_pretrained(folder))
+    report, by_name = (kvdemo.run(FORCED, one) for one in (model, kvdemo.load_model(folder, "cuda", "float32")))
+    hf_model.model.layers[0].mlp.down_proj.weight.data.zero_()
+    try:
+        kvdemo.run(FORCED, model)
+    except kvdemo.RequestError as error:
+        refusal = str(error)
+    return {
+        "timing": report.timing,
+        "logprobs": [[one for lane in run.lanes for one in lane.logprobs] for run in (report, by_name)],
+        "shared": not model.decoder.blocks[0].down.weight().any(),
+        "refusal": refusal,
+    }
+
+
 def main(folder):
     for heads in (2, 16):
         tiny.save("llama-wide", folder / str(heads), num_attention_heads=heads, num_key_value_heads=heads)
@@ -44,6 +76,7 @@ def main(folder):
         found["strategies"][name] = {
             "faults": list(pretend_cuda.faults),
             "mode": report.timing["mode"],
+            "kernel": report.timing["kernel"],
             "logprobs": [report.lanes[0].logprobs, expected[name].logprobs],
             "drift": [sum(report.lanes[0].kl), sum(expected[name].kl)],
         }
@@ -52,6 +85,8 @@ def main(folder):
     for name in ("auto", "attention_matching", "adakv"):
         models = (kvdemo.load_model(folder / str(heads), "cuda", "float32") for heads in (2, 16))
         found[name] = [traced(one, lanes=[{"strategy": name}], ratio_changes=[])[1][0] for one in models]
+    found["captures"] = captures(kvdemo.load_model(folder / "grouped"), lanes)
+    found["loaded"] = already_loaded(folder / "grouped")
     print(json.dumps(found))
 
 

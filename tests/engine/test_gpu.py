@@ -12,8 +12,10 @@ from oracle import ids, stock
 from recorder import FLOAT64_ON_THE_HOST, Watcher
 
 import kvdemo
-from kvdemo.engine.model_runner import capture_cuda
+from kvdemo.attention import gpu_check
+from kvdemo.engine.graphs import capture_cuda
 from kvdemo.schema.registry import available
+from kvdemo.schema.spec import LayerSpec
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -50,7 +52,7 @@ def test_a_cuda_graph_equals_the_eager_step_and_the_cpu(family, dtype, tmp_path,
     tiny.save(family, tmp_path)
     model, request = kvdemo.load_model(str(tmp_path), "cuda", dtype), REQUESTS[dtype]
     replayed = kvdemo.run(request, model)
-    assert replayed.timing["mode"] == "cuda graph"
+    assert (replayed.timing["mode"], replayed.timing["kernel"]) == ("cuda graph", "triton")
     monkeypatch.setenv("KVDEMO_GRAPHS", "0")
     assert_close(replayed, kvdemo.run(request, model), TOLERANCES[dtype])
     assert_close(replayed, kvdemo.run(request, kvdemo.load_model(str(tmp_path), "cpu")), TOLERANCES[dtype])
@@ -74,7 +76,7 @@ def test_formats_and_refitted_lanes_run_inside_the_graph(dtype, tmp_path, monkey
 def test_the_device_works_on_after_a_failed_capture():
     ones, stream = torch.ones(3, device="cuda"), torch.cuda.current_stream()
     with pytest.raises(RuntimeError):
-        capture_cuda(lambda: ones.sum().item())
+        capture_cuda(ones.device, lambda: ones.sum().item())
     assert torch.cuda.current_stream() == stream and ones.sum().item() == 3
 
 
@@ -123,7 +125,18 @@ def test_every_strategy_runs_on_the_device(strategy, tmp_path):
     tiny.save("llama", tmp_path)
     request = {**FORCED, "lanes": [{"strategy": strategy}]}
     reports = [kvdemo.run(request, kvdemo.load_model(str(tmp_path), where, "float32")) for where in ("cuda", "cpu")]
-    assert_close(*reports, TOLERANCES["float32"])
+    if strategy == "auto":  # its fit turns the last bit of a sum into other codes, which must be as good
+        assert sum(reports[0].lanes[0].kl) == pytest.approx(sum(reports[1].lanes[0].kl), rel=0.15)
+    else:
+        assert_close(*reports, TOLERANCES["float32"])
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.parametrize(("dtype", "group", "head_dim"), [("bfloat16", 1, 64), ("float32", 3, 96), ("float16", 7, 128)])
+def test_the_triton_kernel_equals_torch_on_the_device(dtype, group, head_dim):
+    spec, dtype = LayerSpec(4, group, head_dim, head_dim, head_dim**-0.5, window=200), getattr(torch, dtype)
+    assert gpu_check.largest_error(spec, dtype, torch.device("cuda")) <= gpu_check.TOLERANCES[dtype]
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from oracle import same
 from recorder import record
 
 import kvdemo
-from kvdemo.engine import model_runner
+from kvdemo.engine import graphs
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def plain(folder, monkeypatch):
 def test_the_replayed_step_equals_the_eager_one(family, lanes, plain, monkeypatch):
     model, request = plain(family), REQUEST | {"lanes": lanes}
     eager, captures = kvdemo.run(request, model), []
-    monkeypatch.setattr(model_runner, "capturer", lambda device: lambda work: captures.append(work) or record(work))
+    monkeypatch.setattr(graphs, "capturer", lambda device: lambda work: captures.append(work) or record(work))
     replayed = kvdemo.run(request, model)
     assert replayed.timing["mode"] == "cuda graph"
     assert len(captures) == 3  # once, and again after each change of ratio
@@ -36,7 +36,7 @@ def test_lanes_that_end_early_keep_the_captured_shapes(plain, monkeypatch):
     model, request = plain(), {**REQUEST, "ratio_changes": [], "ignore_eos": False}
     model.eos = frozenset(kvdemo.run(REQUEST, model).lanes[0].token_ids[3:5])
     eager, captures = kvdemo.run(request, model), []
-    monkeypatch.setattr(model_runner, "capturer", lambda device: lambda work: captures.append(work) or record(work))
+    monkeypatch.setattr(graphs, "capturer", lambda device: lambda work: captures.append(work) or record(work))
     same(kvdemo.run(request, model), eager)
     assert len(captures) == 1 and len({len(lane.token_ids) for lane in eager.lanes}) > 1
 
@@ -51,25 +51,39 @@ def test_a_failed_capture_runs_eagerly_and_says_so(tiny, monkeypatch):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     eager = kvdemo.run(REQUEST, tiny())
-    monkeypatch.setattr(model_runner, "capturer", lambda device: fail)
+    monkeypatch.setattr(graphs, "capturer", lambda device: fail)
     report = kvdemo.run(REQUEST, tiny())
     assert report.timing["mode"].startswith("eager, because graph capture failed: operation not permitted")
     same(report, eager)
 
 
-def test_a_failed_capture_leaves_the_stream_that_was_current(monkeypatch):
-    current = ["the caller's"]
+def test_a_capture_is_on_the_models_device_and_a_failed_one_leaves_the_stream_that_was_current(monkeypatch):
+    current, selected = ["the caller's"], []
+
+    @contextlib.contextmanager
+    def device(index):
+        selected.append(index)
+        yield
+        selected.pop()
 
     @contextlib.contextmanager
     def graph(*given, **named):
         """As torch's, which ends the capture before it leaves its stream, and so never leaves it if that fails."""
+        assert selected == [named["stream"]] == [torch.device("cuda", 1)]
         current[0] = "the capture's"
         yield
         raise RuntimeError("operation failed due to a previous error during capture")
 
-    cuda = {"graph": graph, "CUDAGraph": object, "current_stream": current.copy}
+    cuda = {
+        "graph": graph,
+        "CUDAGraph": object,
+        "current_stream": current.copy,
+        "device": device,
+        "Stream": lambda on: on,
+    }
     for name, stand_in in (cuda | {"set_stream": lambda stream: current.__setitem__(0, *stream)}).items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(graphs, "_capture_stream", graphs._capture_stream.__wrapped__)
     with pytest.raises(RuntimeError):
-        model_runner.capture_cuda(lambda: None)
+        graphs.capturer(torch.device("cuda", 1))(lambda: None)
     assert current == ["the caller's"]

@@ -8,6 +8,7 @@ The arithmetic stays float32.
 import copy
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -95,6 +96,13 @@ def _widening(matrices: list[Tensor], bias: Tensor | None) -> Packed:
     return Packed(lambda x: F.linear(x, weight(), bias), weight)
 
 
+def _apart(matrices: list[Tensor], biases: list[Tensor]) -> Packed:
+    products = [_plain(*pair).matmul for pair in itertools.zip_longest(matrices, biases)]
+    if len(products) == 1:
+        return Packed(products[0], lambda: matrices[0])
+    return Packed(lambda x: torch.cat([product(x) for product in products], -1), lambda: _joined(matrices))
+
+
 def _matrix(module: Any) -> Tensor:
     """[out, in]."""
     if isinstance(module, StoredLinear):
@@ -133,10 +141,14 @@ class Linear:
         biases = [module.bias.detach() for module in modules if module.bias is not None]
         self.first, self._bias = first, torch.cat(biases).to(device) if biases else None
         self.outputs = sum(map(len, matrices))
+        self.kernel, self._unfused, self.leaves_many_rows = "plain", first, False
+        self.nbytes = sum(matrix.nbytes for matrix in matrices)
+        # Whether the product can be added to the residual as it is made, which saves a GPU a launch.
+        self._accumulates = device.type != "cpu" and len(matrices) == 1 and not biases
         if all(isinstance(module, StoredLinear) for module in modules):  # it is packed only when it is quantised
-            self.kernel, self._unfused, self.leaves_many_rows = "plain", first, False
-            self.nbytes = sum(matrix.nbytes for matrix in matrices)
             self._matmul, self.weight = _widening(matrices, self._bias)
+        elif not matrices[0].is_cpu:  # a loaded model's, which joining would hold a second time
+            self._matmul, self.weight = _apart(matrices, biases)
         else:
             weight = _joined(matrices)
             self._pack(weight.to(device), *_choose(weight, device))
@@ -165,6 +177,7 @@ class Linear:
         plain = copy.copy(self)
         weight = self.weight()
         plain._pack(weight, "plain", weight.dtype)
+        plain._accumulates = False
         return plain
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -173,6 +186,9 @@ class Linear:
         return self._matmul(self._unfused(x) if self._unfused else x)
 
     def plus(self, x: Tensor, residual: Tensor) -> Tensor:
+        """It may use `residual` up."""
+        if self._accumulates:
+            return residual.addmm_(self._unfused(x) if self._unfused else x, self.weight().T)
         if self.kernel != "numba" or (self.leaves_many_rows and len(x) >= MANY_ROWS):
             return self(x).add_(residual)
         return self._matmul(self._unfused(x) if self._unfused else x, residual)

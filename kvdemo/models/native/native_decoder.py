@@ -47,7 +47,7 @@ class Block:
     key_norm: Function | None = None
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        """Everything after attention."""
+        """Everything after attention. It may use `x` up."""
         return self.add_mlp(self.attention_norms.through(x, self.out, attended))
 
     def add_mlp(self, x: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ class Block:
         return replace(self, qkv=qkv, out=out, up=up, down=down)
 
 
-@dataclass
+@dataclass(eq=False)
 class NativeDecoder:
     spec: ModelSpec
     tokens: Function  # ids → embeddings
@@ -130,8 +130,7 @@ class NativeDecoder:
     def _start(self, batch: Batch) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
         """The first layer's input, and each layer's cosines and sines."""
         x, tables, rope = batch.x, batch.tables, batch.positionings[0].rope
-        if self.learned_positions is not None:
-            x = x + self.learned_positions.index_select(0, batch.positions)
+        x = x.clone() if self.learned_positions is None else x + self.learned_positions.index_select(0, batch.positions)
         if rope and tables is None:
             tables = rope.tables(batch.positions, x.dtype)
         cos_and_sin = [] if tables is None else [table.unbind() for table in tables]
@@ -141,7 +140,7 @@ class NativeDecoder:
         (x, cos_and_sin), rows = self._start(batch), self._rows_at_once
         for index, block in enumerate(self.blocks):
             if batch.on_hidden_states:
-                batch.on_hidden_states(block.qkv.first(x) if block.qkv.first else x)
+                batch.on_hidden_states(block.qkv.first(x) if block.qkv.first else x.clone())
             project = functools.partial(self._project, block, index)
             projected = yield from _by_rows(project, 4 * rows, x, *cos_and_sin[index])
             attended = yield from attend(index, projected)
@@ -156,7 +155,7 @@ class NativeDecoder:
         """Forward with the packed weights, then back one layer at a time, which is unpacked and computed again."""
         (x, cos_and_sin), inputs, gradients = self._start(batch), [], []
         for index, block in enumerate(self.blocks):
-            inputs.append(x)
+            inputs.append(x.clone())
             x = block.finish(x, attend(index, self._project(block, index, x, *cos_and_sin[index])))
             yield
         gradient = 2 * x
