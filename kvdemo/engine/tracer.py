@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvdemo.cache.encoding import Encoding
 from kvdemo.cache.formats.base import NUMBER_BYTES
 from kvdemo.cache.group import CacheGroup, by_position
 from kvdemo.cache.shared_prefix import PrefixGroup, SharedPrefixCache
@@ -17,6 +18,7 @@ from kvdemo.cache.transfer import download, upload
 from kvdemo.engine.allocation import Allocation
 from kvdemo.engine.context import Context
 from kvdemo.engine.entry_errors import entry_errors
+from kvdemo.engine.footprint import Footprint
 from kvdemo.engine.lane_state import LaneState
 from kvdemo.engine.plan import Plan
 from kvdemo.schema.attention_codes import encode_mean
@@ -36,6 +38,15 @@ def _codes(group: Group) -> Tensor:
     return (group.peak * 254).add_(1.5).to(torch.uint8)
 
 
+def _encoding(lane: LaneState) -> Encoding:
+    return lane.checkpoint.cache.encoding if lane.checkpoint else Encoding()
+
+
+def _own_bits(lane: LaneState) -> Tensor | None:
+    """[layer, kv_head, position], if each of the lane's entries has bits of its own."""
+    return lane.checkpoint.cache.bits() if lane.checkpoint and _encoding(lane).has_mixed_bits else None
+
+
 class Tracer:
     def __init__(self, spec: ModelSpec, plan: Plan, previews: bool = True, detail_bytes: int = DETAIL_BYTES) -> None:
         """With `previews`, each lane starts with its mask at every ratio. Attention is kept within `detail_bytes`."""
@@ -46,6 +57,7 @@ class Tracer:
         self._per_layer = per_layer <= detail_bytes
         self._shown: dict[LaneState, NDArray[np.bool_]] = {}
         self._versions: dict[LaneState, object] = {}  # of each mask as it was last shown
+        self._footprints: dict[LaneState, Footprint] = {}
         self._looks: list[Tensor] = []  # each has a row for each lane
 
     def start(self, lanes: list[LaneState], context: Context, device: torch.device) -> Steps[list[LaneStart]]:
@@ -67,19 +79,23 @@ class Tracer:
                     else None
                 )
             error = (yield from entry_errors(lane, context)) if self._previews or lane.plan.movable else None
-            starts.append(LaneStart(lane.compression.mask.numpy(), lane.compression.size, preview, plot, error))
+            kept, own = lane.compression.mask.numpy(), _own_bits(lane)
+            footprint = self._footprints[lane] = Footprint(self._spec, slice(context.protected, context.n), self._end)
+            bits = footprint.update(_encoding(lane), context.n, kept, None if own is None else own.cpu().numpy())
+            starts.append(LaneStart(kept, lane.compression.size, preview, plot, error, bits, footprint.full_text_bytes))
         return starts
 
     def _preview(self, lane: LaneState, context: Context) -> Steps[Preview]:
-        counts, sizes = [], []
+        counts, sizes, bits = [], [], []
         for percent in range(100):
             allocation = Allocation(self._spec, context, lane.plan.recipe, lane.plan.target_at(percent / 100))
             counts.append(allocation.counts)
             sizes.append(allocation.size())
+            bits.append(allocation.details().get("mean_bits") if allocation.encoding.has_mixed_bits else None)
             yield
         assert allocation.analysis
         rank = allocation.analysis.rank
-        return Preview(rank.numpy().astype(np.uint16), torch.stack(counts).numpy().astype(np.uint16), sizes)
+        return Preview(rank.numpy().astype(np.uint16), torch.stack(counts).numpy().astype(np.uint16), sizes, bits)
 
     def look(self, lanes: list[LaneState], reference: SharedPrefixCache | None, position: int) -> None:
         """Note the attention of the token at `position`, before the pass's evictions take entries away."""
@@ -143,20 +159,25 @@ class Tracer:
         )
         held = [cache.held_bytes_from(0) if cache else torch.tensor(full_bytes) for cache in caches]
         masks = {lane: self._mask(lane, seen) for lane in lanes if self._has_changed(lane, seen)}
-        arrays = download([*held, *masks.values(), *self._looks])
-        flips = {lane: self._flips(lane, mask) for lane, mask in zip(masks, arrays[len(lanes) :], strict=False)}
-        peaks, totals, lacking, *details = arrays[len(lanes) + len(masks) :]
+        own_bits = {lane: table for lane in masks if (table := _own_bits(lane)) is not None}
+        arrays = iter(download([*held, *masks.values(), *own_bits.values(), *self._looks]))
+        sizes, new_masks, new_bits = ({lane: next(arrays) for lane in some} for some in (lanes, masks, own_bits))
+        flips = {lane: self._flips(lane, mask) for lane, mask in new_masks.items()}
+        peaks, totals, lacking, *details = arrays
         means, frames = encode_mean(totals / self._query_heads) * (peaks > 0), []
         for at, lane in enumerate(lanes):
-            missed = np.flatnonzero(lacking[at] >= MISSED)
+            missed, footprint = np.flatnonzero(lacking[at] >= MISSED), self._footprints[lane]
+            bits = footprint.update(_encoding(lane), seen, new_masks.get(lane), new_bits.get(lane))
             frame = LaneFrame(
                 flips=flips.get(lane, np.zeros(0, np.int32)),
                 mean=means[at],
                 peak=peaks[at],
                 missed=np.stack([missed, lacking[at, missed]], 1).astype(np.int32),
                 detail=details[0][at] if details else None,
-                held_bytes=int(arrays[at]),
-                held_share=int(arrays[at]) / full_bytes,
+                held_bytes=int(sizes[lane]),
+                held_share=int(sizes[lane]) / full_bytes,
+                text_bytes=footprint.text_bytes,
+                bits=bits,
             )
             frames.append(frame)
         return frames

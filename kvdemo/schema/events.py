@@ -38,6 +38,21 @@ class Preview:
     rank: NDArray[np.uint16]  # [layer, kv_head, context]
     counts: NDArray[np.uint16]  # [percent, layer, kv_head]
     sizes: list[float]  # [percent]
+    mean_bits: list[float | None]  # [percent]: of the entries that stay, if each has bits of its own
+
+
+@dataclass
+class EntryBits:
+    """The bits that a rounding lane stores for each number of an entry, without the scales."""
+
+    keys: int
+    values: int
+    # The newest keys and values may wait in 16 bits to be rounded. They do so from these positions on.
+    unrounded_keys: int | None
+    unrounded_values: int | None
+    # If entries differ: the bits of each that is held now, in the order of the flat [layer, kv_head, position] mask.
+    # Entries that come later have `keys` and `values`.
+    own: NDArray[np.uint8] | None
 
 
 @dataclass
@@ -46,9 +61,10 @@ class LaneStart:
     size: float
     preview: Preview | None
     plot: dict[str, Any] | None  # the strategy's own view
-    error: (
-        NDArray[np.uint8] | None
-    )  # [layer, context]: of a lane that removes nothing, in 255ths of its entries' length
+    # [layer, context]: of a lane that removes nothing, in 255ths of its entries' length
+    error: NDArray[np.uint8] | None
+    bits: EntryBits | None  # None if the lane rounds nothing
+    full_text_bytes: int  # what `size` is a share of
 
 
 @dataclass
@@ -69,6 +85,8 @@ class LaneFrame:
     detail: NDArray[np.uint8] | None  # [layer, kv_head or 1, position]: peaks, as fine as the tracer has room for
     held_bytes: int
     held_share: float  # of a full cache after as many tokens
+    text_bytes: int  # the text's part of `held_bytes`; the rest is the question's, the answer's and a system prompt's
+    bits: EntryBits | None  # only when they have changed
 
 
 @dataclass
