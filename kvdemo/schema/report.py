@@ -89,6 +89,7 @@ class Report:
     context_bytes: int = 0
     full_cache_bytes: int = 0
     windows: list[int | None] = field(default_factory=list)  # per layer, if any has a sliding window of its own
+    suggested: str | None = None  # an answer found in the context, for the verdict of a request with no `expected`
     view: dict[str, Any] | None = None  # the page's plots, in reports that the page saved or that kept attention
 
     html_view: ClassVar[Callable[["Report"], str] | None] = None  # the public API supplies it
