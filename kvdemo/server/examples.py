@@ -26,6 +26,7 @@ RETRY_SECONDS = 300  # after a failure, such as a download with no network
 
 @dataclass(frozen=True)
 class Example:
+    name: str  # of its file
     title: str
     note: str  # what to look for
     request: Request
@@ -44,7 +45,8 @@ def read_examples(models: Sequence[str]) -> list[Example]:
         if name := fields.get("image"):
             fields["image"] = "data:image/png;base64," + base64.b64encode((folder / name).read_bytes()).decode()
         if fields["model"] in models:
-            examples.append(Example(saved["title"], saved["note"], Request(**fields), "model" in saved["request"]))
+            name, own_model = file.name.removesuffix(".json"), "model" in saved["request"]
+            examples.append(Example(name, saved["title"], saved["note"], Request(**fields), own_model))
     return examples
 
 

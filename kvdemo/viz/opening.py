@@ -12,6 +12,7 @@ from kvdemo.errors import RequestError
 from kvdemo.schema.report import LaneReport, Positions, Report, to_positions
 from kvdemo.schema.slider import SliderPlace
 from kvdemo.schema.spec import Mask
+from kvdemo.validation import convert
 from kvdemo.verdicts.names import lane_names
 from kvdemo.viz.page_messages import Message, finished_message, prompt_message, start_message
 
@@ -41,6 +42,8 @@ def _first_question(report: Report, view: Message) -> Iterator[Message]:
     lanes = [replace(lane, pinned=True) if at in apart else lane for at, lane in enumerate(report.request.lanes)]
     prompt = _prompt(report, view.get("labels"), view.get("picture"), lane_names(lanes, on_slider=True))
     yield prompt
+    if planned := view.get("planned"):  # the report may have been saved before all of them were answered
+        yield {"type": "slider_ratios", "ratios": convert(planned, list[float], "planned"), "note": ""}
     with_pins = replace(report, request=report.request.replace(lanes=lanes))
     for message in _run(with_pins, view.get("lanes") or [], None, view.get("slider"), prompt["names"]):
         for lane, spec in zip(message["lanes"], prompt["request"]["lanes"], strict=True) if "end" in message else ():

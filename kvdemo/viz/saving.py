@@ -27,6 +27,7 @@ def report_of(page: Message) -> dict[str, Any]:
             "lanes": _views(shown),
         }
         view["ladder"] = [_packed(prompt, run) for run in others]
+        view["planned"] = next((one["ratios"] for one in first["messages"] if one["type"] == "slider_ratios"), [])
         if follow_ups:
             view |= {"follow_ups": list(map(_follow_up, follow_ups)), "tallies": page["tallies"]}
         results = _results(prompt, shown, lambda mask: positions(mask, prompt["layer_heads"]))
@@ -40,7 +41,7 @@ def report_of(page: Message) -> dict[str, Any]:
 def _runs(messages: list[Message]) -> tuple[Message, list[list[Message]]]:
     prompt, *rest = messages
     others = [message["messages"] for message in rest if message["type"] == "slider_run"]
-    return prompt, [[message for message in rest if message["type"] != "slider_run"], *others]
+    return prompt, [[message for message in rest if message["type"] in ("start", "step", "finished")], *others]
 
 
 def _request(prompt: Message, run: list[Message]) -> Message:

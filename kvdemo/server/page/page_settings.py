@@ -6,6 +6,8 @@ from typing import Any
 from kvdemo import limits
 from kvdemo.calculator.deployment import MAX_BATCH, MAX_TOKENS
 from kvdemo.server.admission import short_name
+from kvdemo.server.examples import read_examples
+from kvdemo.server.page.recordings import recorded_models
 from kvdemo.server.service import Service
 from kvdemo.validation import plain
 from kvdemo.viz.page_data import common_settings
@@ -21,7 +23,10 @@ def page_settings(service: Service) -> dict[str, Any]:
         "metered": service.host.metered,
         # Inside the Hub's frame a visitor keeps their GPU quota, so links lead there.
         "home": space and f"https://huggingface.co/spaces/{space}",
-        "examples": [plain(example) | form_of(example.request) for example in service.examples.examples],
+        "examples": [
+            plain(example) | form_of(example.request) | {"recordings": recorded_models(example.name)}
+            for example in read_examples(service.models)
+        ],
         "scaleLimits": {
             "tokens": {"low": 1, "high": MAX_TOKENS},
             "batch": {"low": 1, "high": MAX_BATCH},

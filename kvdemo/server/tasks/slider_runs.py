@@ -126,10 +126,15 @@ class Batch:
             lanes += [lane] * (lane not in lanes)
         return replace(plans[0], lanes=lanes)
 
-    def answer(self, model: Model, context: Context, controls: BackgroundControls) -> list[SliderRun]:
-        """On the visible run's prefill. It raises Stopped if it has to give way."""
+    def answer(
+        self, model: Model, context: Context, controls: BackgroundControls, detail_bytes: int = DETAIL_BYTES
+    ) -> list[SliderRun]:
+        """On the visible run's prefill. It raises Stopped if it has to give way.
+
+        The whole slider's attention by layer and head is kept within `detail_bytes`.
+        """
         tracer = Tracer(
-            model.spec, self.plan, previews=False, detail_bytes=DETAIL_BYTES * len(self.ratios) // len(RATIOS)
+            model.spec, self.plan, previews=False, detail_bytes=detail_bytes * len(self.ratios) // len(RATIOS)
         )
         private = replace(context, checkpoints={})  # the visible run's refitted caches stay, for follow-up questions
         events = list(stream_run(Run(model, self.plan, controls, tracer, private)))
