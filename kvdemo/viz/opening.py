@@ -17,8 +17,9 @@ from kvdemo.verdicts.names import lane_names
 from kvdemo.viz.page_messages import Message, finished_message, prompt_message, start_message
 
 MOST_ENTRIES = 2**26  # in all the masks of one run, which take eight bytes each as lists
-TOKEN_VIEW = ("labels", "attention", "peak", "missed", "held", "shares", "flips")  # older reports lack some
-LANE_VIEW = ("preview", "plot", "error")
+# Older reports lack some of these.
+TOKEN_VIEW = ("labels", "attention", "peak", "missed", "held", "shares", "flips", "text_bytes", "new_bits")
+LANE_VIEW = ("preview", "plot", "error", "entry_bits", "full_text_bytes")
 
 
 def page_of(report: Report) -> Message:

@@ -79,9 +79,9 @@ def _tokens(run: list[Message], lane: int) -> list[Message]:
 
 def _views(run: list[Message]) -> list[Message]:
     return [
-        {name: lane[name] for name in LANE_VIEW}
+        {name: lane.get(name) for name in LANE_VIEW}
         | {"end": run[0]["end"]}
-        | {name: [token[name] for token in _tokens(run, at)] for name in TOKEN_VIEW}
+        | {name: [token.get(name) for token in _tokens(run, at)] for name in TOKEN_VIEW}
         for at, lane in enumerate(run[0]["lanes"])
     ]
 
