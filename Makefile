@@ -5,7 +5,7 @@ NODE_BIN := node_modules/.bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 BENCH := PYTHONPATH=tests $(BIN)/python  # the benchmarks that open the page share the tests' driver
 
-.PHONY: run test quick lint format soak quality bench page-bench recording gpu
+.PHONY: run test quick lint format soak quality bench page-bench recording examples gpu
 
 run: .venv/ready
 	$(BIN)/python app.py
@@ -39,6 +39,9 @@ bench: .venv/ready
 
 recording: .venv/ready-to-test
 	$(BENCH) benchmarks/recording.py
+
+examples: .venv/ready
+	$(BIN)/python benchmarks/record_examples.py
 
 page-bench: .venv/ready-to-test
 	$(BENCH) benchmarks/page_bench.py

@@ -87,9 +87,9 @@ sys.meta_path.insert(0, Finder())
 DAILY_SECONDS = 120  # of a visitor who is not signed in
 
 
-def token(visitor: str, seconds: float = 3600) -> str:
-    """For the header X-IP-Token. It expires after `seconds`."""
-    payload = json.dumps({"ip": visitor, "exp": time.time() + seconds}).encode()
+def token(visitor: str, seconds: float = 3600, spent: int = 0) -> str:
+    """For the header X-IP-Token. It expires after `seconds`. The visitor has `spent` seconds on other Spaces today."""
+    payload = json.dumps({"ip": visitor, "exp": time.time() + seconds, "spent": spent}).encode()
     return f"mock.{base64.urlsafe_b64encode(payload).decode().rstrip('=')}.unsigned"
 
 
@@ -107,7 +107,7 @@ def make_scheduler(*, cold: bool = False, quota: float = DAILY_SECONDS) -> Threa
 
         def schedule(self, seconds: int, token: str | None) -> None:
             visitor = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "==")) if token else None
-            left = quota - spent[visitor["ip"]] if visitor else quota
+            left = quota - spent[visitor["ip"]] - visitor["spent"] if visitor else quota
             if visitor and visitor["exp"] < time.time():
                 self.reply(401, {})
             elif seconds > (quota or math.inf):

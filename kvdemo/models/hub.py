@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from kvdemo.errors import RequestError, brief
 from kvdemo.io.json import read_json
@@ -15,18 +17,45 @@ from kvdemo.schema.events import Notify
 from kvdemo.validation import convert
 
 _SMALL_FILES = ("*.json", "*.model", "*.jinja", "merges.txt")  # never *.py: remote code is not even fetched
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+
+
+def is_read_only(name: str) -> bool:
+    """Whether the Hub's cache cannot take this model's files. A Space's cannot, if the Space preloads models."""
+    folder = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    return not os.access(next(filter(os.path.exists, (folder, *folder.absolute().parents))), os.W_OK)
+
+
+def _folder(name: str, revision: str | None) -> Path | None:
+    """Where the model lies, if the Hub need not be asked. A newer commit could not go into a read-only cache."""
+    if (path := Path(name).expanduser()).is_dir():
+        return path
+    config = is_read_only(name) and hub.try_to_load_from_cache(name, "config.json", revision=revision)
+    if isinstance(config, str) and any(file for weights in _WEIGHTS for file in Path(config).parent.glob(weights)):
+        return Path(config).parent
+    return None
+
+
+def _cache_for(name: str) -> dict[str, Any]:
+    """The argument that sends a download past a read-only cache."""
+    return {"cache_dir": _spare_cache().name} if is_read_only(name) else {}
+
+
+@functools.cache
+def _spare_cache() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="kvdemo-hub-")
 
 
 def read_config(name: str, revision: str | None = None) -> dict[str, Any]:
     """The raw config, so that a family is refused before its weights are fetched."""
-    if (path := Path(name).expanduser()).is_dir():
+    if path := _folder(name, revision):
         if not (path / "config.json").is_file():
             raise _no_config(name, [file.name for file in path.iterdir()], path.joinpath)
         config = read_json(path / "config.json")
     elif name.lower().endswith(".gguf"):
         raise _no_config(name, [name], Path)
     else:
-        download = functools.partial(hub.hf_hub_download, name, revision=revision)
+        download = functools.partial(hub.hf_hub_download, name, revision=revision, **_cache_for(name))
         with _worded(name):
             try:
                 config = read_json(download("config.json"))
@@ -56,13 +85,13 @@ def _no_config(name: str, files: list[str], path_of: Callable[[str], str | Path]
 
 def fetch(name: str, notify: Notify, revision: str | None = None) -> Path:
     """The folder that holds the model, downloaded if need be. Offline, the Hub's own cache serves."""
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser()
+    if folder := _folder(name, revision):
+        return folder
     notify(f"Fetching {name}", 0.0)
+    download = functools.partial(hub.snapshot_download, name, revision=revision, **_cache_for(name))
     with _worded(name):
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            wanted = [*_SMALL_FILES, weights]
-            folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
+        for weights in _WEIGHTS:
+            folder = Path(download(allow_patterns=[*_SMALL_FILES, weights], ignore_patterns="*/*"))
             if any(folder.glob(weights)):
                 break
     return folder

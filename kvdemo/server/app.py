@@ -25,8 +25,9 @@ THREADS = 256  # each page's pull holds one, as does each call to the public rou
 
 def serve(host: str | None = None, port: int | None = None) -> None:
     """Without a host it listens on GRADIO_SERVER_NAME, or else on loopback."""
-    models = listed_models(torch.cuda.is_available())
-    service = Service(ZeroGPUHost(models) if spaces.config.Config.zero_gpu else LocalHost(), models)
+    zero_gpu = spaces.config.Config.zero_gpu
+    models = listed_models(torch.cuda.is_available(), zero_gpu)
+    service = Service(ZeroGPUHost(models) if zero_gpu else LocalHost(), models)
     demo = blocks.build(service)
     demo.launch(
         server_name=host,

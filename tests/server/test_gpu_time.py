@@ -1,19 +1,16 @@
 """The seconds that a call to ZeroGPU asks for."""
 
 import json
-import re
 from dataclasses import replace
 from importlib import resources
 from types import SimpleNamespace
 
 import pytest
-from conftest import ROOT
 from oracle import ids
 from zerogpu_mock import DAILY_SECONDS
 
 import kvdemo
 from kvdemo.engine.plan import resolve
-from kvdemo.models.catalogue import GPU_MODELS
 from kvdemo.schema.spec import LayerSpec, ModelSpec
 from kvdemo.server.examples import read_examples
 from kvdemo.server.hosts import gpu_time
@@ -139,8 +136,3 @@ def test_a_renewed_order_keeps_its_turn():
     with queue.seat(None, 1, leave), pytest.raises(InterruptedError), queue.seat(None, 1, others_arrive):
         pass
     assert places == [2, 1]
-
-
-def test_the_space_preloads_every_listed_model():
-    front_matter = (ROOT / "README.md").read_text(encoding="utf-8").split("---")[1]
-    assert tuple(re.findall(r"^  - (\S+)", front_matter, re.MULTILINE)) == GPU_MODELS

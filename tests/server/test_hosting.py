@@ -15,7 +15,7 @@ from conftest import ROOT
 from driver import GATED, PROMPT, Gate, serve, wait_until
 from gradio_client.exceptions import AppError
 from oracle import ids
-from zerogpu_mock import token
+from zerogpu_mock import DAILY_SECONDS, token
 
 import kvdemo
 from kvdemo.server.tasks.slider_runs import RATIOS
@@ -292,13 +292,14 @@ def asked(caller):
 
 
 def test_the_quota_and_the_token_of_a_visitor_who_is_not_signed_in(folder):
-    with serve([folder()], ["--quota", "34"]) as app, closing(Caller(app.url)) as caller:
-        caller.new_token = lambda: token("a visitor")
+    with serve([folder()], []) as app, closing(Caller(app.url)) as caller:
+        # The 13 s that are left hold a run, but not its slider runs.
+        caller.new_token = lambda: token("a visitor", spent=DAILY_SECONDS - 13)
         assert caller.start({**PLAIN, "max_new_tokens": 900}, answered=[]).finish()
-        assert asked(caller) == [14] and "durationSeconds=21" in app.log
-        # What is left holds a short run, but not its slider runs.
-        assert caller.start({**PLAIN, "max_new_tokens": 100}, answered=[]).finish()
-        assert len(asked(caller)) == 2 and caller.slider_ratios == []
+        with_slider, alone = asked(caller)
+        assert 1.5 * alone <= 13 < 1.5 * with_slider <= 24 and caller.slider_ratios == []
+        refused, admitted = (f"durationSeconds={round(1.5 * seconds)}" for seconds in (with_slider, alone))
+        assert re.search(rf"{refused}\b[^\n]* 429 .*{admitted}\b[^\n]* 200 ", app.log, re.DOTALL)
         while caller.start({**PLAIN, "max_new_tokens": 2}).finish():
             assert caller.number < 12
         assert re.search("quota is spent.*Sign in", caller.of("error")[0]["text"])

@@ -30,6 +30,7 @@ from kvdemo.models.load import load_model, precision_of
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished, Notify
 from kvdemo.schema.report import Report
+from kvdemo.server.hosts import before_fork
 from kvdemo.server.hosts.gpu_time import CostModel, Observed
 from kvdemo.server.hosts.host import TokenExpired
 from kvdemo.server.sessions.sessions import Session
@@ -72,6 +73,7 @@ class ZeroGPUHost:
             except KVDemoError as error:  # the other models still work
                 logging.getLogger(__name__).error("%s", error)
                 self._models[name] = str(error)
+        before_fork.prepare([model for model in self._models.values() if isinstance(model, Model)])
 
         self._costs, self._forked_at = CostModel(), math.nan
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked_at", time.monotonic()))

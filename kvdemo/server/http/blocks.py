@@ -15,7 +15,10 @@ from kvdemo.server.service import Service
 from kvdemo.templates import macros
 
 FRAME = macros("server/http/frame.html.jinja")
+# In the Hub's frame, Gradio would stretch the frame to the content, and so `100vh` too. This attribute has it fit the
+# frame to the visitor's window. The frame cannot scroll, so styles/page.css then has the page scroll inside it.
 ON_LOAD = """
+if (parent !== window) document.documentElement.dataset.gradioCover = "";
 import(new URL("kvdemo/main.js", document.baseURI).href).then((main) =>
   main.mount(element.querySelector("#kv-page"), JSON.parse(props.settings), {
     call: (data) => server.call(data), submit: (order) => trigger("submit", {order})}));

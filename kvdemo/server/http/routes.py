@@ -1,26 +1,30 @@
-"""The routes under /kvdemo: the page's modules, Plotly, the evidence, and the template of an exported run."""
+"""The routes under /kvdemo: the page's modules, Plotly, and the files that the page fetches."""
 
+import mimetypes
+from collections.abc import Callable
 from typing import Any
 
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
-from starlette.responses import FileResponse, HTMLResponse, Response
+from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from kvdemo.server.page.evidence import evidence_html
-from kvdemo.viz.html_export import PLOTLY, WEB, export_template
+from kvdemo.server.page.files import page_files
+from kvdemo.viz.html_export import PLOTLY, WEB
 
 
 def mount() -> Mount:
     routes = [
         Route("/plotly.min.js", lambda request: FileResponse(PLOTLY, media_type="text/javascript")),
-        Route("/export.html", lambda request: HTMLResponse(export_template())),
-        Route("/evidence.html", lambda request: HTMLResponse(evidence_html())),
-        Route("/methods.json", lambda request: FileResponse(WEB.parent / "data" / "methods.json")),
+        *(_file_route(name, text) for name, text in page_files().items()),
         Mount("/", _Fresh(directory=WEB)),
     ]
     return Mount("/kvdemo", routes=routes, middleware=[Middleware(GZipMiddleware, compresslevel=3)])
+
+
+def _file_route(name: str, text: Callable[[], str]) -> Route:
+    return Route(f"/{name}", lambda request: Response(text(), media_type=mimetypes.guess_type(name)[0]))
 
 
 class _Fresh(StaticFiles):
