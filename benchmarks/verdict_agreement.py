@@ -12,6 +12,7 @@ import gzip
 import json
 import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import kvdemo
@@ -55,34 +56,32 @@ def run_together(model, requests, context):
     return [reports[run] for run in runs]
 
 
-def answer_article(model, article):
-    """One record a question: its published answers, and a report. Where the full cache is wrong it is the only lane."""
-    text = "\n\n".join(paragraph["context"] for paragraph in article["paragraphs"])
+def answer_article(model, article, count):
+    """One record for each of `count` evenly spaced questions: its published answers, and a report with no masks."""
     questions = [question for paragraph in article["paragraphs"] for question in paragraph["qas"]]
-    published = [[answer["text"] for answer in question["answers"]] for question in questions]
-    requests = [
-        Request(context=text, question=question["question"], lanes=[FULL], max_new_tokens=NEW_TOKENS, drift=False)
-        for question in questions
-    ]
-    shared = SharedContext(model, resolve(model, requests[0]), LANES)
-    context = finish(shared.read())
-    reports = run_together(model, requests, context)
-    right = [index for index, report in enumerate(reports) if is_right(report.lanes[0].text, published[index])]
-    compared = [requests[index].replace(lanes=[FULL, *LANES]) for index in right]
-    for index, report in zip(right, run_together(model, compared, context), strict=True):
-        reports[index] = report
-    return [
-        {"answers": answers, "report": report.to_dict()} for answers, report in zip(published, reports, strict=True)
-    ]
+    questions = questions[:: max(1, len(questions) // count)][:count]
+    settings = {"context": text_of(article), "lanes": [FULL, *LANES], "max_new_tokens": NEW_TOKENS, "drift": False}
+    requests = [Request(question=question["question"], **settings) for question in questions]
+    context = finish(SharedContext(model, resolve(model, requests[0]), LANES).read())
+    records = []
+    for question, report in zip(questions, run_together(model, requests, context), strict=True):
+        unmasked = replace(report, lanes=[replace(lane, kept=[], final_kept=[]) for lane in report.lanes])
+        records.append({"answers": [answer["text"] for answer in question["answers"]], "report": unmasked.to_dict()})
+    return records
 
 
-def collect(source, folder):
+def text_of(article):
+    return "\n\n".join(paragraph["context"] for paragraph in article["paragraphs"])
+
+
+def collect(source, folder, articles, questions):
     folder.mkdir(parents=True, exist_ok=True)
     model = kvdemo.load_model(MODEL, "cpu")
-    for number, article in enumerate(json.loads(source.read_text(encoding="utf-8"))["data"]):
+    shortest_first = sorted(json.loads(source.read_text(encoding="utf-8"))["data"], key=lambda one: len(text_of(one)))
+    for number, article in enumerate(shortest_first[:articles]):
         path = folder / f"{number:02}.json.gz"
         if not path.exists():
-            records = answer_article(model, article)
+            records = answer_article(model, article, questions)
             path.write_bytes(gzip.compress(json.dumps(records).encode(), compresslevel=1))
             print(path, flush=True)
 
@@ -148,10 +147,12 @@ if __name__ == "__main__":
     commands = parser.add_subparsers(dest="command", required=True)
     collecting = commands.add_parser("collect")
     collecting.add_argument("source", type=Path)
+    collecting.add_argument("--articles", type=int, default=30, help="how many, shortest first")
+    collecting.add_argument("--questions", type=int, default=6, help="for each article")
     for command in (collecting, commands.add_parser("score")):
         command.add_argument("folder", type=Path)
     arguments = parser.parse_args()
     if arguments.command == "collect":
-        collect(arguments.source, arguments.folder)
+        collect(arguments.source, arguments.folder, arguments.articles, arguments.questions)
     else:
         score(arguments.folder)

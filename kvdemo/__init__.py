@@ -17,6 +17,7 @@ _EXPORTS = {
     "api.cache": ("Cache",),
     "api.chat": ("Chat",),
     "api.contract": ("check_strategy",),
+    "api.reader": ("find_answer",),
     "engine.controls": ("Controls",),
     "models.load": ("load_model",),
     "schema.request": ("Request",),

@@ -23,6 +23,7 @@ from kvdemo.schema.request import DEFAULT_STRATEGIES, FORMAT, Request, request_p
 from kvdemo.validation import parse_ratio, parse_size, plain
 
 if TYPE_CHECKING:
+    from kvdemo.api.reader import Suggestion
     from kvdemo.schema.report import Report
 
 CONTEXT_FILE_HELP = "text, Markdown, PDF, Word, RTF or HTML; repeat it to join several by a blank line"
@@ -45,7 +46,9 @@ def add_commands(commands: Any) -> None:
             else:
                 group.add_argument(f"--{name.replace('_', '-')}")
         group.add_argument("--context-file", action="append", help=CONTEXT_FILE_HELP)
-        group.add_argument("--expected", action="append", help="the right answer; repeat if several will do")
+        group.add_argument(
+            "--expected", action="append", help="the right answer, or else one is found in the text; repeat for several"
+        )
         group.add_argument("--strategy", action="append", help="a lane: NAME or NAME:option=value,…; repeat for more")
         group.add_argument("--ratio", help="the share removed, such as 0.5 or 50%%")
         group.add_argument(
@@ -147,11 +150,12 @@ def run_command(arguments: argparse.Namespace) -> int:
     if arguments.html:
         mark_model_files(request.model)
         check_output(arguments.html)
-    from kvdemo.api import runs
+    from kvdemo.api import reader, runs
 
     model = runs.models.get(request.model, output.note if sys.stderr.isatty() else None, request.dtype)
     events = runs.stream(request, model, attention=bool(arguments.html))
-    report = runs.final_report(output.follow(events, request.steps))
+    suggestion = reader.suggest_meanwhile(request)
+    report = _with_suggestion(runs.final_report(output.follow(events, request.steps)), suggestion.result())
     print(report.to_json() if arguments.json else output.report_table(report))
     if arguments.html:
         from kvdemo.viz.html_export import export_html
@@ -159,6 +163,13 @@ def run_command(arguments: argparse.Namespace) -> int:
         export_html(report, arguments.html)
         output.note(f"Wrote {arguments.html}")
     return 0
+
+
+def _with_suggestion(report: "Report", suggestion: "Suggestion") -> "Report":
+    if suggestion.failure:
+        output.note(f"kvdemo: {output.printable(suggestion.failure)}")
+    report.suggested = suggestion.answer
+    return report
 
 
 def _run_lines(text: str, arguments: argparse.Namespace) -> int:
@@ -194,6 +205,7 @@ def _results(lines: dict[int, str], arguments: argparse.Namespace) -> "Iterator[
         except KVDemoError as error:
             yield number, error
     from kvdemo.api.batcher import Batcher
+    from kvdemo.api.reader import suggest
     from kvdemo.api.runs import as_model
 
     for model, requests in by_model.items():
@@ -209,6 +221,8 @@ def _results(lines: dict[int, str], arguments: argparse.Namespace) -> "Iterator[
             except KVDemoError as error:
                 yield number, error
         for ticket, result in output.progress(batcher.results(), len(tickets), "request"):
+            if not isinstance(result, KVDemoError):
+                result = _with_suggestion(result, suggest(result.request))
             yield tickets[ticket], result
 
 

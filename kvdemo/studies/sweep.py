@@ -19,7 +19,7 @@ from kvdemo.steps import Steps
 from kvdemo.validation import choices_of
 from kvdemo.verdicts.judge import smallest_keeper, verdict
 from kvdemo.verdicts.records import Caveat, LaneVerdict, Outcome, Serving
-from kvdemo.verdicts.sentences import CAVEATS, ONLY_WORDING_TO_JUDGE, share_of_memory
+from kvdemo.verdicts.sentences import CAVEATS, ONLY_WORDING_TO_JUDGE, WORD_FOR_WORD, share_of_memory, suggestion_note
 
 RATIOS = (0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 LANES_AT_ONCE = 8
@@ -89,23 +89,29 @@ def reachable_lanes(model: Model, plan: Plan, lanes: list[Lane]) -> list[Lane]:
 
 
 def run_sweep(
-    model: Model, plan: Plan, controls: Controls, ratios: tuple[float, ...] = RATIOS
+    model: Model, plan: Plan, controls: Controls, ratios: tuple[float, ...] = RATIOS, suggested: str | None = None
 ) -> Iterator[Progress | Sweep | None]:
     """Yield the sweep so far after each group of points, and None wherever it can pause."""
     lanes = reachable_lanes(model, plan, sweep_lanes([lane.lane for lane in plan.lanes], ratios))
     shared = SharedContext(model, plan, lanes, controls)
     yield from shared.read()
-    baseline = yield from shared.run([Lane("full")], **GREEDY)
+    baseline = replace((yield from shared.run([Lane("full")], **GREEDY)), suggested=suggested)
     answer, judged = baseline.lanes[0], verdict(baseline)
     full = point_of(Lane("full"), answer, answer, judged.lanes[0])
     points: list[Point] = []
     for group in in_groups(lanes, LANES_AT_ONCE):
         yield Sweep(answer.text, full, points, len(points) / len(lanes))
         points = points + (yield from _measure(shared, baseline, group))
-    best = smallest_keeper(
-        {index: point for index, point in enumerate(points) if max(point.size, point.held_share) < 1}
-    )
-    yield Sweep(answer.text, full, points, 1.0, _advice(points, best, judged.caveat), best)
+    best = None if judged.caveat == "full cache wrong" else best_point(points)
+    advice = _advice(points, best, judged.caveat)
+    if judged.basis == "suggested":
+        advice += f" {suggestion_note(judged.answers)}"
+    yield Sweep(answer.text, full, points, 1.0, advice, best)
+
+
+def best_point(points: list[Point]) -> int | None:
+    """The smallest that keeps the answer, of those that save memory."""
+    return smallest_keeper({at: point for at, point in enumerate(points) if max(point.size, point.held_share) < 1})
 
 
 def _measure(shared: SharedContext, baseline: Report, lanes: list[Lane]) -> Steps[list[Point]]:
@@ -141,10 +147,10 @@ def point_of(lane: Lane, forced: LaneReport, free: LaneReport, judged: LaneVerdi
 
 def _advice(points: list[Point], best: int | None, caveat: Caveat | None) -> str:
     sentences = [CAVEATS[caveat]] if caveat else []
-    if caveat == "answer in prefix":
+    if caveat in ("answer in prefix", "full cache wrong"):  # a point that gives the answer then does so by luck
         return sentences[0]
     by_wording = caveat in ONLY_WORDING_TO_JUDGE
-    passes = "matches the full cache word for word" if by_wording else "keeps the answer"
+    passes = f"matches {WORD_FOR_WORD}" if by_wording else "keeps the answer"
     if best is not None:
         lane, share = points[best].lane.label, share_of_memory(points[best].held_share)
         sentences.append(f"Use {lane}: at {share}, it is the smallest cache in this sweep that {passes}.")

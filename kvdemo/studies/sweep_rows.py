@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from kvdemo.api.reader import suggest
 from kvdemo.api.runs import ModelLike, RequestLike, as_model, plan_for, with_files_read
 from kvdemo.engine.controls import Controls
 from kvdemo.errors import RequestError
@@ -34,9 +35,21 @@ def _asks_several(request: Request, questions: list[str]) -> bool:
 def sweep_events(
     model: Model, request: Request, questions: list[str], ratios: tuple[float, ...] = RATIOS
 ) -> Iterator[Progress | Sweep | None]:
+    """The last is the whole sweep. A question with no expected answer gets one from the text, if it has one."""
+    plans = [plan_for(model, request.replace(question=question)) for question in questions or [""]]  # may refuse
+    yield Progress("Looking for the answer in the text", 0.0)
+    suggestions = [suggest(request.replace(question=question)) for question in questions or [""]]
+    answers = [suggestion.answer for suggestion in suggestions]
     if _asks_several(request, questions):
-        return question_sweep.run_question_sweep(model, request, questions, ratios)
-    return run_sweep(model, plan_for(model, request.replace(question="".join(questions))), Controls(), ratios)
+        events: Iterator[Progress | Sweep | None] = question_sweep.run_question_sweep(
+            model, request, dict(zip(questions, answers, strict=False)), ratios
+        )
+    else:
+        events = run_sweep(model, plans[0], Controls(), ratios, answers[0])
+    for event in events:
+        if isinstance(event, Sweep) and event.recommendation and suggestions[0].failure:
+            event.recommendation += f" {suggestions[0].failure}"
+        yield event
 
 
 class SweepRows(list[Row]):

@@ -40,7 +40,7 @@ def _llama_cpp(storage: Storage, widths: list[int], late: bool) -> Serving:
     flags += "" if storage.values == UNQUANTISED else " --flash-attn on"
     more = ", and set LLAMA_ATTN_ROT_DISABLE=1" * (storage.rotate is False)
     if storage.keys != storage.values:  # or else its attention falls back to the CPU
-        more += ". On CUDA, build it with -DGGML_CUDA_FA_ALL_QUANTS=ON: a default build is quick only with equal types"
+        more += ". On CUDA, build it with -DGGML_CUDA_FA_QUANTS=all: a default build is quick only with equal types"
     return _with_flags("llama.cpp", flags, late, more)
 
 

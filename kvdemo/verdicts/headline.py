@@ -1,19 +1,29 @@
 """A verdict in one sentence, for the top of the page."""
 
 from dataclasses import replace
+from typing import Any
 
 from kvdemo.schema.report import Report
+from kvdemo.validation import plain
 from kvdemo.verdicts.records import LaneVerdict, Verdict
 from kvdemo.verdicts.sentences import (
     ALL_BUT_GONE,
     CAVEATS,
     NOTHING_TO_JUDGE,
     ONLY_WORDING_TO_JUDGE,
+    WORD_FOR_WORD,
     closest,
+    departures,
     listed,
     memory_of,
     subject,
 )
+
+
+def with_headline(report: Report, verdict: Verdict, names: list[str]) -> dict[str, Any]:
+    """A verdict as the page gets it. `names` are those that the page gives the lanes."""
+    sentence, note = headline(report, verdict, names)
+    return dict(plain(verdict), headline=sentence, note=note)
 
 
 def headline(report: Report, verdict: Verdict, names: list[str]) -> tuple[str, str]:
@@ -26,18 +36,28 @@ def headline(report: Report, verdict: Verdict, names: list[str]) -> tuple[str, s
     note = CAVEATS[verdict.caveat] if verdict.caveat else ""
     if not lanes:
         return "No compressed lane ran, so there is nothing to compare.", note
-    if verdict.caveat in (*NOTHING_TO_JUDGE, *ONLY_WORDING_TO_JUDGE):
-        if verdict.caveat in ONLY_WORDING_TO_JUDGE and (same := [lane for lane in lanes if lane.outcome == "kept"]):
-            return f"{_keepers(same, lanes, 'match', 'the full cache word for word')}.", note
-        ranked = closest(lanes, [result.drift for _, result in results if not result.is_full])
-        return (ranked[0], note) if ranked else (note, "")
+    drifts = [result.drift for _, result in results if not result.is_full]
     kept, lost = ([lane for lane in lanes if lane.outcome == outcome] for outcome in ("kept", "lost"))
+    if verdict.caveat in NOTHING_TO_JUDGE:
+        return (ranked[0], note) if (ranked := closest(lanes, drifts)) else (note, "")
+    if verdict.caveat in ONLY_WORDING_TO_JUDGE:
+        others = departures(lanes, drifts)
+        return (
+            (f"{_keepers(kept, lanes, 'match', WORD_FOR_WORD)}.", " ".join([*others, note]))
+            if kept
+            else (others[0], note)
+        )
+    if verdict.caveat == "full cache wrong":
+        lucky = f", though {subject(kept, 'give')} it" if kept else ""
+        cut_off = any(result.is_full and result.finish == "length" for result in report.lanes)
+        more = " Its reply was cut off, so more new tokens may help." * cut_off
+        return f"Even the full cache misses the answer{lucky}.", f"So this run says little about compression.{more}"
     if kept:
         clauses = [_keepers(kept, lanes, "keep", "the answer")]
     else:
         clauses = ["No lane keeps the answer" if len(lost) == len(lanes) else "No lane is known to keep the answer"]
     droppers = [lane for lane in lost if lane.place_kept is not None and lane.place_kept < 0.5]
-    if droppers and verdict.place and verdict.caveat != "full cache wrong":
+    if droppers and verdict.place:
         most = "" if max(lane.place_kept or 0 for lane in droppers) <= ALL_BUT_GONE else "most of "
         clauses.append(f"{listed(droppers)} dropped {most}“{verdict.place.text}”")
     elif lost and kept:

@@ -1,6 +1,6 @@
 """The one judgement of a report that the page, the command line, the sweep and the exports all show."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from kvdemo.schema.report import Report
@@ -9,7 +9,7 @@ from kvdemo.verdicts.names import lane_names
 from kvdemo.verdicts.places import share_held
 from kvdemo.verdicts.records import Caveat, LaneVerdict, Outcome, Verdict
 from kvdemo.verdicts.reference import Judge, Reference
-from kvdemo.verdicts.sentences import CAVEATS, NOTHING_TO_JUDGE, verdict_text
+from kvdemo.verdicts.sentences import CAVEATS, NOTHING_TO_JUDGE, suggestion_note, verdict_text
 
 
 class Judged(Protocol):
@@ -25,6 +25,12 @@ class Judged(Protocol):
 def verdict(report: Report) -> Verdict:
     """Which lanes kept the answer, and which of those is smallest. See docs/evaluation.md."""
     judge = Judge(report)
+    place = judge.reference.place
+    return verdict_of(report, judge, [share_held(report, lane, place) if place else None for lane in report.lanes])
+
+
+def verdict_of(report: Report, judge: Judge, place_kept: Sequence[float | None]) -> Verdict:
+    """`place_kept` is each lane's share of the answer's place. With it, the report needs no masks."""
     reference, place = judge.reference, judge.reference.place
     names = lane_names(report.request.lanes)
     lanes = [
@@ -32,10 +38,11 @@ def verdict(report: Report) -> Verdict:
             name,
             judge.outcome(lane),
             lane.size,
-            share_held(report, lane, place) if place else None,
+            place_kept[index],
             serving(spec, lane),
             lane.held_bytes,
             report.held_share(index),
+            judge.said(lane),
         )
         for index, (name, spec, lane) in enumerate(zip(names, report.request.lanes, report.lanes, strict=True))
     ]
@@ -48,7 +55,10 @@ def verdict(report: Report) -> Verdict:
         text += f" {CAVEATS['ratio moved']}"
     if best is not None:
         text = " ".join([text, *_how_to_serve(compressed, best)])
-    return Verdict(text, reference.basis, caveat, lanes, best, place)
+    answers = [answer.text for answer in reference.answers]
+    if reference.basis == "suggested":
+        text += f" {suggestion_note(answers)}"
+    return Verdict(text, reference.basis, caveat, lanes, best, place, answers)
 
 
 def _how_to_serve(lanes: Mapping[int, LaneVerdict], best: int) -> list[str]:

@@ -6,7 +6,9 @@ from typing import Literal
 
 from kvdemo.verdicts.words import split_words
 
-Kind = Literal["number", "name", "yes or no", "open-ended", "other"]
+Kind = Literal["open-ended", "yes or no", "other"]  # only the last kind can be answered with words of the text
+
+LONGEST_CLOSING_QUESTION = 500  # characters
 
 _ASKS_TO_WRITE = (
     r"(?:^|[.!?\n]\s*)(?:please |(?:can|could|would) you )*"
@@ -17,14 +19,8 @@ _ASKS_FOR_A_SUMMARY = (
     r"\bsummari[sz]e|\b(?:give|provide)\b.*\bsummary|happens next|^what(?: is|'s) (?:this|it|the \w+) about"
     r"|\br[ée]sume[rz]?\b (?:le|la|ce|el|est)|\bfasse\b|总结|概括|要約|요약"
 )
-_ASKS_FOR_A_NUMBER = (
-    r"\bhow (?:many|much|old|long|far|tall|high|large|big|heavy|often)\b|^when\b"
-    r"|\b(?:what|which)(?: is| was)?(?: the)? (?:year|century|decade|date|age|number|percent)|多少|几"
-)
 _KINDS: dict[Kind, str] = {
     "open-ended": f"{_ASKS_TO_WRITE}|{_ASKS_FOR_A_SUMMARY}",
-    "number": _ASKS_FOR_A_NUMBER,
-    "name": r"^(?:\w+ )?who(?:m|se)?\b|\bwho(?:m)?\?|\bname\b|\b(?:called|named)\?",
     "yes or no": r"^(?:is|are|was|were|do|does|did|has|have|can|will|should)\b(?! you |.* or )",
 }
 
@@ -44,3 +40,9 @@ def read_question(text: str) -> Question:
     choices = {near.key for at, word in enumerate(words) if word.key == "or" for near in words[max(0, at - 1) : at + 2]}
     echo = frozenset(word.key for word in words) - choices
     return Question(text, next(kinds, "other") if text else "open-ended", echo)
+
+
+def closing_question(context: str) -> str:
+    """The question that a text ends with, if it does."""
+    last_sentence = re.split(r"[.!?]\s+|[。\n]", context.rstrip()[-LONGEST_CLOSING_QUESTION:])[-1]
+    return last_sentence if last_sentence.endswith(("?", "？")) else ""

@@ -1,9 +1,9 @@
 """A verdict as plain data. Every field is described in docs/evaluation.md."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-Basis = Literal["expected", "full cache", "none"]
+Basis = Literal["expected", "suggested", "full cache", "none"]
 Outcome = Literal["kept", "lost", "unsure", "reference"]
 Caveat = Literal[
     "forced",
@@ -11,11 +11,9 @@ Caveat = Literal[
     "no reference",
     "stopped",
     "open-ended",
-    "cut off",
     "no answer",
     "full cache wrong",
     "full cache unsure",
-    "unsupported",
     "ratio moved",
     "sampled",
 ]
@@ -23,7 +21,7 @@ Caveat = Literal[
 
 @dataclass
 class Place:
-    """Where the context holds the answer."""
+    """Where the context, or a reply, holds the answer."""
 
     start: int  # token positions, half-open
     stop: int
@@ -46,6 +44,7 @@ class LaneVerdict:
     serving: Serving | None = None
     held_bytes: int | None = None
     held_share: float | None = None  # of the full cache's
+    said: Place | None = None  # where its reply gives the answer
 
 
 @dataclass
@@ -56,6 +55,7 @@ class Verdict:
     lanes: list[LaneVerdict]
     best: int | None  # the lane with the fewest bytes, other than the full cache, that kept the answer
     place: Place | None
+    answers: list[str] = field(default_factory=list)  # the expected ones, or the suggested one
 
 
 @dataclass

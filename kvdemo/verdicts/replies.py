@@ -9,7 +9,7 @@ from kvdemo.verdicts.words import Word, split_words
 _CLAUSE_BREAK = re.compile(
     r"[,;:.!?()\[\]\"“”\n，。；：！？、]| (?:and (?:is|was|has|had|it)|but|which|who|where|when) "
 )
-SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\bDr|\bMr|\bMs|\bSt)[.!?][\"”')*]*(?:\s|$)|[。！？]")
+_SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\bDr|\bMr|\bMs|\bSt)[.!?][\"”')*]*(?:\s|$)|[。！？]")
 _LIST_NUMBER = re.compile(r"(?<=\n)\d{1,2}\.(?= +\S)|^1\.(?= .*\n+2\.)")
 
 
@@ -37,7 +37,7 @@ class Reply:
 
     def end_of_sentence(self, word: Word) -> int | None:
         """Where the sentence with this word ends, if the lane got that far."""
-        end = SENTENCE_END.search(self.text, word.stop)
+        end = _SENTENCE_END.search(self.text, word.stop)
         return end.start() if end else None
 
 

@@ -1,9 +1,11 @@
 """A verdict in plain sentences."""
 
+from kvdemo.verdicts.places import shorten
 from kvdemo.verdicts.records import Basis, Caveat, LaneVerdict, Place
 
 MOST_NAMED = 3  # a longer list is counted, so that the text fits a phone
 ALL_BUT_GONE = 0.1  # a lane that held no more than this share of a place "dropped" it
+WORD_FOR_WORD = "the full cache word for word"
 FRACTIONS = {
     3 / 4: "three quarters of",
     2 / 3: "two thirds of",
@@ -19,17 +21,15 @@ CAVEATS: dict[Caveat, str] = {
     "no reference": "There is nothing to compare with: add the full cache or an expected answer.",
     "stopped": "The run was stopped, so the replies are unfinished.",
     "open-ended": "The text is open-ended, so there is no one answer to check.",
-    "cut off": "The full cache ran out of tokens before it gave an answer.",
-    "no answer": "The full cache's reply holds no clear answer to check.",
-    "full cache wrong": "Even the full cache does not give the expected answer.",
-    "full cache unsure": "It is unclear whether even the full cache gives the expected answer.",
-    "unsupported": "The full cache's answer was not found in the context, so it may be wrong too.",
+    "no answer": "There is no answer to check, so replies are only compared with the full cache's.",
+    "full cache wrong": "Even the full cache misses the answer, so try a larger model.",
+    "full cache unsure": "It is unclear whether even the full cache gives the answer.",
     "ratio moved": "The ratio moved during the run, so the answers were not all written from the caches at the end.",
     "sampled": "Sampling is on, so another seed may end differently.",
 }
 AFTERTHOUGHTS = ("ratio moved", "sampled")  # these follow the result; the others change how it reads, and come first
 NOTHING_TO_JUDGE = ("forced", "answer in prefix", "no reference")
-ONLY_WORDING_TO_JUDGE = ("open-ended", "cut off", "no answer")
+ONLY_WORDING_TO_JUDGE = ("open-ended", "no answer")
 
 
 def verdict_text(
@@ -39,10 +39,12 @@ def verdict_text(
     if caveat in NOTHING_TO_JUDGE:
         sentences = closest(lanes, drifts)
     elif not lanes:
-        sentences = ["The full cache gives the expected answer."] if basis == "expected" and not caveat else []
+        sentences = [] if caveat else [f"The full cache gives the {basis} answer."] * (basis != "full cache")
         sentences.append("No compressed lane ran, so there is nothing to compare.")
     elif caveat in ONLY_WORDING_TO_JUDGE:
-        sentences = _same_text(lanes) or closest(lanes, drifts) or [f"{subject(lanes, 'write')} something else."]
+        same = [lane for lane in lanes if lane.outcome == "kept"]
+        sentences = [f"{keepers(same, 'match', WORD_FOR_WORD)}."] if same else []
+        sentences += departures(lanes, drifts)
     else:
         # Where the full cache fails too, what a lane dropped explains nothing.
         sentences = _result(lanes, None if caveat == "full cache wrong" else place)
@@ -70,9 +72,23 @@ def _result(lanes: list[LaneVerdict], place: Place | None) -> list[str]:
     return [f"{sentence}." for sentence in sentences]
 
 
-def _same_text(lanes: list[LaneVerdict]) -> list[str]:
-    same = [lane for lane in lanes if lane.outcome == "kept"]
-    return [keepers(same, "match", "the full cache word for word") + "."] if same else []
+def suggestion_note(answers: list[str]) -> str:
+    quotes = joined([f"“{shorten(answer)}”" for answer in answers])
+    many = len(answers) > 1
+    return f"No answer was given, so {quotes} {'were' if many else 'was'} found in the text and taken for it."
+
+
+def departures(lanes: list[LaneVerdict], drifts: list[float | None]) -> list[str]:
+    """How far the lanes drift whose replies are not the full cache's."""
+    others = [(lane, drift) for lane, drift in zip(lanes, drifts, strict=True) if lane.outcome != "kept"]
+    measured = sorted(((drift, lane.name) for lane, drift in others if drift is not None), key=lambda pair: pair[0])
+    if not measured:
+        return [f"{subject([lane for lane, _ in others], 'write')} something else."] if others else []
+    (least, nearest), (most, furthest) = measured[0], measured[-1]
+    if len(measured) == 1:
+        return [f"{nearest} writes something else, with a drift of {least:.2f}."]
+    who = "The others" if len(others) < len(lanes) else "The lanes"
+    return [f"{who} drift from the full cache by {least:.2f} ({nearest}) to {most:.2f} ({furthest})."]
 
 
 def closest(lanes: list[LaneVerdict], drifts: list[float | None]) -> list[str]:

@@ -8,7 +8,7 @@ from kvdemo.verdicts.judge import smallest_keeper
 from kvdemo.verdicts.records import Caveat, LaneTally, LaneVerdict, Outcome, Tally, Verdict
 from kvdemo.verdicts.sentences import CAVEATS, MOST_NAMED, joined, keepers, subject
 
-NO_ANSWER = "there is no clear answer to check"
+NO_ANSWER = "there is no answer to check"
 # Such a question says nothing about what the compression lost.
 NOT_COUNTED: dict[Caveat | None, str] = {
     "forced": "the tokens were forced",
@@ -16,11 +16,9 @@ NOT_COUNTED: dict[Caveat | None, str] = {
     "no reference": "there is no full cache and no expected answer",
     "stopped": "the run was stopped",
     "open-ended": NO_ANSWER,
-    "cut off": NO_ANSWER,
     "no answer": NO_ANSWER,
-    "unsupported": "the full cache's answer was not found in the context",
-    "full cache wrong": "even the full cache does not give the expected answer",
-    "full cache unsure": "it is unclear whether the full cache gives the expected answer",
+    "full cache wrong": "even the full cache misses the answer",
+    "full cache unsure": "it is unclear whether the full cache gives the answer",
     "ratio moved": "the ratio moved during the run",
 }
 UNANSWERED = "not answered at this setting"

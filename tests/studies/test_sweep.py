@@ -73,7 +73,7 @@ def test_the_advice_says_when_the_full_cache_is_wrong(tiny):
 
 def test_a_real_answer_in_other_words_is_recommended(smol):
     request = Request(context=NOTES, question="What is the cat called?", lanes=[Lane("kvzip")], max_new_tokens=20)
-    result = swept(smol, request, ratios=(0.5, 0.7, 0.95))
+    result = swept(smol, request, ratios=(0.5, 0.7, 0.95), suggested="Biscuit")
     best = result.points[result.best]
     assert [point.outcome == "kept" for point in result.points] == ["Biscuit" in point.text for point in result.points]
     assert best.text != result.answer and result.recommendation.startswith(f"Use {best.lane.label}:")

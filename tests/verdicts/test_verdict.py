@@ -25,6 +25,7 @@ NOTES = (
 WHERE = "Where is the spare key?"
 RIGHT = "The spare key is under the third flowerpot."
 WRONG = "The spare key is in the kitchen."
+FOUND = {"suggested": "under the third flowerpot"}
 MOVED = [{"step": 3, "ratio": 0.1}]
 
 
@@ -36,7 +37,7 @@ def full(text=RIGHT, **result):
     return lane(text, "full", 0, **result)
 
 
-def report(*lanes, context=NOTES, question=WHERE, **request):
+def report(*lanes, context=NOTES, question=WHERE, suggested=None, **request):
     """A token is a word, or a character of a script without spaces. `heads` of ten hold the context."""
     pieces = re.findall(r"\s*(?:[a-zA-Z0-9_]+|\S)|\s+", OPENING + context)
 
@@ -52,6 +53,7 @@ def report(*lanes, context=NOTES, question=WHERE, **request):
             "logprobs": [0.0] * 8,
             "cache_bytes": 1,
             "ratio": spec.ratio,
+            "pieces": re.findall(r"\s*\S+|\s+", text),
         }
         return LaneReport(
             strategy=spec.strategy, text=text, kept=kept, final_kept=final_kept, finish=finish, **fixed, **rest
@@ -63,6 +65,7 @@ def report(*lanes, context=NOTES, question=WHERE, **request):
         question_ids=[1],
         prompt_pieces=[*pieces, question],
         timing={},
+        suggested=suggested,
         lanes=[result(spec, **given) for spec, given in lanes],
     )
 
@@ -80,19 +83,27 @@ def test_a_reply_of_nothing_but_punctuation_is_lost_even_where_it_is_cut_off():
     assert outcomes(verdict(full(), babbling, echoing, expected="flowerpot")) == ["kept", "lost", "unsure"]
 
 
-def test_an_answer_from_the_context_is_not_lost_to_a_full_cache_that_made_one_up():
-    judged = verdict(full(WRONG), lane(RIGHT), lane("The spare key is in the garage."))
-    assert (judged.caveat, outcomes(judged)) == ("unsupported", ["reference", "unsure", "lost"])
+def test_a_full_cache_that_recites_the_text_does_not_decide_what_the_answer_is():
+    lease = "Maria Lopez signed the lease on 3 March. The monthly rent is 950 euros. The deposit is 1900 euros."
+    lanes = full(lease), lane("The rent is 950 euros."), lane("Maria Lopez signed the lease on 3 March.", "tova")
+    asked = {"context": lease, "question": "What is the rent?"}
+    judged = verdict(*lanes, suggested="950 euros", **asked)
+    assert (judged.basis, judged.answers, outcomes(judged)) == ("suggested", ["950 euros"], ["kept", "kept", "lost"])
+    assert [each.said and (each.said.start, each.said.stop) for each in judged.lanes] == [(12, 14), (3, 5), None]
+    assert outcomes(verdict(*lanes, **asked)) == ["reference", "unsure", "unsure"]
+    corrected = verdict(*lanes, suggested="950 euros", expected="3 March", **asked)
+    assert (corrected.basis, outcomes(corrected)) == ("expected", ["kept", "lost", "kept"])
 
 
 def test_it_says_who_kept_the_answer_and_what_the_others_dropped():
-    run = report(full(), lane("Under the third flowerpot!", "kvzip"), lane(WRONG, heads=0))
+    run = report(full(), lane("Under the third flowerpot!", "kvzip"), lane(WRONG, heads=0), **FOUND)
     judged = kvdemo.verdict(run)
     assert judged.text == (
-        "KVzip keeps the answer in a quarter of the memory. SnapKV loses it: it dropped “under the third flowerpot”."
+        "KVzip keeps the answer in a quarter of the memory. SnapKV loses it: it dropped “under the third flowerpot”. "
+        "No answer was given, so “under the third flowerpot” was found in the text and taken for it."
     )
-    assert (judged.basis, judged.caveat, judged.best) == ("full cache", None, 1)
-    assert outcomes(judged) == ["reference", "kept", "lost"]
+    assert (judged.basis, judged.caveat, judged.best) == ("suggested", None, 1)
+    assert outcomes(judged) == ["kept", "kept", "lost"]
     assert [each.place_kept for each in judged.lanes] == [1, 1, 0]
     assert "".join(run.prompt_pieces[judged.place.start : judged.place.stop]) == " under the third flowerpot"
 
@@ -125,7 +136,7 @@ def test_it_says_who_kept_the_answer_and_what_the_others_dropped():
 )
 def test_it_judges_the_answer_not_the_wording(question, reference, expected, reply, outcome):
     lanes = full(reference), lane(reply)
-    assert outcomes(verdict(*lanes, question=question)) == ["reference", outcome]
+    assert outcomes(verdict(*lanes, question=question, suggested=expected)) == ["kept", outcome]
     assert outcomes(verdict(*lanes, question=question, expected=expected)) == ["kept", outcome]
 
 
@@ -140,8 +151,8 @@ def test_it_judges_the_answer_not_the_wording(question, reference, expected, rep
     ],
 )  # fmt: skip
 def test_other_scripts(context, question, right, paraphrase, wrong, place):
-    judged = verdict(full(right), lane(paraphrase), lane(wrong), context=context, question=question)
-    assert (outcomes(judged), judged.caveat, judged.place.text) == (["reference", "kept", "lost"], None, place)
+    judged = verdict(full(right), lane(paraphrase), lane(wrong), context=context, question=question, expected=place)
+    assert (outcomes(judged), judged.caveat, judged.place.text) == (["kept", "kept", "lost"], None, place)
 
 
 @pytest.mark.parametrize(
@@ -184,12 +195,6 @@ def test_characters_far_apart_do_not_spell_the_answer():
     assert outcomes(verdict(lane("在北京。"), lane("北方有个南京。"), expected="北京")) == ["kept", "unsure"]
 
 
-def test_the_answer_is_picked_out_of_the_full_caches_chatter():
-    chatter = "Sure, happily: the spare key is under the third flowerpot. The gate is blue."
-    judged = verdict(full(chatter), lane(RIGHT), lane("Sure, happily: it is lost. The gate is blue."))
-    assert outcomes(judged) == ["reference", "kept", "lost"]
-
-
 def test_any_expected_answer_will_do():
     judged = verdict(lane("In 1998."), lane("By Quill."), lane("Never."), question="?", expected=["1998", "Quill"])
     assert (judged.basis, outcomes(judged)) == ("expected", ["kept", "kept", "lost"])
@@ -206,11 +211,12 @@ def test_any_expected_answer_will_do():
     ],
 )
 def test_dropped_is_said_only_where_the_masks_show_it(masks, ending):
-    assert verdict(full(), lane(WRONG, **masks)).text == f"SnapKV loses the answer{ending} the third flowerpot”."
+    text = verdict(full(), lane(WRONG, **masks), expected="under the third flowerpot").text
+    assert text == f"SnapKV loses the answer{ending} the third flowerpot”."
 
 
 def test_a_quantised_lane_is_not_said_to_have_dropped_anything():
-    text = verdict(full(), lane(WRONG, "kivi"), lane(WRONG, heads=0)).text
+    text = verdict(full(), lane(WRONG, "kivi"), lane(WRONG, heads=0), expected="under the third flowerpot").text
     assert text == "KIVI and SnapKV lose the answer: SnapKV dropped “under the third flowerpot”."
 
 
@@ -225,13 +231,18 @@ def test_a_quantised_lane_is_not_said_to_have_dropped_anything():
 )
 def test_the_smallest_and_ties(sizes, best, ending):
     lanes = [lane(RIGHT, name, size=size) for name, size in zip(["snapkv", "kvzip", "tova"], sizes, strict=True)]
-    judged = verdict(full(), *lanes, lane(WRONG, "h2o", size=0.01))
+    judged = verdict(full(), *lanes, lane(WRONG, "h2o", size=0.01), **FOUND)
     assert judged.best == best and judged.text.startswith(f"SnapKV, KVzip and TOVA keep the answer{ending} H2O loses")
+
+
+def test_a_mixed_pair_of_llama_cpps_types_needs_its_own_build():
+    mixed = lane(RIGHT, "q8_0", 0, {"values": "q4_0"})
+    assert "-DGGML_CUDA_FA_QUANTS=all" in verdict(full(), mixed).lanes[1].serving.text
 
 
 def test_smallest_means_all_that_a_lane_holds():
     lanes = full(held_bytes=7_000_000), lane(RIGHT, "auto", size=1 / 16, held_bytes=3_040_000)
-    judged = verdict(*lanes, lane(RIGHT, "q4_0", size=0.28, held_bytes=2_030_000))
+    judged = verdict(*lanes, lane(RIGHT, "q4_0", size=0.28, held_bytes=2_030_000), **FOUND)
     assert judged.best == 2 and "q4_0 is the smallest, at 29% of the memory" in judged.text
     alone = lane(RIGHT, held_bytes=300, full_held_bytes=900)
     assert "in a third of the memory" in verdict(alone, expected="flowerpot").text
@@ -258,7 +269,7 @@ def test_lanes_of_one_strategy_are_told_apart():
 
 def test_the_place_is_the_one_that_the_question_is_about():
     context = "Friday is market day. " + "Nothing much happens here. " * 9 + "The bins go out on Friday."
-    run = report(full("On Friday."), context=context, question="When do the bins go out?")
+    run = report(full("On Friday."), context=context, question="When do the bins go out?", expected="Friday")
     assert kvdemo.verdict(run).place.stop == len(run.context_ids) - 1
 
 
@@ -266,25 +277,23 @@ def test_the_place_is_the_one_that_the_question_is_about():
     ("lanes", "request_fields", "caveat", "said", "expected_outcomes"),
     [
         ([full(WRONG), lane(WRONG, heads=0)], {"expected": "flowerpot"}, "full cache wrong", "Even the", "lost lost"),
-        ([full(WRONG), lane(WRONG)], {}, "unsupported", "may be wrong too", "reference kept"),
-        ([full("Ada."), lane("Ada.")], {"question": "Who?"}, "unsupported", "may be wrong too", "reference kept"),
-        ([full("The spare key is", finish="length"), lane(RIGHT)], {}, "cut off", "ran out", "reference unsure"),
-        ([full(""), lane(RIGHT)], {}, "no answer", "no clear answer", "reference unsure"),
-        ([full("It is red."), lane("Yes.")], {"question": "Is it?"}, "no answer", "no clear", "reference unsure"),
+        ([full(WRONG), lane(RIGHT)], FOUND, "full cache wrong", "try a larger model", "lost kept"),
+        ([full(WRONG), lane(WRONG)], {}, "no answer", "SnapKV matches the full cache", "reference kept"),
+        ([full(), lane(WRONG, kl=[0.5])], {}, "no answer", "something else, with a drift of 0.50", "reference unsure"),
         ([full(), lane(RIGHT)], {"forced_ids": [1]}, "forced", "were forced", "unsure unsure"),
-        ([full(), lane(WRONG, finish="stopped")], {}, "stopped", "was stopped", "reference unsure"),
+        ([full(), lane(WRONG, finish="stopped")], FOUND, "stopped", "was stopped", "kept unsure"),
         ([full("The", finish="stopped"), lane("The", finish="stopped")], {}, "stopped", "stopped", "reference unsure"),
-        ([full(), lane(WRONG)], {"temperature": 1}, "sampled", "another seed", "reference lost"),
+        ([full(), lane(WRONG)], {"temperature": 1, **FOUND}, "sampled", "another seed", "kept lost"),
         ([lane(RIGHT), lane(WRONG)], {}, "no reference", "add the full cache", "unsure unsure"),
         ([lane(RIGHT, kl=[0.1], first_divergence=0)], {}, "no reference", "add the full cache", "unsure"),
-        ([lane(WRONG, kl=[0.9], first_divergence=4), lane(RIGHT, kl=[0.1])], {}, None, "keeps the", "lost kept"),
-        ([full(), lane(RIGHT)], {"ratio_changes": MOVED}, "ratio moved", "ratio moved", "reference kept"),
-        ([full(), lane(RIGHT)], {"ratio_changes": [{"step": 8, "ratio": 0.1}]}, None, "keeps the", "reference kept"),
-        ([full("Red."), lane("Blue.")], {"context": "", "image": "a.png"}, None, "loses the answer.", "reference lost"),
+        ([lane(WRONG, kl=[0.9], first_divergence=4), lane(RIGHT, kl=[0.1])], {}, "no answer", "matches", "unsure kept"),
+        ([full(), lane(RIGHT)], {"ratio_changes": MOVED, **FOUND}, "ratio moved", "ratio moved", "kept kept"),
+        ([full(), lane(RIGHT)], {"ratio_changes": [{"step": 8, "ratio": 0.1}], **FOUND}, None, "keeps", "kept kept"),
         ([full("Quill.")], {"expected": "Nora Quill"}, "full cache unsure", "It is unclear", "unsure"),
         ([full()], {"expected": "flowerpot"}, None, "gives the expected answer", "kept"),
-        ([full(WRONG), lane(WRONG)], {"ratio_changes": MOVED}, "unsupported", "ratio moved", "reference kept"),
-        ([full()], {}, None, "No compressed lane", "reference"),
+        ([full()], FOUND, None, "gives the suggested answer", "kept"),
+        ([full(WRONG), lane(WRONG)], {"ratio_changes": MOVED}, "no answer", "ratio moved", "reference kept"),
+        ([full()], {}, "no answer", "No compressed lane", "reference"),
     ],
 )  # fmt: skip
 def test_caveats(lanes, request_fields, caveat, said, expected_outcomes):
@@ -298,13 +307,13 @@ def test_open_ended_text_is_ranked_by_drift_and_never_lost(question):
     lanes = full("A tale."), lane("A yarn.", "tova", kl=[0.9]), lane("A saga.", kl=[0.1])
     judged = verdict(*lanes, question=question)
     assert (judged.caveat, judged.place, outcomes(judged)) == ("open-ended", None, ["reference", "unsure", "unsure"])
-    assert judged.text.endswith("SnapKV stays closest to the full cache; TOVA strays furthest.")
+    assert judged.text.endswith("The lanes drift from the full cache by 0.10 (SnapKV) to 0.90 (TOVA).")
     assert "KVzip matches the full cache word" in verdict(*lanes, lane("A tale.", "kvzip"), question=question).text
 
 
 def test_a_question_about_writing_or_at_the_end_of_the_context_has_an_answer():
-    assert verdict(full("Nora Quill."), question="Who wrote the summary of the story?").caveat is None
-    assert verdict(full(), context=f"{NOTES} {WHERE}", question="").place.text == "under the third flowerpot"
+    assert verdict(full("Nora Quill."), question="Who wrote the summary of the story?").caveat == "no answer"
+    assert verdict(full(), context=f"{NOTES} {WHERE}", question="").caveat == "no answer"
 
 
 def check_promises(run):
@@ -369,8 +378,9 @@ def test_released_reports_get_a_verdict(name):
 def test_a_real_run(smol):
     request = {"context": (ROOT / "examples/lighthouse.txt").read_text(), "max_new_tokens": 32}
     request["lanes"] = [{"strategy": "full"}, {"strategy": "kvzip"}, {"strategy": "streaming_llm", "ratio": 0.75}]
-    judged = kvdemo.verdict(kvdemo.run(request | {"question": "What is the code for the boathouse lock?"}, smol))
-    assert [lane.outcome for lane in judged.lanes] == ["reference", "kept", "lost"] and "dropped “5831”" in judged.text
+    asked = {"question": "What is the code for the boathouse lock?", "expected": "5831"}
+    judged = kvdemo.verdict(kvdemo.run(request | asked, smol))
+    assert [lane.outcome for lane in judged.lanes] == ["kept", "kept", "lost"] and "dropped “5831”" in judged.text
 
 
 CODE = "What is the code for the shed?"
@@ -386,8 +396,8 @@ def asked(question, *texts, **request):
 
 def test_the_count_shows_a_lane_that_was_lucky_once():
     verdicts = [
-        asked(WHERE, RIGHT, RIGHT, RIGHT, RIGHT),
-        asked(CODE, "It is 5831.", "5831", "5831", "It is 1234."),
+        asked(WHERE, RIGHT, RIGHT, RIGHT, RIGHT, **FOUND),
+        asked(CODE, "It is 5831.", "5831", "5831", "It is 1234.", suggested="5831"),
         asked(BINS, "On Friday.", "Friday.", "On Monday.", "On Sunday.", expected="Friday"),
     ]
     count = tally(verdicts, STRATEGIES)
@@ -401,16 +411,16 @@ def test_the_count_shows_a_lane_that_was_lucky_once():
 
 
 def test_the_count_leaves_out_what_says_nothing_about_compression_and_says_so():
-    good = asked(WHERE, RIGHT, WRONG, WRONG, "The spare key is not under the third flowerpot.")
+    good = asked(WHERE, RIGHT, WRONG, WRONG, "The spare key is not under the third flowerpot.", **FOUND)
     stopped = kvdemo.verdict(report(full(), *(lane("The", name, finish="stopped") for name in STRATEGIES[1:])))
     wrong = asked(CODE, "1234", "5831", "1234", "1234", expected="5831")
     count = tally([good, wrong, None, stopped, asked("Write a poem.", "Roses", "Red", "Are", "Blue")], STRATEGIES)
     assert count.text == (
         "No compressed lane keeps every answer. KVzip and SnapKV keep 0 of 1, losing question 1. "
         "H2O keeps 0 of 1; the verdict is unsure about question 1. "
-        "Question 2 is not counted: even the full cache does not give the expected answer. "
+        "Question 2 is not counted: even the full cache misses the answer. "
         "Question 3 is not answered at this setting. Question 4 is not counted: the run was stopped. "
-        "Question 5 is not counted: there is no clear answer to check."
+        "Question 5 is not counted: there is no answer to check."
     )
     assert count.best is None and [reason is None for reason in count.not_counted] == [True] + [False] * 4
     nothing = tally([wrong, wrong], STRATEGIES)
@@ -418,33 +428,6 @@ def test_the_count_leaves_out_what_says_nothing_about_compression_and_says_so():
     assert tally([good, good], STRATEGIES, question_visible=True).text.endswith("each had caches of its own.")
     with pytest.raises(kvdemo.RequestError, match="the same lanes"):
         tally([good, kvdemo.verdict(report(full()))], STRATEGIES)
-
-
-def test_an_answer_from_the_system_prompt_is_supported():
-    lanes, question = [full("The password is swordfish."), lane("It is swordfish.")], "What is the password?"
-    assert kvdemo.verdict(report(*lanes, question=question)).caveat == "unsupported"
-    assert kvdemo.verdict(report(*lanes, question=question, system="The password is swordfish.")).caveat is None
-
-
-def test_a_guess_at_the_answer_is_not_blamed_where_the_context_is_about_something_else():
-    note = "The release has moved from Tuesday to Thursday. Marta will write the release notes. Jon is away."
-    asked = {"context": note, "question": "Who will write the release notes?"}
-    rambling = verdict(full("We will write the release notes on Tuesday."), lane("Nobody.", heads=0), **asked)
-    assert (rambling.place, rambling.text) == (None, "SnapKV loses the answer.")
-    reply = "As it has moved from Tuesday to Thursday, Marta will."
-    assert verdict(full(reply), lane("On Tuesday.", heads=0), **asked).text.endswith("it dropped “Marta”.")
-
-
-def test_a_reply_s_padding_need_not_be_in_the_context():
-    asked = {"context": "The door code is 9042.", "question": "What is the door code?"}
-    judged = verdict(full("The door code is indeed 9042."), lane("9042"), **asked)
-    assert (judged.caveat, outcomes(judged)) == (None, ["reference", "kept"])
-    assert verdict(full("The door code is indeed 9043."), **asked).caveat == "unsupported"
-
-
-def test_a_question_whose_reference_is_made_up_marks_no_lane_down():
-    count = tally([asked(CODE, *["5831"] * 4), asked(WHERE, WRONG, RIGHT, WRONG, WRONG)], STRATEGIES)
-    assert count.lanes[1].text == "kept 1 of 1" and "not found in the context" in count.not_counted[1]
 
 
 @pytest.mark.parametrize(
@@ -456,6 +439,19 @@ def test_a_question_whose_reference_is_made_up_marks_no_lane_down():
     ],
 )
 def test_the_headline_is_one_sentence_that_names_who_kept_the_answer(answers, start):
-    run = report(full(), lane(answers[0]), lane(answers[1], "knorm"))
+    run = report(full(), lane(answers[0]), lane(answers[1], "knorm"), **FOUND)
     sentence, note = headline(run, kvdemo.verdict(run), ["Full cache", "SnapKV", "Key norm"])
     assert sentence.startswith(start) and ". " not in sentence and not note
+
+
+def test_the_headline_says_first_that_the_full_cache_misses_the_answer():
+    run = report(full(WRONG, finish="length"), lane(RIGHT), lane(WRONG, "knorm", heads=0), **FOUND)
+    sentence, note = headline(run, kvdemo.verdict(run), ["Full cache", "SnapKV", "Key norm"])
+    assert sentence == "Even the full cache misses the answer, though SnapKV gives it." and "more new tokens" in note
+
+
+def test_with_no_answer_the_headline_tells_only_of_matches_and_drift():
+    run = report(full(), lane(RIGHT), lane(WRONG, "knorm", kl=[0.2]), lane("Pot.", "tova", kl=[1.5]))
+    sentence, note = headline(run, kvdemo.verdict(run), ["Full cache", "SnapKV", "Key norm", "TOVA"])
+    assert sentence == "Only SnapKV matches the full cache word for word, in a quarter of the memory."
+    assert note.startswith("The others drift from the full cache by 0.20 (Key norm) to 1.50 (TOVA).")
