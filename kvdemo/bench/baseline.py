@@ -14,13 +14,15 @@ from kvdemo.models.shared_weights import sharing_weights
 from kvdemo.models.tokenizer import Tokenizer
 from kvdemo.schema.request import INT8
 
-# Qwen2.5's: hidden size, MLP width, layers, query heads, KV heads, vocabulary.
+# The family, and the `_FIELDS` of its config. 1.7b is SmolLM2's shape, which the Space opens on. The rest are Qwen2.5's.
 RANDOM_SHAPES = {
-    "random-tiny": (64, 128, 2, 4, 2, 512),
-    "random-1.5b": (1536, 8960, 28, 12, 2, 151_936),
-    "random-7b": (3584, 18_944, 28, 28, 4, 152_064),
+    "random-tiny": ("qwen2", 64, 128, 2, 4, 2, 512),
+    "random-1.5b": ("qwen2", 1536, 8960, 28, 12, 2, 151_936),
+    "random-1.7b": ("llama", 2048, 8192, 24, 32, 32, 49_152),
+    "random-7b": ("qwen2", 3584, 18_944, 28, 28, 4, 152_064),
 }
 _FIELDS = (
+    "model_type",
     "hidden_size",
     "intermediate_size",
     "num_hidden_layers",
@@ -40,9 +42,10 @@ def load_pair(name: str, precision: str | None = None) -> tuple[Model, Any]:
     if name not in RANDOM_SHAPES:
         raise unknown("random shape", name, RANDOM_SHAPES)
     settings: dict[str, Any] = dict(zip(_FIELDS, RANDOM_SHAPES[name], strict=True))
+    config = transformers.AutoConfig.for_model(**settings, max_position_embeddings=32_768)
     torch.manual_seed(0)
     with device:
-        hf_model = loader.from_config(transformers.Qwen2Config(**settings), dtype=dtype).eval()
+        hf_model = loader.from_config(config, dtype=dtype).eval()
     model = backends.build(name, lambda: sharing_weights(hf_model), Tokenizer(), device)
     return quantised(model) if precision == INT8 else model, hf_model
 

@@ -19,13 +19,14 @@ def _seconds(bench: Bench, strategy: str, tokens: int, model: Model | None = Non
     return seconds
 
 
-def against_prefill(strategy: str, goal: float, bench: Bench) -> Iterator[Row]:
+def against_prefill(strategy: str, goals: tuple[float, float], bench: Bench) -> Iterator[Row]:
     """At the strategy's default ratio or size. A plain prefill is that of kvdemo's `full` lane."""
-    _seconds(bench, strategy, min(256, bench.middle))  # loads its code
+    _seconds(bench, strategy, min(256, bench.middle))  # loads its code and compiles its kernels
     ratios = [
         _seconds(bench, strategy, bench.middle) / _seconds(bench, "full", bench.middle) for _ in range(bench.repeats)
     ]
-    yield from target(f"First token under {strategy} / plain prefill, {bench.middle:,} tokens", ratios, "≤", goal)
+    name = f"First token under {strategy} / plain prefill, {bench.middle:,} tokens"
+    yield from target(name, ratios, "≤", bench.goal(*goals))
 
 
 def growth(bench: Bench) -> Iterator[Row]:

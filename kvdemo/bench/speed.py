@@ -116,7 +116,7 @@ def _targets(model: Model, samples: Samples, contexts: Sequence[int], steps: int
 
     short, middle, long = min(contexts), sorted(contexts)[len(contexts) // 2], max(contexts)
     full_mb = model.cache_bytes(long + steps) / 1e6
-    step_goal = 0.5 if model.decoder.device.type == "cuda" else 0.8
+    step_goal = 0.25 if model.decoder.device.type == "cuda" else 0.8
     rows: list[Any] = [
         (
             f"Four-lane step / transformers' step, {short:,} tokens",

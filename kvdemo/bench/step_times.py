@@ -15,7 +15,8 @@ from kvdemo.schema.request import Request
 from kvdemo.schema.rows import Row
 
 STEPS = 64
-FORMATS = {"q8_0": 0.75, "q4_0": 0.75, "kivi": 0.75, "fp8": 1.0, "turboquant": 1.0}  # goals on the longest context
+# A CPU's goals on the longest context. Elsewhere, no lane is to be slower than the full cache.
+FORMATS = {"q8_0": 0.75, "q4_0": 0.75, "kivi": 0.75, "fp8": 1.0, "turboquant": 1.0, "auto": 0.75}
 OPENING = [Lane("full"), Lane("q4_0"), Lane("kvzip", 0.9), Lane("auto", 0.9)]
 
 
@@ -50,7 +51,7 @@ def formats(bench: Bench) -> Iterator[Row]:
         bench.note(f"{tokens:,} tokens: a step of the full cache takes {1000 * median(r[0] for r in rounds):.1f} ms")
         for index, name in enumerate(FORMATS, 1):
             ratios = [times[index] / times[0] for times in rounds]
-            goal = 1.0 if tokens == bench.middle else FORMATS[name]
+            goal = 1.0 if tokens == bench.middle else bench.goal(FORMATS[name], 1.0)
             yield from target(f"Step of a {name} lane / of the full cache, {tokens:,} tokens", ratios, "≤", goal)
 
 
@@ -72,6 +73,5 @@ def opening(bench: Bench) -> Iterator[Row]:
         [ours] = _step_seconds(prompt.steps(OPENING, drift=True))
         hf_model = token_times(bench.hf_model, bench.ids(tokens), bench.steps or STEPS, static=False)
         ratios.append(ours * (len(hf_model) - 1) / (hf_model[-1] - hf_model[0]))
-    yield from target(
-        f"Step of the page's opening four lanes / transformers' step, {tokens:,} tokens", ratios, "≤", 0.5
-    )
+    name = f"Step of the page's opening four lanes / transformers' step, {tokens:,} tokens"
+    yield from target(name, ratios, "≤", bench.goal(0.5, 0.25))

@@ -27,6 +27,9 @@ class Bench:
     def middle(self) -> int:
         return self.contexts[len(self.contexts) // 2]
 
+    def goal(self, on_cpu: float, on_gpu: float) -> float:
+        return on_gpu if self.model.decoder.device.type == "cuda" else on_cpu
+
     def ids(self, count: int, seed: int = 0) -> list[int]:
         return random.Random(seed).choices(range(100, min(self.model.vocabulary, 30_000)), k=count)
 

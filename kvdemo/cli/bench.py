@@ -22,7 +22,7 @@ COLUMNS = {
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("bench", help="measure speed and memory against transformers")
     parser.set_defaults(handler=bench_command)
-    parser.add_argument("--model", default=CPU_MODELS[0], help="also random-1.5b or random-7b, which need no download")
+    parser.add_argument("--model", default=CPU_MODELS[0], help="also random-1.5b, random-1.7b or random-7b")
     parser.add_argument("--contexts", nargs="+", type=int, default=[512, 2048, 8000])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from kvdemo.kernels import simd
 from kvdemo.kernels.dot_tiles import DOT_COLUMNS, DOT_ROWS, dot_products
-from kvdemo.kernels.maths import F32, aligned, compiled, gate, inlined, narrow, normalise, padded, release, widen
+from kvdemo.kernels.maths import F32, aligned, compiled, exact, gate, inlined, narrow, normalise, padded, release, widen
 from kvdemo.kernels.simd import FLOAT, LANES, floats
 from kvdemo.kernels.tasks import BFLOAT16, BLOCK, FLOAT16, FLOAT32, INT8, MATMUL
 from kvdemo.kernels.tiles import PANEL, TILE_ROWS, tile_product
@@ -124,7 +124,7 @@ def _multiply(given: Any, x: int, rows: int, index: int, out: int, spare: int) -
             _finish(given, spare + FLOAT * PANEL * row, target + size * count * row, min(PANEL, count - column))
 
 
-@compiled
+@exact  # or the compiler would add a row's lanes in an order that depends on the other rows
 def _multiply_unpacked(given: Any, x: int, rows: int, index: int, out: int, spare: int) -> None:
     """As `_multiply`, for a panel's worth of the rows of a plain matrix."""
     depth, count, size, line = given.depth, given.count, given.size, given.weight_size * given.depth

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from kvdemo.models.stored_weights import StoredLinear
 
-PROJECTIONS = 4
-MARGIN = 4  # a projection of the rounding errors has their length as its standard deviation
+PROJECTIONS = 16  # enough that those of a small adapter of rank 1 are hardly ever all near zero
+MARGIN = 2.5  # a projection of the rounding errors has their length as its standard deviation
 SUMMING, COARSE_SUMMING = 3e-6, 1e-3  # of a weight's length: the error of float32's sums, and of TF32's
 BLOCK = 1 << 18  # numbers at a time, which stay in the processor's cache
 PRECISIONS = (torch.float32, torch.float16, torch.bfloat16)

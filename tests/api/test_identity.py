@@ -1,5 +1,6 @@
 """A cache answers only under the model that made it, and a model only from the weights that it was loaded with."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ import transformers as hf
 from oracle import ids
 
 import kvdemo
+from kvdemo.models.weight_sketch import same_weights, sketch
 
 FORCED = {"context_ids": ids(30), "forced_ids": ids(4), "lanes": [{"strategy": "full"}]}
 
@@ -168,11 +170,25 @@ def test_a_cache_opens_in_another_precision_but_under_no_change_that_rounding_ca
             change and change(given, tokenizer)
         return kvdemo.load_model(given, tokenizer=tokenizer)
 
+    torch.manual_seed(0)
     path = Path(folder("llava" if change is another_tower else "llama"))
     kvdemo.compress(load(made_in), [9, 200, 11], "knorm").save(tmp_path / "doc")
     kvdemo.load_cache(tmp_path / "doc", load(opened_in))
     with pytest.raises(kvdemo.RequestError, match=r"other weights|another tokenizer"):
         kvdemo.load_cache(tmp_path / "doc", load(opened_in, change))
+
+
+def test_the_sketch_tells_a_small_adapter_from_rounding_99_times_in_100():
+    missed = 0
+    for seed in range(200):
+        torch.manual_seed(seed)
+        layer = torch.nn.Linear(64, 64)
+        layer.device, weight = torch.device("cpu"), layer.weight.data
+        made, same = sketch(copy.deepcopy(layer).bfloat16()), sketch(copy.deepcopy(layer).half())
+        weight += 0.02 * weight.std() * torch.outer(torch.randn(64), torch.randn(64))
+        assert same_weights(made, same)
+        missed += same_weights(made, sketch(layer.half()))
+    assert missed <= 2
 
 
 def test_generate_refuses_a_model_whose_embedding_has_changed_since_its_last_use(folder):

@@ -87,6 +87,16 @@ def test_products_of_any_shape(rows, depth, count, stored, biased):
 
 
 @pytest.mark.kernels
+def test_a_row_times_an_unpacked_matrix_is_the_same_among_any_number_of_rows():
+    torch.manual_seed(0)
+    weight, x = torch.randn(4096, 576).bfloat16(), torch.randn(64, 576).bfloat16()
+    product, _ = linear._numba(weight, torch.randn(4096), torch.bfloat16, unpacked=True)
+    alone = torch.cat([product(row) for row in x.split(1)])
+    for rows in range(2, 20):
+        assert torch.equal(torch.cat([product(part) for part in x.split(rows)]), alone)
+
+
+@pytest.mark.kernels
 @given(st.integers(0, 40) | st.just(300), st.sampled_from([16, 48, 576, 2064]), st.integers(1, 200))
 def test_products_with_an_unpacked_matrix_of_any_shape(rows, depth, count):
     torch.manual_seed(rows)

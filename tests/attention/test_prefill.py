@@ -77,3 +77,18 @@ def test_tensors_that_do_not_fit_never_reach_the_kernel():
     spec, queries, keys = LayerSpec(1, 1, 8, 8), torch.zeros(1, 1, 4, 8), torch.zeros(1, 6, 8)
     with pytest.raises(ValueError, match="do not fit"):
         finish(tiled.attend(spec, queries, keys, keys[:, :5], torch.arange(4), torch.arange(6)))
+
+
+def test_masked_attention_gives_torch_no_heads_that_share_their_memory(monkeypatch):
+    """With such heads, CUDA's memory-efficient kernel gives a last block of one query the mask's first row."""
+    given, attention = [], torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        sdpa.F,
+        "scaled_dot_product_attention",
+        lambda *parts, **more: given.extend(parts[:3]) or attention(*parts, **more),
+    )
+    queries, keys, values = torch.randn(2, 3, 65, 8), torch.randn(2, 70, 8), torch.randn(2, 70, 8)
+    mask = torch.randn(65, 70)
+    expected = (queries @ keys[:, None].mT * 0.3 + mask).softmax(-1) @ values[:, None]
+    torch.testing.assert_close(sdpa.fused(queries, keys, values, mask, 0.3), expected)
+    assert len(given) == 3 and all(part.stride(1) for part in given)

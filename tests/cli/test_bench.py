@@ -26,7 +26,7 @@ def test_rows_print_as_they_finish_and_run_alone(command, monkeypatch):
 
 def test_the_rows_for_steps_and_first_tokens(command):
     rows = json.loads(command("bench", *SMALL, "--parts", "steps", "first-token", "--json")[1])["targets"]
-    goals = [1.0] * 5 + [0.75] * 3 + [1.0] * 2 + [1.0, 1.0, 0.5, 3, 5, 4, 1.0, 0.45]
+    goals = [1.0] * 6 + [0.75] * 3 + [1.0, 1.0, 0.75] + [1.0, 1.0, 0.5, 3, 5, 4, 1.0, 0.45]
     assert [row["goal"] for row in rows] == [f"≤ {goal}" for goal in goals]
     assert [row["met"] for row in rows] == [row["median"] <= goal for row, goal in zip(rows, goals, strict=True)]
 

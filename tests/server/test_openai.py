@@ -228,7 +228,7 @@ def test_a_new_server_goes_on_with_a_conversation_past_the_models_limit(tiny):
 def test_clients_share_the_batch_and_never_see_each_other(client, cache, monkeypatch):
     together, arrived = [], threading.Barrier(6)
     monkeypatch.setattr(
-        "kvdemo.engine.timer.Timing.add_step", lambda self, seconds, mode, others: together.append(others)
+        "kvdemo.engine.timer.Timing.add_step", lambda self, seconds, mode, kernel, others: together.append(others)
     )
     questions = [f"Is it number {number}?" for number in range(6)]
 
