@@ -20,7 +20,7 @@ from kvdemo.io.image import data_uri
 from kvdemo.limits import MAX_ATTENTION_BYTES
 from kvdemo.models.model import Model
 from kvdemo.models.text_stream import label, pieces
-from kvdemo.schema.events import Event, Finished, LaneStart, Started, Step, Token
+from kvdemo.schema.events import EntryBits, Event, Finished, LaneStart, Started, Step, Token
 
 
 def pack(array: NDArray[Any]) -> str:
@@ -38,10 +38,23 @@ def prompt_view(model: Model, plan: Plan) -> dict[str, Any]:
     }
 
 
+def _bits_view(bits: EntryBits | None) -> dict[str, Any] | None:
+    """Two entries' own bits share a byte, with the first in its high half."""
+    if bits is None or bits.own is None:
+        return bits and dict(vars(bits))
+    pairs = np.pad(bits.own, (0, len(bits.own) % 2)).reshape(-1, 2)
+    return vars(bits) | {"own": pack(pairs[:, 0] << 4 | pairs[:, 1])}
+
+
 def lane_view(lane: LaneStart) -> dict[str, Any]:
     preview = lane.preview
-    packed = preview and {"rank": pack(preview.rank), "counts": pack(preview.counts), "sizes": preview.sizes}
-    return {"preview": packed, "plot": lane.plot, "error": None if lane.error is None else pack(lane.error)}
+    return {
+        "preview": preview and vars(preview) | {"rank": pack(preview.rank), "counts": pack(preview.counts)},
+        "plot": lane.plot,
+        "error": None if lane.error is None else pack(lane.error),
+        "entry_bits": _bits_view(lane.bits),
+        "full_text_bytes": lane.full_text_bytes,
+    }
 
 
 def token_view(model: Model, token: Token) -> dict[str, Any]:
@@ -50,6 +63,7 @@ def token_view(model: Model, token: Token) -> dict[str, Any]:
     assert frame
     arrays: dict[str, Any] = {"attention": frame.mean, "peak": frame.peak, "missed": frame.missed, "flips": frame.flips}
     figures = {"labels": label(model.tokenizer, token.id), "held": frame.held_bytes, "shares": frame.held_share}
+    figures |= {"text_bytes": frame.text_bytes, "new_bits": _bits_view(frame.bits)}
     return figures | {name: pack(array) for name, array in arrays.items()}
 
 

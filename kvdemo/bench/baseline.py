@@ -14,7 +14,7 @@ from kvdemo.models.shared_weights import sharing_weights
 from kvdemo.models.tokenizer import Tokenizer
 from kvdemo.schema.request import INT8
 
-# The family, and the `_FIELDS` of its config. 1.7b is SmolLM2's shape, which the Space opens on. The rest are Qwen2.5's.
+# The family, and the `_FIELDS` of its config. 1.7b is SmolLM2's shape, and the others are Qwen2.5's.
 RANDOM_SHAPES = {
     "random-tiny": ("qwen2", 64, 128, 2, 4, 2, 512),
     "random-1.5b": ("qwen2", 1536, 8960, 28, 12, 2, 151_936),

@@ -9,6 +9,9 @@ from kvdemo.models.load import load_model, precision_of
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Notify
 
+# transformers changes process-wide settings while it loads a model, and two loads at once would not restore them.
+LOADING = threading.Lock()
+
 
 class ModelRegistry:
     """Drops the least recently used models once the budget is passed. The newest always stays."""
@@ -16,7 +19,6 @@ class ModelRegistry:
     def __init__(self, budget: int | None = None) -> None:
         self._budget = budget
         self._models: OrderedDict[tuple[str, str], Model] = OrderedDict()  # by name and precision
-        self._loading = threading.Lock()
         self._lock = threading.Lock()
         self._progress = "Loading", 0.0
 
@@ -36,7 +38,7 @@ class ModelRegistry:
             if notify:
                 notify(text, fraction)
 
-        while not self._loading.acquire(timeout=0.2):
+        while not LOADING.acquire(timeout=0.2):
             if notify:  # whoever waits sees the progress of the load ahead
                 notify(*self._progress)
         try:
@@ -52,4 +54,4 @@ class ModelRegistry:
             gc.collect()
             return model
         finally:
-            self._loading.release()
+            LOADING.release()

@@ -82,6 +82,8 @@ def main(folder):
         }
     lanes = [{"strategy": name} for name in ("full", "streaming_llm", "h2o", "adakv")]
     found["step"] = traced(model, lanes=lanes, ratio_changes=[])[1][-2]
+    rounding = [{"strategy": name} for name in ("auto", "q4_0")]
+    found["rounding_step"] = traced(model, lanes=rounding, ratio_changes=[])[1][-2]
     for name in ("auto", "attention_matching", "adakv"):
         models = (kvdemo.load_model(folder / str(heads), "cuda", "float32") for heads in (2, 16))
         found[name] = [traced(one, lanes=[{"strategy": name}], ratio_changes=[])[1][0] for one in models]

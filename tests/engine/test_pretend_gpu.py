@@ -27,6 +27,7 @@ def test_every_strategy_keeps_to_the_device_and_answers_as_on_the_cpu(strategy, 
 
 def test_a_step_of_four_lanes_with_their_maps_waits_twice(found):
     assert 0 < found["step"]["waits"] <= 2
+    assert 0 < found["rounding_step"]["waits"] <= 2
 
 
 @pytest.mark.parametrize("strategy", ["auto", "attention_matching", "adakv"])
