@@ -41,6 +41,8 @@ interface Settings {
   /** The usual one comes first. */
   precisions: string[];
   metered: boolean;
+  /** Whether it is the static site, which has no server. */
+  static?: boolean;
   home: string | null;
   examples: (Form & { title: string; note: string; own_model: boolean })[];
   numbers: Record<NumberField, NumberRule & { default: number }>;
@@ -210,6 +212,8 @@ interface Results {
   context_bytes?: number;
   full_cache_bytes?: number;
   windows?: Windows;
+  /** The answer that the server found in the text, if the verdict goes by it. */
+  suggested?: string | null;
 }
 type Outcome = "kept" | "lost" | "unsure" | "reference";
 type Place = { start: number; stop: number; text: string };
@@ -217,8 +221,10 @@ type Serving = { engine: string | null; flags: string | null; text: string };
 interface Verdict {
   headline: string;
   note: string;
+  basis: "expected" | "suggested" | "full cache" | "none";
+  answers: string[];
   caveat: string | null;
-  lanes: { name: string; outcome: Outcome; held_share?: number | null; serving?: Serving | null }[];
+  lanes: { name: string; outcome: Outcome; held_share?: number | null; serving?: Serving | null; said: Place | null }[];
   best: number | null;
   place: Place | null;
 }
@@ -298,7 +304,13 @@ interface ThoughtMessage {
 
 type StudyKind = "sweep" | "think";
 /** A study's messages so far, with the inputs that it was given. */
-type StudyResult<Message> = { draft: Draft; study: StudyDraft; messages: Message[]; complete: boolean };
+type StudyResult<Message> = {
+  draft: Draft;
+  study: StudyDraft;
+  messages: Message[];
+  complete: boolean;
+  suggested?: string | null;
+};
 type StatusName = StudyKind | "run" | "ask" | "input" | "count" | "link" | "code" | "share" | "scale";
 type Status = { text: string; state: "idle" | "busy" | "done" | "error" };
 /** What the maps show. Null means all. */

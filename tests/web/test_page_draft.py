@@ -119,7 +119,6 @@ def test_a_result_is_marked_for_as_long_as_any_input_differs(ran, folder):
     for selector, other, named in [
         ("#context textarea", MINE, "the context"),
         ("#question textarea", "Go?", "the question"),
-        ("#expected textarea", "go", "the expected answer"),
         ("#prefix textarea", "So", "the start of the answer"),
         ("#new-tokens", "", "the number of new tokens"),
         ("#window-2", "8", "the lanes"),

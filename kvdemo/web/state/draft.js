@@ -47,11 +47,14 @@ export const sliderOf = (lane) => (lane.size == null ? lane.ratio : +(1 - lane.s
 export const placedAt = (lane, ratio, bySize) =>
   bySize ? { ...lane, ratio: null, size: +(1 - ratio).toFixed(12) } : { ...lane, ratio, size: null };
 /** @param {string} text */
-const lines = (text) =>
+export const lines = (text) =>
   text
     .split("\n")
     .map((line) => line.trim())
     .filter(Boolean);
+
+/** A request's `expected`, from a box with one accepted answer on each line. @param {string} text */
+export const expectedOf = (text) => (lines(text).length > 1 ? lines(text) : (lines(text)[0] ?? null));
 
 /** A lane that follows the slider, with default options. @param {string} strategy @returns {LaneSpec} */
 export const newLane = (strategy) => ({ strategy, ratio: null, budget: null, options: {}, pinned: false, size: null });
@@ -87,12 +90,11 @@ export function toRequest(draft, settings) {
   /** @param {NumberField} name @param {string} type */
   const number = (name, type) =>
     readNumber(`“${NUMBER_LABELS[name]}”`, draft[name], { ...settings.numbers[name], type });
-  const expected = lines(draft.expected);
   return {
     format: settings.format,
     ...fields,
     lanes: lanesOf(draft, settings),
-    expected: expected.length > 1 ? expected : (expected[0] ?? null),
+    expected: expectedOf(draft.expected),
     max_new_tokens: number("max_new_tokens", "int"),
     temperature: number("temperature", "float"),
     top_p: number("top_p", "float"),

@@ -8,7 +8,7 @@ import { tokenCount } from "./token_count.js";
 const TEXTS = /** @type {const} */ ([
   ["context", "context", "Text", "Type, paste or upload a text"],
   ["question", "question", "Question", "Asked after the compression"],
-  ["expected", "expected", "Expected answer", "Optional. Without it, the full cache's answer counts."],
+  ["expected", "expected", "Expected answer", "Optional. Without it, one is suggested from the text."],
   ["answer_prefix", "prefix", "The answer starts with", "Optional"],
   ["system", "system", "System prompt", "Optional. One given here is never removed."],
 ]);
