@@ -14,19 +14,22 @@ ATTENTION = ("full_attention", "sliding_attention", "chunked_attention", "hybrid
 RECURRENT = ("linear_attention", "conv", "hybrid")
 STATELESS = ("mlp", "moe")
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+# What a config must state, each under one of its names. transformers leaves these out only of a nested text_config.
+ESSENTIALS = (LAYER_COUNTS, ("hidden_size", "n_embd", "n_embed"), ("num_attention_heads", "n_head"))
 NESTED = ("linear_attn_config", "per_layer_config")  # the only objects within a config that bear on its shape
 
 
 def shape_of(config: Fields) -> Shape:
     text = convert(config.get("text_config") or config, dict, "text_config")
     _number(text, *LAYER_COUNTS, limit=MAX_LAYERS)
-    found = Counter(part for kind, fields in _with_defaults(text) or _as_stated(text) for part in _parts(kind, fields))
+    kinds = _with_defaults(text, nested=bool(config.get("text_config"))) or _as_stated(text)
+    found = Counter(part for kind, fields in kinds for part in _parts(kind, fields))
     if not found:
         raise RequestError("The config does not state its layers, heads and hidden size.")
     return [replace(layers, count=count) for layers, count in found.items()]
 
 
-def _with_defaults(config: Fields) -> list[tuple[str, Fields]] | None:
+def _with_defaults(config: Fields, nested: bool) -> list[tuple[str, Fields]] | None:
     """Each layer's type and fields, if transformers knows the family. A published config omits its class's defaults."""
     if not isinstance(family := config.get("model_type"), str):
         return None
@@ -35,8 +38,8 @@ def _with_defaults(config: Fields) -> list[tuple[str, Fields]] | None:
 
     if family not in CONFIG_MAPPING or "backbone_config" in CONFIG_MAPPING[family].sub_configs:
         return None
-    if config.keys() & CONFIG_MAPPING[family].sub_configs and not _number(config, *LAYER_COUNTS):
-        return None  # its text model is nested under a name of its own, and the class's defaults would stand in for it
+    if not (nested or _states_essentials(config, CONFIG_MAPPING[family])):
+        return None  # the class's defaults would stand in for them, and they are some other model's
     for name, value in config.items():  # a config class builds lists of such lengths
         if "layer" in name and isinstance(value, int) and value > MAX_LAYERS * 100:
             raise RequestError(f"{name} cannot be {brief(value)}.")
@@ -51,6 +54,13 @@ def _with_defaults(config: Fields) -> list[tuple[str, Fields]] | None:
         ]
     except Exception as error:  # config classes raise all kinds
         raise RequestError(f"transformers cannot read this {family} config: {brief(str(error), 300)}") from None
+
+
+def _states_essentials(config: Fields, family: Any) -> bool:
+    """Those that the `family`'s class has. Mamba's has no heads, and one that nests its text model has none at all."""
+    names = [(family.attribute_map.get(usual[0], usual[0]), *usual) for usual in ESSENTIALS]
+    wanted = [group for group in names if group[0] in family.__dataclass_fields__]
+    return bool(wanted) and all(any(config.get(name) is not None for name in group) for group in wanted)
 
 
 def _holds_object(value: Any) -> bool:

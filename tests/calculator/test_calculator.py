@@ -215,10 +215,10 @@ def test_every_kind_of_layer_takes_formats_and_sizes_as_in_a_run(family, lane, t
 @pytest.mark.parametrize(
     ("name", "config"),
     [
-        ("gpt-oss 120B", {"model_type": "gpt_oss"}),
-        ("DeepSeek V3", {"model_type": "deepseek_v3"}),
-        ("Qwen3.5 9B", {"model_type": "qwen3_5_text"}),
-        ("Gemma 3n E4B", {"model_type": "gemma3n"}),
+        ("gpt-oss 120B", {"text_config": {"model_type": "gpt_oss"}}),
+        ("DeepSeek V3", {"text_config": {"model_type": "deepseek_v3"}}),
+        ("Qwen3.5 9B", {"text_config": {"model_type": "qwen3_5_text"}}),
+        ("Gemma 3n E4B", {"text_config": {"model_type": "gemma3n_text"}}),
         (
             "Gemma 3 4B",
             {
@@ -265,6 +265,13 @@ def test_the_size_command_lists_its_shapes_and_words_its_refusals(capsys):
 def test_a_layer_of_an_unknown_type_is_refused_and_not_guessed():
     with pytest.raises(kvdemo.RequestError, match="indexed_attention"):
         shape_of(SHAPE | {"layer_types": ["indexed_attention"] * 32})
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mamba", "gemma3n", "llava"])
+@pytest.mark.parametrize("stated", [{}, {"num_hidden_layers": 2}, {"hidden_size": 64, "num_attention_heads": 4}])
+def test_a_config_without_its_shape_is_refused_and_not_sized_from_its_familys_defaults(family, stated):
+    with pytest.raises(kvdemo.RequestError, match="does not state its layers, heads and hidden size"):
+        shape_of({"model_type": family} | stated)
 
 
 def test_a_text_model_nested_under_another_name_is_refused_and_not_taken_for_the_default():
