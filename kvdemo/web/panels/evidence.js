@@ -1,27 +1,50 @@
-// The Results tab. The server draws it, when it is first opened.
+// The Results tab: the strategies ranked, and under them the tables. Both are fetched when it is first opened.
 
+import { rankingChart } from "../charts/ranking.js";
 import { fill, h, hint } from "../lib/dom.js";
 
-/** @param {Store} store @param {Api} api */
-export function evidencePanel(store, api) {
-  const body = h("div");
+/** @param {Store} store @param {Api} api @param {Actions} [actions] */
+export function evidencePanel(store, api, actions) {
+  const [ranked, tables] = [h("div", { class: "kv-results" }), h("div")];
   let asked = false;
 
+  /** The slider goes to the size that it was ranked at, so the other lanes meet it at equal memory.
+   * @param {import("../charts/ranking.js").RankedLane} lane */
+  function compare({ strategy, slider_size }) {
+    actions?.editing.addLane(strategy);
+    if (slider_size) actions?.editing.edit({ bySize: true, percent: 100 - slider_size, wrongPercent: null });
+    store.update({ tab: "compare" });
+    document.getElementById("generate")?.focus();
+    if (!store.settings.metered) actions?.comparing.generate();
+  }
+
   async function load() {
-    asked = true;
-    fill(body, hint("Drawing the charts…"));
-    const html = await api.text("evidence.html").catch(() => null);
-    if (html) {
-      body.innerHTML = html; // the package's own, escaped by the server
-    } else {
-      asked = false;
-      fill(body, hint("The server did not answer. Open this tab again to retry."));
-    }
+    fill(ranked, hint("Drawing the chart…"));
+    /** @type {import("../charts/ranking.js").Ranking} */
+    const ranking = JSON.parse(await api.text("ranking.json"));
+    fill(
+      ranked,
+      h("p", { id: "advice" }, ranking.advice),
+      hint(
+        "Drift is how far a strategy moves the model's predictions from those of the full cache, and a line marks its ",
+        `95% interval. ${ranking.about} Click a strategy to try it on the Compare tab.`,
+      ),
+      rankingChart(ranking, compare),
+    );
+    tables.innerHTML = await api.text("evidence.html"); // the package's own, escaped by the server
   }
 
   store.watch(
     ({ tab }) => [tab],
-    ({ tab }) => tab === "evidence" && !asked && load(),
+    ({ tab }) => {
+      if (tab !== "evidence" || asked) return;
+      asked = true;
+      fill(tables);
+      load().catch(() => {
+        asked = false;
+        fill(tables, hint("The server did not answer. Open this tab again to retry."));
+      });
+    },
   );
-  return [h("h2", {}, "Every strategy on real questions"), body];
+  return [h("h2", {}, "Which strategy should I use?"), ranked, tables];
 }
