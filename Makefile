@@ -5,7 +5,7 @@ NODE_BIN := node_modules/.bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 BENCH := PYTHONPATH=tests $(BIN)/python  # the benchmarks that open the page share the tests' driver
 
-.PHONY: run test quick lint format soak quality bench page-bench recording examples gpu
+.PHONY: run test quick lint format soak quality bench page-bench recording examples space gpu
 
 run: .venv/ready
 	$(BIN)/python app.py
@@ -43,16 +43,18 @@ recording: .venv/ready-to-test
 examples: .venv/ready
 	$(BIN)/python benchmarks/record_examples.py
 
+# The pretend GPU computes on the CPU, so the rehearsal waits up to half an hour for each step.
+space: .venv/ready-to-test
+	KVDEMO_TEST_PATIENCE=1800 $(BIN)/python tests/rehearsal.py
+
 page-bench: .venv/ready-to-test
 	$(BENCH) benchmarks/page_bench.py
 
 # With the machine's own CUDA build of torch, and its transformers, chardet, pydantic and pytest. It needs no download and no gradio.
 gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'No CUDA device was found.')"
-	$(PYTHON) -m pytest --noconftest tests/engine/test_gpu.py
-	$(PYTHON) -m kvdemo bench --model random-1.5b --contexts 512 8000
-	$(PYTHON) -m kvdemo bench --model random-1.5b --contexts 512 2048 8000 --repeats 1 --parts steps first-token
-	$(PYTHON) -m kvdemo bench --model random-7b --contexts 512 8000
+	$(PYTHON) -m kvdemo bench --model random-1.7b --contexts 512 8000 --repeats 2 --steps 48 --parts speed opening formats auto --json > gpu-times.json
+	$(PYTHON) -m pytest --noconftest -m gpu tests/engine/test_gpu.py
 
 .venv/ready: requirements.txt constraints.txt
 	@$(PYTHON) -c "import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 15) else 'kvdemo needs Python 3.11 to 3.14: make PYTHON=python3.12')"

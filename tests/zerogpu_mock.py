@@ -1,6 +1,6 @@
 """Run an app through the real ZeroGPU code of `spaces` on a Linux host without a GPU.
 
-    python zerogpu_mock.py [--cold] [--quota SECONDS] -- python app.py
+    python zerogpu_mock.py [--cold] [--quota SECONDS] [--pretend-gpu] -- python app.py
 
 A stand-in scheduler listens on loopback and the command runs with ZeroGPU switched on.
 Scheduling, the fork, pickling, worker reuse, cancellation and error wrapping are the
@@ -8,6 +8,7 @@ library's own. Only the steps that touch a device are replaced (see `SHIM`).
 
 At import `torch.cuda.is_available()` is true and `model.to("cuda")` works, as on a Space.
 In the worker the weights are on the CPU, so send inputs to `model.device`, not "cuda".
+With --pretend-gpu they are on the device of pretend_cuda.py instead, by way of the disk: see pretend_zerogpu.py.
 A duration is multiplied as on the slowest card that `spaces` lists. It must fit the daily quota, and what the visitor
 in the call's `token` has left, who is then charged all of it. Calls with no token are never charged.
 GPU queueing, ending a call that overruns and weight transfer time are not simulated.
@@ -22,6 +23,7 @@ import contextlib
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -54,19 +56,22 @@ class Finder:
             if not hasattr(torch._C, "_cuda_init"):
                 torch._C._cuda_init = lambda: None
                 torch.cuda._is_in_bad_fork = bool  # must be picklable and return False
-            real = torch.version.cuda
-            torch.version.cuda = real or "12.8"
-            try:
-                load(module)
-            finally:
-                torch.version.cuda = real
 
             import json
             from importlib.resources import files
             from spaces.zero import config
 
             cards = json.loads(files("spaces.zero").joinpath("configs.json").read_text())
-            config.get_config()["duration_factor"] = max(card["duration_factor"] for card in cards)
+            config.get_config().update(max(cards, key=lambda card: card["duration_factor"]))
+
+            real = torch.version.cuda
+            torch.version.cuda = real or "12.8"
+            load(module)
+            if PRETEND_GPU:
+                import pretend_zerogpu
+
+                return pretend_zerogpu.attach(module)
+            torch.version.cuda = real
 
             def move(callback=None):
                 for stand_in, weights in list(module.cuda_aliases.items()):
@@ -134,17 +139,20 @@ def make_scheduler(*, cold: bool = False, quota: float = DAILY_SECONDS) -> Threa
     return ThreadingHTTPServer(("127.0.0.1", 0), Handler)
 
 
-def run(command: list[str], *, cold: bool = False, quota: float = DAILY_SECONDS) -> int:
+def run(command: list[str], *, cold: bool = False, quota: float = DAILY_SECONDS, pretend_gpu: bool = False) -> int:
     """Run `command` against a fresh scheduler and return its exit status."""
     with make_scheduler(cold=cold, quota=quota) as api, tempfile.TemporaryDirectory() as tmp:
         threading.Thread(target=api.serve_forever, daemon=True).start()
-        Path(tmp, "sitecustomize.py").write_text(SHIM)
+        Path(tmp, "sitecustomize.py").write_text(f"PRETEND_GPU = {pretend_gpu}{SHIM}")
+        for name in ("pretend_cuda.py", "pretend_zerogpu.py"):
+            shutil.copy(Path(__file__).with_name(name), tmp)
         Path(tmp, "cgroup").write_text("0::/mock\n")
         env = {
             **os.environ,
             "SPACES_ZERO_GPU": "true",
             "SPACES_ZERO_DEVICE_API_URL": f"http://127.0.0.1:{api.server_port}",
             "ZEROGPU_PROC_SELF_CGROUP_PATH": str(Path(tmp, "cgroup")),
+            "ZEROGPU_OFFLOAD_DIR": str(Path(tmp, "tensors")),
             "PYTHONPATH": os.pathsep.join(filter(None, [tmp, os.environ.get("PYTHONPATH")])),
         }
         # Its own process group, so that forked workers end with the command.
@@ -166,9 +174,10 @@ def main() -> int:
     parser.add_argument("--cold", action="store_true", help="fork a new worker for every call")
     parser.add_argument("--quota", type=float, default=DAILY_SECONDS, help="each visitor's seconds for the day")
     parser.add_argument("--no-quota", dest="quota", action="store_const", const=0, help="refuse every call")
+    parser.add_argument("--pretend-gpu", action="store_true", help="give each worker a pretend CUDA device")
     parser.add_argument("command", nargs="+", help="the command to run, after --")
     args = parser.parse_args()
-    return run(args.command, cold=args.cold, quota=args.quota)
+    return run(args.command, cold=args.cold, quota=args.quota, pretend_gpu=args.pretend_gpu)
 
 
 if __name__ == "__main__":
