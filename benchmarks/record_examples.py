@@ -16,7 +16,7 @@ from kvdemo.engine.scheduler import stream_run
 from kvdemo.engine.tracer import Tracer
 from kvdemo.models.catalogue import CPU_MODELS, GPU_MODELS, VISION_MODEL
 from kvdemo.server.examples import read_examples
-from kvdemo.server.page.recordings import recording_name, save_recording
+from kvdemo.server.recordings import recording_name, save_recording
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks.run_task import RunTask
 from kvdemo.server.tasks.slider_runs import BackgroundControls
@@ -54,6 +54,13 @@ def heads_of(log, lanes, context):
     return {"overviews": overviews, "rows": rows}
 
 
+def without_times(report):
+    """They would be those of whichever machine recorded it."""
+    for run in (report, *report["view"]["ladder"]):
+        run["timing"] = {name: value for name, value in run["timing"].items() if not name.endswith(("_s", "_ms"))}
+    return report
+
+
 def record(model, request):
     """The report, and the heads by ratio."""
     task, session = RunTask.planned(model, request, {"answered": []}), Session()
@@ -64,7 +71,7 @@ def record(model, request):
         str(start["ratio"]): heads_of(session.attention[start["id"]], range(len(start["lanes"])), context)
         for start in starts
     }
-    return report_of({"questions": [{"messages": messages}]}), heads
+    return without_times(report_of({"questions": [{"messages": messages}]})), heads
 
 
 def main():

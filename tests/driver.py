@@ -148,7 +148,7 @@ class Visitor:
         for event, listener in self._listeners.items():
             page.on(event, listener)
         self.page.goto(url)
-        self.page.wait_for_selector("#lane-0" if url.startswith("file:") else "#kv-page[data-ready]")
+        self.page.wait_for_selector(".kv-export #lane-0, #kv-page[data-ready]")
 
     def stop_listening(self):
         for event, listener in self._listeners.items():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvdemo import __version__
-from kvdemo.cli import bench, chat_command, compress_command, eval_command, run, serve, size, studies
+from kvdemo.cli import bench, chat_command, compress_command, eval_command, run, serve, site, size, studies
 from kvdemo.errors import KVDemoError, RequestError, explain
 from kvdemo.io.files import mark_input, protecting_inputs
 from kvdemo.schema.plugins import load_plugins
@@ -33,15 +33,11 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="kvdemo", description="See what KV-cache compression does to a language model.")
     parser.add_argument("--version", action="version", version=f"kvdemo {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
-    for module in (serve, run, compress_command, chat_command, eval_command, studies, size, bench):
+    for module in (serve, site, run, compress_command, chat_command, eval_command, studies, size, bench):
         module.add_commands(commands)
     for name, command in commands.choices.items():
-        if name not in (
-            "run",
-            "sweep",
-            "size",
-            "strategies",
-        ):  # the first two have a request's, and the others no model
+        # The first two have a request's precision, and the others no model.
+        if name not in ("run", "sweep", "site", "size", "strategies"):
             command.add_argument("--dtype", dest="default_dtype", choices=DTYPES, help="the model's precision")
         command.add_argument(
             "--plugin", action="append", default=[], help="a Python file or module that adds strategies"

@@ -1,10 +1,11 @@
 """Takes a task from its order to its last message: checks it, queues it, and has the host perform it."""
 
 import logging
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from kvdemo.schema.request import Request
 from kvdemo.server import admission
 from kvdemo.server.examples import ExampleResults, read_examples
 from kvdemo.server.hosts.host import Host, TokenExpired
+from kvdemo.server.recordings import messages_json, recorded_models
 from kvdemo.server.sessions.sessions import Session, Sessions, memory_budget
 from kvdemo.server.sessions.stream import Stream
 from kvdemo.server.tasks.follow_up_task import FollowUpTask
@@ -33,6 +35,17 @@ class Service:
         self.host, self.models = host, models
         self.sessions = Sessions(memory_budget(), TASKS)
         self.examples = ExampleResults(read_examples(models), self._work_on_example, self.sessions)
+
+    def warm_up(self) -> None:
+        """Unpack the opening example and load the default model, so that the first visitor waits for neither."""
+
+        def load() -> None:
+            if name := recorded_models(read_examples(self.models)[0].name).get(self.models[0]):
+                messages_json(name)
+            with suppress(KVDemoError):  # a visitor who asks for the model is told
+                self.host.model(self.models[0], lambda stage, fraction: None)
+
+        threading.Thread(target=load, daemon=True).start()
 
     def work(self, order: Order, gradio_id: str | None) -> None:
         """Do a page's task to its end. Its results and any failure go to its stream."""

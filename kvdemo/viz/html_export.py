@@ -1,4 +1,4 @@
-"""A report as one HTML file, with the page's own views in it."""
+"""Pages that need no server, with the page's own views in them: a report as one HTML file, and a site's index."""
 
 import base64
 import functools
@@ -17,6 +17,7 @@ from kvdemo.viz.page_data import common_settings
 
 WEB = Path(__file__).parents[1] / "web"
 STYLE_SHEETS = sorted(WEB.glob("styles/*.css"))
+TEMPLATE = "viz/html_export.html.jinja"
 PLOTLY = Path(plotly.__file__).parent / "package_data" / "plotly.min.js"
 
 
@@ -32,19 +33,30 @@ def export_template() -> str:
     return _page(None)
 
 
+def site_index(settings: dict[str, object], more_styles: str) -> str:
+    """Plotly and the data are files beside it."""
+    return str(macros(TEMPLATE).site(settings, [more_styles, *_styles()], _modules()))
+
+
 def _page(saved: dict[str, object] | None) -> str:
     """The styles, Plotly and the modules are all inside it."""
-    names = [path.relative_to(WEB).as_posix() for path in WEB.rglob("*.js")]
-    modules = {f"kvdemo/{name}": _inline_module(name) for name in names}
-    styles = [sheet.read_text("utf-8") for sheet in STYLE_SHEETS]
-    return str(macros("viz/html_export.html.jinja").page(saved, styles, PLOTLY.read_text("utf-8"), modules))
+    return str(macros(TEMPLATE).page(saved, _styles(), PLOTLY.read_text("utf-8"), _modules()))
+
+
+def _styles() -> list[str]:
+    return [sheet.read_text("utf-8") for sheet in STYLE_SHEETS]
+
+
+def _modules() -> dict[str, str]:
+    names = sorted(path.relative_to(WEB).as_posix() for path in WEB.rglob("*.js"))
+    return {f"kvdemo/{name}": _inline_module(name) for name in names}
 
 
 def _inline_module(name: str) -> str:
     """A data URI has no folder, so the module's relative imports become names in the import map."""
 
     def mapped(match: re.Match[str]) -> str:
-        return f' from "{posixpath.normpath(posixpath.join("kvdemo", posixpath.dirname(name), match[1]))}"'
+        return f'{match[1]}"{posixpath.normpath(posixpath.join("kvdemo", posixpath.dirname(name), match[2]))}"'
 
-    source = re.sub(r' from "(\.[^"]+)"', mapped, (WEB / name).read_text("utf-8"))
+    source = re.sub(r'( from |\bimport\()"(\.[^"]+)"', mapped, (WEB / name).read_text("utf-8"))
     return "data:text/javascript;base64," + base64.b64encode(source.encode()).decode()

@@ -11,12 +11,12 @@ from kvdemo.schema.report import Report
 from kvdemo.schema.request import Request
 from kvdemo.schema.slider import SliderPlace
 from kvdemo.validation import plain
-from kvdemo.verdicts.headline import headline
+from kvdemo.verdicts.headline import with_headline
 from kvdemo.verdicts.judge import verdict
 
 Message = dict[str, Any]
 
-RESULTS = ("timing", "context_bytes", "full_cache_bytes", "windows")
+RESULTS = ("timing", "context_bytes", "full_cache_bytes", "windows", "suggested")
 
 
 def form_of(request: Request) -> Message:
@@ -84,12 +84,10 @@ def finished_message(report: Report, names: list[str]) -> Message:
     """The report, less the prompt and the masks: the page has those already."""
     masks = ("kept", "final_kept")
     lanes = [{name: value for name, value in vars(lane).items() if name not in masks} for lane in report.lanes]
-    judged = verdict(report)
-    sentence, note = headline(report, judged, names)
     return {
         "type": "finished",
         "results": {name: getattr(report, name) for name in RESULTS} | {"lanes": plain(lanes)},
         "ratio_changes": plain(report.request.ratio_changes),
-        "verdict": plain(judged) | {"headline": sentence, "note": note},
+        "verdict": with_headline(report, verdict(report), names),
         "precision": report.precision_note,
     }

@@ -3,7 +3,7 @@
 import { Comparing } from "./actions/comparing.js";
 import { h } from "./lib/dom.js";
 import { budgetColumns, budgetsPanel } from "./panels/budgets.js";
-import { fromPage } from "./runs/pages.js";
+import { coverage, fromPage } from "./runs/pages.js";
 import { fromForm } from "./state/draft.js";
 import { Store } from "./state/store.js";
 import { Board } from "./views/board.js";
@@ -12,6 +12,10 @@ import { questionTable } from "./views/question_table.js";
 import { sliderView } from "./views/slider.js";
 import { stripsView } from "./views/strips.js";
 import { verdictView } from "./views/verdict.js";
+
+const ABOUT =
+  "This is a saved run, and no model runs here. A language model keeps all that it has read in its KV cache. Each card " +
+  "below shows one way to store that cache: what it kept, where the model then looked, and what the model answered.";
 
 document.body.classList.toggle("dark", matchMedia("(prefers-color-scheme: dark)").matches);
 
@@ -27,6 +31,7 @@ document.body.append(
     "div",
     { class: "kv-compare" },
     h("header", { class: "kv-header" }, h("h1", {}, "kvdemo"), asked),
+    h("p", { id: "about" }, ABOUT, " ", coverage(comparison)),
     verdictView(store, (place) => board.showPlace(place)),
     comparison.current?.ratio !== null && h("div", { class: "kv-controls" }, sliderView(store, comparing, "ratio")),
     stripsView(store, comparing),

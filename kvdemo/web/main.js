@@ -1,4 +1,4 @@
-// Puts the page together, inside the element that kvdemo/server/http/blocks.py gives it.
+// Puts the page together, inside the element that kvdemo/server/http/blocks.py or site.js gives it.
 
 import { Asking } from "./actions/asking.js";
 import { Comparing } from "./actions/comparing.js";
@@ -22,18 +22,19 @@ import { tabsView } from "./views/tabs.js";
 const INTRODUCTION = "A model keeps all that it has read in its KV cache. How much of that can go?";
 
 const plotly = new Promise((onload, onerror) => {
+  if ("Plotly" in window) return onload(null); // the static site has loaded it
   document.head.append(h("script", { src: new URL("plotly.min.js", import.meta.url).href, onload, onerror }));
 });
 
-/** @param {HTMLElement} element @param {Settings} settings @param {import("./api/client.js").Gradio} gradio */
-export async function mount(element, settings, gradio) {
+/** @param {HTMLElement} element @param {Settings} settings @param {import("./api/client.js").Source} source */
+export async function mount(element, settings, source) {
   if (!Uint8Array.fromBase64) {
     return element.replaceChildren("This page needs a newer browser: Chrome 140, Firefox 133, Safari 18.2 or later.");
   }
   await plotly;
   endOrphanedTimer();
   const store = new Store(settings, { draft: exampleDraft(0, settings), ...restore() });
-  const api = new Api(gradio, settings.maxFileBytes);
+  const api = new Api(source, settings.maxFileBytes);
   const [editing, comparing, studying] = [new Editing(store), new Comparing(store, api), new Studying(store, api)];
   const opening = new Opening(store, api, editing, comparing);
   const asking = new Asking(store, api, comparing);
@@ -46,7 +47,9 @@ export async function mount(element, settings, gradio) {
     { id: "compare", title: "Compare", content: compare.element },
     { id: "methods", title: "Methods", content: methodsPanel(store, api, actions) },
     { id: "evidence", title: "Results", content: evidencePanel(store, api) },
-    { id: "calculator", title: "Calculator", content: calculatorPanel(store, api, comparing) },
+    ...(settings.static
+      ? []
+      : [{ id: "calculator", title: "Calculator", content: calculatorPanel(store, api, comparing) }]),
   ]);
   const menus = h("div", { class: "kv-menus" }, codeMenu(store, api), shareMenu(store, api, opening, compare.board));
   const header = [h("h1", {}, "kvdemo"), tabs.list, h("p", {}, INTRODUCTION), menus];
@@ -57,7 +60,7 @@ export async function mount(element, settings, gradio) {
     store.guard("link", () => opening.link()),
   );
   const linked = await opening.link(true).catch((/** @type {Error} */ error) => error);
-  if (linked !== true) comparing.showExample();
+  if (linked !== true) await comparing.showExample();
   if (linked instanceof Error) store.say("link", linked.message, "error");
   // The calculator's slider fetches nothing, so the comparison catches up afterwards.
   store.watch(

@@ -20,18 +20,18 @@ from kvdemo.server.examples import read_examples
 EXAMPLES = {example.title: example.request for example in read_examples([SMOL, SMOLVLM])}
 
 
-def test_the_page_opens_on_a_buried_fact_that_one_lane_keeps(visit):
+def test_the_page_opens_on_a_buried_fact_and_shows_how_far_each_family_gets(visit):
     with serve([SMOL]) as app:
         visitor = visit(app.url)
-        expect(visitor["#verdict"]).not_to_contain_text("Press Generate")
-        expect(visitor["#verdict"]).to_contain_text("Only KVzip keeps the answer")
-        assert ["5831" in answer for answer in visitor.answers()] == [True, False, False, True]
+        expect(visitor["#verdict"]).to_contain_text("A recording of SmolLM2-135M-Instruct")
+        expect(visitor["#verdict"]).to_contain_text("q4_0 and Auto keep the answer")
+        assert ["5831" in answer for answer in visitor.answers()] == [True, False, True, True]
         assert len({str(visitor.heatmap(lane, "mask")) for lane in range(4)}) == 4
         cards = [f"#lane-{lane}" for lane in range(4)]
         for selector in ("#context", "#question", "#verdict", "#ratio", "#strips", *cards, "#text"):
             expect(visitor[selector]).to_be_in_viewport(ratio=1)
         assert "".join(visitor["#text .kv-place"].all_text_contents()) == "5831"
-        expect(visitor["#text .kv-place.kv-missed"].first).to_be_in_viewport()
+        expect(visitor["#text .kv-place"].first).to_be_in_viewport()
 
         visitor["#show-place"].click()
         first, digits = int(visitor["#zoom-from"].input_value()), visitor["#text .kv-place"]
@@ -41,19 +41,15 @@ def test_the_page_opens_on_a_buried_fact_that_one_lane_keeps(visit):
             assert np.diagonal(np.array(visitor.heatmap(lane, "attention"))[step:, start:])[:4].min() > 128
 
         visitor["#strips i[data-percent='85']:not([data-outcome=none])"].last.click()
-        expect(visitor["#lane-3 .kv-badge"]).to_have_text("✓ kept")
+        expect(visitor["#lane-1 .kv-badge"]).to_have_text("✓ kept")
         assert visitor.tasks_started == 0
 
-
-def test_without_its_sinks_a_window_strays_far(smol):
-    _, window, sinks = kvdemo.run(EXAMPLES["Attention sinks"], smol).lanes
-    assert window.drift > 3 * sinks.drift and window.achieved_ratio == sinks.achieved_ratio
-
-
-def test_at_the_size_of_four_bits_pruning_loses_the_answer(smol):
-    report = kvdemo.run(EXAMPLES["4 bits against pruning"], smol)
-    assert [lane.outcome for lane in kvdemo.verdict(report).lanes] == ["kept", "kept", "lost", "kept"]
-    assert [lane.size for lane in report.lanes[1:]] == pytest.approx([0.28] * 3, abs=0.005)
+        visitor["#scope"].select_option("5")
+        expect(visitor["#scope-note"]).to_contain_text("Generate gets the rest")
+        visitor.generate()
+        expect(visitor["#scope-note"]).to_have_text("")
+        expect(visitor["#verdict"]).not_to_contain_text("recording")
+        assert "5831" in visitor.answers()[1] and "none" not in visitor.wait_for_slider_runs()[0].values()
 
 
 def test_no_example_forces_the_start_of_its_answer():

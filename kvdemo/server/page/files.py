@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Callable
 
-from kvdemo.server.page import recordings
+from kvdemo.server import recordings
 from kvdemo.server.page.evidence import DATA, evidence_html, ranking
 from kvdemo.viz.html_export import export_template
 

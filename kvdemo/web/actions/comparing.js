@@ -15,6 +15,8 @@ export class Comparing {
   #comparison = null;
   /** The slider has moved since that run began. */
   #moved = false;
+  /** The recording that is on its way to the board. @type {Promise<unknown> | null} */
+  #loading = null;
   /** Hears when answers at the slider's ratio are wanted, so that the follow-up questions can be asked there too. */
   onFetch = () => {};
 
@@ -45,10 +47,10 @@ export class Comparing {
     const request = toRequest(draft, store.settings);
     const comparison = shown && !shown.file && !staleInputs(store).length ? shown : new Comparison(draft);
     comparison.steered = steered;
-    return api && this.#follow(api.start("run", { request, answered: comparison.answered }), comparison, "live");
+    return api && this.#follow(api.start("run", { request, answered: comparison.answered }), comparison);
   }
 
-  /** A run that was asked for with Generate, or an example's, has not ended. @returns {boolean} */
+  /** A run that was asked for with Generate has not ended. @returns {boolean} */
   get #busy() {
     return this.#running && this.#comparison?.steered === true;
   }
@@ -60,32 +62,36 @@ export class Comparing {
     this.store.say("run");
   }
 
-  /** If the draft is an example, show the server's earlier run of it. */
+  /** If the draft is an example, show its recording. For a model that has none, another model's stands in. */
   async showExample() {
     const { store, api } = this;
     const { draft } = store.state;
-    if (!api || !isUntouched(draft, store.settings)) return;
+    if (!api || !isUntouched(draft, store.settings, true)) return;
     const index = exampleIn(draft, store.settings);
-    const comparison = new Comparison(fromForm(store.settings.examples[index]));
-    store.say("input", store.settings.examples[index].note);
-    try {
-      await this.#follow(api.example(index), comparison, "earlier");
-    } catch (error) {
-      store.say(
-        "run",
-        `This example's earlier run is not at hand, so press Generate. ${/** @type {Error} */ (error).message}`,
-      );
-    }
+    const [example, recordings] = [store.settings.examples[index], store.settings.recordings[index]];
+    store.say("input", example.note);
+    const offered = store.settings.models.map(({ name }) => name);
+    const model = [draft.model, ...offered, ...Object.keys(recordings)].find((name) => name in recordings);
+    if (!model) return;
+    this.#abandon();
+    const loading = (this.#loading = api.recordings.messages(recordings[model]));
+    store.progress("run", "Loading the recording");
+    const messages = await loading.catch((/** @type {Error} */ error) => error);
+    if (this.#loading !== loading) return;
+    if (messages instanceof Error) return store.say("run", `The recording did not load. ${messages.message}`, "error");
+    // Like a saved file's, another model's answers take no part in what the visitor runs next.
+    const comparison = new Comparison(
+      { ...fromForm(example), model: draft.model },
+      model === draft.model ? null : model,
+    );
+    for (const message of messages) comparison.receive(message, "recorded");
+    this.show(comparison);
   }
 
   stop() {
     this.#fetchSoon.cancel();
     this.#generateSoon.cancel();
-    if (this.#feed?.address.task) return this.#feed.stop();
-    if (this.#running) this.store.say("run", "Stopped.", "done");
-    else this.#feed?.stop();
-    this.#abandon();
-    this.store.revise({ receiving: false });
+    this.#feed?.stop();
   }
 
   /** @param {number} percent */
@@ -137,8 +143,8 @@ export class Comparing {
     this.onFetch();
   }, 250);
 
-  /** @param {import("../api/feed.js").Feed} feed @param {Comparison} comparison @param {Run["origin"]} origin */
-  async #follow(feed, comparison, origin) {
+  /** @param {import("../api/feed.js").Feed} feed @param {Comparison} comparison */
+  async #follow(feed, comparison) {
     const { store } = this;
     this.#abandon();
     [this.#feed, this.#comparison, this.#running, this.#moved] = [feed, comparison, true, false];
@@ -146,7 +152,7 @@ export class Comparing {
     store.progress("run", "Starting");
     try {
       const ending = await feed.follow(
-        (messages) => this.#receive(messages, comparison, origin),
+        (messages) => this.#receive(messages, comparison),
         (text, fraction) => store.progress("run", text, fraction),
       );
       if (ending === "stopped" && this.#running) store.say("run", "Stopped.", "done");
@@ -158,26 +164,27 @@ export class Comparing {
     }
   }
 
-  /** @param {ComparisonMessage[]} messages @param {Comparison} comparison @param {Run["origin"]} origin */
-  #receive(messages, comparison, origin) {
+  /** @param {ComparisonMessage[]} messages @param {Comparison} comparison */
+  #receive(messages, comparison) {
     const { store } = this;
-    for (const message of messages) comparison.receive(message, origin);
+    for (const message of messages) comparison.receive(message, "live");
     if (store.state.comparison === comparison) this.store.revise();
     else if (comparison.current) this.store.revise({ comparison, view: viewFor(comparison, store.state), focus: null });
     const run = comparison.current;
     if (run?.streaming) store.progress("run", `Writing token ${Math.min(run.steps + 1, run.limit)} of ${run.limit}`);
     if (!run || !messages.some((message) => message.type === "finished")) return;
     this.#running = false;
-    store.say("run", run.stopped ? "Stopped." : origin === "live" ? "Done." : "", "done");
+    store.say("run", run.stopped ? "Stopped." : "Done.", "done");
     if (this.#moved) this.#feed?.setRatio(sliderRatio(store)); // the other runs start from there
     // The slider may stand where this run has no answers: a move can come too late for some lane.
-    if ((this.#moved || origin === "earlier") && !store.state.dragging && !run.stopped) this.release();
+    if (this.#moved && !store.state.dragging && !run.stopped) this.release();
   }
 
   #abandon() {
     this.#fetchSoon.cancel();
     this.#generateSoon.cancel();
-    this.#feed?.abandon(!this.#running && !this.#feed.address.task);
+    this.#loading = null;
+    this.#feed?.abandon();
     this.#forgetFeed();
   }
 
@@ -195,6 +202,7 @@ export function fetchesOnRelease(store) {
     Boolean(comparison) &&
     !comparison?.file &&
     !store.settings.metered &&
+    !store.settings.static &&
     draft.wrongPercent === null &&
     !staleInputs(store).length
   );

@@ -3,6 +3,7 @@
 import { listed } from "../lib/format.js";
 import { fromPage } from "../runs/pages.js";
 import { markBorrowed } from "../state/borrowed.js";
+import { exampleIn } from "../state/derived.js";
 import { fromForm } from "../state/draft.js";
 import { readLink } from "../state/link.js";
 import { exampleDraft } from "./editing.js";
@@ -14,21 +15,32 @@ export class Opening {
     this.api = api;
     this.editing = editing;
     this.comparing = comparing;
+    // An example follows the chosen model, if it was recorded with that too.
+    store.watch(
+      ({ draft }) => [draft.model],
+      ({ draft, comparison }) => {
+        const recorded = store.settings.recordings[exampleIn(draft, store.settings)] ?? {};
+        if (comparison && draft.model in recorded && !comparing.running) comparing.showExample();
+      },
+    );
   }
 
-  /** The chosen model stays, unless it is one that an example brought, or this example needs its own. @param {number} index */
+  /** The chosen model stays, unless it is one that an example brought, or this example needs its own.
+   * It resolves once the recording is on the board. @param {number} index */
   example(index) {
     const { state, settings } = this.store;
     const [draft, { model }] = [exampleDraft(index, settings), state.draft];
     const brought = settings.examples.some((example) => example.own_model && example.request.model === model);
     const stays = this.#offers(model) && !brought && !settings.examples[index].own_model;
+    this.api.dropUploads();
     this.#load(stays ? { ...draft, model } : draft, null);
-    this.comparing.showExample();
+    return this.comparing.showExample();
   }
 
   undo() {
     const last = this.editing.undo();
     if (!last) return;
+    this.api.dropUploads();
     this.store.say("input");
     this.comparing.show(last.comparison ?? null);
   }
@@ -41,6 +53,7 @@ export class Opening {
     // It leaves the address, so that a reload keeps later edits. Only the Hub's frame gets it back from its parent.
     history.replaceState(null, "", location.pathname + location.search);
     if (arriving && parent !== window && hash === store.state.link) return false;
+    this.api.dropUploads();
     const { request, omitted } = await readLink(hash);
     const checked = await this.api.call("check", { request: { ...request, context: request.context || " " } });
     // Older links leave out the whole prompt or nothing, so they do not tell whether there was a picture.

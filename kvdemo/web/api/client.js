@@ -2,20 +2,23 @@
 
 import { through } from "../lib/bytes.js";
 import { Feed } from "./feed.js";
+import { Recordings } from "./recordings.js";
 
 const LOST = "The server cannot be reached. What you typed is safe: check the connection, then try again.";
 
-/** @typedef {{call: (data: object) => Promise<string>, submit: (order: object) => void}} Gradio */
+/** Gradio, or the static site, which has its own way to a file's `text`.
+ * @typedef {{call(data: object): Promise<string>, submit(order: object): void, text?(name: string): Promise<string>}} Source */
 
 export class Api {
   #secret = crypto.getRandomValues(new Uint8Array(18)).toBase64();
   #tasks = 0;
   /** @type {Record<string, Promise<any>>} */
   #uploads = {};
+  recordings = new Recordings((name) => this.text(name));
 
-  /** @param {Gradio} gradio @param {number} maxFileBytes */
-  constructor(gradio, maxFileBytes) {
-    this.gradio = gradio;
+  /** @param {Source} source @param {number} maxFileBytes */
+  constructor(source, maxFileBytes) {
+    this.source = source;
     this.maxFileBytes = maxFileBytes;
   }
 
@@ -23,7 +26,7 @@ export class Api {
   async call(name, given) {
     let reply;
     try {
-      reply = JSON.parse(await this.gradio.call({ name, arguments: given }));
+      reply = JSON.parse(await this.source.call({ name, arguments: given }));
     } catch {
       throw new Error(LOST);
     }
@@ -36,9 +39,16 @@ export class Api {
     if (file.size > this.maxFileBytes) {
       throw new Error(`${file.name} is larger than the limit of ${this.maxFileBytes / 1e6} MB.`);
     }
+    if (["document", "picture"].includes(kind)) this.dropUploads(["saved"]);
     return this.#latest(kind, async () =>
       this.call("upload", { kind, name: file.name, content: new Uint8Array(await file.arrayBuffer()).toBase64() }),
     );
+  }
+
+  /** The visitor has chosen something else for the form, so a file that is still on its way must not replace that.
+   * @param {string[]} kinds */
+  dropUploads(kinds = ["document", "picture", "saved"]) {
+    for (const kind of kinds) delete this.#uploads[kind];
   }
 
   /** Of two files of a kind that are on their way, only the later one's result or error ever comes.
@@ -51,6 +61,7 @@ export class Api {
 
   /** A report as a page's messages, or a request. @param {File} file @returns {Promise<Page | Form>} */
   async openFile(file) {
+    this.dropUploads();
     const json = await this.#latest("saved", () => this.#zipped("open_file", { name: file.name }, file, file.name));
     return JSON.parse(new TextDecoder().decode(json));
   }
@@ -70,6 +81,7 @@ export class Api {
 
   /** One of the server's own files. @param {string} name */
   async text(name) {
+    if (this.source.text) return this.source.text(name);
     const response = await fetch(new URL(`../${name}`, import.meta.url)).catch(() => null);
     const text = response?.ok && (await response.text().catch(() => null));
     if (!text) throw new Error(LOST);
@@ -79,6 +91,7 @@ export class Api {
   /** How hard each layer and head looked into the context. Null once the server has let the run go.
    * @param {string} run @param {number} lane @param {number} context @returns {Promise<number[][] | null>} */
   heads(run, lane, context) {
+    if (this.recordings.has(run)) return this.recordings.overview(run, lane);
     return this.call("heads", { secret: this.#secret, run, lane, context });
   }
 
@@ -88,6 +101,7 @@ export class Api {
    * @returns {Promise<{heads: number, rows: string} | null>}
    */
   attention(wanted) {
+    if (this.recordings.has(wanted.run)) return this.recordings.attention(wanted);
     return this.call("attention", { secret: this.#secret, ...wanted });
   }
 
@@ -95,12 +109,7 @@ export class Api {
   start(kind, order) {
     const task = { secret: this.#secret, kind, number: ++this.#tasks };
     // First a plain call: if a task meets a lost connection, Gradio reloads the page once it is back.
-    const submit = () => this.call("open", { task }).then(() => this.gradio.submit({ ...order, task }));
-    return new Feed(this, { task }, submit);
-  }
-
-  /** The server's own run of an example. @param {number} example */
-  example(example) {
-    return new Feed(this, { example, reader: this.#secret }, async () => {});
+    const submit = () => this.call("open", { task }).then(() => this.source.submit({ ...order, task }));
+    return new Feed(this, task, submit);
   }
 }

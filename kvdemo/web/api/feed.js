@@ -13,11 +13,10 @@ export class Feed {
   #ratio = 0;
   #sendingRatio = false;
 
-  /** @param {Api} api @param {{task?: object, example?: number, reader?: string}} address
-   * @param {() => Promise<unknown>} submit sends the order */
-  constructor(api, address, submit) {
+  /** @param {Api} api @param {object} task its name on the server @param {() => Promise<unknown>} submit sends the order */
+  constructor(api, task, submit) {
     this.api = api;
-    this.address = address;
+    this.task = task;
     this.submit = submit;
     this.submitted = submit();
   }
@@ -64,7 +63,7 @@ export class Feed {
   async #pull(received) {
     for (let tries = 1; ; tries++) {
       try {
-        return await this.api.call("pull", { ...this.address, received, gather: GATHER });
+        return await this.api.call("pull", { task: this.task, received, gather: GATHER });
       } catch (error) {
         if (tries === TRIES) throw error;
         await sleep(500 * tries);
@@ -72,27 +71,25 @@ export class Feed {
     }
   }
 
-  /** An example's run goes on if another page is waiting for it. */
   stop() {
-    const { task, example: index, reader } = this.address;
-    (task ? this.api.call("stop", { task }) : this.api.call("stop_example", { index, reader })).catch(() => {});
+    this.api.call("stop", { task: this.task }).catch(() => {});
   }
 
-  /** Pass nothing more on. An example that only fills idle time `goesOn`, for the next visitor. */
-  abandon(goesOn = false) {
+  /** Pass nothing more on. */
+  abandon() {
     this.abandoned = true;
-    if (!goesOn) this.stop();
+    this.stop();
   }
 
   /** Send the slider to the task. One call is under way at a time, so the last value always arrives last.
    * @param {number} ratio */
   async setRatio(ratio) {
     this.#ratio = ratio;
-    if (this.#sendingRatio || !this.address.task) return;
+    if (this.#sendingRatio) return;
     this.#sendingRatio = true;
     for (let sent; sent !== this.#ratio;) {
       sent = this.#ratio;
-      await this.api.call("ratio", { ...this.address, ratio: sent }).catch(() => {});
+      await this.api.call("ratio", { task: this.task, ratio: sent }).catch(() => {});
     }
     this.#sendingRatio = false;
   }

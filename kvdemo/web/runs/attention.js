@@ -2,6 +2,10 @@
 
 import { splitRows } from "../lib/bytes.js";
 
+const NO_LAYERS = "This run keeps no single layers, so attention is over all of them.";
+const FEW_HEADS =
+  "A recording keeps only the heads that Enlarge points to, so attention is over all layers. Generate gets the rest.";
+
 export class AttentionSlice {
   /** @type {Uint8Array[]} */
   rows = [];
@@ -57,7 +61,7 @@ export function attentionOf(lane, view, { decades }) {
       slice.head !== null && !apart ? "This run is too long to keep single heads, so attention is the layer's." : "";
     return { rows: slice.rows, layer: slice.layer, weightOf: linear, logarithmic: false, scope, shortfall };
   }
-  const lacking = slice?.gone ? "This run keeps no single layers, so attention is over all of them." : "";
+  const lacking = slice?.gone ? (run.origin === "recorded" ? FEW_HEADS : NO_LAYERS) : "";
   if (!view.mean && tokens[0]?.peak !== null) {
     const scope = "the strongest head";
     return { rows: lane.rows("peak"), layer: null, weightOf: linear, logarithmic: false, scope, shortfall: lacking };

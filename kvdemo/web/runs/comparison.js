@@ -85,6 +85,7 @@ export class Comparison {
     const others = this.answered.flatMap((ratio) => this.runs.get(ratio) ?? []).filter((other) => other !== run);
     return [
       { ...prompt, request: run.request },
+      { ...this.planned, type: "slider_ratios" },
       { ...run.start, lanes },
       ...run.messages.slice(1),
       ...others.map(({ messages }) => ({ type: /** @type {const} */ ("slider_run"), messages })),

@@ -3,22 +3,29 @@
 import { least, range } from "../lib/numbers.js";
 
 const SINKS = 4;
+const TELLING = 0.25; // of a head's attention
 
-/** In a lane that lost the answer, the word that missed it most. In any other, the one that looked at it hardest.
+/** In a lane that lost the answer, the word that missed it most. If that lane never got as far as needing the answer,
+ * or no lane lost it, the last lane's word that looked at it hardest.
  * @param {Column[]} columns @param {Place | null} place */
 export function tellingWord(columns, place) {
-  const column = columns.findLast(({ lane }) => lane.judgement?.outcome === "lost") ?? columns.at(-1);
-  if (!column) return null;
+  const [loser, last] = [columns.findLast(({ lane }) => lane.judgement?.outcome === "lost"), columns.at(-1)];
+  const missing = loser && strongestWord(loser, place);
+  return missing && missing.strength >= TELLING ? missing : last ? strongestWord(last, place) : null;
+}
+
+/** @param {Column} column @param {Place | null} place */
+function strongestWord(column, place) {
   const { lane } = column;
   const [first, stop] = place ? [place.start, place.stop] : [SINKS, lane.run.context];
   const rows = place ? lane.rows("peak") : [];
-  /** @param {number} step */
-  const strength = (step) => {
+  const strengths = lane.tokens.map(({ text }, step) => {
     const missed = [...lane.missed(step)].filter(([at]) => first <= at && at < stop).map(([, weight]) => weight);
     const looked = Math.max(0, ...(rows[step]?.subarray(first, stop) ?? [])) / 255;
-    return Math.max(0.01, looked, ...missed) * (/[\p{L}\p{N}]/u.test(lane.tokens[step].text) ? 1 : 0.001);
-  };
-  return { column, step: least(range(lane.tokens.length), (step) => -strength(step)) ?? 0 };
+    return Math.max(0.01, looked, ...missed) * (/[\p{L}\p{N}]/u.test(text) ? 1 : 0.001);
+  });
+  const step = least(range(strengths.length), (at) => -strengths[at]) ?? 0;
+  return { column, step, strength: strengths[step] ?? 0 };
 }
 
 /** The middle of the stretch of context that an answer looked at most. @param {Uint8Array[]} rows @param {number} context @param {number} width */

@@ -1,5 +1,6 @@
 // All of a page's runs as the messages that they were sent. The server turns that into a report, and a report into that.
 
+import { listed, sliderPercent } from "../lib/format.js";
 import { Comparison } from "./comparison.js";
 import { countedRatios, tallyAt, verdictsAt } from "./questions.js";
 
@@ -28,4 +29,19 @@ export function fromPage({ questions: [first, ...later], tallies }, file, draftO
     if (tally) comparison.tallies.set(ratio, { verdicts: verdictsAt(comparison, followUps, ratio), tally });
   }
   return { comparison, draft: { ...comparison.inputs, followUps } };
+}
+
+/** In words, the slider's places that a saved comparison has answers for, and those that it lacks.
+ * @param {Comparison} comparison */
+export function coverage({ answered, planned, current, inputs }) {
+  /** @param {number[]} ratios */
+  const places = (ratios) =>
+    listed(ratios.map((ratio) => sliderPercent(ratio, inputs.bySize))) + (inputs.bySize ? "" : " removed");
+  const held = answered.length ? answered : [current?.ratio ?? null].filter((ratio) => ratio !== null);
+  if (!held.length) return "";
+  const lacking = planned.ratios.filter((ratio) => !held.includes(ratio)).sort((one, other) => one - other);
+  const elsewhere = "Elsewhere on the slider, the answers shown are those of the nearest place that it has.";
+  if (planned.ratios.length && !lacking.length)
+    return `It has answers at all ${held.length} marked places of the slider.`;
+  return `It has answers only at ${places(held)}${lacking.length ? `, and lacks those at ${places(lacking)}` : ""}. ${elsewhere}`;
 }

@@ -1,4 +1,4 @@
-// One run, as the messages that it was sent. Live, earlier and saved runs all arrive this way.
+// One run, as the messages that it was sent. Live, recorded and saved runs all arrive this way.
 
 import { unpackBits } from "../lib/bytes.js";
 import { onSlider, total } from "../lib/numbers.js";
@@ -95,7 +95,7 @@ export class Run {
   scripted = true;
 
   /**
-   * @param {Prompt} prompt @param {StartMessage} start @param {"live" | "earlier" | "saved"} origin
+   * @param {Prompt} prompt @param {StartMessage} start @param {"live" | "recorded" | "earlier" | "saved"} origin
    * @param {RatioChange[]} script the changes of ratio that its request asks for
    */
   constructor(prompt, start, origin, script) {

@@ -16,7 +16,7 @@ from kvdemo.schema.report import Report
 from kvdemo.viz.opening import page_of
 from kvdemo.viz.repeats import with_repeats, without_repeats
 
-FOLDER = Path(__file__).parents[2] / "data" / "recordings"
+FOLDER = Path(__file__).parents[1] / "data" / "recordings"
 ABOUT = "A run of kvdemo's engine, recorded by `make examples`. Each part is JSON, compressed with xz, in base64."
 
 
