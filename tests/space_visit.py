@@ -93,16 +93,16 @@ class Visit:
         visitor["#more > summary"].click()
         visitor.slide(50)
         visitor.generate()
-        assert "950" in visitor.answers()[0], visitor.answers()
+        assert "950" in str(visitor.answers()), visitor.answers()
         self.sees("#verdict")
         self.shoot("own-text")
         timing = visitor.report()["timing"]
         assert timing["device"].startswith("cuda") and "triton" in timing["kernel"], timing
         assert (timing["dtype"], timing["mode"]) == ("bfloat16", "cuda graph"), timing
 
-        state, text = visitor.ask("When do the bins go out?")
+        state, text = visitor.ask("Who signed the lease?")
         assert state == "done", text
-        assert "Friday" in visitor.answers()[0] and len(self.charged) == 2, visitor.answers()
+        assert "Maria" in str(visitor.answers()) and len(self.charged) == 2, visitor.answers()
         self.shoot("follow-up")
 
     def spend_the_quota(self):

@@ -61,9 +61,14 @@ class Results(list[Row]):
             raise unknown("lane", lane, [row["name"] for row in self])
         return indices[lane]
 
-    def figure(self) -> Figure:
-        """matplotlib's chart of score and drift against the bytes held."""
-        return chart.figure(self.data)
+    def figure(
+        self, measures: str | Sequence[str] = chart.MEASURES, axis: str = chart.AXIS, size: Sequence[float] = chart.SIZE
+    ) -> Figure:
+        """A matplotlib chart with a panel for each of `measures`, against `axis`. Both name fields of the rows.
+
+        `size` is the width and the height in inches. `figure("drift", size=(3.3, 2.6))` fits a paper's column.
+        """
+        return chart.figure(self.data, measures, axis, size)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         result_files.write_all(self.data, Path(folder))

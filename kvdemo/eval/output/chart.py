@@ -1,25 +1,31 @@
-"""The chart of an evaluation: score and drift against the bytes held."""
+"""The chart of an evaluation: score and drift against the bytes held, unless other figures are asked for."""
 
+import functools
 import io
 import itertools
 import re
 import textwrap
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from pydantic import Field
 
+from kvdemo.eval.output.scales import Scale, scale_of
 from kvdemo.schema.rows import Row
+from kvdemo.validation import convert
 
 INK = "#222223"  # in a page, it becomes the colour of the text
 COLOURS = ("#009E73", "#0072B2", "#E69F00", "#CC79A7", "#D55E00", "#56B4E9", "#8C6D31")  # after Okabe and Ito
 GREY = "#A0A0A0"
-LEAST_DRIFT = 1e-4
 MARKERS = "sD^vP*Xph<>"
+MEASURES, AXIS, SIZE = ("score", "drift"), "held_share", (9.5, 4.1)
+WIDE, NARROWEST_PANEL, LEGEND_COLUMN = 8, 2, 1.05  # inches. A wide chart has room for a legend at its side.
+_Inches = Annotated[float, Field(ge=1.5, le=100)]
+_Measures = Annotated[list[str], Field(min_length=1)]
 STYLE = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), INK),
-    "font.size": 9,
     "text.parse_math": False,  # names are text, also with a dollar sign in them
     "pdf.fonttype": 42,  # as publishers ask
     "svg.fonttype": "none",
@@ -27,30 +33,80 @@ STYLE = {
 }
 
 
-def figure(results: dict[str, Any]) -> Figure:
-    """The best few settings have a colour and intervals. The rest are grey, and the tables have their figures."""
-    full, *rows = results["summary"]
+class _Chart(Figure):
+    def savefig(self, *arguments: Any, **settings: Any) -> None:
+        """matplotlib reads only now how to embed the fonts, and the caller does not have our settings."""
+        with mpl.rc_context(STYLE):  # type: ignore[arg-type]
+            super().savefig(*arguments, **settings)
+
+
+def figure(
+    results: dict[str, Any],
+    measures: str | Sequence[str] = MEASURES,
+    axis: str = AXIS,
+    size: Sequence[float] = SIZE,
+) -> Figure:
+    """A panel for each measure. The best few settings have a colour and intervals, and the rest are grey."""
+    names = convert([measures] if isinstance(measures, str) else measures, _Measures, "measures", strict=False)
+    scale = functools.partial(scale_of, rows=results["summary"], score_title=score_title(results))
+    ys, x = [scale(name, "measure") for name in dict.fromkeys(names)], scale(axis, "axis")
+    width, height = convert(size, tuple[_Inches, _Inches], "size", strict=False)
+    wide = width >= WIDE
+    stacked = width / len(ys) < NARROWEST_PANEL
+    font = 9 if wide else 7
+    with mpl.rc_context(STYLE | {"font.size": font}):  # type: ignore[arg-type]
+        chart = _Chart((width, height), layout="constrained")
+        shape = (len(ys), 1) if stacked else (1, len(ys))
+        panels = dict(zip(ys, chart.subplots(*shape, sharex=stacked, squeeze=False).flat, strict=True))
+        handles, labels = zip(*_draw_lanes(panels, x, results["summary"], 5 if wide else 3.5), strict=True)
+        for y, axes in panels.items():
+            room = (height - (0.4 if wide else 1)) / shape[0]
+            y.lay_out(axes.yaxis, results["summary"], functools.partial(_wrapped, inches=room, font=font))
+            x.lay_out(axes.xaxis, results["summary"], functools.partial(_wrapped, inches=width / shape[1], font=font))
+            axes.grid(alpha=0.25)
+            axes.spines[["top", "right"]].set_visible(False)
+            if stacked:
+                axes.label_outer()
+        if wide:
+            title = f"{results['model'].rpartition('/')[2][-50:]}, {count(results)}"
+            chart.axes[0].set_title(title, fontsize=font)
+            chart.legend(
+                handles, [textwrap.fill(name, 30) for name in labels], loc="outside right upper", frameon=False
+            )
+            chart.supxlabel(_wrapped(origin(results), width, 6), x=0.01, horizontalalignment="left", fontsize=6)
+        else:  # a paper's caption names the model and the data
+            columns = max(1, int(width / LEGEND_COLUMN))
+            labels = tuple(_wrapped(name, width / columns - 0.3, font) for name in labels)
+            spacing = {"columnspacing": 0.8, "handlelength": 1.4, "handletextpad": 0.4, "labelspacing": 0.2}
+            chart.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False, **spacing)
+    return chart
+
+
+def _wrapped(text: str, inches: float, font: float) -> str:
+    return textwrap.fill(text, max(8, int(inches * 72 / (0.56 * font))))  # a letter is about 0.56 of the font's size
+
+
+def _draw_lanes(panels: dict[Scale, Any], x: Scale, summary: list[Row], dot: float) -> list[tuple[Any, str]]:
+    """Returns the legend's entries."""
+    full, *rows = summary
     series: dict[str, list[Row]] = {}
-    for row in sorted(rows, key=lambda row: row["held_share"]):
+    for row in sorted(rows, key=lambda row: x.place(row) or 0):
         series.setdefault(row["setting"], []).append(row)
     fixed = [name for name, points in series.items() if points[0]["name"] == name][: len(MARKERS)]
     ranked = sorted(series.keys() - fixed, key=lambda name: (_beaten(series[name], rows), name))
-    with mpl.rc_context(STYLE):  # type: ignore[arg-type]
-        chart = Figure((9.5, 4.1), layout="constrained")
-        panels = chart.subplots(1, 2)
-        shown = [(panels[0].axhline(100 * full["score"], color=INK, linestyle="--", linewidth=0.8), "Full cache")]
-        for name, colour in zip(ranked, itertools.chain(COLOURS, itertools.repeat(GREY)), strict=False):
-            line = _draw(panels, series[name], color=colour, marker="o", zorder=2 if colour == GREY else 3)
-            shown += [] if colour == GREY else [(line, name)]
-        if others := ranked[len(COLOURS) :]:
-            shown.append((line, others[0] if len(others) == 1 else f"{len(others)} others"))
-        for name, marker in zip(fixed, MARKERS, strict=False):
-            shown.append((_draw(panels, series[name], color=INK, marker=marker, fillstyle="none", linestyle=""), name))
-        _label(panels, results)
-        handles, names = zip(*shown, strict=True)
-        chart.legend(handles, [textwrap.fill(name, 30) for name in names], loc="outside right upper", frameon=False)
-        chart.supxlabel(textwrap.fill(origin(results), 190), x=0.01, horizontalalignment="left", fontsize=6)
-    return chart
+    levels = [(axes, y.place(full)) for y, axes in panels.items() if y.field != "drift" and y.place(full) is not None]
+    lines = [axes.axhline(level, color=INK, linestyle="--", linewidth=0.8) for axes, level in levels]
+    shown = [(line, "Full cache") for line in lines[:1]]
+    for name, colour in zip(ranked, itertools.chain(COLOURS, itertools.repeat(GREY)), strict=False):
+        style = {"zorder": 2, "markersize": 0.6 * dot} if colour == GREY else {"zorder": 3, "markersize": dot}
+        line = _draw(panels, x, series[name], color=colour, marker="o", **style)
+        shown += [] if colour == GREY else [(line, name)]
+    if others := ranked[len(COLOURS) :]:
+        shown.append((line, others[0] if len(others) == 1 else f"{len(others)} others"))
+    for name, marker in zip(fixed, MARKERS, strict=False):
+        hollow = {"marker": marker, "markersize": dot, "fillstyle": "none", "linestyle": ""}
+        shown.append((_draw(panels, x, series[name], color=INK, **hollow), name))
+    return shown or [(_draw(panels, x, [full], color=INK, marker="o"), "Full cache")]
 
 
 def _beaten(line: list[Row], rows: list[Row]) -> int:
@@ -61,37 +117,14 @@ def _beaten(line: list[Row], rows: list[Row]) -> int:
     )
 
 
-def _draw(panels: Any, rows: list[Row], **style: Any) -> Any:
-    sizes = [max(row["held_share"], 1e-4) for row in rows]
-    for axes, name, factor, least in zip(panels, ("score", "drift"), (100, 1), (0, LEAST_DRIFT), strict=True):
-        for size, row in zip(sizes, rows, strict=True):
-            if row[f"{name}_low"] is not None and style["color"] != GREY:
-                ends = [max(least, factor * row[f"{name}_{end}"]) for end in ("low", "high")]
-                axes.plot([size, size], ends, color=style["color"], linewidth=0.6, marker="_", markersize=6)
-        values = [max(least, factor * row[name]) for row in rows]
-        [line] = axes.plot(sizes, values, markersize=3 if style["color"] == GREY else 5, **style)
+def _draw(panels: dict[Scale, Any], x: Scale, rows: list[Row], **style: Any) -> Any:
+    for y, axes in panels.items():
+        for row in rows:
+            if y.place(row, "_low") is not None and style["color"] != GREY:
+                ends = [y.place(row, "_low"), y.place(row, "_high")]
+                axes.plot([x.place(row)] * 2, ends, color=style["color"], linewidth=0.6, marker="_", markersize=5)
+        [line] = axes.plot(list(map(x.place, rows)), list(map(y.place, rows)), **style)
     return line
-
-
-def _label(panels: Any, results: dict[str, Any]) -> None:
-    smallest = min(max(row["held_share"], 1e-4) for row in results["summary"])
-    for axes in panels:
-        axes.set_xscale("log", base=2)
-        axes.set(xlim=(min(0.45, smallest / 1.25), 1.15), xlabel="Bytes held at the end / the full cache's")
-        axes.xaxis.set_major_locator(LogLocator(base=2))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"1/{1 / size:.0f}" if size < 1 else "1"))
-        axes.xaxis.set_minor_locator(NullLocator())
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
-    scores, drifts = panels
-    scores.set(ylim=(0, None), ylabel=f"{score_title(results)}, %")
-    scores.set_title(f"{results['model'].rpartition('/')[2][-50:]}, {count(results)}", fontsize=9)
-    most = max(LEAST_DRIFT, *(row["drift_high"] or row["drift"] for row in results["summary"]))
-    drifts.set(ylim=(LEAST_DRIFT / 1.5, max(0.1, 1.5 * most)), yscale="log", ylabel="Drift (lower is better)")
-    drifts.yaxis.set_major_formatter(
-        FuncFormatter(lambda drift, _: f"{'≤ ' if drift < 1.5 * LEAST_DRIFT else ''}{drift:g}")
-    )
-    drifts.yaxis.set_minor_locator(NullLocator())
 
 
 def count(results: dict[str, Any]) -> str:
@@ -118,8 +151,7 @@ def rendered(results: dict[str, Any], format: str, transparent: bool = False) ->
     about = f"{origin(results)} {lanes}"
     metadata = {"Date": None, "Description": about} if format == "svg" else {"CreationDate": None, "Subject": about}
     file, chart = io.BytesIO(), figure(results)
-    with mpl.rc_context(STYLE):  # type: ignore[arg-type]
-        chart.savefig(file, format=format, metadata=metadata, transparent=transparent)
+    chart.savefig(file, format=format, metadata=metadata, transparent=transparent)
     return file.getvalue()
 
 
