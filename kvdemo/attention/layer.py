@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvdemo.attention import sdpa, tiled
 from kvdemo.attention.logits import sink_table
+from kvdemo.cache.transfer import upload
 from kvdemo.errors import RequestError
 from kvdemo.schema.spec import LayerSpec
 from kvdemo.steps import Steps, T, finish
@@ -20,6 +21,17 @@ def _unrotated(vectors: Tensor, positions: Tensor) -> Tensor:
 
 def undeclared(need: str) -> RequestError:
     return RequestError(f"A plug-in uses {need} without declaring it. Add needs = ({need!r},) to its class.")
+
+
+class TokenText:
+    """The context's tokens, which all layers share. Their text is decoded only if a scorer asks for it."""
+
+    def __init__(self, ids: list[int], decode: Callable[[list[int]], list[str]]) -> None:
+        self.ids, self._decode = ids, decode
+
+    @cached_property
+    def pieces(self) -> tuple[str, ...]:
+        return tuple(self._decode(self.ids))
 
 
 @dataclass
@@ -36,6 +48,7 @@ class Layer:
     seed: int = 0
     check_stop: Callable[[], None] = lambda: None  # a scorer cannot pause, so this is called between its tiles
     declared: dict[str, Tensor] = field(default_factory=dict)  # by need: what is there only if a part has asked for it
+    text: TokenText | None = None  # in a prefill
     _output: Tensor | None = field(default=None, init=False)  # if it came with a statistic
 
     @classmethod
@@ -66,6 +79,28 @@ class Layer:
     def positions(self) -> Tensor:
         """0 to n − 1."""
         return torch.arange(self.n, device=self.keys.device)
+
+    @property
+    def token_ids(self) -> Tensor:
+        """[n]."""
+        return upload(self._text().ids, self.keys.device)
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        """Each token's text. Joined, they give the context, with the chat template's opening."""
+        return self._text().pieces
+
+    def _text(self) -> TokenText:
+        if self.text is None:
+            raise RequestError(
+                "A scorer that reads the tokens cannot score again while decoding, where each head holds other tokens."
+            )
+        return self.text
+
+    @property
+    def logprobs(self) -> Tensor:
+        """[n], in float32: each token's log-probability given those before it, and 0 for the first."""
+        return self._declared("logprobs")
 
     @property
     def hidden_states(self) -> Tensor:

@@ -13,7 +13,7 @@ from kvdemo.models.catalogue import CPU_MODELS
 from kvdemo.schema.rows import Row
 
 _KINDS: dict[str, dict[str, Any]] = {
-    **{name: {"type": int} for name in ("max_new_tokens", "seed", "cases")},
+    **{name: {"type": int} for name in ("max_new_tokens", "max_questions", "seed", "cases")},
     **{
         name: {"action": "store_true", "default": None}
         for name in ("whole_articles", "total_bytes", "question_visible", "only_right")
@@ -79,6 +79,7 @@ def eval_command(arguments: argparse.Namespace) -> None:
         "answer's log-probability": ("logprob", lambda row: f"{row['logprob']:.2f}"),
         "its change from full": ("logprob_change", lambda row: likelihood(row) if row["lane"] else ""),
         "drift (95%)": ("drift", lambda row: f"{row['drift']:.3f}{interval(row, 'drift', 1, 3)}"),
+        "compress, s": ("compress_s", lambda row: f"{row['compress_s']:.2f}" if "compress_s" in row else ""),
     }
     cells = {title: cell for title, (needed, cell) in columns.items() if needed in results[0]}
     rows = [

@@ -14,6 +14,7 @@ from kvdemo.engine.controls import Controls
 from kvdemo.engine.phrases import Phrases
 from kvdemo.engine.probe_reader import ProbeReader
 from kvdemo.engine.scores import combine, rank
+from kvdemo.engine.stopwatch import PREFILL, Stopwatch
 from kvdemo.engine.stretch import Stretch
 from kvdemo.models.decoder import Decoder
 from kvdemo.models.model import Model
@@ -33,16 +34,19 @@ def prefill(
     memory: Memory,
     controls: Controls,
     exact: bool = True,
+    timed: bool = False,
 ) -> Steps[tuple[Context, ContextReader]]:
     """One pass over the context, which every lane's scorer watches.
 
     Unless the `exact` keys and values are wanted, there is no pass, and the context serves only recipes that make
-    their own.
+    their own. If it is `timed`, the context's stopwatch notes what each part took.
     """
     (scorers, rewrites), phrases = analysing_parts(recipes, prompt), Phrases.of(model, prompt, seed)
     if prompt.picture:
         yield Progress("Encoding the picture", 0.0)
-    reader = ContextReader(model, prompt, phrases, controls, needs := needs_of(prefilled(recipes, prompt)))
+    needs, stopwatch = needs_of(prefilled(recipes, prompt)), Stopwatch(model.decoder.device if timed else None)
+    reader = ContextReader(model, prompt, phrases, controls, needs)
+    reader.stopwatch = stopwatch
     tables = {scorer: _zeros(reader, model.decoder.device) for scorer in scorers}
     observed: dict[Rewrite, list[Any]] = {rewrite: [] for rewrite in rewrites}
 
@@ -51,14 +55,17 @@ def prefill(
             yield from layer.weigh()
         for scorer, table in tables.items():
             if not scorer.inputs:
-                table[layer.index, : layer.spec.kv_heads] = scorer.score(layer)
+                with stopwatch.timing(scorer):
+                    table[layer.index, : layer.spec.kv_heads] = scorer.score(layer)
                 yield
         for rewrite, results in observed.items():
-            results.append(rewrite.observe(layer))
+            with stopwatch.timing(rewrite):
+                results.append(rewrite.observe(layer))
 
     if reader.n and exact:
-        yield from reader.prefill(score, memory)
+        yield from stopwatch.timed(PREFILL, reader.prefill(score, memory))
     context = Context(reader.layers, phrases, identity(model, prompt, seed) if exact else None, bool(prompt.picture))
+    context.stopwatch = stopwatch
     yield from _analyse(context, reader, tables, observed)
     return context, reader
 
@@ -88,14 +95,17 @@ def _analyse(
     gone: Tensor | None = None,
 ) -> Steps[None]:
     """`tables` has each scorer's scores so far, a scorer after its inputs. Entries that are `gone` rank last."""
-    spec = context.layers.spec
-    for scorer in list(tables):
-        scores = tables.pop(scorer)
+    spec, timed = context.layers.spec, context.stopwatch.timed
+
+    def analyse(scorer: Scorer, scores: Tensor) -> Steps[None]:
         if scorer.inputs:
             scores.copy_((yield from combine(spec, scorer, context.analyses, 0.0, context.protected)))
         elif context.n:
             yield from scorer.rescore(scores, reader)
         scores = scores if gone is None else scores.masked_fill_(gone, -torch.inf)
         context.analyses[scorer] = yield from rank(spec, scorer, scores, context.protected, context.layers.start)
+
+    for scorer in list(tables):
+        yield from timed(scorer, analyse(scorer, tables.pop(scorer)))
     for rewrite, results in observed.items() if context.n else ():
-        context.rewriters[rewrite] = yield from rewrite.analyse(reader, results)
+        context.rewriters[rewrite] = yield from timed(rewrite, rewrite.analyse(reader, results))

@@ -8,6 +8,7 @@ from kvdemo.engine.checkpoint import Checkpoint
 from kvdemo.engine.phrases import Phrases
 from kvdemo.engine.plan import Plan
 from kvdemo.engine.scores import Analysis
+from kvdemo.engine.stopwatch import Stopwatch
 from kvdemo.engine.stretch import Stretch
 from kvdemo.models.model import Model
 from kvdemo.models.prompt import Prompt
@@ -26,6 +27,7 @@ class Context:
     analyses: dict[Scorer, Analysis] = field(default_factory=dict)
     rewriters: dict[Rewrite, Rewriter] = field(default_factory=dict)
     checkpoints: dict[tuple[Recipe, Target], Checkpoint] = field(default_factory=dict)  # kept for later questions
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
     def full(self) -> Checkpoint:

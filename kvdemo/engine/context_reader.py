@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvdemo.attention import sdpa
 from kvdemo.attention.eager import differentiable_rows
-from kvdemo.attention.layer import Layer
+from kvdemo.attention.layer import Layer, TokenText
 from kvdemo.cache.memory import Memory
 from kvdemo.cache.state import State
 from kvdemo.cache.transfer import upload
@@ -24,9 +25,10 @@ from kvdemo.errors import RequestError
 from kvdemo.models.decoder import Positioning
 from kvdemo.models.model import Model
 from kvdemo.models.prompt import Prompt
+from kvdemo.models.text_stream import pieces
 from kvdemo.parts import KV, Replay
 from kvdemo.parts.probes import before_questions
-from kvdemo.parts.reader import GRADIENT_CHUNK, REPLAY_CHUNK
+from kvdemo.parts.reader import GRADIENT_CHUNK, LOGITS_AT_ONCE, REPLAY_CHUNK
 from kvdemo.parts.recipes import UNKNOWN_ROTATION
 from kvdemo.schema.events import Progress
 from kvdemo.steps import Steps
@@ -48,6 +50,7 @@ class ContextReader(ProbeReader):
         unread = replace(self._empty, ids=prompt.context)
         super().__init__(decoder, Stretch(unread, 0, len(prompt.context)), phrases, before_questions(0))
         self.spec, self._controls, self._needs = model.spec_for(prompt.picture), controls, needs
+        self._text = TokenText(prompt.context, functools.partial(pieces, model.tokenizer))
         self._replays: dict[bool, list[Replay]] = {}  # by whether they have gradients
 
     def embeddings(self) -> Tensor:
@@ -55,8 +58,14 @@ class ContextReader(ProbeReader):
 
     def prefill(self, visit: Visit, memory: Memory) -> Steps[None]:
         """Fill `layers`, and show each layer to `visit` as it passes."""
+        logprobs = (
+            (yield from self.stopwatch.timed("logprobs", self._logprobs())) if "logprobs" in self._needs else None
+        )
 
         def show(layer: Layer) -> Steps[None]:
+            layer.text = self._text
+            if logprobs is not None:
+                layer.declared["logprobs"] = logprobs
             if "output_projection" in self._needs:
                 layer.declared["output_projection"] = self.output_projection(layer.index)
             return visit(self._equipped(layer))
@@ -67,15 +76,30 @@ class ContextReader(ProbeReader):
         )
         self.layers = Stretch((yield from steps), 0, self.n)
 
+    def _logprobs(self) -> Steps[Tensor]:
+        """[n]. They need every layer, and a scorer is called before the last, so they take a pass of their own."""
+        ids, checkpoint, device = self.layers.checkpoint.ids, self._empty, self._decoder.device
+        found = [torch.zeros(1, dtype=torch.float32, device=device)]
+
+        def note(logits: Tensor) -> None:
+            following = upload(ids[len(checkpoint.ids) + 1 :][: len(logits)], device)
+            found.append(-F.cross_entropy(logits, following, reduction="none"))
+
+        for start in range(0, self.n - 1, LOGITS_AT_ONCE):
+            part = ids[start : min(start + LOGITS_AT_ONCE, self.n - 1)]
+            checkpoint = yield from read(self._decoder, checkpoint, part, on_logits=note)
+            yield Progress("Predicting each token", (start + len(part)) / self.n)
+        return torch.cat(found)
+
     def output_projection(self, layer: int) -> Tensor:
         spec = self.spec.layers[layer]
         return self._decoder.output_projection(layer).unflatten(0, (spec.kv_heads, spec.group, -1))
 
     def replays(self) -> Steps[list[Replay]]:
-        return (yield from self._replay_all(gradients=False))
+        return (yield from self.stopwatch.timed("replay", self._replay_all(gradients=False)))
 
     def gradient_replays(self) -> Steps[list[Replay]]:
-        return (yield from self._replay_all(gradients=True))
+        return (yield from self.stopwatch.timed("gradients", self._replay_all(gradients=True)))
 
     def _replay_all(self, gradients: bool) -> Steps[list[Replay]]:
         if gradients not in self._replays:

@@ -130,7 +130,8 @@ class Run:
         if space.memory.static:  # which ends with the run, so nothing can be kept
             space = space._replace(memory=space.memory.part(lane_bytes(self.model, self.plan, plan)))
         elif self._keep(plan) and plan.key not in context.checkpoints:
-            context.checkpoints[plan.key] = yield from compress_context(decoder, context, plan)
+            steps = compress_context(decoder, context, plan)
+            context.checkpoints[plan.key] = yield from context.stopwatch.timed(plan.key, steps)
         kept = context.checkpoints.get(plan.key)
         lane = self._add_lane(
             plan, kept.fork(space) if kept else (yield from compress_context(decoder, context, plan, space))

@@ -18,7 +18,7 @@ from kvdemo.models.model import Model
 from kvdemo.parts import Scorer
 from kvdemo.parts.guard import Guarded
 from kvdemo.parts.ranking import Budget, Size
-from kvdemo.parts.reader import GRADIENT_CHUNK, REPLAY_CHUNK
+from kvdemo.parts.reader import GRADIENT_CHUNK, LOGITS_AT_ONCE, REPLAY_CHUNK
 from kvdemo.parts.recipes import needs_of
 from kvdemo.schema.spec import ModelSpec
 
@@ -105,10 +105,11 @@ def working_bytes(model: Model, plan: Plan) -> int:
     kept += sum(map(plan.may_move, plan.lanes)) * (plan.end - n) * spec.token_bytes(model.decoder.dtype.itemsize)
     needs = needs_of(recipes)
     gradients = model.decoder.gradient_bytes(min(n, GRADIENT_CHUNK), n) if "gradients" in needs else 0
+    logits = 4 * LOGIT_COPIES * min(n, LOGITS_AT_ONCE) * model.vocabulary * ("logprobs" in needs)
     return (
         kept
         + _replay_bytes(model, n, needs)
-        + max(_prefill_bytes(model, n, needs), gradients, _question_bytes(model, plan))
+        + max(_prefill_bytes(model, n, needs), gradients, logits, _question_bytes(model, plan))
     )
 
 

@@ -137,6 +137,8 @@ def check_lane(lane: LanePlan, model: Model, prompt: Prompt, sizes: bool = True)
         raise RequestError(
             f"It needs the {need.replace('_', ' ')}, and {model.decoder.lacks[need]}. Choose another strategy."
         )
+    if prompt.picture and "logprobs" in lane.recipe.needs:
+        raise RequestError("It needs each token's log-probability, and a picture's tokens have none.")
     if sizes and lane.lane.size is not None and not lane.lane.has_default_size:
         size_of = functools.partial(estimated_size, spec, lane.recipe, n, protected=prompt.protected)
         check_reachable(Size(lane.lane.size), lane.recipe, n - prompt.protected, size_of)

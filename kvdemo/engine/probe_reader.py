@@ -13,6 +13,7 @@ from kvdemo.cache.entries import span_of
 from kvdemo.cache.transfer import upload
 from kvdemo.engine.phrases import Phrases
 from kvdemo.engine.read import Tokens, embed, forward
+from kvdemo.engine.stopwatch import Stopwatch
 from kvdemo.engine.stretch import Stretch
 from kvdemo.models.decoder import Decoder
 from kvdemo.parts import Chunk, Probed
@@ -31,6 +32,7 @@ class ProbeReader:
         self._decoder, self._phrases, self._delays, self.layers = decoder, phrases, delays, stretch
         self.spec, self.n = stretch.spec, stretch.n
         self.protected = max(0, stretch.checkpoint.protected.opening - stretch.start)
+        self.stopwatch = Stopwatch()
         self._probed: list[Probed] | None = None
 
     def embeddings(self) -> Tensor:
@@ -39,7 +41,7 @@ class ProbeReader:
 
     def probes(self) -> Steps[list[Probed]]:
         if self._probed is None:
-            self._probed = yield from self._probe()
+            self._probed = yield from self.stopwatch.timed("probes", self._probe())
         return self._probed
 
     def _probe(self) -> Steps[list[Probed]]:

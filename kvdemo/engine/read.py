@@ -82,10 +82,11 @@ def read(
     *,
     hidden_states: bool = False,
     memory: Memory | None = None,
+    on_logits: Callable[[Tensor], None] | None = None,
 ) -> Steps[Checkpoint]:
     """A new checkpoint that has `ids` as fresh entries. `visit` sees each layer of those tokens as it passes.
 
-    `tokens` stand in for the ids' own embeddings and positions.
+    `tokens` stand in for the ids' own embeddings and positions. `on_logits` gets all the tokens' logits.
     """
     spec, seen, n = checkpoint.spec, len(checkpoint.ids), len(checkpoint.ids) + len(ids)
     tokens, memory = tokens or Tokens.at(embed(decoder, ids), seen), memory or Memory(decoder.device)
@@ -98,11 +99,16 @@ def read(
         if hidden is not None:
             layer.declared["hidden_states"] = hidden
         yield from visit(layer) if visit else ()
-        if is_unread(checkpoint, index):
+        if is_unread(checkpoint, index) and not on_logits:
             return projected
         return (yield from _attend_behind(layer, checkpoint.entries(index), seen) if seen else layer.rows())
 
-    _, state = yield from forward(decoder, checkpoint, tokens, attend, stage, hidden_states=hidden_states)
+    wanted = slice(None) if on_logits else None
+    logits, state = yield from forward(
+        decoder, checkpoint, tokens, attend, stage, hidden_states=hidden_states, wanted=wanted
+    )
+    if on_logits:
+        on_logits(logits)
     return replace(checkpoint, ids=checkpoint.ids + ids, fresh=[*checkpoint.fresh, fresh], fresh_state=state)
 
 

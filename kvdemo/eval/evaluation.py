@@ -44,6 +44,7 @@ class Record(TypedDict):
     held_bytes: NotRequired[int | None]
     logprob: NotRequired[float]  # the sum over its tokens
     tokens: NotRequired[int]
+    compress_s: NotRequired[float]  # of its context
 
 
 class Task(NamedTuple):
@@ -151,7 +152,7 @@ class Evaluation:
             return
         replies = {index: trials.reply(self.model, self.cases[index], self.settings.seed) for index in indices}
         sized = self._sized[indices[0]]
-        shared = SharedContext(self.model, replies[indices[0]].plan, [sized[lane] for lane in lanes])
+        shared = SharedContext(self.model, replies[indices[0]].plan, [sized[lane] for lane in lanes], timed=True)
         first = lanes[:1] if self.settings.only_right and lanes[0] == 0 else []
         for group in (first, *in_groups(lanes[len(first) :], LANES_AT_ONCE)):
             if not (tasks := self._missing(indices, group)):
@@ -162,13 +163,13 @@ class Evaluation:
             ]
             for at, report in shared.ask([trial.plan for trial in asked], [sized[lane] for lane in group]):
                 yield [
-                    _record(self._key(tasks[at], lane), reply, asked[at].unscored)
+                    _record(self._key(tasks[at], lane), reply, asked[at].unscored, shared.compress_seconds(sized[lane]))
                     for lane, reply in zip(group, report.lanes, strict=True)
                     if not self.record(tasks[at], lane)
                 ]
 
 
-def _record(key: str, reply: LaneReport, unscored: int) -> Record:
+def _record(key: str, reply: LaneReport, unscored: int, compress_s: float) -> Record:
     return Record(
         key=key,
         text=reply.text,
@@ -178,6 +179,7 @@ def _record(key: str, reply: LaneReport, unscored: int) -> Record:
         bytes=reply.cache_bytes,
         logprob=sum(reply.logprobs[unscored:]),
         tokens=len(reply.logprobs) - unscored,
+        compress_s=compress_s,
     )
 
 

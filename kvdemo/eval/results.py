@@ -113,6 +113,8 @@ def _summary(evaluation: Evaluation, answers: list[Row]) -> Row:
     for name in ("score", "exact_match", "agreement", "logprob", "drift", "size", "held_bytes", "cache_bytes"):
         if having := _with(answers, name):
             summary[name] = fmean(_column(having, name))
+    if seconds := _compress_seconds(evaluation, lane, answers):
+        summary["compress_s"] = fmean(seconds)
     if "perplexity" in answers[0]:
         losses = [math.log(answer["perplexity"]) for answer in answers]
         summary["perplexity"] = _perplexity(-fmean(losses, _column(answers, "tokens")))
@@ -121,6 +123,16 @@ def _summary(evaluation: Evaluation, answers: list[Row]) -> Row:
         summary[f"by_{name}"] = {key: [sum(one["correct"] for one in group), len(group)] for key, group in groups}
     kinds = _grouped(evaluation, scored, "kind").items()
     return summary | {"score_by_kind": {kind: fmean(_column(group, "score")) for kind, group in kinds}}
+
+
+def _compress_seconds(evaluation: Evaluation, lane: int, answers: list[Row]) -> list[float]:
+    """One time for each context that was compressed. Replies in an earlier release's journal have none."""
+    by_prefill = {}
+    for answer in answers:
+        case, record = evaluation.cases[answer["case"] - 1], evaluation.record(Task(answer["case"] - 1), lane)
+        if record and "compress_s" in record:
+            by_prefill[answer["context"], case.question * case.question_visible] = record["compress_s"]
+    return list(by_prefill.values())
 
 
 def _grouped(evaluation: Evaluation, answers: list[Row], name: str) -> dict[str, list[Row]]:

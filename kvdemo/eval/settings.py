@@ -1,8 +1,10 @@
 """What an evaluation is asked to do. It is read and checked before any model is loaded."""
 
+import itertools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,8 @@ class Settings(Record):
     metric: str | None = option(None, "in place of the data set's own", choices=GENERAL_METRICS)
     whole_articles: bool = option(False, "join the paragraphs that share a title into one context")
     contexts: str | None = option(None, "only these, counted from 1, such as 21-40")
+    max_questions: int | None = option(None, "ask only the first so many questions of each context", low=1)
+    answer_prefix: str | None = option(None, "how every reply starts, such as 'Answer:', in place of the rows' own")
     total_bytes: bool = option(False, "sizes count the question and the reply too, so that lanes hold equal bytes")
     system: str | None = option(None, "the system prompt")
     question_visible: bool = option(False, "compress each question with its context, as SnapKV's authors do")
@@ -82,12 +86,14 @@ class Study:
             needles.generate(settings.cases, settings.seed, measure, settings.lengths or needles.LENGTHS),
             settings.contexts,
         )
+        cases = _first_questions(cases, settings.max_questions)
         agreement = settings.metric == AGREEMENT or not any(case.answers or case.metric == PERPLEXITY for case in cases)
         return [
             replace(
                 case,
                 answers=() if agreement else case.answers,
                 metric=AGREEMENT if agreement else settings.metric or case.metric,
+                answer_prefix=case.answer_prefix if settings.answer_prefix is None else settings.answer_prefix,
                 system=settings.system,
                 question_visible=settings.question_visible,
                 max_new_tokens=settings.max_new_tokens or case.max_new_tokens,
@@ -105,9 +111,14 @@ def _refuse_unused(settings: Settings, lanes: list[Lane], generated: bool) -> No
         raise RequestError(f"only_right cannot go with {AGREEMENT}, which knows no right answers.")
     if settings.metric == PERPLEXITY and generated:
         raise RequestError(f"{PERPLEXITY} needs texts of your own. Give data.")
-    for name in ("system", "question_visible", "only_right") if settings.metric == PERPLEXITY else ():
+    for name in ("system", "question_visible", "only_right", "answer_prefix") if settings.metric == PERPLEXITY else ():
         if getattr(settings, name):
             raise RequestError(f"{name} cannot go with {PERPLEXITY}, which reads plain texts and asks nothing.")
+
+
+def _first_questions(cases: list[Case], most: int | None) -> list[Case]:
+    asked = defaultdict[str, Iterator[int]](itertools.count)
+    return [case for case in cases if most is None or next(asked[case.context]) < most]
 
 
 def _chosen(cases: list[Case], stretch: str | None) -> list[Case]:

@@ -8,6 +8,7 @@ from kvdemo.schema.spec import ModelSpec
 # What is computed only for a part that declares it. docs/plugins.md describes each.
 NEEDS = (
     "received",
+    "logprobs",
     "hidden_states",
     "output_projection",
     "unrotated_keys",

@@ -112,6 +112,8 @@ class Ranking:
         """[pool, head, n]: the place in its pool of each head's best, second best and so on."""
         ordered = upload(self.scores, self._device).gather(-1, upload(self.order, self._device).long())
         ordered[..., : self.protected] = torch.inf
+        # A scorer's own order may put an entry before better ones. It then competes with the best score behind it.
+        ordered = ordered.flip(-1).cummax(-1).values.flip(-1)
         by_rank = ordered.view(pools, -1, self.n).mT.flatten(1)  # so that ties spread evenly over heads
         places = _invert(by_rank.argsort(dim=-1, descending=True, stable=True))
         return places.view(pools, self.n, -1).mT.contiguous().cpu()

@@ -15,6 +15,7 @@ from kvdemo.steps import Steps
 
 REPLAY_CHUNK = 2048
 GRADIENT_CHUNK = 512
+LOGITS_AT_ONCE = 256  # tokens, for the need "logprobs"
 
 
 @dataclass(frozen=True)

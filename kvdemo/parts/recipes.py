@@ -93,4 +93,4 @@ def extra_passes(recipes: list[Recipe]) -> int:
     """What analysing a context costs beyond its prefill, in prefills. A replay attends to twice as much."""
     needs, rewrites = needs_of(recipes), {recipe.rewrite for recipe in recipes}
     replays = 2 * ("replay" in needs) + 6 * ("gradients" in needs)
-    return replays + sum(rewrite.passes for rewrite in rewrites if rewrite)
+    return replays + ("logprobs" in needs) + sum(rewrite.passes for rewrite in rewrites if rewrite)

@@ -11,21 +11,22 @@ from kvdemo.parts import (
     Recipe,
     register,
 )
-from kvdemo.strategies.snapkv import SnapKV
+from kvdemo.strategies.common.wrapper import Wrapper
 
 SAFEGUARD = 0.2  # the share of an even budget that every head is sure of
 
 
 @register
-class AdaKV(SnapKV):
+class AdaKV(Wrapper):
     name = "adakv"
     title = "AdaKV"
     idea = "Keep what the last tokens read"
     paper = "https://arxiv.org/abs/2407.11550"
     summary = "Scores like SnapKV, but the heads of a layer compete for one budget, so busy heads keep more."
+    lends_scores = True
 
     def recipe(self) -> Recipe:
-        return Recipe(self.votes(), WithinLayers())
+        return Recipe(self.inner()[0], WithinLayers())
 
 
 @dataclass(frozen=True)

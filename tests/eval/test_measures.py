@@ -1,12 +1,16 @@
 """The measures that need no luck: agreement, perplexity and the published answer's log-probability."""
 
+import json
 import math
+import types
 
 import pytest
 import torch
 
 import kvdemo
 from kvdemo import Lane, Request, RequestError
+from kvdemo.engine import decode
+from kvdemo.engine.context_reader import ContextReader
 
 TEXT = " ".join(["The bins go out on Friday. The spare key is under the third flowerpot. The cat is Biscuit."] * 3)
 ROWS = [
@@ -128,3 +132,38 @@ def test_settings_of_the_prompt_reach_it(setting, tiny, tmp_path):
 def test_a_setting_that_could_do_nothing_is_refused(rows, settings, message):
     with pytest.raises(RequestError, match=message):
         kvdemo.evaluate("never loaded", rows, "knorm", **settings)
+
+
+def test_each_lane_is_charged_for_the_work_that_it_uses_and_no_other(tiny, monkeypatch):
+    """On a clock that only these pieces of work move."""
+    clock = [0.0]
+    monkeypatch.setattr("kvdemo.engine.stopwatch.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    def taking(seconds, steps):
+        def slow(*given, **more):
+            clock[0] += seconds
+            return (yield from steps(*given, **more))
+
+        return slow
+
+    monkeypatch.setattr(ContextReader, "prefill", taking(1, ContextReader.prefill))
+    monkeypatch.setattr(ContextReader, "_replay", taking(10, ContextReader._replay))
+    monkeypatch.setattr(ContextReader, "_probe", taking(100, ContextReader._probe))
+    monkeypatch.setattr(ContextReader, "read_through", taking(1000, ContextReader.read_through))
+    monkeypatch.setattr(decode, "compress_context", taking(0.5, decode.compress_context))
+    strategies = ["knorm", "kvzip", "kvzip_plus", "auto", "q4_0"]
+    results = kvdemo.evaluate(tiny("llama-64"), ROWS, strategies, ratios=[0.5], max_new_tokens=2)
+    assert [row["compress_s"] for row in results] == [1, 1.5, 11.5, 11.5, 101.5, 1000.5]
+
+
+def test_a_reply_can_be_given_its_start_and_a_context_only_its_first_questions(tiny, command, tmp_path):
+    rows = [{"context": f"Text {text}.", "question": f"Why {number}?"} for number in range(3) for text in "ab"]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    flags = "--strategy", "knorm", "--ratios", 0.5, "--max-questions", 2, "--answer-prefix", "Since"
+    status, out, _ = command("eval", "--data", "rows.json", *flags, "--out", "out")
+    given = kvdemo.evaluate(tiny(), [row | {"answer_prefix": "Since"} for row in rows[:4]], "knorm", ratios=[0.5])
+    found, expected = (
+        [(one["question"], one["prompt_digest"], one["text"]) for one in results.answers]
+        for results in (kvdemo.Results.load(tmp_path / "out"), given)
+    )
+    assert status == 0 and found == expected and "compress, s" in out

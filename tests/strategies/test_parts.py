@@ -9,7 +9,7 @@ import pytest
 import torch
 from cases import BUILT_IN
 from conftest import ROOT
-from oracle import ids
+from oracle import ids, stock
 
 import kvdemo
 from kvdemo import Lane, parts
@@ -264,3 +264,65 @@ def test_an_installed_package_brings_its_strategy_and_a_broken_one_only_warns(ti
 
 def test_every_built_in_strategy_is_in_one_group():
     assert {groups.described()[name]["group"] for name in BUILT_IN} == set(groups.IDEAS)
+
+
+def watching(look, needs=()):
+    """Registers a strategy whose scorer calls `look` with each layer."""
+
+    def score(self, layer):
+        look(layer)
+        return layer.positions
+
+    fields = {"name": "mine", "needs": needs, "score": score, "__module__": __name__}
+    return kvdemo.register(type("Mine", (kvdemo.Evicting,), fields))
+
+
+def test_a_scorer_sees_the_tokens_and_their_text(tiny):
+    seen, text = [], "Zoë keeps 3 keys."
+    watching(lambda layer: seen.append((layer.token_ids.tolist(), "".join(layer.tokens))))
+    report = kvdemo.run(
+        {"context": text, "question": "How many?", "lanes": [Lane("mine")], "max_new_tokens": 1}, tiny()
+    )
+    assert len(seen) == len(tiny().spec.layers) and all(found == report.context_ids for found, _ in seen)
+    assert all(joined.endswith(text) for _, joined in seen)
+    with pytest.raises(kvdemo.RequestError, match="reads the tokens cannot score again"):
+        run(tiny(), Lane("decoding", options={"scorer": "mine", "interval": 2}))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2", "lfm2", "deepseek_v3"])
+@pytest.mark.parametrize("n", [1, 2, 17, 60])
+def test_a_scorer_sees_the_log_probabilities_that_transformers_gives(family, n, tiny, folder, monkeypatch):
+    monkeypatch.setattr("kvdemo.engine.context_reader.LOGITS_AT_ONCE", 16)
+    seen, given = [], torch.tensor(ids(n))
+    watching(lambda layer: seen.append(layer.logprobs), needs=("logprobs",))
+    run(tiny(family), Lane("mine"), context_ids=ids(n))
+    with torch.no_grad():
+        logprobs = stock(folder(family))(given[None]).logits[0].log_softmax(1)
+    expected = [0.0, *logprobs[torch.arange(n - 1), given[1:]].tolist()]
+    assert seen and all(found.tolist() == pytest.approx(expected, abs=1e-3) for found in seen)
+
+
+def test_log_probabilities_must_be_declared(tiny):
+    watching(lambda layer: layer.logprobs)
+    with pytest.raises(kvdemo.RequestError, match=r"Add needs = \('logprobs',\)"):
+        run(tiny(), Lane("mine"))
+
+
+@pytest.mark.parametrize("scorer", ["mine", *registry.available()["adakv"].choices()["scorer"]])
+def test_any_scorer_can_be_lent_to_adakv(scorer, tiny):
+    watching(lambda layer: layer.token_ids)
+    [lane] = run(tiny(), Lane("adakv", 0.5, options={"scorer": scorer}), context_ids=ids(200))
+    assert all(sum(map(len, heads)) == 100 * len(heads) for heads in lane.kept)
+
+
+def test_adakv_keeps_the_best_of_a_lent_scorer_among_all_of_a_layers_heads(tiny):
+    norms = []
+
+    def score(self, layer):
+        norms.append(layer.values.norm(dim=-1) + 0.2 * torch.arange(len(layer.values))[:, None])
+        return norms[-1]
+
+    kvdemo.register(type("Mine", (kvdemo.Evicting,), {"name": "mine", "score": score, "__module__": __name__}))
+    [lane] = run(tiny(), Lane("adakv", 0.5, options={"scorer": "mine"}))
+    for scores, heads in zip(norms, lane.kept, strict=True):
+        assert [list(kept) for kept in heads] == [row.nonzero().flatten().tolist() for row in scores > scores.median()]

@@ -17,7 +17,7 @@ class Wrapper(SnapKV):
     @classmethod
     def choices(cls) -> dict[str, list[Any]]:
         lenders = [name for name, other in available().items() if issubclass(other, Evicting) and other.lends_scores]
-        return super().choices() | {"scorer": lenders}
+        return super().choices() | {"scorer": [name for name in lenders if name != cls.name]}
 
     def inner(self) -> tuple[Scorer, Allocator]:
         lender, lenders = recipe(self.scorer), self.choices()["scorer"]
