@@ -161,7 +161,15 @@ interface PromptMessage extends Form {
 }
 type Prompt = PromptMessage & { layers: import("./runs/layers.js").Layers };
 /** An entry stays at a percent when its rank is below its head's count there. */
-type PackedPreview = { rank: string; counts: string; sizes?: number[] };
+type PackedPreview = { rank: string; counts: string; sizes?: number[]; mean_bits?: (number | null)[] };
+/** kvdemo/schema/events.py describes it. `own` has half a byte for each entry. */
+interface EntryBits {
+  keys: number;
+  values: number;
+  unrounded_keys: number | null;
+  unrounded_values: number | null;
+  own: string | null;
+}
 type BudgetSearch = { tokens: number[]; cumulative: number[][]; thresholds: number[] | null };
 interface LaneStart {
   spec: LaneSpec;
@@ -177,6 +185,9 @@ interface LaneStart {
   plot: BudgetSearch | null;
   /** If it removes nothing: a byte for each layer and position. */
   error: string | null;
+  /** If it rounds. Older reports lack these two. */
+  entry_bits?: EntryBits | null;
+  full_text_bytes?: number | null;
 }
 /** The fields from `labels` on are a report's `view`, of which older reports lack some. kvdemo/schema/events.py describes them. */
 interface TokenMessage {
@@ -193,6 +204,10 @@ interface TokenMessage {
   missed: string | null;
   held: number | null;
   shares: number | null;
+  /** The text's part of `held`. */
+  text_bytes?: number | null;
+  /** In place of the lane's `entry_bits`, from this token on. */
+  new_bits?: EntryBits | null;
 }
 interface LaneResult {
   token_ids: number[];

@@ -35,6 +35,7 @@ def executed(request, setup=None):
         ("gpt2", {"strategy": "knorm", "ratio": 0}, {"context_ids": ids(30), "question_ids": ids(3, 1)}),
         ("lfm2", {"strategy": "kvzip", "ratio": 0.75}, {}),
         ("llava", {"strategy": "adakv"}, {"image": data_uri(Image.effect_mandelbrot((40, 30), (-2, -1, 1, 1), 20))}),
+        ("llava", {"strategy": "knorm"}, {"image": data_uri(Image.new("RGB", (40, 30), "red")), "context": ""}),
     ],
 )
 def test_the_lines_give_the_lanes_tokens(family, lane, fields, folder, tiny):
@@ -102,3 +103,14 @@ def test_the_commands_compress_as_the_lane_does_and_keep_text_as_text(lane, fold
     assert main(compress) == 0 and build_parser().parse_args(serve).port == 8080
     answer = kvdemo.load_cache(serve[1], tiny()).ask("When?", max_new_tokens=4)
     assert answer.logprobs == pytest.approx(kvdemo.run(request, tiny()).lanes[0].logprobs, abs=1e-3)
+
+
+def test_the_commands_for_a_picture_with_no_text_need_no_document(folder, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KVDEMO_DTYPE", "")
+    picture = Image.new("RGB", (40, 30), "red")
+    picture.save("picture.png")
+    request = kvdemo.Request(model=folder("llava"), image=data_uri(picture), lanes=[kvdemo.Lane("knorm")])
+    compress = lane_commands(request, request.lanes[0], Setup("vision", "float32", False)).split("\n")[0]
+    assert main(shlex.split(compress)[1:]) == 0
+    assert kvdemo.load_cache("document.safetensors", tiny("llava")).size == pytest.approx(0.5, abs=0.05)

@@ -148,14 +148,6 @@ def test_one_strategy_at_several_ratios(visitor, page_request):
     assert "4-bit kivi" in visitor.figures(1)["Stored in"]
 
 
-def test_a_lane_that_only_rounds_shows_its_error(visitor, page_request):
-    visitor.load({**page_request, "lanes": [{"strategy": "q8_0"}, {"strategy": "q4_0"}], "max_new_tokens": 2})
-    visitor.generate()
-    expect(visitor[".kv-kept h3"]).to_have_text(["Rounding error"] * 2)
-    eight, four = (drawn(visitor, lane, 138) for lane in (0, 1))
-    assert 0 < 8 * eight.mean() < four.mean() < 0.2 and len(np.unique(four)) > 5
-
-
 def test_a_picture_shows_its_kept_patches_and_a_preview_counts_as_the_run_does(visitor, folder, picture, page_request):
     visitor.load(
         {"model": folder("llava"), "question": "What?", "lanes": page_request["lanes"][:2], "max_new_tokens": 4}

@@ -114,6 +114,46 @@ def test_what_came_with_an_example_goes_with_its_text_unless_the_visitor_set_it(
     expect(visitor["#ignore_eos"]).not_to_be_checked()
 
 
+def test_an_examples_budget_stays_with_its_strategy_and_its_text(visitor):
+    visitor.choose_example("A long answer")
+    visitor.unfold("more")
+    story = visitor["#context textarea"].input_value()
+
+    def expect_budgets(*values):
+        for lane, value in enumerate(values, 1):
+            expect(visitor[f"#budget-{lane}"]).to_have_value(value)
+
+    for strategy, budget in (("knorm", ""), ("streaming_llm", "96")):
+        visitor["#strategy-1"].select_option(strategy)
+        expect_budgets(budget, "96")
+    for text, budget in ((MINE, ""), (story, "96")):
+        visitor["#context textarea"].fill(text)
+        expect_budgets(budget, budget)
+    visitor["#budget-2"].fill("50")  # the visitor's own
+    visitor["#strategy-2"].select_option("knorm")
+    visitor.upload("upload-context", b"From a file.", "notes.txt")
+    expect_budgets("", "50")
+
+
+def test_undo_is_offered_only_for_what_the_visitor_typed_and_says_what_that_was(visitor):
+    visitor["#strategy-1"].select_option("knorm")
+    visitor["#ratio-mode"].select_option("size")
+    visitor.tab("methods")
+    visitor["#method-fp8 button"].click()
+    visitor.choose_example("Attention sinks")
+    expect(visitor["#example [aria-pressed=true]"]).to_have_text("Attention sinks")
+    expect(visitor["#undo"]).to_be_hidden()
+    visitor.unfold("more")
+    visitor["#own-ratio-1"].fill("31")
+    visitor.choose_example("A buried fact")
+    expect(visitor["#undo"]).to_have_text("Undo: bring back my settings")
+    visitor["#undo"].click()
+    expect(visitor["#own-ratio-1"]).to_have_value("31")
+    visitor["#context textarea"].fill(MINE)
+    visitor.choose_example("A buried fact")
+    expect(visitor["#undo"]).to_have_text("Undo: bring back my text")
+
+
 def test_a_result_is_marked_for_as_long_as_any_input_differs(ran, folder):
     ran.unfold("more")
     for selector, other, named in [
@@ -219,7 +259,8 @@ def test_an_upload_in_an_old_encoding_arrives_whole_and_a_picture_is_refused_as_
     expect(visitor["#input-status"]).to_be_hidden()
 
 
-def test_of_two_uploads_the_later_wins_however_slow_the_first(visitor):
+def held_upload(visitor):
+    """Upload a text, and return its request, which waits to be continued."""
     held = []
 
     def hold_the_first(route):
@@ -230,11 +271,25 @@ def test_of_two_uploads_the_later_wins_however_slow_the_first(visitor):
 
     visitor.page.route(re.compile("component_server"), hold_the_first)
     visitor.upload("upload-context", b"The first.", "first.txt")
-    wait_until(lambda: visitor.page.wait_for_timeout(20) or held)
+    return wait_until(lambda: visitor.page.wait_for_timeout(20) or held)[0]
+
+
+def test_an_example_wins_over_a_slow_upload_from_before_it(visitor):
+    first = held_upload(visitor)
+    visitor.choose_example("Attention sinks")
+    with visitor.sent("upload") as sent:
+        first.continue_()
+    sent.value.finished()
+    visitor.link()  # a later call, whose answer the page has handled
+    expect(visitor["#example [aria-pressed=true]"]).to_have_text("Attention sinks")
+
+
+def test_of_two_uploads_the_later_wins_however_slow_the_first(visitor):
+    first = held_upload(visitor)
     visitor.upload("upload-context", b"The second.", "second.txt")
     expect(visitor["#context textarea"]).to_have_value("The second.")
     with visitor.sent("upload"):
-        held[0].continue_()
+        first.continue_()
     expect(visitor["#token-count"]).to_have_text("13 tokens")
     expect(visitor["#context textarea"]).to_have_value("The second.")
 

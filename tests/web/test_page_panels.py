@@ -1,5 +1,7 @@
 """The tabs beside the comparison: each keeps its result, and marks it when its inputs change."""
 
+import re
+
 import pytest
 from cases import kivi
 from driver import GATED, PROMPT, Gate, expect, wait_until
@@ -98,6 +100,8 @@ def test_the_study_outlives_a_comparison_and_is_marked_when_its_inputs_change(vi
     expect(visitor["#think-verdict"]).to_have_text(verdict)
     expect(visitor["#think-mark"]).to_be_hidden()
     assert len(visitor["#think-accuracy"].evaluate("plot => plot.data[0].y")) == 3
+    low, high = visitor["#think-accuracy"].evaluate("plot => plot.layout.yaxis.range")
+    assert -0.05 < low <= 0 and 1 <= high < 1.05
     assert len(wait_until(lambda: visitor["#think-lane-keys"].evaluate("plot => plot.data?.[0].z[0]"))) == 4
     visitor.upload("upload-examples", b"text,label\na,x\nb,y\nc,x\n", "few.csv")
     expect(visitor["#think-mark"]).to_contain_text("you have changed the examples")
@@ -118,10 +122,27 @@ def test_every_prefixkv_lane_is_plotted_by_name_and_follows_the_slider(visitor, 
         return wait_until(lambda: visitor[f"#layer-budgets-{lane}"].evaluate("plot => plot.data?.[0].y"))
 
     assert [budgets(0), budgets(1)] == [[len(heads[0]) for heads in lane["kept"]] for lane in report["lanes"]]
+    now = visitor["#layer-budgets-0"].evaluate("plot => plot.data[1]")
+    assert now["y"] == [sum(at < 138 for at in heads[0]) for heads in report["lanes"][0]["final_kept"]] != budgets(0)
+    assert "after the answer" in now["name"]
     visitor["#budgets-ratio input[type=number]"].fill("90")
     visitor["#budgets-ratio input[type=number]"].press("Enter")
     assert sum(budgets(0)) == pytest.approx(3 * 13.8, abs=4)
     expect(visitor["#ratio input[type=number]"]).to_have_value("90")
+
+
+def test_prefixkvs_panel_runs_it_and_follows_a_switch_to_sizes(visitor, page_request):
+    visitor.load({**page_request, "lanes": [{"strategy": "full"}], "max_new_tokens": 2})
+    visitor.slide(50)
+    visitor.tab("methods")
+    visitor.unfold("budgets")
+    visitor["#run-budgets"].click()
+    expect(visitor["#layer-budgets-1 .point"].first).to_be_visible()
+    visitor["#budgets-ratio-mode"].select_option("size")
+    visitor["#budgets-ratio input[type=number]"].fill("20")
+    visitor["#budgets-ratio input[type=number]"].press("Enter")
+    expect(visitor["#budgets h3"]).to_have_text(re.compile("PrefixKV, 8[01]% removed"))
+    expect(visitor["#budgets .kv-stale-mark"]).to_be_hidden()
 
 
 def test_the_calculator_scales_a_budget_as_a_budget_and_words_its_limits(visitor, page_request):

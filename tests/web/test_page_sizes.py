@@ -18,13 +18,13 @@ def test_the_slider_switches_to_sizes_and_every_lane_gets_the_same_memory(visito
     visitor.slide(60)
     visitor.generate()
     for lane, (size, words) in enumerate([("50%", "--kv-cache-dtype fp8"), ("20%", "for_generate"), ("40%", "bits")]):
-        assert visitor.figures(lane + 1)["Size"] == size
+        assert visitor.figures(lane + 1)["Size of the text"] == size
         expect(visitor["#lane-dialog"]).to_contain_text(words)
 
     visitor["#ratio-mode"].select_option("size")
     box = visitor["#ratio input[type=number]"]
     visitor.wait_for_answers_at(40)
-    assert [visitor.figures(lane)["Size"] for lane in (2, 3)] == ["40%"] * 2
+    assert [visitor.figures(lane)["Size of the text"] for lane in (2, 3)] == ["40%"] * 2
     visitor.wait_for_slider_runs()
     box.fill("0")
     expect(visitor["#ratio .kv-status"]).to_contain_text("The size must be a number from 1 to 100%")
@@ -48,6 +48,15 @@ def test_the_slider_switches_to_sizes_and_every_lane_gets_the_same_memory(visito
     visitor["#own-size-2"].fill("0.1")
     visitor.start()
     assert "the nearest that it can reach is" in visitor.finish()[1]
+
+
+def test_a_sizes_error_goes_with_a_switch_to_removed(visitor, page_request):
+    visitor.load(page_request | {"lanes": [{"strategy": "knorm", "size": 0.5}]})
+    visitor["#ratio input[type=number]"].fill("0")
+    visitor.start()
+    assert "The size must be" in visitor.finish()[1]
+    visitor["#ratio-mode"].select_option("ratio")
+    expect(visitor["#compare [data-state=error]:visible"]).to_have_count(0)
 
 
 def test_switching_to_sizes_during_a_run_ends_in_real_answers(visitor, gate, folder):

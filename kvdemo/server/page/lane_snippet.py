@@ -88,7 +88,8 @@ def lane_snippet(request: Request, lane: Lane, setup: Setup) -> str:
 
 def lane_commands(request: Request, lane: Lane, setup: Setup) -> str:
     """Those that compress and serve. They name files, in place of the page's text and picture."""
-    words = ["kvdemo", "compress", "--model", request.model, "--context-file", "document.txt"]
+    words = ["kvdemo", "compress", "--model", request.model]
+    words += ["--context-file", "document.txt"] * bool(request.context.strip() or not request.image)
     amount = {"ratio": lane.ratio, "size": lane.size} if lane.follows_ratio else {}
     named = lane.options | {
         "budget": lane.budget if amount else None,

@@ -1,9 +1,9 @@
 // Changes to the draft. Whatever replaces typed text can be undone.
 
 import { listed } from "../lib/format.js";
-import { afterTextEdit, markBorrowed } from "../state/borrowed.js";
-import { exampleIn, isUntouched } from "../state/derived.js";
-import { FIELD_NAMES, fromForm, newLane } from "../state/draft.js";
+import { afterTextEdit, lanesAfter, markBorrowed } from "../state/borrowed.js";
+import { exampleIn } from "../state/derived.js";
+import { FIELD_NAMES, differences, fromForm, newLane } from "../state/draft.js";
 
 const MOST_REPLACED = 8;
 export const MOST_LANES = 4;
@@ -36,17 +36,18 @@ export class Editing {
   /** Arrow keys pass through strategies on the way to another, so the lane's amount and their options are kept.
    * @param {number} index @param {string} strategy */
   chooseStrategy(index, strategy) {
-    this.editLane(index, {
-      strategy,
-      options: this.#passed.get(this.store.state.draft.lanes[index])?.[strategy] ?? {},
-    });
+    const { state, settings } = this.store;
+    const { draft } = state;
+    const lane = { ...draft.lanes[index], strategy, options: this.#passed.get(draft.lanes[index])?.[strategy] ?? {} };
+    this.editLane(index, lanesAfter(draft, { ...draft, lanes: draft.lanes.with(index, lane) }, settings)[index]);
   }
 
   /** Unless a lane has it already. It takes the last one's place if there is no room. @param {string} strategy */
   addLane(strategy) {
     const { lanes } = this.store.state.draft;
     if (lanes.some((lane) => lane.strategy === strategy)) return;
-    this.overwrite({ lanes: lanes.toSpliced(Math.min(lanes.length, MOST_LANES - 1), 1, newLane(strategy)) });
+    if (lanes.length < MOST_LANES) this.edit({ lanes: [...lanes, newLane(strategy)] });
+    else this.overwrite({ lanes: lanes.with(MOST_LANES - 1, newLane(strategy)) });
   }
 
   /** Like `edit`, for changes that overwrite something: an upload, say. @param {Partial<Draft>} changes */
@@ -70,11 +71,15 @@ export class Editing {
     return last;
   }
 
-  /** The present draft and its results, unless it is only an example. */
+  /** The present draft and its results, unless it is only an example with other choices from the lists. */
   #worthKeeping() {
     const { state, settings } = this.store;
-    const onlyExample = isUntouched(state.draft, settings, true) && !state.draft.followUps.length;
-    return onlyExample ? [] : [{ draft: state.draft, comparison: state.comparison }];
+    const { draft, comparison } = state;
+    const form = settings.examples[exampleIn(draft, settings)];
+    if (!form || draft.followUps.length) return [{ draft, comparison }];
+    const example = { ...fromForm(form), model: draft.model, dtype: draft.dtype, bySize: draft.bySize };
+    const typedLanes = draft.lanes.some((lane) => isTuned(lane, example.lanes));
+    return typedLanes || differences(example, draft, settings, () => null).length ? [{ draft, comparison }] : [];
   }
 
   /** The draft with `changes`, and without what they make wrong. @param {Partial<Draft>} changes */
@@ -85,7 +90,10 @@ export class Editing {
     const draft = ["context", "question", "image"].some((name) => name in changes)
       ? afterTextEdit(edited, settings)
       : edited;
-    if (exampleIn(draft, settings) !== exampleIn(state.draft, settings)) store.say("input", clearedNote(edited, draft));
+    if (exampleIn(draft, settings) !== exampleIn(state.draft, settings)) {
+      if (!changes.lanes) draft.lanes = lanesAfter(state.draft, draft, settings);
+      store.say("input", exampleIn(draft, settings) < 0 ? clearedNote(edited, draft) : "");
+    }
     if ("model" in changes && (draft.context_ids || draft.question_ids || draft.forced_ids)) {
       store.say("input", "Dropped the token ids, which were the other model's.");
     }
@@ -102,5 +110,14 @@ export class Editing {
 function clearedNote(before, after) {
   const names = /** @type {const} */ (["expected", "answer_prefix", "max_new_tokens"]);
   const gone = names.filter((name) => before.borrowed.includes(name) && !after.borrowed.includes(name));
-  return gone.length ? `Reset the example's settings: ${listed(gone.map((name) => FIELD_NAMES[name]))}.` : "";
+  const words = [...gone.map((name) => FIELD_NAMES[name]), ...(before.lanes === after.lanes ? [] : ["its budgets"])];
+  return words.length ? `Reset the example's settings: ${listed(words)}.` : "";
+}
+
+/** Whether a lane has options or an amount that the visitor gave it. @param {LaneSpec} lane @param {LaneSpec[]} given an example's */
+function isTuned(lane, given) {
+  /** @param {LaneSpec} one */
+  const tuning = ({ options, budget, pinned, ratio, size }) =>
+    JSON.stringify([options, budget, pinned && [ratio, size ?? null]]);
+  return ![newLane(lane.strategy), ...given].some((other) => tuning(other) === tuning(lane));
 }

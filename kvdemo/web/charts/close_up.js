@@ -5,16 +5,15 @@ import { range } from "../lib/numbers.js";
 import { attentionFigure } from "./maps.js";
 import { axis, plain, ramp, theme } from "./plot.js";
 
-const MOST_ROWS = 40;
 const ROW = 17; // pixels
+const WORDS = 84; // pixels for the words along each axis; styles/close_up.css has the same
 
-/** Attention with a word for each row and column. @param {Column} column @param {Frame} frame @param {Span} positions
- * @param {number} step a long answer is shown around this token @returns {Figure | null} */
-export function closeUpFigure(column, frame, positions, step) {
+/** Attention with a word for each row and column.
+ * @param {Column} column @param {Frame} frame @param {Span} positions @returns {Figure | null} */
+export function closeUpFigure(column, frame, positions) {
   const { lane } = column;
-  const count = Math.min(MOST_ROWS, lane.tokens.length);
-  const first = Math.max(0, Math.min(lane.tokens.length - count, step - MOST_ROWS / 2));
-  const view = { ...frame.view, positions, steps: /** @type {Span} */ ([first, first + count]) };
+  const count = lane.tokens.length;
+  const view = { ...frame.view, positions, steps: /** @type {Span} */ ([0, count]) };
   const figure = attentionFigure(column, { ...frame, view }, { width: Infinity, height: Infinity });
   if (!figure) return null;
   const { xaxis, yaxis } = figure.layout;
@@ -22,12 +21,19 @@ export function closeUpFigure(column, frame, positions, step) {
   const ticktext = tickvals.map((at) => plain(visible(lane.label(at)).slice(0, 14)));
   const layout = {
     height: 110 + ROW * Math.max(12, count),
-    margin: { l: 84, r: 6, t: 84, b: 6 },
+    margin: { l: WORDS, r: 6, t: WORDS, b: 6 },
     xaxis: { ...xaxis, tickvals, ticktext, tickangle: -90, side: "top", ticks: "", tickfont: { size: 12 } },
     yaxis: { ...yaxis, showticklabels: true, tickfont: { size: 12 } },
     dragmode: false,
   };
   return { data: [{ ...figure.data[0], xgap: 1, ygap: 1 }], layout };
+}
+
+/** Only the words above a close-up, to stay in sight while its rows scroll. @param {Figure} closeUp @returns {Figure} */
+export function wordsAbove({ layout: { xaxis, margin } }) {
+  const data = [{ x: [xaxis.range[0]], y: [0], mode: "none", hoverinfo: "skip" }];
+  const layout = { height: WORDS + 2, margin: { ...margin, b: 0 }, xaxis, yaxis: { visible: false }, dragmode: false };
+  return { data, layout: { ...layout, minreducedheight: 2 } };
 }
 
 /** Layers by heads. @param {Column} column @param {number[][]} scores [layer with attention, head]

@@ -3,6 +3,7 @@
 import { percent, quoted, visible, whole } from "../lib/format.js";
 import { least, range } from "../lib/numbers.js";
 import { attentionOf } from "../runs/attention.js";
+import { UNROUNDED, bitsInWords, bitsOf, heldBits, sidesAt } from "../runs/bits.js";
 import { tally } from "../runs/masks.js";
 import { OUTSIDE, firstVisible, outsideWords, windowOf } from "../runs/windows.js";
 import { axis, plain, ramp, theme } from "./plot.js";
@@ -41,13 +42,17 @@ function rowBins({ lane, streaming }, { view }, { height }) {
   return bins(span, Math.floor(room / (LEAST_ROW * (span[1] - span[0]) > room ? 1.5 * LEAST_ROW : LEAST_ROW)));
 }
 
+/** A new token as a label. Each model has its own long name for the one that ends a reply. @param {Lane} lane @param {number} step */
+export const wordOf = ({ tokens, result }, step) =>
+  result?.finish === "eos" && step === tokens.length - 1 ? "(end)" : tokens[step].labels;
+
 /** Each row's token. Of several that share a row, the longest stands for all.
  * @param {Column} column @param {Frame} frame @param {Box} box */
 export function rowLabels(column, frame, box) {
   const { first, step, count } = rowBins(column, frame, box);
   return range(count).map((line) => {
     const row = first + line * step;
-    const labels = column.lane.tokens.slice(row, row + step).map((token) => token.labels);
+    const labels = column.lane.tokens.slice(row, row + step).map((_, at) => wordOf(column.lane, row + at));
     return { row, text: visible(least(labels, (label) => -label.length) ?? "") };
   });
 }
@@ -67,21 +72,45 @@ function figure(z, columns, trace, yaxis, { height }, below) {
 }
 
 /** For a lane that removes nothing but changes its entries: their errors [layer with attention, context]. @param {Column} column */
-const errorsOf = ({ lane, mask }) =>
-  lane.start.error && !mask.removed ? Uint8Array.fromBase64(lane.start.error) : null;
+const errorsOf = ({ lane, mask, previewed }) =>
+  lane.start.error && previewed === null && !mask.removed ? Uint8Array.fromBase64(lane.start.error) : null;
 
-/** @param {Column} column @param {Frame} frame */
-export function maskTitle({ lane: { start }, previewed }, { view }) {
-  if (start.error && previewed === null) return start.bits ? "Rounding error" : "Change to each entry";
-  return view.head === null ? "Kept in the cache" : `Kept in head ${view.head}`;
+/** @typedef {"kept" | "bits" | "errors"} MaskKind */
+
+/** What a lane's mask can show, with the one for its card first. @param {Column} column @returns {MaskKind[]} */
+export function maskKinds({ lane: { start }, mask, previewed }) {
+  const changed = start.error && previewed === null && !mask.removed;
+  if (start.entry_bits) return changed ? ["bits", "errors"] : ["bits"];
+  return [changed ? "errors" : "kept"];
 }
 
-/** A cell is the share of its entries that is held, or their mean error. One that no cache has is blank.
- * @param {Column} column @param {Frame} frame @param {Box} box @returns {Figure} */
-export function maskFigure(column, frame, box) {
+/** @param {Column} column @param {Frame} frame @param {MaskKind} kind */
+export function maskTitle(column, { view }, kind = maskKinds(column)[0]) {
+  if (kind === "errors") return column.lane.start.bits ? "Rounding error" : "Change to each entry";
+  const bits = bitsOf(column);
+  if (view.head === null) return `Kept in ${bits ? bitsInWords(bits) : "the cache"}`;
+  return `Kept in head ${view.head}${bits ? `, by bits` : ""}`;
+}
+
+/** @param {MaskKind} kind */
+function scaleOf(kind) {
+  const { pruned, kept, errors, bits } = theme();
+  if (kind === "errors") return { colorscale: ramp(errors), zmax: MOST_ERROR };
+  if (kind === "kept") return { colorscale: ramp([pruned, kept]), zmax: 1 };
+  const doubling = [...bits, kept].map((colour, at) => [2 ** at / UNROUNDED, colour]);
+  return { colorscale: [[0, pruned], ...doubling], zmax: UNROUNDED };
+}
+
+/**
+ * A cell is the share of its entries that is held, their mean bits with 0 for a removed one, or their mean error.
+ * One that no cache has is blank.
+ * @param {Column} column @param {Frame} frame @param {Box} box @param {MaskKind} kind @returns {Figure}
+ */
+export function maskFigure(column, frame, box, kind = maskKinds(column)[0]) {
   const { mask } = column;
   const { layers } = column.lane.run.prompt;
-  const [columns, errors] = [positionBins(frame, box), column.previewed === null && errorsOf(column)];
+  const [errors, bits] = [kind === "errors" && errorsOf(column), kind === "bits" && bitsOf(column)];
+  const columns = positionBins(frame, box);
   const stop = Math.min(columns.stop, errors ? mask.context : mask.seen);
   const z = range(layers.count).map((layer) => {
     const rows = layers.rowsOf(layer, frame.view.head);
@@ -89,14 +118,13 @@ export function maskFigure(column, frame, box) {
     for (let cell = 0, first = columns.first; first < stop; cell++, first += columns.step) {
       const end = Math.min(stop, first + columns.step);
       const { all, now } = tally(mask, rows, first, end);
-      if (all)
-        cells[cell] = errors ? meanError(errors, layers.attending.indexOf(layer), mask.context, first, end) : now / all;
+      if (!all) continue;
+      if (errors) cells[cell] = meanError(errors, layers.attending.indexOf(layer), mask.context, first, end);
+      else cells[cell] = (bits ? heldBits(mask, bits, rows, first, end) : now) / all;
     }
     return cells;
   });
-  const { pruned, kept, errors: shades } = theme();
-  const scale = errors ? { colorscale: ramp(shades), zmax: MOST_ERROR } : { colorscale: ramp([pruned, kept]), zmax: 1 };
-  return figure(z, columns, scale, { range: edges(0, layers.count).reverse(), fixedrange: true }, box, 0);
+  return figure(z, columns, scaleOf(kind), { range: edges(0, layers.count).reverse(), fixedrange: true }, box, 0);
 }
 
 /** @param {Uint8Array} errors @param {number} layer @param {number} context @param {number} first @param {number} stop */
@@ -109,14 +137,32 @@ function meanError(errors, layer, context, first, stop) {
 /** @param {Column} column @param {Frame} frame @param {{x: number, y: number, z: number, data: any}} point */
 export function maskTip(column, frame, point) {
   const [{ position, row }, { mask, lane }] = [cellOf(point), column];
-  const where = positionsTip(lane, position, Math.min(position + point.data.dx, mask.seen));
-  if (point.data.zmax === MOST_ERROR)
-    return [where, `Layer ${row}: ${percent(point.z, 1)} off the full cache's entries`];
-  const heads = lane.run.prompt.layers.rowsOf(row, frame.view.head);
-  const { all, now, later, outside } = tally(mask, heads, position, position + point.data.dx);
+  const { layers } = lane.run.prompt;
+  const [heads, stop] = [layers.rowsOf(row, frame.view.head), Math.min(position + point.data.dx, mask.seen)];
+  const [{ all, now, later, outside }, bits] = [tally(mask, heads, position, stop), bitsOf(column)];
   const single = now ? "kept" : later ? "removed later" : "removed";
-  const state = all === 1 ? single : `${now} of ${all} entries kept${later ? `, ${later} removed later` : ""}`;
-  return [where, `Layer ${row}: ${state}${outside ? `; ${outside} more ${OUTSIDE}` : ""}`];
+  const state = [
+    all === 1 ? single : `${now} of ${all} entries kept`,
+    bits && now > 0 && ` in ${bitsTip(bits, heldBits(mask, bits, heads, position, stop) / now, position)}`,
+    all > 1 && later > 0 && `, ${later} removed later`,
+    outside > 0 && `; ${outside} more ${OUTSIDE}`,
+  ];
+  const errors = position < mask.context && errorsOf(column);
+  const error =
+    errors && meanError(errors, layers.attending.indexOf(row), mask.context, position, Math.min(stop, mask.context));
+  return [
+    positionsTip(lane, position, stop),
+    `Layer ${row}: ${state.filter(Boolean).join("")}`,
+    ...(typeof error === "number" ? [`${percent(error, 1)} off the full cache's entries`] : []),
+  ];
+}
+
+/** @param {import("../runs/bits.js").Bits} bits @param {number} mean of a cell's entries @param {number} position */
+function bitsTip(bits, mean, position) {
+  if (bits.averaged) return `${bitsInWords(bits)}, the mean of the whole preview`;
+  const [keys, values] = sidesAt(bits, position);
+  if (keys !== values && mean === (keys + values) / 2) return `${keys}-bit keys and ${values}-bit values`;
+  return Number.isInteger(mean) ? `${mean} bits` : `${mean.toFixed(1)} bits on average`;
 }
 
 /** @param {Lane} lane @param {number} first @param {number} stop */

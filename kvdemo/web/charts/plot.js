@@ -12,6 +12,7 @@ const THEMES = {
     pruned: "#e6e8ec",
     looks: ["#fffaf3", "#fdc689", "#f68a33", "#d14e05", "#7a2604"],
     errors: ["#f8f5fd", "#b9a2e8", "#45208f"],
+    bits: ["#bfe6e0", "#8fd6cd", "#35aaa8", "#0a5f6b"],
     holds: "#0b7a55",
   },
   dark: {
@@ -22,6 +23,7 @@ const THEMES = {
     pruned: "#343943",
     looks: ["#1f1710", "#7c3a0c", "#d3681a", "#fca44a", "#ffe9c7"],
     errors: ["#1d1830", "#6a4bb8", "#e2d6ff"],
+    bits: ["#274f52", "#23706f", "#2fb0aa", "#a9f0e6"],
     holds: "#3ecf9a",
   },
 };

@@ -9,6 +9,10 @@ export const toRatio = (percent) => +(percent / 100).toFixed(6);
 /** @param {number} ratio */
 export const toPercent = (ratio) => +(100 * ratio).toFixed(4);
 
+/** The page prints thousands with commas, so it reads them too. "1,5" and "0,500" stay wrong. @param {string | number} text */
+export const toNumber = (text) =>
+  /^\s*[1-9]\d{0,2}(,\d{3})+(\.\d*)?\s*$/.test(`${text}`) ? +`${text}`.replaceAll(",", "") : +text;
+
 /** As the slider would give it, so that the two can be compared. @param {number} ratio */
 export const onSlider = (ratio) => toRatio(toPercent(ratio));
 

@@ -1,16 +1,19 @@
 // PrefixKV's search: each layer's cumulative importance, the common threshold, and the budgets that result.
 
 import { Plot, axis, chart, theme } from "../charts/plot.js";
-import { fill, h, hint, setText } from "../lib/dom.js";
+import { button, fill, h, hint, row, setText } from "../lib/dom.js";
 import { outOfDate, percent } from "../lib/format.js";
 import { range, total } from "../lib/numbers.js";
+import { tally } from "../runs/masks.js";
 import { reachOf } from "../runs/windows.js";
 import { comparisonOnShow, onShow, resultsAndInputs, staleInputs } from "../state/derived.js";
+import { sliderView } from "../views/slider.js";
+import { statusLine } from "../views/status.js";
 
 const ABOUT =
   "PrefixKV gives each layer of the model a budget of its own. Each line is a layer, stronger for later ones. A layer keeps the " +
   "tokens that it needs to reach the common threshold, so one that spreads its attention gets a larger budget.";
-const NONE_YET = "Generate with a PrefixKV lane on the Compare tab, and its search for budgets appears here.";
+const NONE_YET = "Run PrefixKV on the Compare tab's text, and its search for budgets appears here.";
 const UNEQUAL_REACH =
   "There is no common threshold to plot: this model's layers differ in their sliding windows or in their heads, " +
   "so PrefixKV searches among each kind on its own.";
@@ -27,6 +30,27 @@ export function budgetColumns(store) {
   return (onShow(store)?.columns ?? []).filter(
     ({ lane, index }) => lane.start.spec.strategy === "prefixkv" && (searches[index] || reachesDiffer(lane.run)),
   );
+}
+
+/** The slider, and a way to run PrefixKV without leaving its plots.
+ * @param {Store} store @param {Editing} editing @param {Comparing} comparing */
+export function budgetControls(store, editing, comparing) {
+  function generate() {
+    editing.addLane("prefixkv");
+    comparing.generate();
+  }
+  const slider = sliderView(store, comparing, "budgets-ratio");
+  // The other measure outdates the plots, as it does the cards.
+  slider.querySelector("select")?.addEventListener("change", () => {
+    if (budgetColumns(store).length && !store.settings.metered) generate();
+  });
+  const run = button("Run PrefixKV", generate, { id: "run-budgets", class: "kv-primary" });
+  const controls = row(run, statusLine(store, "run", "budgets-status", true));
+  store.watch(resultsAndInputs, () => {
+    const [first] = budgetColumns(store);
+    controls.hidden = Boolean(first && (first.exact || first.previewed !== null)) && !staleInputs(store).length;
+  });
+  return [slider, controls];
 }
 
 /** A pair of plots for each PrefixKV lane of the comparison. @param {Store} store */
@@ -127,7 +151,8 @@ function importance({ lane, mask }, search) {
 }
 
 /** @param {Column} column @returns {Figure} */
-function budgets({ lane, mask: { kept, context } }) {
+function budgets({ lane, mask }) {
+  const { kept, context } = mask;
   const { layers } = lane.run.prompt;
   const y = range(layers.count).map((layer) => {
     const [row] = layers.rowsOf(layer, 0);
@@ -135,13 +160,18 @@ function budgets({ lane, mask: { kept, context } }) {
   });
   const reach = reachOf(lane.run.prompt, context);
   /** @type {object[]} */
-  const data = [{ type: "bar", y, name: "kept", marker: { color: theme().kept } }];
+  const data = [{ type: "bar", y, name: "kept when the text was compressed", marker: { color: theme().kept } }];
   const sliding = layers.attending.some((layer) => reach[layer] < context);
   if (sliding) {
     const removed = reach.map((entries, layer) => entries - y[layer]);
     data.push({ type: "bar", y: removed, name: "removed", marker: { color: theme().pruned } });
   }
+  const now = range(layers.count).map((layer) => tally(mask, layers.rowsOf(layer, 0), 0, context).now);
+  if (`${now}` !== `${y}`) {
+    const marker = { symbol: "line-ew-open", size: 9, color: theme().ink, line: { width: 2 } };
+    data.push({ y: now, name: "left after the answer, as on its card", mode: "markers", marker });
+  }
   const yaxis = axis(sliding ? "tokens" : "tokens kept", { range: [0, Math.max(...reach)] });
   const xaxis = axis("layer", layers.count < 8 ? { dtick: 1 } : {});
-  return { data, layout: chart("Budgets for the context", xaxis, yaxis, { barmode: "stack" }) };
+  return { data, layout: chart("Budgets for the context", xaxis, yaxis, { barmode: "stack", showlegend: true }) };
 }

@@ -1,8 +1,9 @@
 // The lines that do in the visitor's own code what a lane does here.
 
-import { button, field, h, row } from "../lib/dom.js";
-import { requestOnShow } from "../state/derived.js";
-import { copyBox } from "../views/copy_box.js";
+import { button, field, h, hint, row, setText } from "../lib/dom.js";
+import { debounce } from "../lib/timers.js";
+import { onShow, requestOnShow } from "../state/derived.js";
+import { copy, copyBox } from "../views/copy_box.js";
 import { laneChoice } from "../views/lane_choice.js";
 import { menu } from "../views/menu.js";
 import { statusLine } from "../views/status.js";
@@ -10,13 +11,25 @@ import { statusLine } from "../views/status.js";
 /** @param {Store} store @param {Api} api */
 export function codeMenu(store, api) {
   const output = copyBox(store, "code", 20);
-  const lines = h("pre", { id: "commands" });
-  const about = "Or save your text as document.txt, and serve it to any OpenAI client:";
-  const serving = h("div", { hidden: true }, h("p", { class: "kv-hint" }, about), lines);
+  const [lines, about] = [h("pre", { id: "commands", tabindex: 0, role: "group", "aria-label": "Commands" }), hint()];
+  async function copyCommands() {
+    const copied = await copy(lines.textContent ?? "");
+    if (!copied) getSelection()?.selectAllChildren(lines);
+    store.say("code", copied ? "The commands are on the clipboard." : "The commands are selected, for you to copy.");
+  }
+  const heading = row(about, button("Copy the commands", copyCommands, { id: "copy-commands" }));
+  const serving = h("div", { hidden: true }, heading, lines);
+  /** What the code on its way was asked for. */
+  let wanted = "";
   const show = store.guard("code", async (/** @type {boolean} */ copies) => {
+    showSoon.cancel();
     const [{ request, timing, what }, { lane }] = [requestOnShow(store), choice];
+    const asked = (wanted = JSON.stringify([request, lane]));
     const { code, commands, differences } = await api.call("code", { request, lane, timing });
-    if (lane !== choice.lane) return;
+    if (asked !== wanted) return;
+    const text = request.context.trim() && "your text as document.txt";
+    const files = [text, request.image && "your picture as picture.png"].filter(Boolean).join(" and ");
+    setText(about, `Or save ${files || "a text as document.txt"}, and serve it to any OpenAI client:`);
     serving.hidden = !commands;
     lines.textContent = commands ?? "";
     const subject = lane === null ? what : `lane ${lane + 1} of ${what}`;
@@ -26,15 +39,26 @@ export function codeMenu(store, api) {
     await output.offer(code, message, copies);
   });
   const choice = laneChoice(store, () => show(false));
-  const copy = button("Copy the code", () => show(true), { id: "make-code" });
+  const showSoon = debounce(() => element.open && show(false), 150);
   const element = menu(
     "code",
     "Use this in code",
-    row(field("For", choice.element), copy),
+    row(
+      field("For", choice.element),
+      button("Copy the code", () => show(true), { id: "make-code" }),
+    ),
     statusLine(store, "code"),
     output.element,
     serving,
   );
   element.addEventListener("toggle", () => element.open && show(false));
+  store.watch(
+    ({ draft, shownFollowUp }) => [draft, shownFollowUp, onShow(store)?.run.finished, choice.lane],
+    () => {
+      wanted = "";
+      serving.hidden = output.element.hidden = true;
+      showSoon();
+    },
+  );
   return element;
 }

@@ -42,10 +42,13 @@ export function comparePanel(store, api, { editing, comparing, asking, studying,
   const form = h(
     "div",
     { class: "kv-form", onkeydown: (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && generate() },
-    prompt.main,
-    more,
+    h("div", { class: "kv-fields" }, prompt.main, more),
     h("div", { class: "kv-go" }, button("Generate", generate, { id: "generate", class: "kv-primary" })),
   );
+  // On a phone the form is under the answers, which an example replaces.
+  form.addEventListener("click", ({ target }) => {
+    if (narrow.matches && /** @type {Element} */ (target).closest("#example button")) verdict.scrollIntoView();
+  });
 
   const sweep = h(
     "section",

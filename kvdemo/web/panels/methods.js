@@ -5,8 +5,8 @@ import { Plot, ramp, theme } from "../charts/plot.js";
 import { splitRows } from "../lib/bytes.js";
 import { button, fold, h, hint, setText } from "../lib/dom.js";
 import { percent, whole } from "../lib/format.js";
-import { sliderView } from "../views/slider.js";
-import { budgetsPanel } from "./budgets.js";
+import { showBoard } from "../views/show_board.js";
+import { budgetControls, budgetsPanel } from "./budgets.js";
 import { thinkingPanel } from "./thinking.js";
 
 /** benchmarks/methods.py makes them.
@@ -21,7 +21,7 @@ export function methodsPanel(store, api, { editing, comparing, studying }) {
   const about = hint();
   /** @type {Record<string, HTMLElement>} */
   const studies = {
-    prefixkv: fold("budgets", "PrefixKV's budgets", sliderView(store, comparing, "budgets-ratio"), budgetsPanel(store)),
+    prefixkv: fold("budgets", "PrefixKV's budgets", budgetControls(store, editing, comparing), budgetsPanel(store)),
     deep_thinking: fold("deep-thinking", "Deep-Thinking, step by step", thinkingPanel(store, api, studying)),
   };
 
@@ -33,8 +33,7 @@ export function methodsPanel(store, api, { editing, comparing, studying }) {
     plots.push(plot);
     function compare() {
       editing.addLane(name);
-      store.update({ tab: "compare" });
-      document.getElementById("generate")?.focus();
+      showBoard(store, name);
       if (!store.settings.metered) comparing.generate();
     }
     const link = paper.startsWith("https://") && h("a", { href: paper, target: "_blank", rel: "noreferrer" }, "Paper");

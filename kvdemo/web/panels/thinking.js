@@ -183,7 +183,10 @@ function lines(title, series) {
     line: lineOf(at).line,
     marker: { symbol: lineOf(at).symbol },
   }));
-  return { data, layout: chart(title, stepAxis(series[0].y.length), axis("share", { tickformat: ".0%" })) };
+  return {
+    data,
+    layout: chart(title, stepAxis(series[0].y.length), axis("share", { tickformat: ".0%", range: [-0.03, 1.03] })),
+  };
 }
 
 /** @param {string} part "key" or "value" @param {Norms[]} norms @returns {Figure | null} */

@@ -12,6 +12,7 @@ import { firstVisible, reachOf } from "./windows.js";
  * @property {number} stride
  * @property {number} seen the positions read so far
  * @property {number} removed the share of the full cache's context entries that `kept` lacks
+ * @property {number | null} [meanBits] of a preview's entries, if each has bits of its own
  */
 
 /** A mask's `removed`. @param {Prompt} prompt @param {number} kept how many entries stayed */
@@ -54,6 +55,7 @@ export class Preview {
       stride: context,
       seen: context,
       removed: shareRemoved(prompt, total(counts)),
+      meanBits: this.packed.mean_bits?.[percent],
     };
     this.#last = { percent, mask };
     return mask;

@@ -1,7 +1,7 @@
 // An example brings fields that suit only its own text. They go when that text is edited, and return with it.
 
 import { exampleIn } from "./derived.js";
-import { fromForm } from "./draft.js";
+import { fromForm, newLane } from "./draft.js";
 
 const NAMES = /** @type {const} */ (["answer_prefix", "expected", "ignore_eos", "max_new_tokens"]);
 
@@ -37,4 +37,28 @@ export function afterTextEdit(draft, settings) {
   const names = NAMES.filter((name) => (example ? draft[name] === plain[name] : draft.borrowed.includes(name)));
   const values = Object.fromEntries(names.map((name) => [name, (example ?? plain)[name]]));
   return markBorrowed({ ...draft, ...values }, settings);
+}
+
+/** @param {LaneSpec} lane */
+const ownAmount = ({ budget, pinned, ratio, size }) =>
+  budget !== null ? `${budget} entries` : pinned ? `${ratio} ${size ?? null}` : null;
+
+/**
+ * An example may hold a lane to an amount of its own, such as a budget. That suits only its strategy on its text, so
+ * the lane follows the slider once either changes, and gets the amount back when both return.
+ * @param {Draft} before @param {Draft} after with the same number of lanes @param {Settings} settings
+ */
+export function lanesAfter(before, after, settings) {
+  const [left, entered] = [before, after].map((draft) => exampleOf(draft, settings)?.lanes ?? []);
+  const sameText = exampleIn(before, settings) === exampleIn(after, settings);
+  const lanes = after.lanes.map((lane, at) => {
+    const { strategy } = before.lanes[at];
+    if (sameText && strategy === lane.strategy) return lane;
+    const amount = ownAmount(lane);
+    const borrowed = amount && left.some((one) => one.strategy === strategy && ownAmount(one) === amount);
+    const lent = entered[at]?.strategy === lane.strategy && ownAmount(entered[at]) ? entered[at] : null;
+    if (amount ? !borrowed : !lent) return lane;
+    return { ...(lent ?? newLane(lane.strategy)), options: lane.options };
+  });
+  return lanes.every((lane, at) => lane === after.lanes[at]) ? after.lanes : lanes;
 }

@@ -1,7 +1,7 @@
 // The draft is the request as it stands in the form. These turn one into the other, and tell two drafts apart.
 
 import { whole } from "../lib/format.js";
-import { toPercent, toRatio } from "../lib/numbers.js";
+import { toNumber, toPercent, toRatio } from "../lib/numbers.js";
 
 /** Each field of a request, as a message speaks of it. */
 export const FIELD_NAMES = /** @type {const} */ ({
@@ -137,7 +137,7 @@ function readSize(text, settings) {
 
 /** @param {string} label @param {string | number} text @param {NumberRule & {type: string}} rule */
 export function readNumber(label, text, { low, high, type }, unit = "") {
-  const value = `${text}`.trim() === "" ? NaN : +text;
+  const value = `${text}`.trim() === "" ? NaN : toNumber(text);
   const valid = type === "int" ? Number.isInteger(value) : Number.isFinite(value);
   if (valid && value >= (low ?? -Infinity) && value <= (high ?? Infinity)) return value;
   const limits =
@@ -191,7 +191,7 @@ export function differences(one, other, settings, essence) {
     if (name === "expected") return lines(draft.expected).join("\n");
     if (name === "system") return draft.system; // an empty one is not the template's own
     const value = draft[name];
-    if (name in NUMBER_LABELS) return value === "" ? "" : `${Number(value)}`;
+    if (name in NUMBER_LABELS) return value === "" ? "" : `${toNumber(`${value}`)}`;
     return Array.isArray(value) ? value.join() : (value ?? "");
   };
   const names = /** @type {(keyof typeof FIELD_NAMES)[]} */ (Object.keys(FIELD_NAMES));

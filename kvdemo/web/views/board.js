@@ -16,6 +16,8 @@ const REST = 40; // while streaming, drawing takes at most one part in this many
 const LONGEST_REST = 1000; // milliseconds
 const PLOTLY_AFTER = 400; // milliseconds of rest
 const AROUND_PLACE = 24; // tokens
+const WHOLE_REPLY = 64; // tokens: longer replies scroll in their boxes
+const SCROLLBAR = 20; // pixels, at most
 
 export class Board {
   /** @type {Card[]} */
@@ -25,6 +27,14 @@ export class Board {
   #notBefore = 0;
   #zooming = false;
   tip = tooltip();
+  /** The answers' boxes only grow while a question stays, so that the maps stand still as the slider moves. */
+  #tallest = { height: 0, width: 0, of: /** @type {Comparison | null} */ (null) };
+  #answers = new ResizeObserver((entries) => {
+    const { width, height } = entries[0].contentRect;
+    if (!width) return;
+    const earlier = Math.abs(width - this.#tallest.width) < SCROLLBAR ? this.#tallest.height : 0;
+    this.#holdAnswers(Math.max(earlier, height, ...entries.map(({ contentRect }) => contentRect.height)), width);
+  });
 
   /** @param {Store} store @param {Api | null} api @param {(index: number) => HTMLElement} titleOf a card's heading */
   constructor(store, api, titleOf) {
@@ -62,6 +72,8 @@ export class Board {
     const { store } = this;
     const [comparison, shown] = [comparisonOnShow(store), onShow(store)];
     this.#resize(draft.lanes.length);
+    if (this.#tallest.of !== comparison) this.#holdAnswers(0, 0);
+    this.#tallest.of = comparison;
     const run = shown?.run;
     const place = run?.verdict?.place ?? comparison?.place ?? null;
     const reframed = this.#reframe({ ...this.frame, view, positions: (run && comparison?.positions) ?? 1, place });
@@ -76,6 +88,7 @@ export class Board {
     this.under.classList.toggle("kv-stale", stale);
     if (!run) return;
     this.memory.reserve(run);
+    this.#grid.classList.toggle("kv-long", run.limit > WHOLE_REPLY);
 
     // The visitor waits for what they have asked to see, but not for the maps to follow every token.
     const asked = changes.map((change) => reframed || change === "lane" || change === "preview");
@@ -85,6 +98,12 @@ export class Board {
     if (changes.some((change, at) => change === "tokens" && (!asked[at] || this.#zooming))) this.#drawWhenRested(run);
     if (asked.includes(true)) this.#drawRestSoon();
     this.#fetchAttention();
+  }
+
+  /** @param {number} height @param {number} width */
+  #holdAnswers(height, width) {
+    Object.assign(this.#tallest, { height, width });
+    this.#grid.style.setProperty("--tallest-answer", `${height}px`);
   }
 
   /** Whether the maps' axes or view have changed. @param {Frame} frame */
@@ -109,6 +128,7 @@ export class Board {
     for (let at = this.cards.length; at < count; at++) {
       this.cards.push(new Card(this, at, this.titleOf(at)));
       this.#grid.append(this.cards[at].element);
+      this.#answers.observe(this.cards[at].answer.element);
     }
     this.#grid.style.setProperty("--lanes", `${Math.min(4, count)}`);
   }

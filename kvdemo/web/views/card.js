@@ -3,11 +3,12 @@
 import { Heatmap } from "../charts/heatmap.js";
 import { attentionFigure, attentionTip, cellOf, maskFigure, maskTip, maskTitle, rowLabels } from "../charts/maps.js";
 import { button, fill, h, setText } from "../lib/dom.js";
-import { bytes, sizeShare } from "../lib/format.js";
 import { mean } from "../lib/numbers.js";
+import { longerAnswer } from "../runs/memory.js";
 import { OUTCOMES } from "../runs/strip_cells.js";
 import { Answer } from "./answer.js";
-import { drawPicture } from "./picture.js";
+import { MemoryBar } from "./memory_bar.js";
+import { drawPicture } from "../charts/picture.js";
 
 export class Card {
   /** @type {Column | null} */
@@ -15,8 +16,7 @@ export class Card {
   #about = h("p", { class: "kv-hint kv-about" });
   #badge = h("p", { class: "kv-badge" });
   #count = h("b", { class: "kv-count" });
-  #bar = h("i");
-  #held = h("span", { class: "kv-held" });
+  #memory = new MemoryBar();
   #warning = h("p", { class: "kv-hint kv-warning" });
   #summary = h("p", { class: "kv-hint kv-summary" });
   #picture = h("div", { class: "kv-picture" });
@@ -75,7 +75,7 @@ export class Card {
       h("header", {}, title, this.#badge),
       this.#summary,
       h("div", { class: "kv-result kv-said" }, this.answer.element, this.#warning),
-      h("div", { class: "kv-result kv-memory" }, h("span", { class: "kv-bar" }, this.#bar), this.#held),
+      this.#memory.element,
       h("div", { class: "kv-result kv-small" }, this.#about, this.#count),
       h(
         "div",
@@ -114,16 +114,28 @@ export class Card {
     setText(this.#summary, "");
     setText(this.#about, lane.start.about);
     setText(this.#count, stale ? "" : count);
-    setText(this.#warning, `${lane.result?.details?.warning ?? ""}`);
+    setText(this.#warning, `${lane.result?.details?.warning ?? ""} ${longerAnswer(column)}`.trim());
     setText(this.#maskTitle, maskTitle(column, this.board.frame));
     const [outcome, words] = stale ? ["none", "out of date"] : exact ? badgeOf(lane) : ["none", "preview"];
     this.#badge.dataset.outcome = outcome;
     setText(this.#badge, words);
-    const { share, text } = memoryOf(column);
-    this.#bar.style.width = `${Math.min(100, 100 * share)}%`;
-    setText(this.#held, text);
+    this.#memory.show(column);
     this.answer.show(lane);
+    if (change && !column.streaming) this.#revealAnswer(lane);
     return change;
+  }
+
+  /** A reply too long for its box is scrolled to the words that answer the question. @param {Lane} lane */
+  #revealAnswer({ judgement }) {
+    const step = judgement?.said?.start;
+    if (step === undefined) return;
+    // Measuring now would lay the page out again for each card.
+    requestAnimationFrame(() => {
+      const box = this.answer.element;
+      const word = /** @type {HTMLElement | null} */ (box.querySelector(`[data-step="${step}"]`));
+      if (word && word.offsetTop + 2 * word.offsetHeight > box.clientHeight)
+        box.scrollTop = word.offsetTop - box.clientHeight / 2;
+    });
   }
 
   /** @param {Column | null} column */
@@ -173,14 +185,6 @@ function badgeOf({ judgement, result, run }) {
   const { outcome } = judgement;
   if (outcome === "unsure" && result?.kl && run.verdict?.caveat) return ["none", `drift ${mean(result.kl).toFixed(2)}`];
   return [outcome, `${OUTCOMES[outcome].mark} ${OUTCOMES[outcome].brief}`.trim()];
-}
-
-/** What it holds now. A preview knows only the context's size. @param {Column} column */
-function memoryOf({ lane, previewed, size }) {
-  const latest = lane.tokens.at(-1);
-  const [held, share] = [lane.result?.held_bytes ?? latest?.held, lane.judgement?.held_share ?? latest?.shares];
-  if (previewed !== null || !held) return { share: size ?? 0, text: size === null ? "" : `size ${sizeShare(size)}` };
-  return { share: share ?? size ?? 0, text: bytes(held) + (share ? ` · ${sizeShare(share)}` : "") };
 }
 
 /** @param {Column | null} before @param {Column} after */

@@ -23,13 +23,18 @@ export function copyBox(store, name, rows) {
   /** @param {string} text @param {string} message */
   async function offer(text, message, copies = true) {
     Object.assign(element, { value: text, hidden: false });
-    const copied =
-      copies &&
-      (await navigator.clipboard?.writeText(text).then(
-        () => true,
-        () => false,
-      ));
+    const copied = copies && (await copy(text));
     store.say(name, `${message}${copied ? " It is on the clipboard." : ""}`);
   }
   return { element, offer };
+}
+
+/** Whether the browser let the text onto the clipboard. @param {string} text */
+export async function copy(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    return false;
+  }
 }

@@ -1,11 +1,13 @@
 // The choice of what "Use this cache" is for: one lane, or the whole comparison.
 
 import { h, setChoices } from "../lib/dom.js";
+import { least, mean } from "../lib/numbers.js";
 import { countOnShow, onShow, resultsAndInputs, staleInputs } from "../state/derived.js";
 
 const ALL = "all";
 
-/** Until the visitor chooses, it follows the verdict's best lane. @param {Store} store @param {() => void} changed */
+/** Until the visitor chooses, it follows the verdict's best lane, or else the one that drifts least.
+ * @param {Store} store @param {() => void} changed */
 export function laneChoice(store, changed) {
   /** @type {string | null} */
   let chosen = null;
@@ -22,7 +24,11 @@ export function laneChoice(store, changed) {
     const [count, judged] = [countOnShow(store)?.tally, run?.verdict?.best];
     const winner = count ? count.best : judged != null ? run?.start.columns[judged] : null;
     const compressed = store.state.draft.lanes.findIndex((lane) => lane.strategy !== "full");
-    return (staleInputs(store).length ? null : winner) ?? Math.max(0, compressed);
+    const measured = onShow(store)?.columns.filter(
+      ({ lane }) => lane.result?.kl && lane.start.spec.strategy !== "full",
+    );
+    const closest = least(measured ?? [], ({ lane }) => mean(lane.result?.kl ?? []))?.index;
+    return (staleInputs(store).length ? null : (winner ?? closest)) ?? Math.max(0, compressed);
   }
 
   let offered = "";

@@ -1,7 +1,7 @@
-// One lane, enlarged: its figures, attention with words on both axes, and the heads that matter.
+// One lane, enlarged: its reply and its figures, attention with words on both axes, and the heads that matter.
 
-import { closeUpFigure, headsFigure } from "../charts/close_up.js";
-import { attentionTip, cellOf, maskFigure, maskTip, maskTitle } from "../charts/maps.js";
+import { closeUpFigure, headsFigure, wordsAbove } from "../charts/close_up.js";
+import { attentionTip, MOST_ERROR, cellOf, maskFigure, maskKinds, maskTip, maskTitle } from "../charts/maps.js";
 import { Plot } from "../charts/plot.js";
 import { button, fill, h, row, setText } from "../lib/dom.js";
 import { percent, sizeShare } from "../lib/format.js";
@@ -9,9 +9,13 @@ import { mean, range } from "../lib/numbers.js";
 import { attentionOf } from "../runs/attention.js";
 import { busiestStretch } from "../runs/focus.js";
 import { tally } from "../runs/masks.js";
+import { memorySentences, partNames } from "../runs/memory.js";
 import { resultsAndInputs } from "../state/derived.js";
+import { Answer } from "./answer.js";
 
 const WORD = 15; // pixels for each word along the text
+const ROWS_IN_SIGHT = 24;
+const REST = 10; // while a lane writes, drawing it takes at most one part in this many
 
 /** @param {import("./board.js").Board} board */
 export function laneDialog(board) {
@@ -22,6 +26,10 @@ export function laneDialog(board) {
   /** @type {{lane: Lane, scores: number[][] | null} | null} */
   let heads = null;
   const [title, facts, scope, headsTitle, keptTitle] = [h("h2"), h("div"), h("h3"), h("h3"), h("h3")];
+  const errorTitle = h("h3", {}, `Rounding error, to ${percent(MOST_ERROR)} of an entry's length`);
+  const reply = new Answer((step) => store.update({ focus: { column: store.state.enlarged ?? 0, step } }));
+  reply.element.className = "kv-reply";
+  let notBefore = 0;
   const strongest = h("div", { class: "kv-row", id: "strongest-heads" });
 
   /** @param {Column} shown @returns {Span} */
@@ -34,7 +42,7 @@ export function laneDialog(board) {
   }
   /** @param {number} to */
   function moveTo(to) {
-    centre = to;
+    [centre, notBefore] = [to, 0];
     draw();
   }
   /** @param {typeof maskTip} tip @param {(point: any) => void} click */
@@ -55,23 +63,30 @@ export function laneDialog(board) {
 
   /** @type {Plot} */
   const closeUp = plot(
-    (shown) => closeUpFigure(shown, board.frame, stretch(shown), board.focus?.step ?? 0),
+    (shown) => closeUpFigure(shown, board.frame, stretch(shown)),
     "close-up",
     events(attentionTip, (point) => store.update({ focus: { column: store.state.enlarged ?? 0, step: point.y } })),
   );
-  const mask = plot(
-    (shown, box) => {
-      const { data, layout } = maskFigure(
-        shown,
-        { ...board.frame, view: { ...board.frame.view, positions: null } },
-        box,
-      );
-      const [x0, x1] = stretch(shown);
-      const shapes = [{ type: "rect", x0: x0 - 0.5, x1: x1 - 0.5, yref: "paper", y0: 0, y1: 1, line: { width: 2 } }];
-      return { data, layout: { ...layout, shapes, dragmode: false } };
+  const words = plot(
+    (shown) => {
+      const figure = closeUpFigure(shown, board.frame, stretch(shown));
+      return figure && wordsAbove(figure);
     },
-    "close-up-mask",
-    events(maskTip, (point) => moveTo(cellOf(point).position)),
+    "close-up-words",
+    {},
+  );
+  const [mask, errors] = ["close-up-mask", "close-up-errors"].map((id, at) =>
+    plot(
+      (shown, box) => {
+        const frame = { ...board.frame, view: { ...board.frame.view, positions: null } };
+        const { data, layout } = maskFigure(shown, frame, box, maskKinds(shown)[at]);
+        const [x0, x1] = stretch(shown);
+        const shapes = [{ type: "rect", x0: x0 - 0.5, x1: x1 - 0.5, yref: "paper", y0: 0, y1: 1, line: { width: 2 } }];
+        return { data, layout: { ...layout, shapes, dragmode: false } };
+      },
+      id,
+      events(maskTip, (point) => moveTo(cellOf(point).position)),
+    ),
   );
   const overview = plot(
     (shown) => headsFigure(shown, heads?.scores ?? keptByHead(shown), !heads?.scores, board.frame),
@@ -100,6 +115,10 @@ export function laneDialog(board) {
     if (!element.open) element.showModal();
     if (heads?.lane !== lane && !lane.run.streaming) fetchHeads(lane);
     setText(title, shown.name);
+    reply.show(lane);
+    reply.element.classList.toggle("kv-stale", !shown.exact);
+    errorTitle.hidden = errors.element.hidden = maskKinds(shown).length < 2;
+    words.element.hidden = lane.tokens.length <= ROWS_IN_SIGHT;
     fill(facts, factsOf(shown, store.settings));
     setText(scope, `Where each word looked: ${attentionOf(lane, board.frame.view, store.settings).scope}`);
     setText(keptTitle, `${maskTitle(shown, board.frame)}. Click to look elsewhere.`);
@@ -127,7 +146,10 @@ export function laneDialog(board) {
         ),
     );
     if (focused) document.getElementById(focused)?.focus();
-    for (const one of [closeUp, mask, overview]) one.draw();
+    const began = performance.now();
+    if (lane.run.streaming && began < notBefore) return;
+    for (const one of [closeUp, words, mask, errors, overview]) if (!one.element.hidden) one.draw();
+    notBefore = began + REST * (performance.now() - began);
   }
 
   /** @param {number} direction */
@@ -146,14 +168,16 @@ export function laneDialog(board) {
       h(
         "div",
         {},
+        reply.element,
         row(
           scope,
           button("←", step(-1), { "aria-label": "Earlier in the text" }),
           button("→", step(1), { "aria-label": "Later in the text" }),
         ),
+        words.element,
         closeUp.element,
       ),
-      h("div", {}, headsTitle, overview.element, strongest, keptTitle, mask.element, facts),
+      h("div", {}, headsTitle, overview.element, strongest, keptTitle, mask.element, errorTitle, errors.element, facts),
     ),
   );
   function close() {
@@ -166,6 +190,10 @@ export function laneDialog(board) {
   store.watch(
     (state) => [...resultsAndInputs(state), state.view, state.enlarged, state.slices],
     ({ enlarged }) => enlarged !== null && queueMicrotask(draw),
+  );
+  store.watch(
+    ({ focus, enlarged }) => [focus, enlarged],
+    ({ focus, enlarged }) => reply.mark(focus && focus.column === enlarged ? focus.step : -1),
   );
   return element;
 }
@@ -182,12 +210,13 @@ function keptByHead({ mask, lane }) {
 }
 
 /** @param {Column} column @param {Settings} settings */
-function factsOf({ lane, mask, size, exact }, { strategies }) {
+function factsOf(column, { strategies }) {
+  const { lane, mask, size, exact } = column;
   const { result, judgement, start, tokens } = lane;
   const strategy = strategies[start.spec.strategy];
   const departure = tokens.findIndex((token) => token.departs);
   const figures = [
-    size !== null && ["Size", sizeShare(size)],
+    size !== null && [`Size of the ${partNames(lane.run.prompt.request).text}`, sizeShare(size)],
     ["Entries removed", percent(mask.removed, 1)],
     start.bits && ["Stored in", start.bits],
     exact && result?.kl && ["Drift", mean(result.kl).toFixed(3)],
@@ -201,6 +230,7 @@ function factsOf({ lane, mask, size, exact }, { strategies }) {
       { id: "lane-figures" },
       figures.flatMap((pair) => (pair ? [h("dt", {}, pair[0]), h("dd", {}, pair[1])] : [])),
     ),
+    h("p", { id: "lane-memory" }, memorySentences(column)),
     h("p", {}, strategy?.summary, " ", paper && h("a", { href: paper, target: "_blank", rel: "noreferrer" }, "Paper")),
     exact && typeof result?.details?.choice === "string" && h("p", { id: "lane-choice" }, result.details.choice),
     judgement?.serving && h("p", { id: "lane-serving" }, judgement.serving.text),

@@ -2,7 +2,7 @@
 
 import { MOST_LANES } from "../actions/editing.js";
 import { button, field, fileButton, fill, h, numberInput, setChoices, typed } from "../lib/dom.js";
-import { toPercent, toRatio } from "../lib/numbers.js";
+import { toNumber, toPercent, toRatio } from "../lib/numbers.js";
 import { newLane, takesAmount } from "../state/draft.js";
 
 /** @param {Store} store @param {Api} api @param {Editing} editing */
@@ -43,7 +43,7 @@ export function laneOptions(store, api, editing) {
           pinned: typed(ratio) + typed(size) !== "",
           ratio: share(ratio),
           size: share(size),
-          budget: typed(budget) === "" ? null : +typed(budget),
+          budget: typed(budget) === "" ? null : toNumber(typed(budget)),
         });
       });
     }
@@ -94,7 +94,7 @@ export function laneOptions(store, api, editing) {
       input = h("input", { id, value, oninput: ({ target }) => set(target.value) });
     } else {
       /** @param {{target: HTMLInputElement}} event */
-      const oninput = ({ target }) => set(typed(target) === "" ? null : +typed(target));
+      const oninput = ({ target }) => set(typed(target) === "" ? null : toNumber(typed(target)));
       input = numberInput({ id, value, placeholder: usual, oninput });
     }
     return field([help || name, help && h("small", {}, `${name} in code`)], input);

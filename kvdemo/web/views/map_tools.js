@@ -1,6 +1,6 @@
 // Under the cards: the key to the colours, and the attention and zoom that all maps share.
 
-import { MOST_ERROR, dragZooms } from "../charts/maps.js";
+import { MOST_ERROR, dragZooms, maskKinds } from "../charts/maps.js";
 import { button, field, fill, h, numberInput, setChoices, setText } from "../lib/dom.js";
 import { percent } from "../lib/format.js";
 import { range } from "../lib/numbers.js";
@@ -78,10 +78,12 @@ export function mapTools(store) {
 
       const { logarithmic, shortfall } = attentionOf(columns[0].lane, view, store.settings);
       setText(note, shortfall);
+      const kinds = columns.map((column) => maskKinds(column)[0]);
       const keys = [
-        ["kept", "kept"],
+        ["kept", kinds.includes("bits") ? "kept in 16 bits" : "kept"],
+        ...(kinds.includes("bits") ? [8, 4, 2].map((bits) => [`bits-${bits}`, `${bits}`]) : []),
         ["pruned", "removed"],
-        columns.some(({ lane }) => lane.start.error) && ["errors", `error, to ${percent(MOST_ERROR)}`],
+        kinds.includes("errors") && ["errors", `error, to ${percent(MOST_ERROR)}`],
         ["looks", logarithmic ? "attention, log scale" : "attention, 0 to 1"],
         ["missed", "the full cache looked here"],
         Boolean(run.verdict?.place) && ["place", "the answer"],

@@ -1,4 +1,4 @@
-// A button in the header with a panel under it. A click elsewhere or Escape closes it.
+// A button in the header with a panel under it. Escape closes it, and so does a click or the focus going elsewhere.
 
 import { fold, h } from "../lib/dom.js";
 
@@ -6,12 +6,14 @@ import { fold, h } from "../lib/dom.js";
 export function menu(id, title, ...children) {
   const element = fold(id, title, h("div", {}, ...children));
   element.className = "kv-menu";
-  addEventListener(
-    "pointerdown",
-    ({ target }) => element.contains(/** @type {Node} */ (target)) || (element.open = false),
-  );
-  element.addEventListener("keydown", ({ key }) => {
-    if (key !== "Escape") return;
+  element.name = "kv-menu"; // the browser keeps only one of a name open
+  for (const name of ["pointerdown", "focusin"]) {
+    addEventListener(name, ({ target }) => {
+      if (target instanceof Node && !element.contains(target)) element.open = false;
+    });
+  }
+  addEventListener("keydown", ({ key }) => {
+    if (key !== "Escape" || !element.open) return;
     element.open = false;
     element.querySelector("summary")?.focus();
   });

@@ -1,6 +1,6 @@
 // The prompt: examples, the model, the texts, uploads, and whatever else a loaded request carries.
 
-import { button, fileButton, fill, h, row, setChoices, setValue } from "../lib/dom.js";
+import { button, fileButton, fill, h, row, setChoices, setText, setValue } from "../lib/dom.js";
 import { exampleIn } from "../state/derived.js";
 import { statusLine } from "./status.js";
 import { tokenCount } from "./token_count.js";
@@ -34,10 +34,13 @@ export function promptView(store, api, editing, opening) {
     );
     return h("label", { id, class: "kv-text" }, h("span", {}, label), box);
   });
-  const undo = button("Undo: bring back my text", () => opening.undo(), { id: "undo", class: "kv-undo" });
+  const undo = button("", () => opening.undo(), { id: "undo", class: "kv-undo" });
   store.watch(
-    ({ replaced }) => [replaced],
-    ({ replaced }) => {
+    ({ replaced, draft }) => [replaced, draft.context, draft.question],
+    ({ replaced, draft }) => {
+      const last = replaced.at(-1)?.draft ?? draft;
+      const typed = exampleIn(last, store.settings) < 0 && TEXTS.some(([name]) => last[name] !== draft[name]);
+      setText(undo, `Undo: bring back my ${typed ? "text" : "settings"}`);
       if (!replaced.length && document.activeElement === undo) texts[0].focus();
       undo.hidden = !replaced.length;
     },

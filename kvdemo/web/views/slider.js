@@ -4,6 +4,7 @@ import { h, setChoices, typed } from "../lib/dom.js";
 import { sliderWords } from "../lib/format.js";
 import { least, toPercent } from "../lib/numbers.js";
 import { debounce } from "../lib/timers.js";
+import { partNames } from "../runs/memory.js";
 import { readSlider, shownPercent } from "../state/draft.js";
 
 const TYPING_PAUSE = 400; // milliseconds
@@ -23,12 +24,24 @@ export function sliderView(store, comparing, id, buttons) {
   const mode = h("select", {
     id: `${id}-mode`,
     "aria-label": "What the slider sets",
-    onchange: ({ target }) => comparing.measureBy(target.value === "size"),
+    onchange: ({ target }) => {
+      takeBoxSoon.cancel();
+      if (store.state.status.run?.state === "error") store.say("run"); // it was about the other measure
+      comparing.measureBy(target.value === "size");
+    },
   });
-  setChoices(mode, [
-    ["ratio", "Removed"],
-    ["size", "Size"],
-  ]);
+  store.watch(
+    ({ draft }) => Object.values(partNames(draft)),
+    ({ draft }) => {
+      const { text, rest } = partNames(draft);
+      const subject = text[0].toUpperCase() + text.slice(1);
+      setChoices(mode, [
+        ["ratio", `${subject} removed`],
+        ["size", `${subject} size`],
+      ]);
+      mode.title = `The slider compresses the ${text}. A lane also holds the ${rest}, as its card shows.`;
+    },
+  );
   const problem = h("p", { class: "kv-status", "data-state": "error", role: "alert" });
   const answered = () => store.state.comparison?.answered.map(toPercent) ?? [];
   let pointing = false;
@@ -86,8 +99,8 @@ export function sliderView(store, comparing, id, buttons) {
   function show({ draft: { percent, wrongPercent, bySize } }) {
     const shown = shownPercent(percent, bySize);
     mode.value = bySize ? "size" : "ratio";
-    slider.ariaLabel = bySize ? "Size, from full to smallest" : "Cache removed";
-    box.ariaLabel = bySize ? "Size, in percent of the full cache" : "Removed from the cache, in percent";
+    slider.ariaLabel = bySize ? "Size of the text's cache, from full to smallest" : "Share of the text's cache removed";
+    box.ariaLabel = bySize ? "Size of the text's cache, in percent" : "Removed from the text's cache, in percent";
     [box.min, box.max] = (bySize ? [100 - limits.max, 100] : [0, limits.max]).map(String);
     slider.step = Number.isInteger(percent) ? "1" : "any";
     slider.value = `${percent}`;

@@ -6,7 +6,7 @@ import { fill, h } from "../lib/dom.js";
 export function tooltip() {
   const element = h("div", { class: "kv kv-tip", hidden: true });
   document.body.append(element);
-  addEventListener("scroll", () => (element.hidden = true), { passive: true });
+  addEventListener("scroll", () => (element.hidden = true), { passive: true, capture: true });
   /** @param {string[] | null} lines @param {MouseEvent} [pointer] */
   return (lines, pointer) => {
     element.hidden = !lines;

@@ -1,18 +1,33 @@
 // A lane's picture twice: with the removed patches veiled, and lit by one new token's attention.
 
-import { channels, theme } from "../charts/plot.js";
 import { fill, h } from "../lib/dom.js";
 import { percent, quoted } from "../lib/format.js";
 import { range, total } from "../lib/numbers.js";
 import { attentionOf } from "../runs/attention.js";
 import { asCompressed, tally } from "../runs/masks.js";
 import { outsideWords } from "../runs/windows.js";
+import { wordOf } from "./maps.js";
+import { channels, theme } from "./plot.js";
 
 /** @param {HTMLElement} element @param {Column} column @param {number} token @param {Frame} frame */
-export function drawPicture(element, column, token, { view, settings }) {
+export function drawPicture(element, column, token, frame) {
+  const figures = overlaysOf(column, token, frame).map(({ uri, canvas, caption, onGrid }) =>
+    h(
+      "figure",
+      {},
+      h("div", {}, h("img", { src: uri, alt: caption }), canvas),
+      h("figcaption", {}, caption, !onGrid && " (the line has its tokens in order)"),
+    ),
+  );
+  if (figures.length || element.firstChild) fill(element, figures);
+}
+
+/** Each has a canvas with a pixel for each patch, to lay over the picture. There are none without a picture.
+ * @param {Column} column @param {number} token @param {Frame} frame */
+export function overlaysOf(column, token, { view, settings }) {
   const { lane } = column;
   const { picture } = lane.run.prompt;
-  if (!picture) return void (element.firstChild && fill(element));
+  if (!picture) return [];
   const side = Math.ceil(Math.sqrt(picture.positions.length));
   const { positions, uri, grid = [side, side] } = picture;
   // Tokens that form no one grid cannot be laid over the picture, so they stand in a line under it.
@@ -25,12 +40,7 @@ export function drawPicture(element, column, token, { view, settings }) {
       at < positions.length ? colourAt(positions[at]) : [0, 0, 0, 0],
     );
     canvas.getContext("2d")?.putImageData(new ImageData(new Uint8ClampedArray(pixels), width), 0, 0);
-    return h(
-      "figure",
-      {},
-      h("div", {}, h("img", { src: uri, alt: caption }), canvas),
-      h("figcaption", {}, caption, !grid && " (the line has its tokens in order)"),
-    );
+    return { uri, canvas, caption, onGrid: Boolean(grid) };
   }
 
   // A preview knows only what the compression keeps, so that comes first. Some strategies remove more as they write.
@@ -54,13 +64,13 @@ export function drawPicture(element, column, token, { view, settings }) {
     const weightAt = (at) => weightOf(codes[at]);
     const peak = Math.max(1e-30, ...positions.map(weightAt));
     figures.push(
-      overlay(`Where ${quoted(lane.tokens[step].labels)} looks`, (at) => [
+      overlay(`Where ${quoted(wordOf(lane, step))} looks`, (at) => [
         ...channels(theme().looks[2]),
         235 * (weightAt(at) / peak),
       ]),
     );
   }
-  fill(element, figures);
+  return figures;
 }
 
 /** Of the patches' entries within their layer's window; null if there are none.
