@@ -1,0 +1,19 @@
+// Recorded with the real engine by benchmarks/record_lesson.py. Do not edit it.
+
+// prettier-ignore
+export const RECORDING = {
+  "model": "SmolLM2-135M-Instruct",
+  "tokens": ["My", " dog", " is", " Max", ".", " I", " love", " my", " dog", ","],
+  "next": " Max",
+  "layer": 29,
+  "head": 7,
+  "queries": ["2hzFERwyBvwk3winy9IgywLm3IEtf9V/5H3GgfHGj4FEEwcgCQUkJss8L+8Y9TnC3ymJGF6B64FLDIG3EoGBgQ==", "8O4d8/oDBvoIOwwNIAL1EtwS+rsd+QEADUU0gdDA6df59vb7BeX95v/86PUPKunz/xAG8wEZ84H2xCWf1IzHgQ==", "AO7z1P0P/foJHP79HfL6/NIU6b3pEt0KLATHkQrwFJPt+f8ABvsA9P/98/gRKf0D/BML//FEKYHWrcmx/7YkgQ==", "6hkEDOoPC/MIHfURHAro++n4BL7kAgbrCDHVtMbRpb0fCAj4JdwJ9Bfi9/gFFOvvAAcI/AcI8oHTti6pJYGngQ==", "+Rr+/PkIDBH+GwUGJuQODuUW9rABDRMGECUWsPYLuLgW9xEQ9AT+//kB6gooPeYgCRz6FBkp/4Ek3+n91csWgQ==", "5OTtCf0mBQ/xLA8FMu35/+j0/Zz1MtwI8a9fgaSQ5/LIIenu+fsE/PoO6/koQOYF+zsl5y0eDYEBgSucz4wDgQ==", "5BIH9/D2/wv3NAgLKt0eC9AbA5oIBggAFgH9wdKwraMEBPgKABUO9Av7+g4cP94lAjoWHCdHEoHv0N743bfmgQ==", "8vD45AQD8hX9JREIJOgPDucPE7AZFfQIM+q/nebm3w4F9RLyABgR7fcI9QsZJ/IdCh0LHw9HFoHrztf58sjKgQ==", "9Qb58vPy/gkDIB4PF9YfBrYX3r7xEiL2Mh7Ut/L6v6oHDvgHBQkF7/oJ7wUTO+wXByj6NfFY84Hk2grQ88wrgQ==", "Bv7w7AP89w4BNgIDIOMMBNQRC7UGJBYMNiCyqfP3m7f+B/bs9gb+7gAO8QwTN+0WABb0HCBXCYEIzdrwCMswgQ=="],
+  "keys": ["/gABAAH+Af4B/wEBAAEBAAH///4BBQX++/v999jKKp7/AwH+AQD+AgAAAf/+/wECAQAB+wH9/fgC+9zGCoG3gQ==", "/PQVBQoP9CDh4wwPIfkhUABjCwXxzBiBIfn1Ha/5K/gCDwYF7BQtD/AFxjjxOekZBeEiZxo+49wy4P9/14WJkg==", "BhIlDvroH+f9fdECYwvZT8Q2DvwMf76BESuFz52BQo35AfvuGwED/iTm/fLKSP7zR+f1f0Iw/fv5yv497SjL9Q==", "E/0dAx0X/AHR6woOARISSd86H/kOskKBKibmPoHvp4sY7wwI/R8JDM4F0zIQ98cdfxwZdyQhMdYVwNl/2SPdgQ==", "EwLtCgsUFhzVR/gHRB7nTrx6NOoOagSB4gcE782zIoHiMQsF2wkR4hj27Sn+XuAZYO0Dd1clAt1I6LZ/BwCy/g==", "EfboJgToQQz8OPf4RerAK+pgI88GbUmBvtLOErOBhZwGDPY2Cf/2Fw4H0BjYNLg1dwZZf0ki3/9/3wx61UreGg==", "8fz9DhH7GP/oQ+TrThv6N6RsUgAONC6BCssLrd6BE4YF+xMj+/MBBiAH2THyUtQBdPQGf00kE/ZByuV/8z+nNg==", "7QjzEAX8EAHUXQ/sTP/vLs10Mwcyc/eBI7zkxteIG7r/7wUX8x8BHw4U6P4DLsQEZu0MaVw2IdoapY5/DQekCg==", "AB/7BjPt8jj3Jxv9PAUbVup/Fv70sASBN+fb0ca0S8oECOgO6RYPF9v2skYONOMRMP4iZi4IDes70sB/5NXB8g==", "5SMLFSD9DA7xf9XyahbtI8hoWOUNa/yBJBDOmN2BCIHi9egj6RoKCBwP9Qr/c/rzSvIQfWE2Iwce26N/EVuiJQ=="],
+  "values": ["CP77BvwCB/v2BAQO/wIM//kFBQPwBwsCAgD6Af4GAQgH/gUCAf8IBwX/+QgN//sBAAQC/gz+/fr3AvzxBQr//A==", "8hZU3H9G2MD0AAE4cy/fFMgif0rWo05/HTl/gYE+vNRfVN0Uf3h/2701J0yDgQolBqX1A2zpsMnu5U8+7eA+2Q==", "MTgWA39/ZSrT36jsDViHJ58NR/4Er/8vxfw/gdF1iiAmzqEldhcjBAbnYxHZsLH668vA12LmHbuj+wg8FwgMIA==", "sO9CGlXZK9Ql1HW0SvsVBAToz9bTJsM0A/p/myrdpCh/ReMGL2YXFtueP+nz17P8AGjJ3kC5vGl/vbhpP1GB/Q==", "+EcZDr8nHf7yNycLClsmCb9/TigL1cJ/6DziqPHptCZU4zoQJrXbA/vb9Au4EqXvxbX19ESV8kpEsgr/CB7n1Q==", "Sq+46T1mkj9L6DI4HjpGFtEtuE0nCog1C4FB7+Pqgf0ubPgpf+/tjY+yS+sQnGeBgSYa+enuZAIj9ZjSx9MGwg==", "EGHX13lp3TITCyj7+HQH0fL+IOJB7QJatGm4x+cBgdbC/90lPhzjgZzlfQnZCubToPE9wEka1ckgD8jAJCz1pg==", "RCsT9xxiDTFRA5NMByQBEvbv/+vwLGdR+cjbs+8iLo2fBMjhUV9/GZEl9hhDEdbzne/eAkCW7cLE807wQz3LQQ==", "PO0F4EJ3VfMH8YFAbvQWJcFwMn+qofJ4Kf4LsrgqmxYdJLTnf39/7Sidf0OW0DPwrpX7Blrcz9vE11D6rs120A==", "Pwonwgs83tkQBIH1DOr4GItm7RtA7NFdPww1phM6z+DA8v0WMzlo6Le2VQWrR9ygtMwG51avuvAmBTPLxDlgCw=="],
+  "weights": [[1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0], [0.982, 0.018, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0], [0.973, 0.007, 0.02, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0], [0.915, 0.01, 0.014, 0.061, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0], [0.187, 0.026, 0.003, 0.774, 0.01, 0.0, 0.0, 0.0, 0.0, 0.0], [0.934, 0.015, 0.016, 0.018, 0.009, 0.008, 0.0, 0.0, 0.0, 0.0], [0.195, 0.022, 0.007, 0.756, 0.011, 0.006, 0.004, 0.0, 0.0, 0.0], [0.339, 0.047, 0.007, 0.583, 0.006, 0.001, 0.002, 0.016, 0.0, 0.0], [0.352, 0.02, 0.012, 0.599, 0.005, 0.004, 0.002, 0.003, 0.003, 0.0], [0.24, 0.013, 0.01, 0.705, 0.008, 0.004, 0.002, 0.008, 0.003, 0.006]],
+  "shape": {"layers": 30, "heads": 3, "width": 64},
+  "numberBytes": 2,
+  "held": 230400,
+  "longest": 8192,
+  "larger": {"model": "Llama 3.1 8B", "tokenBytes": 131072, "longest": 131072}
+};
