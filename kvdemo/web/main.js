@@ -46,7 +46,7 @@ export async function mount(element, settings, source) {
   const tabs = tabsView(store, [
     { id: "compare", title: "Compare", content: compare.element },
     { id: "methods", title: "Methods", content: methodsPanel(store, api, actions) },
-    { id: "evidence", title: "Results", content: evidencePanel(store, api) },
+    { id: "evidence", title: "Results", content: evidencePanel(store, api, actions) },
     ...(settings.static
       ? []
       : [{ id: "calculator", title: "Calculator", content: calculatorPanel(store, api, comparing) }]),
