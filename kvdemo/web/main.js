@@ -17,6 +17,7 @@ import { methodsPanel } from "./panels/methods.js";
 import { shareMenu } from "./panels/share.js";
 import { persist, restore } from "./state/storage.js";
 import { Store } from "./state/store.js";
+import { Tour } from "./tour/tour.js";
 import { tabsView } from "./views/tabs.js";
 
 const INTRODUCTION = "A model keeps all that it has read in its KV cache. How much of that can go?";
@@ -51,9 +52,10 @@ export async function mount(element, settings, source) {
       ? []
       : [{ id: "calculator", title: "Calculator", content: calculatorPanel(store, api, comparing) }]),
   ]);
+  const tour = new Tour(store, actions);
   const menus = h("div", { class: "kv-menus" }, codeMenu(store, api), shareMenu(store, api, opening, compare.board));
-  const header = [h("h1", {}, "kvdemo"), tabs.list, h("p", {}, INTRODUCTION), menus];
-  fill(element, h("header", { class: "kv-header" }, header), tabs.panels);
+  const header = [h("h1", {}, "kvdemo"), tabs.list, h("p", {}, INTRODUCTION), tour.offer, menus];
+  fill(element, h("header", { class: "kv-header" }, header), tabs.panels, tour.element);
 
   addEventListener(
     "hashchange",

@@ -104,7 +104,7 @@ def test_the_command_writes_a_page_that_opens_without_a_server(command, browser,
         expect(page.locator("#verdict")).to_contain_text("Key norm")
         expect(page.locator("#lane-1 .kv-attention .main-svg").first).to_be_visible(timeout=60_000)
         page.locator("#ratio input[type=range]").fill("80")
-        expect(page.locator("#lane-1 .kv-held")).to_have_text(re.compile("^size (19|20)"))
+        expect(page.locator("#lane-1 .kv-size")).to_have_text(re.compile("^size (19|20)"))
         assert not errors and page.locator("img[src=x]").count() == 0
 
 

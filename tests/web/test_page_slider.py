@@ -31,7 +31,7 @@ def test_between_them_the_masks_are_a_preview_until_the_real_run_arrives(ran, ti
     expect(ran["#verdict"]).to_contain_text("Preview of 63%. The answers are still those from 60%")
     for index, lane in list(enumerate(moved.lanes))[1:]:
         assert drawn(ran, index, 138) == pytest.approx(shares(lane.kept, 138))
-        expect(ran[f"#lane-{index} .kv-held"]).to_have_text(f"size {lane.size:.0%}")
+        expect(ran[f"#lane-{index} .kv-size"]).to_have_text(f"size {lane.size:.0%}")
     ran.slide(63)
     expect(ran["#verdict"]).to_have_attribute("data-state", "real")
     expect(ran["#cost"]).to_contain_text("no new prefill")
