@@ -1,10 +1,11 @@
-"""How often the verdict, with no `expected`, agrees with XQuAD's published answers. See docs/results.md.
+"""How often the verdict, with the answer that `find_answer` suggests, agrees with published answers. See docs/results.md.
 
     python benchmarks/verdict_agreement.py collect xquad-en-40.json answers/   # runs the model; resumes
     python benchmarks/verdict_agreement.py score answers/
 
-XQuAD (Artetxe, Ruder and Yogatama, 2019; CC BY-SA 4.0) holds questions and answers by SQuAD 1.1's crowd workers
-(Rajpurkar et al., 2016). The saved reports quote it, so keep their folder out of the repository.
+The source is a file in SQuAD's layout. XQuAD (Artetxe, Ruder and Yogatama, 2019; CC BY-SA 4.0) holds questions and
+answers by SQuAD 1.1's crowd workers (Rajpurkar et al., 2016). FairytaleQA (Xu et al., 2022; Apache-2.0) holds those of
+education experts. The saved reports quote the source, so keep their folder out of the repository.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import kvdemo
 from kvdemo import Lane, Report, Request
+from kvdemo.cli.output import table
 from kvdemo.engine.decode import Run
 from kvdemo.engine.plan import resolve
 from kvdemo.engine.scheduler import Scheduler, stream_together
@@ -65,7 +67,7 @@ def answer_article(model, article, count):
     context = finish(SharedContext(model, resolve(model, requests[0]), LANES).read())
     records = []
     for question, report in zip(questions, run_together(model, requests, context), strict=True):
-        unmasked = replace(report, lanes=[replace(lane, kept=[], final_kept=[]) for lane in report.lanes])
+        unmasked = replace(report, lanes=[replace(lane, kept=[[[]]], final_kept=[[[]]]) for lane in report.lanes])
         records.append({"answers": [answer["text"] for answer in question["answers"]], "report": unmasked.to_dict()})
     return records
 
@@ -86,60 +88,52 @@ def collect(source, folder, articles, questions):
             print(path, flush=True)
 
 
-def judged(paths):
-    """For each question: its published answers, the report, and the verdict without `expected`."""
-    for path in paths:
-        for record in json.loads(gzip.decompress(path.read_bytes())):
-            report = Report.from_dict(record["report"])
-            yield record["answers"], report, kvdemo.verdict(report)
-
-
 def count(paths):
-    """Counts for each strategy and for "all", and for the questions that the full cache gets right or wrong."""
+    """Counts over all questions, and over those that the full cache gets right or wrong."""
     counts = defaultdict(Counter)
-    for answers, report, verdict in judged(paths):
+    for record in (record for path in paths for record in json.loads(gzip.decompress(path.read_bytes()))):
+        answers, report = record["answers"], Report.from_dict(record["report"])
+        report.suggested = kvdemo.find_answer(report.request.context, report.request.question)
+        verdict = kvdemo.verdict(report)
         full_cache = "right" if is_right(report.lanes[0].text, answers) else "wrong"
-        counts[full_cache].update(questions=1, doubted=verdict.caveat is not None, compared=len(report.lanes) > 1)
-        if "“" in verdict.text:
-            counts[full_cache].update(
-                blames=1, wrong_words=not any(overlap(verdict.place.text, published) for published in answers)
+        for row in (counts["All"], counts[f"The full cache is {full_cache}"]):
+            row.update(
+                questions=1,
+                abstains=not report.suggested,
+                elsewhere=bool(report.suggested) and not any(overlap(report.suggested, one) for one in answers),
+                says_full_cache_misses=verdict.caveat == "full cache wrong",
             )
-        for lane, judgement in zip(report.lanes[1:], verdict.lanes[1:], strict=True):
-            right = is_right(lane.text, answers)
-            for row in (lane.strategy, "all"):
-                counts[row].update(
-                    lanes=1,
-                    fail=not right,
-                    agree=judgement.outcome == ("kept" if right else "lost"),
-                    unsure=judgement.outcome == "unsure",
-                    wrongly_kept=judgement.outcome == "kept" and not right,
-                    wrongly_lost=judgement.outcome == "lost" and right,
-                    same_words=(lane.text == report.lanes[0].text) == right,
+            for lane, judgement in zip(report.lanes[1:], verdict.lanes[1:], strict=True):
+                right = is_right(lane.text, answers)
+                # With no answer, "kept" means only that a reply is the full cache's. That is no verdict on it.
+                outcome = judgement.outcome if report.suggested else "unsure"
+                row.update(
+                    replies=1,
+                    right=right,
+                    agrees=outcome == ("kept" if right else "lost"),
+                    unsure=outcome == "unsure",
+                    wrongly_kept=outcome == "kept" and not right,
+                    wrongly_lost=outcome == "lost" and right,
                 )
     return counts
 
 
 def score(folder):
     paths = sorted(folder.glob("*.json.gz"))
+    of_questions = "questions", "abstains", "elsewhere", "says_full_cache_misses", "replies"
+    of_replies = "right", "agrees", "unsure", "wrongly_kept", "wrongly_lost"
     for half, articles in (("Even articles, for tuning", paths[::2]), ("Odd articles, held out", paths[1::2])):
-        counts = count(articles)
-        print(f"\n{half}: {len(articles)} articles, {counts['right']['compared']} questions compared\n")
-        print("| Lane | Answers | Fail | Agrees | Unsure | Wrongly kept | Wrongly lost | Word for word agrees |")
-        print("|---" * 8 + "|")
-        for name in [*(lane.strategy for lane in LANES), "all"]:
-            row = counts[name]
-            fail, agree, same_words = (f"{row[key] / row['lanes']:.1%}" for key in ("fail", "agree", "same_words"))
-            errors = f"{row['unsure']} | {row['wrongly_kept']} | {row['wrongly_lost']}"
-            print(f"| {name} | {row['lanes']} | {fail} | {agree} | {errors} | {same_words} |")
-        print()
-        for full_cache in ("right", "wrong"):
-            row = counts[full_cache]
-            print(f"The full cache is {full_cache} on {row['questions']} questions; {row['doubted']} get a caveat.")
-        print(
-            "Of {blames} verdicts that blame words, {wrong_words} quote none of the answer's.".format_map(
-                counts["right"]
-            )
-        )
+        rows = [
+            [
+                name,
+                *(str(row[key]) for key in of_questions),
+                *(f"{row[key] / row['replies']:.1%}" for key in of_replies),
+            ]
+            for name, row in sorted(count(articles).items())
+        ]
+        header = [name.replace("_", " ") for name in ("", *of_questions, *of_replies)]
+        print(f"\n{half}: {len(articles)} articles\n\n{table(header, rows)}")
+    print("\nA suggestion is elsewhere if it has no word of a published answer.")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import transformers
 from kvdemo.errors import KVDemoError, RequestError, brief
 from kvdemo.limits import MAX_CHARACTERS
 from kvdemo.models import hub
+from kvdemo.models.loaded_models import LOADING
 from kvdemo.schema.request import Request
 from kvdemo.verdicts.question import closing_question, read_question
 from kvdemo.verdicts.words import split_words
@@ -93,10 +94,11 @@ def _remembered_answer(name: str, context: str, question: str) -> str | None:
 def _load(name: str) -> "Reader":
     folder = hub.fetch(name, lambda stage, fraction: None)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        model, loading = transformers.AutoModelForQuestionAnswering.from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True
-        )
+        with LOADING:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+            model, loading = transformers.AutoModelForQuestionAnswering.from_pretrained(
+                folder, dtype=torch.float32, output_loading_info=True
+            )
     except Exception as error:
         raise KVDemoError(f"The files of {name} cannot be loaded: {brief(str(error), 200)}") from error
     if loading["missing_keys"]:

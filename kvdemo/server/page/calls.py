@@ -12,6 +12,7 @@ from kvdemo.io.capped import Abandoned
 from kvdemo.limits import MAX_TOKENS
 from kvdemo.models.prompt import encode
 from kvdemo.server import admission
+from kvdemo.server.page import judging
 from kvdemo.server.page.lane_snippet import Setup, differences, lane_commands, lane_snippet
 from kvdemo.server.page.saved_reports import open_file, save_report
 from kvdemo.server.page.snippet import snippet
@@ -33,11 +34,14 @@ class Calls:
             "check": lambda request: form_of(admission.parse_request(request)),
             "code": self._code,
             "count": self._count,
+            "find_answer": judging.find_answer,
             "heads": self._heads,
+            "judge": judging.judge,
             "open_file": open_file,
             "save_report": save_report,
             "stop_example": service.examples.stop,
             "open": lambda task: bool(self._stream(task)),
+            "place": judging.place,
             "ratio": lambda task, ratio: self._stream(task).set_ratio(ratio),
             "scale": self._scale,
             "stop": lambda task: self._stream(task).stop(),

@@ -5,12 +5,9 @@ import { Comparison } from "../runs/comparison.js";
 import { markBorrowed, withoutBorrowed } from "../state/borrowed.js";
 import { sliderRatio, staleInputs } from "../state/derived.js";
 import { toRequest } from "../state/draft.js";
+import { alike, dropWithTheirText } from "./follow_up_list.js";
 
 const MOST_FOLLOW_UPS = 20;
-
-/** Whether two questions differ in nothing but case, spaces and their last mark. @param {string[]} questions */
-const alike = (...questions) =>
-  new Set(questions.map((text) => text.toLowerCase().replace(/\s+|[?!.]\s*$/g, ""))).size === 1;
 
 export class Asking {
   /** @type {import("../api/feed.js").Feed | null} */
@@ -37,8 +34,14 @@ export class Asking {
     );
     store.watch(
       ({ comparison }) => [comparison],
-      ({ status }) => status.ask?.state !== "busy" && store.say("ask"),
+      ({ comparison, draft, status }) => {
+        if (status.ask?.state !== "busy") store.say("ask");
+        // A follow-up that has become the form's own question counts once.
+        const twin = draft.followUps.find(({ question }) => comparison && alike(question, comparison.inputs.question));
+        if (twin && !comparison?.file) this.remove(twin);
+      },
     );
+    dropWithTheirText(store);
   }
 
   /** Ask what is in the box. The text stays there until the question is on the list. */
@@ -57,9 +60,8 @@ export class Asking {
     if (!twin && draft.followUps.length >= MOST_FOLLOW_UPS) {
       throw new Error(`The page keeps ${MOST_FOLLOW_UPS} follow-up questions. Remove one first.`);
     }
-    const asked = twin?.expected === followUp.expected ? twin : followUp;
-    const followUps = twin ? draft.followUps.map((one) => (one === twin ? asked : one)) : [...draft.followUps, asked];
-    if (twin && twin !== asked) this.#forget(twin);
+    const asked = Object.assign(twin ?? followUp, followUp);
+    const followUps = twin ? [...draft.followUps] : [...draft.followUps, asked];
     store.update({ draft: { ...draft, followUps } });
     if (store.state.typedFollowUp === typed) store.update({ typedFollowUp: { question: "", expected: "" } });
     store.say("ask");
@@ -105,16 +107,11 @@ export class Asking {
   /** @param {FollowUp} followUp */
   remove(followUp) {
     const { store } = this;
-    this.#forget(followUp);
+    if (store.state.beingAsked === followUp) this.#abandon();
+    store.state.comparison?.followUps.delete(followUp);
     const { draft } = store.state;
     store.update({ draft: { ...draft, followUps: draft.followUps.filter((one) => one !== followUp) } });
     this.#next();
-  }
-
-  /** @param {FollowUp} followUp */
-  #forget(followUp) {
-    if (this.store.state.beingAsked === followUp) this.#abandon();
-    this.store.state.comparison?.followUps.delete(followUp);
   }
 
   stop() {

@@ -1,6 +1,6 @@
 // Keeps the server's count of each ratio's verdicts up to date.
 
-import { comparisonsOf, countedRatios, tallyAt, verdictsAt } from "../runs/questions.js";
+import { countedRatios, finishedRunsOf, tallyAt, verdictsAt } from "../runs/questions.js";
 
 /** Fetch the counts that are missing or out of date. @param {Store} store @param {Api} api */
 export async function recount(store, api) {
@@ -20,11 +20,8 @@ export async function recount(store, api) {
 
 /** @param {Store} store @param {Api} api */
 export function keepCounting(store, api) {
-  /** It changes whenever a question gets an answer. @param {State} state */
-  const answers = ({ comparison, draft }) =>
-    comparison ? `${comparisonsOf(comparison, draft.followUps).map((one) => one?.finishedRuns)}` : "";
   store.watch(
-    (state) => [state.comparison, state.draft.followUps, answers(state)],
+    (state) => [state.comparison, state.draft.followUps, finishedRunsOf(state)],
     store.guard("ask", () => recount(store, api)),
   );
 }

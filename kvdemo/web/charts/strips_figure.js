@@ -2,7 +2,7 @@
 
 import { sizeShare } from "../lib/format.js";
 import { range } from "../lib/numbers.js";
-import { OUTCOMES, marksOf, stripsOf } from "../runs/strip_cells.js";
+import { marksOf, stripsOf, wordsFor } from "../runs/strip_cells.js";
 import { shownPercent } from "../state/draft.js";
 import { axis, plain, theme } from "./plot.js";
 
@@ -12,8 +12,8 @@ const COLOURS = { kept: "#0b7a55", lost: "#c2206f", unsure: "#7b8494" }; // styl
 export function stripsFigure(comparison, settings) {
   const strips = stripsOf(comparison, settings.maxPercent);
   if (!strips.length) throw new Error("No lane follows the slider, so there are no strips to save.");
-  for (const { name, size, percent, outcome } of marksOf(comparison)) {
-    const cell = { ratio: 1 - size, from: percent - 1.5, to: percent + 1.5, outcome, drift: null };
+  for (const { name, size, percent, outcome, verdict } of marksOf(comparison)) {
+    const cell = { ratio: 1 - size, from: percent - 1.5, to: percent + 1.5, outcome, verdict, drift: null };
     strips.push({ name, cells: [cell], summary: `fixed at size ${sizeShare(size)}` });
   }
   const { bySize } = comparison.inputs;
@@ -22,7 +22,7 @@ export function stripsFigure(comparison, settings) {
     const cells = strips.flatMap((strip, row) =>
       strip.cells.filter((cell) => cell.outcome === outcome).map((cell) => ({ ...cell, row })),
     );
-    const { mark, words } = OUTCOMES[/** @type {Outcome} */ (outcome)];
+    const { mark, words } = wordsFor(/** @type {Outcome} */ (outcome), cells[0]?.verdict);
     return {
       type: "bar",
       orientation: "h",

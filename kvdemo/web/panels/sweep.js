@@ -1,10 +1,11 @@
 // Every chosen strategy at seven ratios, for the visitor's own prompt.
 
+import { showQuestion } from "../actions/asking.js";
 import { Plot, axis, chart, lineOf, plain, theme } from "../charts/plot.js";
 import { button, field, h, hint, row, setChoices, setText } from "../lib/dom.js";
 import { bytes, listed, quoted, sizeShare } from "../lib/format.js";
 import { toPercent } from "../lib/numbers.js";
-import { OUTCOMES } from "../runs/strip_cells.js";
+import { wordsFor } from "../runs/strip_cells.js";
 import { differences, followsSlider, hasSize, sliderOf, takesAmount, toRequest } from "../state/draft.js";
 import { studyControls } from "./study_controls.js";
 
@@ -22,6 +23,28 @@ const fixedOptions = ({ strategy, options }) =>
   Object.entries(options)
     .filter(([name]) => name !== "bits" || !["kivi", "turboquant"].includes(strategy))
     .sort();
+
+/** @param {SweepMessage} sweep @param {Outcome} outcome */
+const wordsOn = ({ full }, outcome) =>
+  wordsFor(outcome, full.outcome === "reference" ? { basis: "full cache" } : null).words;
+
+/** It sticks to the top of the screen, so a press brings the panel into view. It closes only a panel that is in view.
+ * @param {HTMLElement} panel */
+export function sweepButton(panel) {
+  function press() {
+    const { top } = panel.getBoundingClientRect();
+    panel.hidden = !panel.hidden && top >= element.getBoundingClientRect().top && top < innerHeight;
+    element.ariaExpanded = `${!panel.hidden}`;
+    if (!panel.hidden) panel.scrollIntoView({ block: "nearest" });
+  }
+  const element = button("Sweep", press, {
+    id: "show-sweep",
+    title: "Find the smallest cache that keeps the answer",
+    "aria-expanded": "false",
+    "aria-controls": panel.id,
+  });
+  return element;
+}
 
 /** @param {Store} store @param {Studying} studying @param {Editing} editing @param {Comparing} comparing */
 export function sweepPanel(store, studying, editing, comparing) {
@@ -47,6 +70,7 @@ export function sweepPanel(store, studying, editing, comparing) {
       wrongPercent: null,
       ratio_changes: [],
     });
+    showQuestion(store, null); // the sweep is of the form's own question
     if (!settings.metered) comparing.generate();
   }
 
@@ -80,10 +104,12 @@ export function sweepPanel(store, studying, editing, comparing) {
       const sweep = latest();
       if (!sweep) return;
       setText(advice, sweep.recommendation ?? "");
-      setText(answer, `The full cache's answer: ${sweep.answer}`);
+      const { suggested } = store.state.sweep ?? {};
+      const judged = suggested ? `Judged by “${suggested}”, which was suggested from the text. ` : "";
+      setText(answer, `${judged}The full cache's reply: ${sweep.answer}`);
       /** @param {SweepPoint} point */
       const describe = ({ name, held_share, held_bytes, outcome }) =>
-        `${name}: ${bytes(held_bytes)}, ${sizeShare(held_share)} of the full cache, ${OUTCOMES[outcome].words}`;
+        `${name}: ${bytes(held_bytes)}, ${sizeShare(held_share)} of the full cache, ${wordsOn(sweep, outcome)}`;
       setChoices(
         choice,
         sweep.points.map((point, at) => [at, describe(point)]),
@@ -128,7 +154,7 @@ function figure(sweep, lanes, title, unit, valueOf, type) {
       y: points.map(valueOf),
       customdata: points.map((point) => sweep.points.indexOf(point)),
       hovertext: points.map(
-        (point) => `${plain(point.name)}<br>${valueOf(point).toPrecision(3)}, ${OUTCOMES[point.outcome].words}`,
+        (point) => `${plain(point.name)}<br>${valueOf(point).toPrecision(3)}, ${wordsOn(sweep, point.outcome)}`,
       ),
       hoverinfo: "text",
       mode: "lines+markers",

@@ -23,3 +23,7 @@ export function tallyAt(first, followUps, ratio) {
   const current = held?.verdicts.length === verdicts.length && held.verdicts.every((one, at) => one === verdicts[at]);
   return current ? held.tally : null;
 }
+
+/** It changes whenever a question gets an answer, or a new verdict. @param {State} state */
+export const finishedRunsOf = ({ comparison, draft }) =>
+  comparison ? `${comparisonsOf(comparison, draft.followUps).map((one) => one?.finishedRuns)}` : "";

@@ -5,7 +5,8 @@ import { mean, toPercent } from "../lib/numbers.js";
 
 /**
  * `from` and `to` are percents, halfway to its neighbours. `outcome` is null until the ratio is answered.
- * @typedef {{ratio: number, from: number, to: number, outcome: Outcome | null, drift: number | null}} Cell
+ * @typedef {{ratio: number, from: number, to: number, outcome: Outcome | null, verdict: Verdict | null,
+ *   drift: number | null}} Cell
  * @typedef {{name: string, cells: Cell[], summary: string}} Strip
  */
 
@@ -15,6 +16,17 @@ export const OUTCOMES = {
   unsure: { mark: "?", brief: "unsure", words: "cannot be judged" },
   reference: { mark: "", brief: "reference", words: "the answer to match" },
 };
+
+/** With no answer to check, a reply is only the same as the full cache's, or not. */
+const LIKENESS = {
+  ...OUTCOMES,
+  kept: { mark: "=", brief: "same", words: "matches the full cache word for word" },
+  unsure: { mark: "≠", brief: "differs", words: "writes something else than the full cache" },
+  reference: { mark: "", brief: "reference", words: "the reply to match" },
+};
+
+/** @param {Outcome} outcome @param {{basis: string} | null | undefined} verdict */
+export const wordsFor = (outcome, verdict) => (verdict?.basis === "full cache" ? LIKENESS : OUTCOMES)[outcome];
 
 /** @param {Comparison} comparison @param {number} maxPercent @returns {Strip[]} */
 export function stripsOf(comparison, maxPercent) {
@@ -35,6 +47,7 @@ export function stripsOf(comparison, maxPercent) {
           from: Math.max(0, here - 5, (before + here) / 2),
           to: Math.min(maxPercent, here + 5, (here + after) / 2),
           outcome: lane?.judgement?.outcome ?? null,
+          verdict: lane?.run.verdict ?? null,
           drift: lane?.result?.kl ? mean(lane.result.kl) : null,
         };
       });
@@ -48,7 +61,13 @@ export function marksOf(comparison) {
   return (run?.lanes ?? []).flatMap(({ index, start: { movable, size } }) => {
     const outcome = run?.verdict?.lanes[index].outcome;
     if (movable || size === null || size >= 1 || !outcome) return [];
-    return { name: comparison.prompt.names[index], size, percent: 100 * (1 - size), outcome };
+    return {
+      name: comparison.prompt.names[index],
+      size,
+      percent: 100 * (1 - size),
+      outcome,
+      verdict: run?.verdict ?? null,
+    };
   });
 }
 
@@ -60,9 +79,12 @@ function summary(cells, bySize) {
   const firstMiss = tried.findIndex((cell) => cell.outcome !== "kept");
   const last = tried.at(-1);
   if (!last) return "";
-  if (firstMiss < 0) return `holds at ${at(last)}${tried.length > 1 ? ` and ${bySize ? "above" : "below"}` : ""}`;
-  if (tried.every((cell) => cell.outcome === "unsure")) return "no answer to judge";
-  const miss = `${tried[firstMiss].outcome === "lost" ? "breaks" : "unsure"} at ${at(tried[firstMiss])}`;
+  const alike = last.verdict?.basis === "full cache";
+  const holds = alike ? "same" : "holds";
+  if (firstMiss < 0) return `${holds} at ${at(last)}${tried.length > 1 ? ` and ${bySize ? "above" : "below"}` : ""}`;
+  if (tried.every((cell) => cell.outcome === "unsure")) return alike ? "always differs" : "cannot be judged";
+  const fails = tried[firstMiss].outcome === "lost" ? "breaks" : alike ? "differs" : "unsure";
+  const miss = `${fails} at ${at(tried[firstMiss])}`;
   const returns = tried.slice(firstMiss).some((cell) => cell.outcome === "kept") ? ", then on and off" : "";
-  return (firstMiss ? `holds to ${at(tried[firstMiss - 1])}, ${miss}` : miss) + returns;
+  return (firstMiss ? `${holds} to ${at(tried[firstMiss - 1])}, ${miss}` : miss) + returns;
 }

@@ -12,6 +12,8 @@ export class Answer {
   #lane = null;
   #written = 0;
   #step = -1;
+  /** The tokens that are marked as giving the answer. @type {Place | null} */
+  #said = null;
 
   /** @param {(step: number) => void} choose */
   constructor(choose) {
@@ -19,6 +21,7 @@ export class Answer {
       const { step } = /** @type {HTMLElement} */ (target).dataset;
       if (step) choose(+step);
     });
+    new ResizeObserver(() => this.#revealAnswer()).observe(this.element);
     this.element.addEventListener("focus", () => this.#step < 0 && this.#written && choose(0));
     this.element.addEventListener("keydown", (event) => {
       const next = { ArrowLeft: this.#step - 1, ArrowRight: this.#step + 1, Home: 0, End: Infinity }[event.key];
@@ -31,7 +34,7 @@ export class Answer {
 
   clear() {
     fill(this.#text);
-    [this.#lane, this.#written] = [null, 0];
+    [this.#lane, this.#written, this.#said] = [null, 0, null];
   }
 
   /** Adds only the tokens that are new, so it is cheap enough for every message. @param {Lane} lane */
@@ -39,7 +42,8 @@ export class Answer {
     const { run } = lane;
     if (lane !== this.#lane) {
       fill(this.#text, h("span", { class: "kv-prefix" }, run.prompt.request.answer_prefix));
-      [this.#lane, this.#written] = [lane, 0];
+      if (this.#said) requestAnimationFrame(() => !this.#said && (this.element.scrollTop = 0));
+      [this.#lane, this.#written, this.#said] = [lane, 0, null];
     }
     for (; this.#written < lane.tokens.length; this.#written++) {
       const ratio = lane.start.movable ? run.changes.get(this.#written) : undefined;
@@ -51,6 +55,30 @@ export class Answer {
     }
     this.element.classList.toggle("kv-following", run.streaming);
     this.element.classList.toggle("kv-silent", lane.result?.text.trim() === "");
+    this.#markAnswer(lane.judgement?.said ?? null);
+  }
+
+  /** @param {Place | null} said */
+  #markAnswer(said) {
+    if (said === this.#said) return;
+    this.#said = said;
+    for (const span of /** @type {NodeListOf<HTMLElement>} */ (this.#text.querySelectorAll("[data-step]"))) {
+      const step = Number(span.dataset.step);
+      span.classList.toggle("kv-gives", said !== null && said.start <= step && step < said.stop);
+    }
+    requestAnimationFrame(() => this.#revealAnswer()); // by then the page has been laid out once, for all lanes
+  }
+
+  /** Scroll this box alone, by whole lines, until the words of the answer are in view. */
+  #revealAnswer() {
+    const [box, words] = [this.element, this.#text.querySelectorAll(".kv-gives")];
+    const top = this.#text.getBoundingClientRect().top;
+    const line = parseFloat(getComputedStyle(box).lineHeight);
+    if (!words.length || !box.clientHeight) return;
+    const firstLine = Math.floor((words[0].getBoundingClientRect().top - top + line / 2) / line);
+    const lastLine = Math.floor((words[words.length - 1].getBoundingClientRect().bottom - top - line / 2) / line);
+    const lines = Math.max(1, Math.floor((box.clientHeight + 1) / line));
+    box.scrollTop = line * Math.min(firstLine, Math.max(0, lastLine + 1 - lines));
   }
 
   /** @param {number} step -1 for none */

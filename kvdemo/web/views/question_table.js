@@ -3,8 +3,8 @@
 import { showQuestion } from "../actions/asking.js";
 import { button, fill, h, row } from "../lib/dom.js";
 import { sliderWords } from "../lib/format.js";
-import { comparisonsOf } from "../runs/questions.js";
-import { OUTCOMES } from "../runs/strip_cells.js";
+import { comparisonsOf, finishedRunsOf } from "../runs/questions.js";
+import { wordsFor } from "../runs/strip_cells.js";
 import { countOnShow, questionOnShow, sliderRatio, staleInputs } from "../state/derived.js";
 
 const LONGEST = 200; // characters of a question
@@ -36,10 +36,8 @@ export function questionTable(store, asking) {
         "aria-current": Boolean(comparison) && at === questionOnShow(store) && "true",
       });
       const reason = run && tally?.not_counted[at];
-      const notes = [
-        followUp?.expected && `expected: ${shortened(followUp.expected)}`,
-        reason && `not counted: ${reason}`,
-      ];
+      const { basis = "expected", answers = [followUp?.expected ?? ""] } = run?.verdict ?? {};
+      const notes = [answers[0] && `${basis}: ${shortened(answers.join(" or "))}`, reason && `not counted: ${reason}`];
       const remove =
         asking &&
         followUp &&
@@ -93,7 +91,7 @@ export function questionTable(store, asking) {
       state.waiting,
       state.beingAsked,
       state.receiving,
-      state.comparison?.finishedRuns,
+      finishedRunsOf(state),
       countOnShow(store)?.tally,
     ],
     (state) => {
@@ -120,7 +118,7 @@ function unanswered(comparison) {
 /** @param {Lane} lane */
 function outcomeCell({ run, judgement, result }) {
   const outcome = judgement?.outcome ?? "unsure";
-  const { mark, words } = OUTCOMES[outcome];
+  const { mark, words } = wordsFor(outcome, run.verdict);
   const title = `${words}: ${run.request.answer_prefix}${result?.text ?? ""}`;
   return h("td", { "data-outcome": outcome, title }, h("b", { role: "img", "aria-label": words }, mark || "–"));
 }

@@ -3,7 +3,7 @@
 import { fill, h, hint } from "../lib/dom.js";
 import { sizeShare, sliderWords } from "../lib/format.js";
 import { toPercent } from "../lib/numbers.js";
-import { OUTCOMES, marksOf, stripsOf } from "../runs/strip_cells.js";
+import { marksOf, stripsOf, wordsFor } from "../runs/strip_cells.js";
 import { comparisonOnShow, staleInputs } from "../state/derived.js";
 import { followsSlider } from "../state/draft.js";
 
@@ -15,24 +15,24 @@ export function stripsView(store, comparing) {
   const across = (percent) => `${(100 * percent) / maxPercent}%`;
 
   /** @param {import("../runs/strip_cells.js").Cell} cell @param {string} name @param {boolean} bySize */
-  function cellView({ ratio, from, to, outcome, drift }, name, bySize) {
+  function cellView({ ratio, from, to, outcome, verdict, drift }, name, bySize) {
     const onclick = () => {
       comparing.slide(toPercent(ratio));
       comparing.release();
     };
-    const words = outcome ? OUTCOMES[outcome].words : "not answered";
+    const words = outcome ? wordsFor(outcome, verdict).words : "not answered";
     const title = `${name} with ${sliderWords(ratio, bySize)}: ${words}${drift === null ? "" : `, drift ${drift.toFixed(2)}`}`;
     const style = `left:${across(from)};width:${across(to - from)}`;
     return h("i", { "data-outcome": outcome ?? "none", "data-percent": toPercent(ratio), style, title, onclick });
   }
 
   /** Pressing one gives the other lanes' contexts the same size. @param {ReturnType<typeof marksOf>[number]} mark */
-  function markView({ name, size, percent, outcome }) {
+  function markView({ name, size, percent, outcome, verdict }) {
     const onclick = () => {
       comparing.slide(Math.min(maxPercent, Math.ceil(percent)));
       comparing.release();
     };
-    const words = `${OUTCOMES[outcome].brief} at its size, ${sizeShare(size)}`;
+    const words = `${wordsFor(outcome, verdict).brief} at its size, ${sizeShare(size)}`;
     const style = `left:${across(Math.min(maxPercent, percent))}`;
     const mark = h("i", { "data-outcome": outcome, style, title: `${name}, ${words}`, onclick });
     const track = h("div", { class: "kv-track", "aria-hidden": "true" }, mark);

@@ -5,6 +5,8 @@ import { percent, quoted, whole } from "../lib/format.js";
 import { range } from "../lib/numbers.js";
 import { attentionOf } from "../runs/attention.js";
 import { tally } from "../runs/masks.js";
+import { onShow } from "../state/derived.js";
+import { correctBySelecting } from "./text_selection.js";
 
 const MOST_TOKENS = 3000;
 const FAINT = 0.06; // of a head's attention; less is not shown
@@ -19,6 +21,8 @@ export class TextPanel {
   #first = 0;
   /** What the spans were made for. @type {unknown[]} */
   #made = [];
+  /** @type {[Column, number, Frame] | null} */
+  #drawn = null;
 
   /** @param {Store} store */
   constructor(store) {
@@ -45,10 +49,23 @@ export class TextPanel {
         this.#spans[(pointed ?? -1) - this.#first]?.classList.add("kv-pointed");
       },
     );
+    correctBySelecting(store, this.#text);
+    const placeOnShow = () => onShow(store)?.run.verdict?.place ?? null;
+    store.watch(
+      () => [JSON.stringify(placeOnShow())],
+      () => {
+        const [column, step = 0, frame] = this.#drawn ?? [];
+        // The board draws a new run itself. Here, the same run has been judged by another answer.
+        if (frame && column && onShow(store)?.columns[column.index]?.lane === column.lane)
+          this.draw(column, step, { ...frame, place: placeOnShow() });
+      },
+    );
   }
 
   /** @param {Column} column @param {number} step @param {Frame} frame */
-  draw(column, step, { view, place, settings }) {
+  draw(column, step, frame) {
+    this.#drawn = [column, step, frame];
+    const { view, place, settings } = frame;
     const { lane, mask } = column;
     const { prompt } = lane.run;
     const { rows, weightOf } = attentionOf(lane, view, settings);
@@ -61,9 +78,9 @@ export class TextPanel {
     );
 
     const stop = prompt.pieces.length + lane.tokens.length;
-    const [[centre] = [place?.start ?? 0]] = [...missed]
-      .filter(([at]) => at >= 4)
-      .sort((one, other) => other[1] - one[1]);
+    const [[mostMissed] = []] = [...missed].filter(([at]) => at >= 4).sort((one, other) => other[1] - one[1]);
+    // Until the visitor points at a word, the answer's place is what they need to see.
+    const centre = (this.store.state.focus ? (mostMissed ?? place?.start) : (place?.start ?? mostMissed)) ?? 0;
     const from = view.positions?.[0] ?? centre - MOST_TOKENS / 2;
     this.#make(lane, Math.max(0, Math.min(from, stop - MOST_TOKENS)), stop);
     const heads = prompt.layers.rowsOf(view.layer, view.head);
@@ -84,7 +101,9 @@ export class TextPanel {
       if (span.getAttribute("style") !== style) span.setAttribute("style", style);
       if (span.className !== names) span.className = names;
     });
-    this.#reveal(this.#spans[centre - this.#first]);
+    if (!this.#text.contains(getSelection()?.anchorNode ?? null) || getSelection()?.isCollapsed) {
+      this.#reveal(this.#spans[centre - this.#first]);
+    }
   }
 
   /** @param {Lane} lane @param {number} first @param {number} end */

@@ -4,14 +4,18 @@ import { fetchesOnRelease } from "../actions/comparing.js";
 import { button, fill, h } from "../lib/dom.js";
 import { listed, outOfDate, sliderPercent } from "../lib/format.js";
 import { onShow, questionOnShow, resultsAndInputs, sliderRatio, staleInputs } from "../state/derived.js";
+import { answerKeyView } from "./answer_key.js";
+import { largerModelOffer } from "./larger_model.js";
 import { statusLine } from "./status.js";
 
-/** @param {Store} store @param {(place: Place) => void} showPlace */
-export function verdictView(store, showPlace) {
+/** @param {Store} store @param {(place: Place) => void} showPlace
+ * @param {Pick<Actions, "editing" | "comparing">} [actions] none in an exported page */
+export function verdictView(store, showPlace, actions) {
   const sentence = h("p", { class: "kv-sentence", role: "status" });
   const caption = h("p", { class: "kv-caption" });
   const asked = h("p", { class: "kv-narrow-only kv-asked" }); // a phone has the form further down
-  const under = h("div", { class: "kv-under-verdict" }, caption, statusLine(store, "run", "status", true));
+  const notes = h("div", {}, answerKeyView(store), caption, actions && largerModelOffer(store, actions));
+  const under = h("div", { class: "kv-under-verdict" }, notes, statusLine(store, "run", "status", true));
   const element = h("div", { id: "verdict", class: "kv-verdict" }, asked, sentence, under);
   /** @type {unknown} */
   let written;
