@@ -12,7 +12,7 @@ import { statusLine } from "../views/status.js";
 import { strategySelect } from "../views/strategy_select.js";
 import { stripsView } from "../views/strips.js";
 import { verdictView } from "../views/verdict.js";
-import { sweepPanel } from "./sweep.js";
+import { sweepButton, sweepPanel } from "./sweep.js";
 
 /** @param {Store} store @param {Api} api @param {Actions} actions */
 export function comparePanel(store, api, { editing, comparing, asking, studying, opening }) {
@@ -21,7 +21,7 @@ export function comparePanel(store, api, { editing, comparing, asking, studying,
   /** One for each card, also when a card comes back. @type {HTMLElement[]} */
   const titles = [];
   const board = new Board(store, api, (index) => (titles[index] ??= strategySelect(store, index, choose)));
-  const verdict = verdictView(store, (place) => board.showPlace(place));
+  const verdict = verdictView(store, (place) => board.showPlace(place), { editing, comparing });
 
   function generate() {
     if (narrow.matches || verdict.getBoundingClientRect().top < 0) verdict.scrollIntoView();
@@ -55,12 +55,7 @@ export function comparePanel(store, api, { editing, comparing, asking, studying,
     { id: "sweep", class: "kv-box", hidden: true },
     sweepPanel(store, studying, editing, comparing),
   );
-  const toggle = button("Sweep", () => (toggle.ariaExpanded = `${!(sweep.hidden = !sweep.hidden)}`), {
-    id: "show-sweep",
-    title: "Find the smallest cache that keeps the answer",
-    "aria-expanded": "false",
-    "aria-controls": "sweep",
-  });
+  const toggle = sweepButton(sweep);
   const results = h(
     "div",
     { class: "kv-compare" },

@@ -2,13 +2,13 @@
 
 import { Heatmap } from "../charts/heatmap.js";
 import { attentionFigure, attentionTip, cellOf, maskFigure, maskTip, maskTitle, rowLabels } from "../charts/maps.js";
+import { drawPicture } from "../charts/picture.js";
 import { button, fill, h, setText } from "../lib/dom.js";
 import { mean } from "../lib/numbers.js";
 import { longerAnswer } from "../runs/memory.js";
-import { OUTCOMES } from "../runs/strip_cells.js";
+import { wordsFor } from "../runs/strip_cells.js";
 import { Answer } from "./answer.js";
 import { MemoryBar } from "./memory_bar.js";
-import { drawPicture } from "../charts/picture.js";
 
 export class Card {
   /** @type {Column | null} */
@@ -121,21 +121,7 @@ export class Card {
     setText(this.#badge, words);
     this.#memory.show(column);
     this.answer.show(lane);
-    if (change && !column.streaming) this.#revealAnswer(lane);
     return change;
-  }
-
-  /** A reply too long for its box is scrolled to the words that answer the question. @param {Lane} lane */
-  #revealAnswer({ judgement }) {
-    const step = judgement?.said?.start;
-    if (step === undefined) return;
-    // Measuring now would lay the page out again for each card.
-    requestAnimationFrame(() => {
-      const box = this.answer.element;
-      const word = /** @type {HTMLElement | null} */ (box.querySelector(`[data-step="${step}"]`));
-      if (word && word.offsetTop + 2 * word.offsetHeight > box.clientHeight)
-        box.scrollTop = word.offsetTop - box.clientHeight / 2;
-    });
   }
 
   /** @param {Column | null} column */
@@ -184,7 +170,8 @@ function badgeOf({ judgement, result, run }) {
   if (!judgement) return ["none", run.streaming ? "writing…" : "unfinished"];
   const { outcome } = judgement;
   if (outcome === "unsure" && result?.kl && run.verdict?.caveat) return ["none", `drift ${mean(result.kl).toFixed(2)}`];
-  return [outcome, `${OUTCOMES[outcome].mark} ${OUTCOMES[outcome].brief}`.trim()];
+  const { mark, brief } = wordsFor(outcome, run.verdict);
+  return [outcome, `${mark} ${brief}`.trim()];
 }
 
 /** @param {Column | null} before @param {Column} after */
