@@ -60,7 +60,8 @@ export function mapTools(store) {
       const { layers, layer_heads } = run.prompt;
       /** @param {number} at @param {string} name @returns {[number, string]} */
       const numbered = (at, name) => [at, `${name} ${at}`];
-      const each = layers.attending.map((at) => numbered(at, "Layer"));
+      // A saved run has every head's mask, but its attention only over all of them.
+      const each = layers.attending.map((at) => numbered(at, run.origin === "saved" ? "Mask of layer" : "Layer"));
       offer(
         scope,
         [["peak", "Strongest head"], ["mean", "Mean of all heads"], ...each],
