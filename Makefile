@@ -42,6 +42,7 @@ recording: .venv/ready-to-test
 
 examples: .venv/ready
 	$(BIN)/python benchmarks/record_examples.py
+	$(BIN)/python benchmarks/record_lesson.py
 
 # The pretend GPU computes on the CPU, so the rehearsal waits up to half an hour for each step.
 space: .venv/ready-to-test

@@ -48,8 +48,8 @@ export function calculatorPanel(store, api, comparing) {
     const [tokens, new_tokens, batch] = /** @type {const} */ (["tokens", "newTokens", "batch"]).map((name) =>
       readNumber(`“${LABELS[name]}”`, scale[name], { type: "int", ...settings.scaleLimits[name] }),
     );
-    if (scale.memory) readNumber(`“${LABELS.memory}”`, scale.memory, { low: 0.001, high: 1e9, type: "float" });
-    const memory = scale.memory && `${(+scale.memory).toFixed(9)} GB`;
+    const limits = { low: 0.001, high: 1e9, type: "float" };
+    const memory = scale.memory && `${readNumber(`“${LABELS.memory}”`, scale.memory, limits).toFixed(9)} GB`;
     /** @type {ScaleFigures[]} */
     const figures = await api.call("scale", { lanes, shape: shapes()[scale.shape], tokens, new_tokens, batch, memory });
     if (mine !== asked) return;

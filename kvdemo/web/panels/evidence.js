@@ -2,6 +2,7 @@
 
 import { rankingChart } from "../charts/ranking.js";
 import { fill, h, hint } from "../lib/dom.js";
+import { showBoard } from "../views/show_board.js";
 
 /** @param {Store} store @param {Api} api @param {Actions} [actions] */
 export function evidencePanel(store, api, actions) {
@@ -13,8 +14,7 @@ export function evidencePanel(store, api, actions) {
   function compare({ strategy, slider_size }) {
     actions?.editing.addLane(strategy);
     if (slider_size) actions?.editing.edit({ bySize: true, percent: 100 - slider_size, wrongPercent: null });
-    store.update({ tab: "compare" });
-    document.getElementById("generate")?.focus();
+    showBoard(store, strategy);
     if (!store.settings.metered) actions?.comparing.generate();
   }
 
