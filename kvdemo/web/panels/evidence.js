@@ -4,7 +4,7 @@ import { rankingChart } from "../charts/ranking.js";
 import { fill, h, hint } from "../lib/dom.js";
 import { showBoard } from "../views/show_board.js";
 
-/** @param {Store} store @param {Api} api @param {Actions} [actions] */
+/** @param {Store} store @param {Api} api @param {Actions} actions */
 export function evidencePanel(store, api, actions) {
   const [ranked, tables] = [h("div", { class: "kv-results" }), h("div")];
   let asked = false;
@@ -12,10 +12,10 @@ export function evidencePanel(store, api, actions) {
   /** The slider goes to the size that it was ranked at, so the other lanes meet it at equal memory.
    * @param {import("../charts/ranking.js").RankedLane} lane */
   function compare({ strategy, slider_size }) {
-    actions?.editing.addLane(strategy);
-    if (slider_size) actions?.editing.edit({ bySize: true, percent: 100 - slider_size, wrongPercent: null });
+    actions.editing.addLane(strategy);
+    if (slider_size) actions.editing.edit({ bySize: true, percent: 100 - slider_size, wrongPercent: null });
     showBoard(store, strategy);
-    if (!store.settings.metered) actions?.comparing.generate();
+    if (!store.settings.metered) actions.comparing.generate();
   }
 
   async function load() {
