@@ -75,13 +75,6 @@ class Caller:
         starts = [run["messages"][0]["lanes"] for run in self.of("slider_run")]
         return [next(lane["spec"]["ratio"] for lane in lanes if lane["movable"]) for lanes in starts]
 
-    def read_example(self, index=0):
-        """Wait for the server's own run of an example, and return its messages."""
-        messages = []
-        while not messages or messages[-1]["type"] not in ("done", "error"):
-            messages += self.call("pull", example=index, received=len(messages))["result"]
-        return messages
-
     def close(self):
         """Close the tab."""
         self._heartbeat.close()

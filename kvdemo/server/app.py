@@ -44,5 +44,5 @@ def serve(host: str | None = None, port: int | None = None) -> None:
         run_history=False,
     )
     gc.freeze()  # collections then skip the libraries' million objects
-    service.examples.stream(0)  # so that the first visitor finds it finished
+    service.warm_up()
     demo.block_thread()

@@ -19,7 +19,7 @@ from kvdemo.server.hosts.local import LocalHost
 from kvdemo.server.service import Service
 from kvdemo.server.tasks.queue import TaskQueue
 from kvdemo.server.tasks.run_task import RunTask
-from kvdemo.server.tasks.slider_runs import SliderRuns
+from kvdemo.server.tasks.slider_runs import RATIOS, SliderRuns
 
 FACTOR = max(
     card["duration_factor"] for card in json.loads((resources.files("spaces") / "zero/configs.json").read_text())
@@ -52,6 +52,19 @@ def test_the_opening_comparison_with_its_slider_runs_runs_five_times_a_day(shape
     seconds = costs.seconds(model, opening)
     others = costs.slider_runs_seconds(model, opening, seconds)
     assert others > 0 and 5 * round(FACTOR * (seconds + others)) <= DAILY_SECONDS
+
+
+@pytest.mark.parametrize("tokens", [300, 2000, 5000, 8000])
+def test_time_for_the_slider_is_booked_only_in_whole_runs_that_the_page_lacks(tokens, smol):
+    costs, model, plain = CostModel(), shaped(smol), task(smol, tokens, "q4_0", "snapkv", "auto")
+    stages, seconds = plain.gpu_seconds(model), costs.seconds(model, plain)
+
+    def booked(answered):
+        ordered = replace(plain, slider_runs=SliderRuns(plain.plan, frozenset(answered)))
+        return costs.slider_runs_seconds(model, ordered, seconds)
+
+    assert booked(RATIOS) == 0 and (tokens > 300 or booked([]) > 0)
+    assert booked([]) % (stages["building"] + stages["decoding"]) < 1
 
 
 def test_full_and_auto_on_8000_tokens_ask_for_at_most_20_seconds(smol):

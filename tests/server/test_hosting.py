@@ -31,8 +31,6 @@ def app(request, folder, tmp_path_factory):
     gate, mock = Gate(tmp_path_factory.mktemp("gate")), {"local": None, "cold": ["--cold"]}[request.param]
     with serve([folder("llama"), folder("gpt2"), folder("llava")], mock, **gate.environment) as running:
         running.gate, running.zero = gate, mock is not None
-        with closing(Caller(running.url)) as caller:  # so that the example's own call is not counted as a test's
-            running.example = caller.read_example()
         yield running
 
 
@@ -128,8 +126,8 @@ def test_a_follow_up_equals_ask_and_on_a_cpu_repeats_no_work(app, call, tiny):
     def ask(question, ratio):
         lanes = [{"strategy": name, "ratio": ratio} for name in strategies]
         report = caller.start({**request, "question": question, "lanes": lanes}, "ask").finish()
-        kept = [report["timing"]["prefill_reused"], not caller.of("recompressed"), app.gate.scored == scored]
-        assert kept == [not app.zero] * 3
+        kept = [report["timing"]["prefill_reused"], app.gate.scored == scored]
+        assert kept == [not app.zero] * 2 and not caller.of("recompressed")
         for name, lane in zip(strategies[:-1], report["lanes"], strict=False):
             answer = kvdemo.compress(tiny(), context, name, ratio, system="Be brief.").ask(question, max_new_tokens=5)
             assert lane["token_ids"] == answer.token_ids
@@ -180,13 +178,6 @@ def test_a_slider_run_gives_way_to_anyones_real_request(app, call):
     app.gate.set("open")
     owner.finish()
     assert len(owner.slider_ratios) == len(set(owner.slider_ratios)) == 12
-
-
-def test_an_example_is_run_once_for_all_visitors(app, call):
-    before = app.log.count("/schedule")
-    assert call().read_example() == app.example
-    assert app.log.count("/schedule") == before
-    assert sum(message["type"] == "slider_run" for message in app.example) == 12
 
 
 def test_eight_visitors_each_get_their_own_result(app, call, tiny):
@@ -354,9 +345,9 @@ def test_zerogpu_runs_auto_and_q4_0_in_bfloat16(folder):
         assert [lane["token_ids"] for lane in first["lanes"]] == [lane["token_ids"] for lane in second["lanes"]]
 
 
-def test_an_examples_worker_holds_none_of_the_servers_sockets(app, call):
+def test_a_worker_holds_none_of_the_servers_sockets(app, call):
     """A browser would not see such a connection close, and would send its next order into it."""
-    assert call().read_example(1)[-1]["type"] == "done"
+    assert call().start(PLAIN).finish()
     started = psutil.Process(app.process.pid)
 
     def holders():
@@ -364,5 +355,5 @@ def test_an_examples_worker_holds_none_of_the_servers_sockets(app, call):
         assert len(processes) >= 1 + 2 * app.zero
         return [one for one in processes if any(held.laddr.port == app.port for held in one.net_connections())]
 
-    # The other examples' workers are starting meanwhile, and a fork has every socket until it has let go of them.
+    # A fork has every socket until it has let go of them.
     assert wait_until(lambda: len(holders()) == 1)

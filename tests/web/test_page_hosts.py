@@ -30,7 +30,7 @@ def test_a_lower_precision_is_chosen_recorded_and_told_apart_from_compression(ra
 def test_on_zerogpu_one_call_fills_the_slider_and_the_example_costs_none(space, visit, page_request):
     visitor = visit(space.url)
     assert "none" not in visitor.wait_for_slider_runs()[0].values()
-    expect(visitor["#verdict"]).to_contain_text("ran the example earlier")
+    expect(visitor["#verdict"]).to_contain_text("keep the answer")
     assert visitor.tasks_started == 0
     calls = space.log.count("/schedule")
     visitor.load(page_request)

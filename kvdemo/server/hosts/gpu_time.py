@@ -73,8 +73,10 @@ class CostModel:
         """What to add to the task's `seconds` for its slider runs."""
         if not task.slider_runs or not task.slider_runs.ratios:
             return 0
-        slider_runs = len(set(task.slider_runs.ratios) - task.slider_runs.answered) + 1  # and where the slider is left
+        slider_runs = len(set(task.slider_runs.ratios) - task.slider_runs.answered)
+        slider_runs += bool(slider_runs)  # and one for where the slider is left
         stages = self.corrected(model, task.gpu_seconds(model))
-        wanted = slider_runs * (stages["building"] + stages["decoding"])
+        each = stages["building"] + stages["decoding"]
         allowed = USUAL_SECONDS - seconds if seconds <= USUAL_SECONDS else seconds // 4
-        return min(math.ceil(wanted), allowed, MOST_SECONDS - seconds)
+        fitting = int(min(allowed, MOST_SECONDS - seconds) / each)  # time for part of a run would buy nothing
+        return math.ceil(min(slider_runs, fitting) * each)

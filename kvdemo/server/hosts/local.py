@@ -97,7 +97,7 @@ class LocalHost:
 
         def answer(run: Run) -> Steps[Any]:
             def hear(event: object) -> None:
-                session.context = run.context if task.drawn else None
+                session.context, session.context_dropped = run.context if task.drawn else None, False
                 inbox.put(event)
 
             session.context = run.context  # one that does not serve goes before the next is made

@@ -188,8 +188,12 @@ def _answer(call: _Call, controls: Controls, began: float, run: Run) -> Iterator
     deadline = began + call.seconds - LAST_SECONDS
     until_deadline = BackgroundControls(lambda: controls.stopped or time.monotonic() >= deadline)
     missing = task.slider_runs.missing(event.report, controls.ratio) if task.slider_runs and call.slider_bytes else []
+    timing = event.report.timing
+    each = timing["first_token_s"] - timing["prefill_s"] + timing["decode_s"]
     while missing and task.slider_runs:
-        batch = task.slider_runs.next_batch(model, missing, call.slider_bytes)
+        # A batch that the deadline cuts short is lost whole.
+        fitting = max(1, int((deadline - time.monotonic()) / each))
+        batch = task.slider_runs.next_batch(model, missing[:fitting], call.slider_bytes)
         yield from batch.answer(model, run.context, until_deadline)
         del missing[: len(batch.ratios)]
 

@@ -26,6 +26,7 @@ class Session:
     gradio_id: str | None = None  # by which its leaving is announced
     streams: dict[str, dict[int, Stream]] = field(default_factory=lambda: defaultdict(dict))  # by kind and number
     context: Context | None = None  # of the last run, so that the next needs no prefill
+    context_dropped: bool = False  # its memory went to other visitors
     attention: dict[str, AttentionLog] = field(default_factory=dict)  # by the run's id, oldest first
     working: int = 0
 
@@ -91,6 +92,7 @@ class Sessions:
                 if total <= self._budget:
                     return
                 session = self._sessions[key]
+                session.context_dropped |= session.context is not None
                 session.context, session.attention = None, {}
                 if not session.working:
                     session.streams.clear()

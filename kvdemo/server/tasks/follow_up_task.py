@@ -6,7 +6,6 @@ from typing import Any
 
 from kvdemo.models.model import Model
 from kvdemo.schema.request import Request
-from kvdemo.server.examples import ExampleResults
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks.run_task import RunTask
 from kvdemo.server.tasks.task import Order
@@ -24,20 +23,19 @@ class FollowUpTask(RunTask):
         """It is answered only where the slider stands."""
         return super().planned(model, request, order | {"answered": None})
 
-    def prepare(self, model: Model, session: Session, examples: ExampleResults) -> None:
-        """If the first question was an example's, the context is that example's too."""
-        if not (session.context and session.context.serves(model, self.plan)):
-            session.context = examples.context(model, self.plan)
-
     def messages(self, model: Model, results: Iterator[Any], session: Session) -> Iterator[Message]:
+        reason = self._why_recompressed(model, session)
         for message in super().messages(model, results, session):
-            if message["type"] == "finished" and not message["results"]["timing"]["prefill_reused"]:
-                yield {"type": "recompressed", "text": self._why_recompressed(model)}
+            if reason and message["type"] == "finished" and not message["results"]["timing"]["prefill_reused"]:
+                yield {"type": "recompressed", "text": reason}
             yield message
 
-    def _why_recompressed(self, model: Model) -> str:
+    def _why_recompressed(self, model: Model, session: Session) -> str | None:
+        """None where the server never held the caches: on ZeroGPU, or after a recorded example."""
         if self.plan.request and self.plan.request.question_visible:
             return "The question is compressed with the context, so the context was compressed again."
         if model.decoder.rotary and model.decoder.rotary.follows_length:
             return "This model's positions depend on the prompt's length, so the context was compressed again."
-        return "The server no longer had the caches in memory, so it compressed the context again in the same way."
+        if session.context_dropped:
+            return "The server no longer had the caches in memory, so it compressed the context again in the same way."
+        return None
