@@ -1,4 +1,4 @@
-"""How often the verdict, with the answer that `find_answer` suggests, agrees with published answers. See docs/results.md.
+"""How often the verdict, by the answer that `find_answer` suggests, agrees with published ones. See docs/results.md.
 
     python benchmarks/verdict_agreement.py collect xquad-en-40.json answers/   # runs the model; resumes
     python benchmarks/verdict_agreement.py score answers/

@@ -39,7 +39,6 @@ class Calls:
             "judge": judging.judge,
             "open_file": open_file,
             "save_report": save_report,
-            "stop_example": service.examples.stop,
             "open": lambda task: bool(self._stream(task)),
             "place": judging.place,
             "ratio": lambda task, ratio: self._stream(task).set_ratio(ratio),
@@ -62,10 +61,8 @@ class Calls:
     def _stream(self, task: dict[str, Any]) -> Stream:
         return self._service.sessions.stream(task["secret"], task["kind"], task["number"])
 
-    def _pull(self, received: int, gather: float = 0, task: Any = None, example: int = 0, reader: str = "") -> str:
-        """The messages of one of the page's own tasks, or else of an example."""
-        stream = self._stream(task) if task else self._service.examples.stream(example, reader)
-        return stream.pull(received, gather)
+    def _pull(self, task: dict[str, Any], received: int, gather: float = 0) -> str:
+        return self._stream(task).pull(received, gather)
 
     def _attention(self, secret: str, run: str, lane: int, layer: int, head: int | None, have: int) -> Any:
         """A lane's rows after the `have` that the browser holds. None once the run's are gone."""
@@ -78,7 +75,7 @@ class Calls:
 
     def _log(self, secret: str, run: str) -> AttentionLog | None:
         session = self._service.sessions.find(secret)
-        log = (session and session.attention.get(run)) or self._service.examples.attention(run)
+        log = session.attention.get(run) if session else None
         return log if log and log.heads else None
 
     def _code(self, request: Any, lane: int | None = None, timing: dict[str, Any] | None = None) -> dict[str, Any]:

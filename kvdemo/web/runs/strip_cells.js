@@ -10,7 +10,7 @@ import { mean, toPercent } from "../lib/numbers.js";
  * @typedef {{name: string, cells: Cell[], summary: string}} Strip
  */
 
-export const OUTCOMES = {
+const OUTCOMES = {
   kept: { mark: "✓", brief: "kept", words: "keeps the answer" },
   lost: { mark: "✕", brief: "lost", words: "loses the answer" },
   unsure: { mark: "?", brief: "unsure", words: "cannot be judged" },
@@ -73,9 +73,15 @@ export function marksOf(comparison) {
 
 /** It speaks only of ratios that were tried. @param {Cell[]} cells @param {boolean} bySize */
 function summary(cells, bySize) {
+  const tried = cells.filter((cell) => cell.outcome);
+  const partly = tried.length > 1 && tried.length < cells.length ? ` (${tried.length} of ${cells.length} tried)` : "";
+  return thresholds(tried, bySize) + partly;
+}
+
+/** @param {Cell[]} tried @param {boolean} bySize */
+function thresholds(tried, bySize) {
   /** @param {Cell} cell */
   const at = ({ ratio }) => sliderPercent(ratio, bySize);
-  const tried = cells.filter((cell) => cell.outcome);
   const firstMiss = tried.findIndex((cell) => cell.outcome !== "kept");
   const last = tried.at(-1);
   if (!last) return "";

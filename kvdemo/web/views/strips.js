@@ -75,9 +75,10 @@ export function stripsView(store, comparing) {
 }
 
 /** Why some ratios have no answers, once no more are coming. @param {Comparison} comparison @param {boolean} receiving @param {Settings} settings */
-function shortfall({ planned: { ratios, note }, runs }, receiving, { metered }) {
+function shortfall({ planned: { ratios, note }, runs }, receiving, { metered, models }) {
   const done = ratios.filter((ratio) => runs.has(ratio)).length;
   if (receiving || done === ratios.length) return note;
   const count = `${done} of ${ratios.length} ratios`;
-  return `${metered ? `The GPU time covered ${count}` : `${count} were answered`}. Generate answers more. ${note}`;
+  const more = models.length ? " Generate answers more." : ""; // an export has no model
+  return `${metered ? `The GPU time covered ${count}` : `${count} were answered`}.${more} ${note}`;
 }

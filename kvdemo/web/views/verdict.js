@@ -64,7 +64,7 @@ function about(store, { run, columns, exact }) {
     draft.followUps.length > 0 && `Question ${questionOnShow(store) + 1} of ${draft.followUps.length + 1}.`,
     exact && run.verdict?.note,
     exact && run.finished?.precision,
-    run.origin === "earlier" && exact && !run.streaming && "This server ran the example earlier.",
+    run.origin === "recorded" && `A recording of ${run.prompt.request.model.split("/").at(-1)}.`,
     run.origin === "saved" && comparison?.file && `Saved in ${comparison.file}.`,
   ]
     .filter(Boolean)
@@ -81,7 +81,7 @@ function about(store, { run, columns, exact }) {
 
 /** @param {Store} store */
 function nextStep(store) {
-  if (!store.settings.models.length) return ""; // an exported page, which has no model
+  if (!store.settings.models.length || store.settings.static) return ""; // an export or the site, with no model
   if (fetchesOnRelease(store)) return store.state.dragging ? "Let go for the real ones." : "";
   return `Press Generate for the real ones${store.settings.metered ? ", which uses GPU quota" : ""}.`;
 }
