@@ -103,6 +103,8 @@ def test_the_command_writes_a_page_that_opens_without_a_server(command, browser,
         page.goto((tmp_path / "run.html").as_uri())
         expect(page.locator("#verdict")).to_contain_text("Key norm")
         expect(page.locator("#lane-1 .kv-attention .main-svg").first).to_be_visible(timeout=60_000)
+        expect(page.locator("#about")).to_contain_text("It has answers only at 50% removed.")
+        expect(page.locator("#scope option").last).to_contain_text("Mask of layer")
         page.locator("#ratio input[type=range]").fill("80")
         expect(page.locator("#lane-1 .kv-size")).to_have_text(re.compile("^size (19|20)"))
         assert not errors and page.locator("img[src=x]").count() == 0

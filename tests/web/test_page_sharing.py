@@ -50,6 +50,39 @@ def test_a_report_and_an_export_hold_every_ratio_and_need_no_model(ran, page_app
     assert opened.wait_for_slider_runs() == exported.wait_for_slider_runs() == strips
     expect(opened["#verdict"]).to_contain_text("Press Generate for the real ones")
     assert opened.tasks_started == 0
+    expect(exported["#about"]).to_contain_text("This is a saved run")
+    expect(exported["#about"]).to_contain_text("answers at all 13 marked places")
+
+
+def test_what_is_saved_while_the_sliders_runs_arrive_says_which_it_lacks(visitor, visit, page_request, tmp_path):
+    arrived = []
+
+    def only_two_slider_runs(route):
+        if '"name":"pull"' not in route.request.post_data:
+            return route.continue_()
+        if len(arrived) == 2:
+            return None  # it is never answered
+        passed = []
+        for message in json.loads(route.fetch().json())["result"]:
+            passed += [message] * (len(arrived) < 2)
+            if message["type"] == "slider_run" and len(arrived) < 2:
+                arrived.append(round(100 * message["messages"][0]["ratio"]))
+        return route.fulfill(json=json.dumps({"result": passed}))
+
+    visitor.load(page_request)
+    visitor.page.route("**/component_server/**", only_two_slider_runs)
+    visitor.generate()
+    expect(visitor["#strips .kv-strip:has(i)"].first.locator("i:not([data-outcome=none])")).to_have_count(3)
+    exported, saved = visit(visitor.export(tmp_path)), visitor.report()
+    assert sorted(arrived) == [40, 60]
+    expect(exported["#about"]).to_contain_text(
+        "only at 40%, 50% and 60% removed, and lacks those at 10%, 20%, 30%, 70%"
+    )
+    expect(exported["#strips"]).not_to_contain_text("Generate")
+    visitor.load(saved)
+    for one in (exported, visitor):
+        assert list(one.wait_for_slider_runs()[0].values()).count("none") == 10
+        expect(one["#slider-note"]).to_contain_text("3 of 13 ratios")
 
 
 def test_a_report_too_large_to_upload_opens_all_the_same(ran, page_app, visit):
