@@ -4,6 +4,7 @@ import { Asking } from "./actions/asking.js";
 import { Comparing } from "./actions/comparing.js";
 import { keepCounting } from "./actions/counting.js";
 import { Editing, exampleDraft } from "./actions/editing.js";
+import { keepJudging } from "./actions/judging.js";
 import { Opening } from "./actions/opening.js";
 import { Studying } from "./actions/studying.js";
 import { Api } from "./api/client.js";
@@ -39,6 +40,7 @@ export async function mount(element, settings, source) {
   const [editing, comparing, studying] = [new Editing(store), new Comparing(store, api), new Studying(store, api)];
   const opening = new Opening(store, api, editing, comparing);
   const asking = new Asking(store, api, comparing);
+  keepJudging(store, api);
   keepCounting(store, api);
   persist(store);
 
