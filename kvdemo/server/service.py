@@ -3,10 +3,9 @@
 import logging
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 from kvdemo.engine.controls import Stopped
@@ -16,7 +15,7 @@ from kvdemo.models.model import Model
 from kvdemo.schema.events import Finished, Progress
 from kvdemo.schema.request import Request
 from kvdemo.server import admission
-from kvdemo.server.examples import ExampleResults, read_examples
+from kvdemo.server.examples import read_examples
 from kvdemo.server.hosts.host import Host, TokenExpired
 from kvdemo.server.recordings import messages_json, recorded_models
 from kvdemo.server.sessions.sessions import Session, Sessions, memory_budget
@@ -34,7 +33,6 @@ class Service:
     def __init__(self, host: Host, models: Sequence[str]) -> None:
         self.host, self.models = host, models
         self.sessions = Sessions(memory_budget(), TASKS)
-        self.examples = ExampleResults(read_examples(models), self._work_on_example, self.sessions)
 
     def warm_up(self) -> None:
         """Unpack the opening example and load the default model, so that the first visitor waits for neither."""
@@ -50,7 +48,7 @@ class Service:
     def work(self, order: Order, gradio_id: str | None) -> None:
         """Do a page's task to its end. Its results and any failure go to its stream."""
         with self._working(gradio_id, **order["task"]) as (session, stream), stream.while_pulled():
-            self._work(lambda: self._plan(order, stream), session, stream)
+            self._work(order, session, stream)
 
     def run(self, data: Any, gradio_id: str | None, hung_up: Future[None]) -> dict[str, Any]:
         """The API's route: a request in, a report out. It stops, or leaves the queue, once the client has `hung_up`."""
@@ -81,19 +79,10 @@ class Service:
             self.sessions.trim()  # while it still counts as working, so that its unread messages stay
             session.working -= 1
 
-    def _work_on_example(self, request: Request, session: Session, stream: Stream) -> bool:
-        def plan() -> tuple[Model, Task]:
-            model = self._model(request, stream)
-            return model, replace(RunTask.planned(model, request, {"answered": []}), example=True)
-
-        return self._work(plan, session, stream)
-
-    def _work(self, plan: Callable[[], tuple[Model, Task]], session: Session, stream: Stream) -> bool:
-        """Whether it ended without a failure."""
+    def _work(self, order: Order, session: Session, stream: Stream) -> None:
         try:
             stream.status("Starting")
-            model, task = plan()
-            task.prepare(model, session, self.examples)
+            model, task = self._plan(order, stream)
             with closing(self._perform(model, task, session, stream)) as results:
                 for message in task.messages(model, _without_progress(results, stream), session):
                     stream.send(message)
@@ -106,8 +95,6 @@ class Service:
                 stream.send({"type": "renew"})  # the page sends the same order again
             else:
                 stream.send({"type": "error", "text": worded(error)})
-            return False
-        return True
 
     def _model(self, request: Request, stream: Stream) -> Model:
         def notify(stage: str, fraction: float) -> None:

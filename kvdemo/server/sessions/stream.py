@@ -17,11 +17,9 @@ URGENT = ("finished", "done", "error", "renew")  # these do not wait for more me
 class Stream:
     """The browser pulls, so a slow one gets its messages in larger batches and never falls behind."""
 
-    def __init__(self, shared: bool = False) -> None:
-        """A `shared` stream has many readers, and so keeps the messages that one of them has confirmed."""
+    def __init__(self) -> None:
         self.controls = Controls()
         self.renewed = False  # its task has had its turn in the queue, and was ordered again for a fresh token
-        self._shared = shared
         self._messages: list[str] = []
         self._dropped = 0  # messages that the browser has confirmed
         self._urgent = 0  # how many messages there were, up to the last urgent one
@@ -59,9 +57,8 @@ class Stream:
             self._pulled = time.monotonic()
             if not self._dropped <= received <= self._sent:
                 return json.dumps([{"type": "error", "text": "The connection was lost. Press Generate to run again."}])
-            if not self._shared:
-                del self._messages[: received - self._dropped]
-                self._dropped = received
+            del self._messages[: received - self._dropped]
+            self._dropped = received
             self._hurried.wait_for(lambda: self._urgent > received, min(gather, POLL_SECONDS))
             self._changed.wait_for(lambda: self._sent > received, POLL_SECONDS)
             return f"[{','.join(self._messages[received - self._dropped :])}]"

@@ -12,7 +12,6 @@ from kvdemo.engine.peak_bytes import peak_bytes
 from kvdemo.engine.plan import Plan
 from kvdemo.models.model import Model
 from kvdemo.schema.request import Request
-from kvdemo.server.examples import ExampleResults
 from kvdemo.server.sessions.sessions import Session
 from kvdemo.server.tasks.gpu_pace import Stages
 from kvdemo.server.tasks.slider_runs import SliderRuns
@@ -31,7 +30,6 @@ class Task(ABC):
     plan: Plan
     drawn: bool = False  # a page draws its masks and attention, and its context is kept for the page's next task
     slider_runs: SliderRuns | None = None  # what to answer afterwards
-    example: bool = False  # it is the server's, and no visitor's
 
     @classmethod  # noqa: B027
     def check_request(cls, request: Request) -> None:
@@ -41,9 +39,6 @@ class Task(ABC):
     @abstractmethod
     def planned(cls, model: Model, request: Request, order: Order) -> "Task":
         """From a page's order. Every other refusal comes from here."""
-
-    def prepare(self, model: Model, session: Session, examples: ExampleResults) -> None:  # noqa: B027
-        """Give the session whatever it should hold before the task queues."""
 
     def peak_bytes(self, model: Model) -> int:
         """The most memory that it can take, working memory included."""

@@ -95,7 +95,7 @@ export class Run {
   scripted = true;
 
   /**
-   * @param {Prompt} prompt @param {StartMessage} start @param {"live" | "recorded" | "earlier" | "saved"} origin
+   * @param {Prompt} prompt @param {StartMessage} start @param {"live" | "recorded" | "saved"} origin
    * @param {RatioChange[]} script the changes of ratio that its request asks for
    */
   constructor(prompt, start, origin, script) {
