@@ -84,16 +84,20 @@ class Visit:
         visitor.page.keyboard.press("Escape")
         assert (visitor.tasks_started, self.charged) == (0, [])
 
-    def ask(self, new_tokens):
+    def ask(self, suggested):
+        """The desktop's visitor keeps the lanes of the first example, and the phone's takes those of the second."""
         visitor = self.visitor
+        visitor["#example button"].nth(int(self.screen == "phone")).click()
         visitor["#context textarea"].fill(TEXT)
         visitor["#question textarea"].fill("What is the monthly rent?")
         visitor.unfold("more")
-        visitor["#new-tokens"].fill(str(new_tokens))
+        visitor["#new-tokens"].fill("12")
         visitor["#more > summary"].click()
         visitor.slide(50)
         visitor.generate()
         assert "950" in str(visitor.answers()), visitor.answers()
+        if suggested:
+            expect(visitor["#answer-key"]).to_have_value(re.compile("950"))
         self.sees("#verdict")
         self.shoot("own-text")
         timing = visitor.report()["timing"]
@@ -135,13 +139,13 @@ def ask_every_model(app):
             print(f"{model}: {caller.report['lanes'][0]['text']!r}", flush=True)
 
 
-def visit(browser, app, out, asking=tuple(SCREENS), new_tokens=16):
-    """Each screen is another visitor's. Those that are `asking` use the GPU."""
+def visit(browser, app, out, asking=tuple(SCREENS), suggested=True):
+    """Each screen is another visitor's. Those that are `asking` use the GPU, and may be `suggested` an answer."""
     for screen in SCREENS:
         with closing(Visit(browser, app, screen, out)) as one:
             one.look_around()
             if screen in asking:
-                one.ask(new_tokens)
+                one.ask(suggested)
                 one.spend_the_quota()
     calls = re.findall(r"/schedule\S*", app.log)
     assert all("token=" in call for call in calls), "a call had no visitor, so it drew on the Space's own allowance"

@@ -13,4 +13,4 @@ def test_a_visit_to_the_space_in_the_hubs_frame(browser, tmp_path):
     if not resizer_script():
         pytest.skip("npm is needed, to fetch iframe-resizer")
     with rehearsal.space(ROOT, sys.executable, tmp_path, [SMOL], [SMOL], KVDEMO_READER="off") as app:
-        space_visit.visit(browser, app, tmp_path, asking=["desktop"], new_tokens=12)
+        space_visit.visit(browser, app, tmp_path, asking=["desktop"], suggested=False)
