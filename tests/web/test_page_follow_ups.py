@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from driver import GATED, expect
+from driver import GATED, expect, wait_until
 from heatmaps import assert_shows
 
 import kvdemo
@@ -198,3 +198,50 @@ def test_on_zerogpu_the_slider_asks_nothing_until_the_visitor_does(space, visit,
     visitor["#ask-again"].click()
     assert_counts(visitor, reports(0.95))
     assert visitor.tasks_started == before + 2
+
+
+def test_a_follow_up_that_becomes_the_forms_question_counts_once(ran):
+    ran.ask("And then?")
+    ran.ask("Why?")
+    ran["#question textarea"].fill("and then")
+    ran.generate()
+    expect(ran["#questions th[scope=row] button"]).to_have_text(["and then", "Why?"])
+
+
+def test_follow_ups_outlive_an_edit_of_their_text_but_not_another_text(ran, page_request):
+    ran.ask("And then?")
+    ran["#context textarea"].fill(f"Now {page_request['context']}".replace("stop", "wait", 1))
+    expect(ran["#question-2"]).to_have_text("And then?")
+    ran["#context textarea"].fill("The monthly rent is 950 euros.")
+    expect(ran["#questions"]).to_be_empty()
+    expect(ran["#input-status"]).to_contain_text("Removed the follow-up questions")
+
+
+def test_the_sweep_opens_in_view_and_its_point_is_shown_with_its_own_question(visitor, page_request):
+    visitor.page.set_viewport_size({"width": 1280, "height": 420})
+    visitor.load({**page_request, "lanes": [{"strategy": "full"}, {"strategy": "knorm"}], "max_new_tokens": 2})
+    visitor.generate()
+    visitor.ask("And then?")
+    for _ in range(2):  # once while it is closed, and once while it is open above the screen
+        visitor["#questions"].scroll_into_view_if_needed()
+        visitor["#show-sweep"].evaluate("button => button.click()")
+        expect(visitor["#run-sweep"]).to_be_in_viewport(ratio=1)
+    assert visitor.study("sweep")[0] == "done"
+    expect(visitor["#question-2"]).to_have_attribute("aria-current", "true")
+    visitor["#load-point"].click()
+    expect(visitor["#question-1"]).to_have_attribute("aria-current", "true")
+
+
+def test_stopping_a_second_study_shows_its_own_steps(visitor):
+    visitor.tab("methods")
+    visitor.unfold("deep-thinking")
+    visitor["#think-steps"].fill("2")
+    assert visitor.study("think")[0] == "done"
+    visitor["#think-steps"].fill("50")
+    visitor["#run-think"].click()
+    steps = "plot => plot.data[0].y.length"
+    wait_until(lambda: visitor["#think-accuracy"].evaluate(steps) > 2)
+    visitor["#stop-think"].click()
+    if visitor.finish("#think-status")[1] == "Stopped.":  # unless it was quick enough to end first
+        expect(visitor["#think-mark"]).to_have_text("This result is incomplete.")
+    assert visitor["#think-accuracy"].evaluate(steps) > 2

@@ -4,6 +4,7 @@ import { correctAnswer } from "../actions/judging.js";
 import { button, h, setText, setValue } from "../lib/dom.js";
 import { answerKeys } from "../runs/answer_key.js";
 import { comparisonOnShow, onShow, resultsAndInputs, staleInputs } from "../state/derived.js";
+import { onSelectingInForm } from "./text_selection.js";
 
 /** @param {Store} store */
 export function answerKeyView(store) {
@@ -26,7 +27,23 @@ export function answerKeyView(store) {
   });
   const note = h("span", { id: "answer-key-note" });
   const back = button("", () => (correctAnswer(store, null), box.focus()), { id: "use-suggestion", class: "kv-link" });
-  const element = h("p", { class: "kv-answer-key" }, h("label", {}, "Answer: ", box), note, back);
+  let selected = "";
+  const use = button("", () => (correctAnswer(store, selected), offer(""), box.focus()), {
+    id: "use-selection",
+    class: "kv-link",
+    hidden: true,
+  });
+  /** @param {string} words */
+  function offer(words) {
+    use.hidden = !(selected = words) || box.readOnly;
+    setText(use, `Use “${words}” as the answer`);
+  }
+  onSelectingInForm(offer);
+  store.watch(
+    ({ comparison }) => [comparison],
+    () => offer(""),
+  );
+  const element = h("p", { class: "kv-answer-key" }, h("label", {}, "Answer: ", box), note, back, use);
 
   store.watch(resultsAndInputs, () => {
     const [comparison, verdict] = [comparisonOnShow(store), onShow(store)?.run.verdict];

@@ -45,10 +45,19 @@ function selectedWords(text, context) {
     inside,
     cut(`${after}`, `^${LETTER}*`, `${LETTER}$`),
   ];
-  const words = whole
-    .join("")
-    .replaceAll("↵\u200b", " ")
-    .replace(/\s+/g, " ")
-    .replace(/^[ .,;:]+|[ .,;:]+$/g, "");
-  return words;
+  return trimmed(whole.join("").replaceAll("↵\u200b", " "));
 }
+
+/** Words that are selected in the form's box are more often about to be edited, so they are only offered.
+ * @param {(words: string) => void} offer hears of each selection there, with no words if it is no answer */
+export function onSelectingInForm(offer) {
+  document.addEventListener("selectionchange", () => {
+    const box = document.activeElement;
+    if (!(box instanceof HTMLTextAreaElement && box.closest("#context"))) return;
+    const length = box.selectionEnd - box.selectionStart;
+    offer(length > LONGEST ? "" : trimmed(box.value.slice(box.selectionStart, box.selectionEnd)));
+  });
+}
+
+/** On one line, with no mark at either end. @param {string} words */
+const trimmed = (words) => words.replace(/\s+/g, " ").replace(/^[ .,;:]+|[ .,;:]+$/g, "");
