@@ -79,7 +79,8 @@ def test_a_lost_connection_loses_nothing_and_the_page_does_not_reload(ran):
     assert ran.report()["request"]["context"] == MINE and ran.page.evaluate("window.sameVisit")
 
 
-def test_typing_in_a_lanes_list_finds_the_strategy_and_passing_through_it_loses_nothing(visitor):
+def test_typing_in_a_lanes_list_finds_the_strategy_and_passing_through_it_loses_nothing(visitor, page_request):
+    visitor.load(page_request)
     visitor.unfold("more")
     visitor["#own-ratio-2"].fill("30")
     visitor["#window-2"].fill("9")
@@ -137,7 +138,7 @@ def test_an_examples_budget_stays_with_its_strategy_and_its_text(visitor):
 
 def test_undo_is_offered_only_for_what_the_visitor_typed_and_says_what_that_was(visitor):
     visitor["#strategy-1"].select_option("knorm")
-    visitor["#ratio-mode"].select_option("size")
+    visitor["#ratio-mode"].select_option("ratio")
     visitor.tab("methods")
     visitor["#method-fp8 button"].click()
     visitor.choose_example("Attention sinks")

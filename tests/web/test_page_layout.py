@@ -77,7 +77,7 @@ def test_the_keyboard_alone_runs_slides_and_changes_tabs(visitor):
     expect(visitor["#status"]).to_have_text("Done.")
     tab_to("#ratio input[type=range]")
     keyboard.press("ArrowLeft")
-    expect(visitor["#strips i[data-percent='79']"]).to_have_count(2)
+    expect(visitor["#strips i[data-percent='89']"]).to_have_count(1)  # the example was at size 10%
     tab_to("#strategy-1")
     keyboard.press("ArrowDown")
     expect(visitor["#strategy-1"]).to_be_focused()

@@ -1,5 +1,6 @@
 // The bits that a rounding lane stores for each number of an entry. kvdemo/schema/events.py describes what it sends.
 
+import { tally } from "./masks.js";
 import { firstVisible } from "./windows.js";
 
 export const UNROUNDED = 16; // bits
@@ -67,16 +68,23 @@ export const sidesAt = ({ keys, values, unrounded_keys, unrounded_values }, at) 
 
 /** The sum of the bits of the entries that `tally` counts as held. An entry's are the mean of its key's and its value's.
  * @param {Mask} mask @param {Bits} bits @param {number[]} rows @param {number} first @param {number} stop */
-export function heldBits({ held, stride, seen, prompt }, bits, rows, first, stop) {
-  const { own } = bits;
+export function heldBits(mask, bits, rows, first, stop) {
+  const { own, keys, values, unrounded_keys, unrounded_values } = bits;
+  if (own) return ownBits(mask, own, rows, first, stop);
+  /** @param {number} rounded @param {number | null} unrounded from this position on */
+  const side = (rounded, unrounded) =>
+    unrounded === null ? 0 : (UNROUNDED - rounded) * tally(mask, rows, Math.max(first, unrounded), stop).now;
+  const { now } = tally(mask, rows, first, stop);
+  return ((keys + values) * now + side(keys, unrounded_keys) + side(values, unrounded_values)) / 2;
+}
+
+/** @param {Mask} mask @param {Uint8Array} own @param {number[]} rows @param {number} first @param {number} stop */
+function ownBits({ held, stride, seen, prompt }, own, rows, first, stop) {
   let sum = 0;
-  for (let at = first; at < Math.min(stop, seen); at++) {
-    const [keys, values] = sidesAt(bits, at);
-    for (let index = 0; index < rows.length; index++) {
-      const entry = rows[index] * stride + at;
-      if (held[entry] && at >= firstVisible(prompt.layers.rowWindows[rows[index]], seen))
-        sum += own ? own[entry] : (keys + values) / 2;
-    }
+  for (let index = 0; index < rows.length; index++) {
+    const row = rows[index];
+    const start = Math.max(first, firstVisible(prompt.layers.rowWindows[row], seen));
+    for (let at = row * stride + start; at < row * stride + Math.min(stop, seen); at++) sum += held[at] * own[at];
   }
   return sum;
 }
