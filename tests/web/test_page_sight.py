@@ -39,6 +39,19 @@ def test_a_reply_is_whole_in_its_box_and_no_name_or_heading_is_cut(screen, page_
     assert visitor.page.evaluate(CUT_OFF, parts) == []
 
 
+def test_a_token_with_a_long_name_stays_inside_its_card(visitor, folder, tiny, picture):
+    request = {"model": folder("llava"), "image": str(picture), "question": "What?", "max_new_tokens": 1}
+    saved = kvdemo.run(request | {"lanes": [{"strategy": "full"}] * 4}, tiny("llava"), attention=True).to_dict()
+    saved["request"]["image"], saved["lanes"][0]["finish"] = saved["view"]["picture"]["uri"], "eos"
+    for lane in saved["view"]["lanes"]:
+        lane["labels"] = ["<end_of_utterance>"]
+    visitor.page.set_viewport_size({"width": 1280, "height": 720})
+    visitor.load(saved)
+    expect(visitor["#lane-0 figcaption"].last).to_have_text("Where “(end)” looks")
+    expect(visitor["#lane-1 figcaption"].last).to_have_text("Where “<end_of_utterance>” looks")
+    assert visitor.page.evaluate(CUT_OFF, ".kv-lane, .kv-lane figcaption") == []
+
+
 def test_a_reply_too_long_for_its_box_is_scrolled_to_the_answer(visitor, page_request, tiny):
     reply = tiny().tokenizer.encode("So it goes on and on. " * 18 + "The code is 5831. " + "So it goes. " * 9)
     forced = page_request | {"lanes": [{"strategy": "full"}] * 4, "forced_ids": reply}

@@ -11,7 +11,7 @@ import { axis, plain, ramp, theme } from "./plot.js";
 export const MOST_ERROR = 0.2; // where the scale of an entry's error ends
 const SIDE = 3; // pixels beside a map; styles/board.css has the same
 const AXIS = 16; // and under the attention
-const LEAST_ROW = 8; // pixels, for a row to have a label
+const LEAST_ROW = 9; // pixels, for a row to have a label
 const FEWEST_ROWS = 12;
 
 /** Split the indices of a span into at most `most` equal bins. @param {Span} span @param {number} most */

@@ -37,6 +37,7 @@ export function codeMenu(store, api) {
       ? `This follows ${subject}. ${differences.join(" ")}`
       : `This reproduces ${subject}.`;
     await output.offer(code, message, copies);
+    output.element.scrollTop = output.element.scrollHeight; // the lines that compress come after the whole text
   });
   const choice = laneChoice(store, () => show(false));
   const showSoon = debounce(() => element.open && show(false), 150);
