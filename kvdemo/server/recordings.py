@@ -13,6 +13,7 @@ from typing import Any
 
 from kvdemo.io.files import write_file
 from kvdemo.schema.report import Report
+from kvdemo.schema.request import DEFAULT_MODEL
 from kvdemo.viz.opening import page_of
 from kvdemo.viz.repeats import with_repeats, without_repeats
 
@@ -25,9 +26,10 @@ def recording_name(example: str, model: str) -> str:
 
 
 def recorded_models(example: str) -> dict[str, str]:
-    """The models that an example has been recorded with, and the name of each recording."""
+    """The models that an example has been recorded with, and each recording's name. The default comes first."""
     names = sorted(file.stem for file in FOLDER.glob(f"{example}.*.json"))
-    return {name.removeprefix(f"{example}.").replace("--", "/", 1): name for name in names}
+    models = {name.removeprefix(f"{example}.").replace("--", "/", 1): name for name in names}
+    return dict(sorted(models.items(), key=lambda item: item[0] != DEFAULT_MODEL))
 
 
 def save_recording(name: str, report: dict[str, Any], heads: dict[str, Any]) -> None:

@@ -35,11 +35,12 @@ class Service:
         self.sessions = Sessions(memory_budget(), TASKS)
 
     def warm_up(self) -> None:
-        """Unpack the opening example and load the default model, so that the first visitor waits for neither."""
+        """Unpack the default model's recordings and load it, so that the first visitor waits for neither."""
 
         def load() -> None:
-            if name := recorded_models(read_examples(self.models)[0].name).get(self.models[0]):
-                messages_json(name)
+            for example in read_examples(self.models):
+                if name := recorded_models(example.name).get(self.models[0]):
+                    messages_json(name)
             with suppress(KVDemoError):  # a visitor who asks for the model is told
                 self.host.model(self.models[0], lambda stage, fraction: None)
 
