@@ -47,7 +47,8 @@ class Footprint:
         self.text_bytes = self._count(encoding, seen)
         if not (encoding.quantised and (moved or rounded_anew)):
             return None
-        return EntryBits(keys, values, *unrounded, own=None if own is None else own[self._held])
+        unrounded_keys, unrounded_values = unrounded
+        return EntryBits(keys, values, unrounded_keys, unrounded_values, None if own is None else own[self._held])
 
     def _take(self, own: NDArray[np.uint8], usual: int) -> bool:
         """Whether an entry that is held has other bits than before. Positions still to come will have the `usual`."""
