@@ -141,7 +141,7 @@ if __name__ == "__main__":
     commands = parser.add_subparsers(dest="command", required=True)
     collecting = commands.add_parser("collect")
     collecting.add_argument("source", type=Path)
-    collecting.add_argument("--articles", type=int, default=30, help="how many, shortest first")
+    collecting.add_argument("--articles", type=int, default=16, help="how many, shortest first")
     collecting.add_argument("--questions", type=int, default=6, help="for each article")
     for command in (collecting, commands.add_parser("score")):
         command.add_argument("folder", type=Path)

@@ -27,6 +27,8 @@ OFF = "off"
 # The model reads a window of the text at a time, of the size that it was trained on. All four are in its tokens.
 WINDOW, OVERLAP, QUESTION_TOKENS, ANSWER_TOKENS = 384, 96, 64, 30
 MOST_WINDOWS = 6  # of a longer text, it reads those with most of the question's words
+# A span must score above "no answer". A short one may fall this far below, as it is then more often right than not.
+SHORT_WORDS, SHORT_ALLOWANCE = 4, 3.5
 
 _reading = threading.Lock()  # one question at a time, so that a server's visitors cannot take all of its cores
 
@@ -123,8 +125,9 @@ class Reader:
         windows = self._windows(context, question)
         best = max((self._best_span(window) for window in windows), key=lambda span: span.score)
         answer, asked = _whole_words(context, best), read_question(question).echo
-        says_more = any(not word.filler and word.key not in asked for word in split_words(answer))
-        return answer if best.score > 0 and says_more else None
+        words = split_words(answer)
+        says_more = any(not word.filler and word.key not in asked for word in words)
+        return answer if says_more and best.score > -SHORT_ALLOWANCE * (len(words) <= SHORT_WORDS) else None
 
     def _windows(self, context: str, question: str) -> list[Any]:
         """Each is an encoding of the question and a stretch of the context."""
