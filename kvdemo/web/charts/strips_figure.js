@@ -54,7 +54,7 @@ export function stripsFigure(comparison, settings) {
     barmode: "overlay",
     showlegend: true,
     legend: { orientation: "h", yref: "container", y: 0.03 },
-    xaxis: axis(bySize ? "size of the context" : "removed from the KV cache", {
+    xaxis: axis(bySize ? "size of the text" : "removed from the text", {
       range: [0, 100],
       tickvals,
       ticktext: tickvals.map((percent) => `${shownPercent(percent, bySize)}%`),

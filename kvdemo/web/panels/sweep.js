@@ -11,7 +11,7 @@ import { studyControls } from "./study_controls.js";
 
 /** @type {[string, string, (point: SweepPoint) => number, string][]} */
 const MEASURES = [
-  ["Sweep: memory held", "% of the full cache", (point) => 100 * point.held_share, "linear"],
+  ["Sweep: memory held", "in all, % of the full cache", (point) => 100 * point.held_share, "linear"],
   ["Sweep: drift", "KL from the full cache", (point) => point.drift, "linear"],
   ["Sweep: perplexity", "of the full cache's answer", (point) => point.perplexity, "log"],
 ];
@@ -109,7 +109,7 @@ export function sweepPanel(store, studying, editing, comparing) {
       setText(answer, `${judged}The full cache's reply: ${sweep.answer}`);
       /** @param {SweepPoint} point */
       const describe = ({ name, held_share, held_bytes, outcome }) =>
-        `${name}: ${bytes(held_bytes)}, ${sizeShare(held_share)} of the full cache, ${wordsOn(sweep, outcome)}`;
+        `${name}: ${bytes(held_bytes)} in all, ${sizeShare(held_share)} of the full cache, ${wordsOn(sweep, outcome)}`;
       setChoices(
         choice,
         sweep.points.map((point, at) => [at, describe(point)]),
@@ -179,7 +179,7 @@ function figure(sweep, lanes, title, unit, valueOf, type) {
     data: [...lines, full],
     layout: chart(
       title,
-      bySize ? axis("size, %", { range: [103, 0] }) : axis("removed, %", { range: [-3, 100] }),
+      bySize ? axis("text size, %", { range: [103, 0] }) : axis("text removed, %", { range: [-3, 100] }),
       axis(unit, { type, rangemode: "tozero", minorloglabels: "complete" }),
     ),
   };
