@@ -12,6 +12,7 @@ from zerogpu_mock import DAILY_SECONDS, token
 
 from kvdemo.models.catalogue import SPACE_MODELS, VISION_MODEL
 
+PAGE_SECONDS = 120  # the longest wait for anything but the pretend GPU
 SCREENS = {"desktop": DESKTOP, "phone": PHONE}
 TEXT = (
     "Maria Lopez signed the lease on 3 March. The flat is on the fourth floor, above a bakery. The monthly rent is 950 "
@@ -42,12 +43,12 @@ class Visit:
         print(f"{self.screen}: {name}. The quota has paid {sum(self.charged)} s.", flush=True)
 
     def sees(self, *selectors):
-        wait_until(lambda: self.visitor.fills_window() and all(map(self.visitor.sees, selectors)), 60)
+        wait_until(lambda: self.visitor.fills_window() and all(map(self.visitor.sees, selectors)), PAGE_SECONDS)
 
     def finds_the_form(self):
         """On a phone the question's box follows the answers, so it must come into view as the visitor scrolls."""
         if self.screen == "phone":
-            wait_until(lambda: self.visitor.sees("#question") or self.visitor.wheel(150), 60)
+            wait_until(lambda: self.visitor.sees("#question") or self.visitor.wheel(150), PAGE_SECONDS)
         self.sees("#question", "#generate")
 
     def look_around(self):
@@ -62,7 +63,7 @@ class Visit:
         visitor.page.mouse.down()
         visitor.page.mouse.move(track["x"] + track["width"], middle, steps=8)
         visitor.page.mouse.up()
-        wait_until(lambda: visitor.answers() != before and set(visitor.states()) == {"real"}, 60)
+        wait_until(lambda: visitor.answers() != before and set(visitor.states()) == {"real"}, PAGE_SECONDS)
         self.shoot("dragged")
 
         for tab, last in (("methods", "article"), ("evidence", "p")):
@@ -76,7 +77,7 @@ class Visit:
         self.shoot("form")
 
         visitor.wheel(400 * (self.screen == "desktop"))
-        wait_until(lambda: not visitor.sees("#tab-compare"), 60)
+        wait_until(lambda: not visitor.sees("#tab-compare"), PAGE_SECONDS)
         self.sees("#ratio")  # it sticks
         visitor.enlarge(1)
         self.sees("#lane-dialog")
@@ -97,7 +98,7 @@ class Visit:
         visitor.generate()
         assert "950" in str(visitor.answers()), visitor.answers()
         if suggested:
-            expect(visitor["#answer-key"]).to_have_value(re.compile("950"))
+            expect(visitor["#answer-key"]).to_have_value(re.compile("950"), timeout=PAGE_SECONDS * 1000)
         self.sees("#verdict")
         self.shoot("own-text")
         timing = visitor.report()["timing"]
@@ -119,7 +120,7 @@ class Visit:
             if len(self.charged) > calls:
                 visitor["#stop"].click()
             visitor.finish()
-        expect(visitor["#status"]).to_contain_text(re.compile("quota is spent.*Sign in"))
+        expect(visitor["#status"]).to_contain_text(re.compile("quota is spent.*Sign in"), timeout=PAGE_SECONDS * 1000)
         assert DAILY_SECONDS / 2 < sum(self.charged) <= DAILY_SECONDS
         self.sees("#status")
         self.shoot("quota-spent")

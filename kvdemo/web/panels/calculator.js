@@ -68,7 +68,7 @@ export function calculatorPanel(store, api, comparing) {
     const fitting = memory
       ? [`Tokens that fit, in each of ${whole(batch)}`, `Users that fit, with ${whole(tokens)} tokens`]
       : [];
-    fill(results, table(["Lane", "Holds", "Of the full cache", "Context's size", "Full cache", ...fitting], rows));
+    fill(results, table(["Lane", "Holds in all", "Of the full cache", "Text size", "Full cache", ...fitting], rows));
     fill(breakdown, breakdownTable(figures.filter((lane) => !lane.refusal)));
     for (const part of [results, breakdown]) part.classList.remove("kv-stale");
     store.say("scale");
