@@ -85,8 +85,8 @@ def _no_config(name: str, files: list[str], path_of: Callable[[str], str | Path]
 
 def fetch(name: str, notify: Notify, revision: str | None = None) -> Path:
     """The folder that holds the model, downloaded if need be. Offline, the Hub's own cache serves."""
-    if folder := _folder(name, revision):
-        return folder
+    if found := _folder(name, revision):
+        return found
     notify(f"Fetching {name}", 0.0)
     download = functools.partial(hub.snapshot_download, name, revision=revision, **_cache_for(name))
     with _worded(name):
