@@ -60,6 +60,19 @@ def test_a_model_that_a_read_only_cache_lacks_is_downloaded_elsewhere(cache, fol
     assert kvdemo.load_model("some/model", "cpu").revision == COMMIT and not list(cache.iterdir())
 
 
+def test_spaces_is_told_to_delete_nothing_from_a_read_only_cache(cache, tiny, monkeypatch):
+    from spaces.config import Config
+
+    from kvdemo.server.hosts import before_fork
+
+    blob, setting = Path.home() / ".cache/huggingface/hub/models--a--b/blobs/c", "zerogpu_mmap_autoprune_pattern"
+    monkeypatch.setattr(Config, setting, getattr(Config, setting))
+    monkeypatch.setenv("KVDEMO_KERNELS", "numba")
+    assert blob.match(getattr(Config, setting))
+    before_fork.prepare([tiny()])
+    assert not blob.match(getattr(Config, setting))
+
+
 @pytest.mark.parametrize(
     ("system", "machine", "python", "advice"),
     [

@@ -16,7 +16,7 @@ from kvdemo.models.model import Model
 
 def prepare(models: Sequence[Model]) -> None:
     if any(hub.is_read_only(model.name) for model in models):
-        # At launch, `spaces` deletes the weights' files from the Hub's cache. Where it cannot, the launch would fail.
+        # At launch, `spaces` deletes any weights' file that it has unmapped. A refusal would end the launch.
         spaces.config.Config.zerogpu_mmap_autoprune_pattern = os.devnull
     if torch.version.cuda and kernels.allowed("triton") and importlib.util.find_spec("triton"):
         try:
