@@ -41,7 +41,7 @@ def prompt_view(model: Model, plan: Plan) -> dict[str, Any]:
 def _bits_view(bits: EntryBits | None) -> dict[str, Any] | None:
     """Two entries' own bits share a byte, with the first in its high half."""
     if bits is None or bits.own is None:
-        return bits and dict(vars(bits))
+        return None if bits is None else dict(vars(bits))
     pairs = np.pad(bits.own, (0, len(bits.own) % 2)).reshape(-1, 2)
     return vars(bits) | {"own": pack(pairs[:, 0] << 4 | pairs[:, 1])}
 
