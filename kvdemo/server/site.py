@@ -1,6 +1,7 @@
 """The page as static files. It is the server's page, with recordings in place of a model."""
 
-import json
+import base64
+import gzip
 from pathlib import Path
 
 from kvdemo.errors import RequestError
@@ -24,14 +25,19 @@ def write_site(folder: Path) -> Path:
     models = list(dict.fromkeys(CPU_MODELS + SPACE_MODELS))
     recorded = {model for example in read_examples(models) for model in recorded_models(example.name)}
     settings = settings_for([model for model in models if model in recorded]) | {"static": True}
-    # A page opened from file:// may fetch nothing, but it may run a script. So each file is one that hands over a text.
-    files = {
-        f"data/{name}.js": f"document.currentScript.content = {json.dumps(text())};\n"
-        for name, text in page_files().items()
-        if name != "export.html"
-    }
+    files = {f"data/{name}.js": _script(text()) for name, text in page_files().items() if name != "export.html"}
     files |= {"plotly.min.js": PLOTLY.read_text("utf-8"), "index.html": site_index(settings, results_style.STYLE)}
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         write_file(folder / name, text.encode())
     return index
+
+
+def _script(text: str) -> str:
+    """A page opened from file:// may fetch nothing, but it may run a script that hands over a text.
+
+    The text is compressed, because a Space refuses a push with a file above 10 MB.
+    """
+    return (
+        f'document.currentScript.content = "{base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()}";\n'
+    )

@@ -1,15 +1,16 @@
 // The page as static files: kvdemo/server/site.py. Only the source of its data differs from a server's page.
 
+import { through } from "./lib/bytes.js";
 import { h } from "./lib/dom.js";
 import { mount } from "./main.js";
 
 const NO_MODEL =
   "This copy of the page has recordings but no model. To run your own text, follow the steps above Generate.";
 
-/** A page opened from file:// may fetch nothing, so each file is a script that hands over its text.
+/** A page opened from file:// may fetch nothing, so each file is a script that hands over its text, compressed.
  * @param {string} name @returns {Promise<string>} */
-function text(name) {
-  return new Promise((resolve, reject) => {
+async function text(name) {
+  const zipped = await new Promise((resolve, reject) => {
     const script = h("script", {
       src: `data/${name}.js`,
       onload: ({ target }) => resolve(target.content),
@@ -18,6 +19,7 @@ function text(name) {
     for (const event of ["load", "error"]) script.addEventListener(event, () => script.remove());
     document.head.append(script);
   });
+  return new TextDecoder().decode(await through(Uint8Array.fromBase64(zipped), new DecompressionStream("gzip")));
 }
 
 document.body.classList.toggle("dark", matchMedia("(prefers-color-scheme: dark)").matches);

@@ -13,6 +13,7 @@ from conftest import SMOL
 from driver import expect
 
 from kvdemo.cli import main
+from kvdemo.models.catalogue import SPACE_MODELS
 from kvdemo.server import recordings
 from kvdemo.server.tasks.slider_runs import RATIOS
 
@@ -50,6 +51,7 @@ def test_a_static_host_sends_under_three_megabytes_before_the_whole_slider_works
             host.shutdown()
     sent = [root / urlparse(url).path[1:] for url in visitor.requested if url.startswith("http")]
     assert 1e6 < sum(len(gzip.compress(file.read_bytes(), 6)) for file in sent) < 3e6
+    assert all(file.stat().st_size < 8e6 for file in site.rglob("*")), "a static Space would refuse it"
 
 
 def test_from_a_disk_it_has_every_example_the_methods_and_the_results(from_disk):
@@ -61,6 +63,10 @@ def test_from_a_disk_it_has_every_example_the_methods_and_the_results(from_disk)
         expect(visitor["#verdict"]).to_have_attribute("data-state", "real")
         assert set(visitor.wait_for_slider_runs()[0]) >= PERCENTS
     expect(visitor["#verdict"]).to_contain_text("A recording of SmolVLM")
+    visitor.choose_example("4 bits")
+    visitor["#model"].select_option(SPACE_MODELS[0])
+    expect(visitor["#verdict"]).to_contain_text("A recording of SmolLM2-1.7B")
+    assert visitor.answers() == recorded_answers("4-four-bits", SPACE_MODELS[0])
     visitor.tab("methods")
     expect(visitor["#method-snapkv .main-svg"].first).to_be_attached()
     visitor.tab("evidence")

@@ -86,6 +86,7 @@ export class Comparing {
     );
     for (const message of messages) comparison.receive(message, "recorded");
     this.show(comparison);
+    if (!comparison.answerAt(sliderRatio(store))) this.release(); // a reload may have left the slider between ratios
   }
 
   stop() {
