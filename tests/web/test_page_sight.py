@@ -36,7 +36,7 @@ def test_a_reply_is_whole_in_its_box_and_no_name_or_heading_is_cut(screen, page_
     hidden = visitor[".kv-answer"].evaluate_all("all => all.map((box) => box.scrollHeight - box.clientHeight)")
     assert hidden == [0] * 4 and visitor[".kv-answer"].first.bounding_box()["height"] > 90
     parts = ".kv-lane, .kv-lane :is(select, h3, header, .kv-answer, .kv-part), #ratio-mode, .kv-strip > b, .kv-under h2"
-    assert visitor.page.evaluate(CUT_OFF, parts) == []
+    assert visitor.page.evaluate(CUT_OFF, f"{parts}, .kv-header > p") == []
 
 
 def test_a_token_with_a_long_name_stays_inside_its_card(visitor, folder, tiny, picture):

@@ -145,7 +145,7 @@ export class Board {
       if (this.#zooming) return void (this.#drawing = setTimeout(draw, 100));
       const began = performance.now();
       for (const card of this.cards) card.drawMaps(this.#patience(run));
-      if (run.streaming) this.memory.draw();
+      if (run.streaming) this.memory.follow(this.#patience(run));
       else this.#drawRestSoon();
       this.#notBefore = began + Math.min(LONGEST_REST, REST * (performance.now() - began));
     };

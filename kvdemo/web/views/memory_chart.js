@@ -10,6 +10,8 @@ const LONG = 64; // new tokens
 
 export class MemoryChart {
   #heading = h("h2");
+  /** @type {number | undefined} */
+  #due;
 
   /** @param {Store} store */
   constructor(store) {
@@ -26,7 +28,15 @@ export class MemoryChart {
     setText(this.#heading, headingOf(run));
   }
 
+  /** While the answers grow. It has no sketch, and Plotly's redraw costs more than all the maps' sketches together.
+   * @param {number} patience milliseconds between redraws */
+  follow(patience) {
+    this.#due ??= setTimeout(() => this.draw(), patience);
+  }
+
   draw() {
+    clearTimeout(this.#due);
+    this.#due = undefined;
     if (!this.element.hidden) this.plot.draw();
   }
 }
