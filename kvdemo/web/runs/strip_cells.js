@@ -88,7 +88,7 @@ function thresholds(tried, bySize) {
   const alike = last.verdict?.basis === "full cache";
   const holds = alike ? "same" : "holds";
   if (firstMiss < 0) return `${holds} at ${at(last)}${tried.length > 1 ? ` and ${bySize ? "above" : "below"}` : ""}`;
-  if (tried.every((cell) => cell.outcome === "unsure")) return alike ? "always differs" : "cannot be judged";
+  if (!alike && tried.every((cell) => cell.outcome === "unsure")) return "cannot be judged";
   const fails = tried[firstMiss].outcome === "lost" ? "breaks" : alike ? "differs" : "unsure";
   const miss = `${fails} at ${at(tried[firstMiss])}`;
   const returns = tried.slice(firstMiss).some((cell) => cell.outcome === "kept") ? ", then on and off" : "";
