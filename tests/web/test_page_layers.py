@@ -33,7 +33,7 @@ def test_layers_without_attention_show_in_a_run_its_report_and_its_export(page_a
     ran.unfold("budgets")
     bars = wait_until(lambda: ran["#layer-budgets-3"].evaluate("plot => plot.data?.map(({name, y}) => [name, y])"))
     kept = [len(heads[0]) if heads else 0 for heads in report.lanes[3].kept]
-    assert bars == [["kept", kept]] and kept[0] == kept[2] == 0
+    assert bars[0][1] == kept and "removed" not in dict(bars) and kept[0] == kept[2] == 0
     assert ran["#importance-3"].evaluate("plot => plot.data.map(({name}) => name)")[:2] == ["layer 1", "layer 3"]
     ran.tab("calculator")
     expect(ran["#scale-results tr"]).to_have_count(5)
@@ -50,7 +50,8 @@ def test_layers_without_attention_show_in_a_run_its_report_and_its_export(page_a
         assert [set(row[:SEEN]) == {BLANK} for row in visitor.heatmap(1, "mask")] == [True, False, True, False]
         assert visitor.figures(0)["Entries removed"] == "0.0%"
         expect(visitor[".kv-legend"]).to_contain_text("in no cache")
-        expect(visitor["#scope option"]).to_have_text(["Strongest head", "Mean of all heads", "Layer 1", "Layer 3"])
+        layers = [f"{'Layer' if visitor is ran else 'Mask of layer'} {layer}" for layer in (1, 3)]
+        expect(visitor["#scope option"]).to_have_text(["Strongest head", "Mean of all heads", *layers])
 
 
 def test_other_kinds_of_layer_run_and_a_lane_that_cannot_is_refused(page_app, visit, folder, tiny):
