@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
@@ -28,6 +29,7 @@ from kvdemo.engine.scheduler import stream_run  # noqa: E402
 from kvdemo.engine.tracer import Tracer  # noqa: E402
 from kvdemo.models.model import Model  # noqa: E402
 from kvdemo.server.tasks.slider_runs import RATIOS, SliderRuns  # noqa: E402
+from kvdemo.strategies.common.probe_fitter import ProbeFitter  # noqa: E402
 
 NAME, TOKENIZER = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = json.loads((ROOT / "kvdemo/data/examples/1-buried-fact.json").read_text("utf-8"))["request"]
@@ -62,9 +64,16 @@ def plan_of(model: Model, strategies: list[str] | None = None, steps: int = STEP
     return resolve(model, request, on_slider=True)
 
 
+def skip_fit(fitter: ProbeFitter, table, chunk: int) -> Iterable[None]:
+    """The fit decides only the numbers in `auto`'s cache, so no step's count. It would take a minute for each ratio."""
+    table.steps.fill_(1.0)
+    yield
+
+
 def step_of(model: Model, plan: Plan) -> Counts:
     """With drift and the page's maps, once the step has settled."""
-    steps = by_token(stream_run(Run(model, plan, tracer=Tracer(model.spec, plan, previews=False))))[3:-1]
+    with mock.patch.object(ProbeFitter, "_fit_chunk", skip_fit):
+        steps = by_token(stream_run(Run(model, plan, tracer=Tracer(model.spec, plan, previews=False))))[3:-1]
     return Counts({name: round(statistics.median(step[name] for step in steps)) for name in ("launches", "waits")})
 
 
