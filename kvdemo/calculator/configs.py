@@ -15,7 +15,7 @@ RECURRENT = ("linear_attention", "conv", "hybrid")
 STATELESS = ("mlp", "moe")
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # What a config must state, each under one of its names. transformers leaves these out only of a nested text_config.
-ESSENTIALS = (LAYER_COUNTS, ("hidden_size", "n_embd", "n_embed"), ("num_attention_heads", "n_head"))
+ESSENTIALS = (LAYER_COUNTS, ("hidden_size", "n_embd", "n_embed", "head_dim"), ("num_attention_heads", "n_head"))
 NESTED = ("linear_attn_config", "per_layer_config")  # the only objects within a config that bear on its shape
 
 

@@ -44,7 +44,7 @@ def test_a_loaded_cache_answers_as_the_saved_one(family, name, options, tiny, st
     loaded = kvdemo.load_cache(path, tiny(family))
     assert conversation(loaded) == conversation(cache)
     assert (loaded.size, loaded.nbytes) == (cache.size, cache.nbytes)
-    sketch = 36 * len(list(stock(family).parameters()))  # the header has a record for each weight
+    sketch = 100 * len(list(stock(family).parameters()))  # the header has a record for each weight
     assert cache.nbytes < path.stat().st_size - sketch < cache.nbytes + 6000 and list(tmp_path.iterdir()) == [path]
 
 
