@@ -6,6 +6,7 @@ import re
 import resource
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from conftest import ROOT
@@ -121,6 +122,7 @@ def test_profile_writes_a_budget_file_that_a_lane_loads(command, tmp_path):
 
 
 def test_eval_resumes_and_keeps_text_as_text(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvdemo.engine.stopwatch.time", mock.Mock(perf_counter=float))  # so that no time differs
     rows = [
         {"context": f"Row {n} says =1+1 and more besides.", "question": "What?", "answer": "=1+1"} for n in range(3)
     ]

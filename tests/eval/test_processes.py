@@ -90,6 +90,7 @@ def test_two_processes_that_are_killed_and_resumed_give_the_results_of_one(
     assert len(after) == len(set(after)) == len(ROWS) * RECORDS and set(before) < set(after)
     assert command("eval", *flags, "one")[0] == 0
     one, two = (kvdemo.Results.load(tmp_path / name) for name in ("one", "two"))
+    assert all(row.pop("compress_s") > 0 for row in (*one, *two))  # a time, so no two are equal
     for row, other in zip([*one, *one.answers], [*two, *two.answers], strict=True):
         assert row == {
             key: pytest.approx(cell, abs=1e-5) if isinstance(cell, float) else cell for key, cell in other.items()

@@ -26,7 +26,7 @@ def swept(model, request, **settings):
 
 def test_a_sweep_prefills_once_and_its_points_hold_in_plain_runs(tiny, monkeypatch):
     prefills, prefill = [], shared_context.prefill
-    monkeypatch.setattr(shared_context, "prefill", lambda *given: prefills.append(1) or prefill(*given))
+    monkeypatch.setattr(shared_context, "prefill", lambda *given, **more: prefills.append(1) or prefill(*given, **more))
     lanes = [Lane("full"), Lane("keydiff"), Lane("h2o"), Lane("kivi")]
     request = Request(context_ids=ids(200), lanes=lanes, max_new_tokens=3, ignore_eos=True)
     result = swept(tiny(), request)

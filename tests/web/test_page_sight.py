@@ -120,6 +120,7 @@ def test_the_code_menu_follows_the_slider_and_its_commands_can_be_copied(page_ap
     expect(visitor["#commands"]).to_contain_text("--ratio=0.8 ")
     expect(visitor["#code-text"]).to_have_value(re.compile(r"ratio=0\.8\)"))
     visitor.wait_for_answers_at(80)
+    expect(visitor["#copy-commands"]).to_be_visible()
     visitor["#copy-commands"].press("Enter")
     wait_until(lambda: visitor.page.evaluate("navigator.clipboard.readText()") == visitor["#commands"].text_content())
     visitor.page.keyboard.press("Tab")

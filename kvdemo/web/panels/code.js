@@ -54,12 +54,14 @@ export function codeMenu(store, api) {
   );
   element.addEventListener("toggle", () => element.open && show(false));
   store.watch(
-    ({ draft, shownFollowUp }) => [draft, shownFollowUp, onShow(store)?.run.finished, choice.lane],
+    ({ draft, shownFollowUp }) => [draft, shownFollowUp, choice.lane],
     () => {
       wanted = "";
       serving.hidden = output.element.hidden = true;
       showSoon();
     },
   );
+  // A run that ends only adds to the code, so the code stays in place, and keeps the focus, until the new one is there.
+  store.watch(() => [onShow(store)?.run.finished], showSoon);
   return element;
 }
