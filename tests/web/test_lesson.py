@@ -55,6 +55,7 @@ def test_a_first_visitor_is_offered_it_and_goes_through_it_by_keyboard(width, pa
     assert len(set(texts)) == STEPS and not any(word in " ".join(texts) for word in ("undefined", "NaN", "null"))
     visitor["#tour-next"].press("Enter")
     expect(visitor["#tour"]).to_be_hidden()
+    expect(visitor["#ratio input[type=number]"]).to_have_value("10")
     keyboard.type("My own text.")
     expect(visitor["#context textarea"]).to_have_value("My own text.")
     assert visitor.tasks_started == 0

@@ -2,6 +2,7 @@
 
 import { button, fill, h, narrow } from "../lib/dom.js";
 import { toPercent } from "../lib/numbers.js";
+import { isUntouched } from "../state/derived.js";
 import { STEPS } from "./steps.js";
 
 const KEY = "kvdemo-lesson"; // the step that this browser reached
@@ -92,6 +93,13 @@ export class Tour {
     this.store.update({ tab: "compare" });
     if (!("example" in step)) {
       this.#giveBack();
+      // The step before leaves the slider at its far end, which is no place to start from with a text of one's own.
+      if (
+        at === LAST &&
+        !this.store.state.draft.followUps.length &&
+        isUntouched(this.store.state.draft, this.store.settings, true)
+      )
+        this.actions.opening.example(0);
       return this.#show(step.scene(this.store.settings), turn);
     }
     fill(this.#figure);
@@ -132,7 +140,8 @@ export class Tour {
     if (positions) store.look({ positions });
     const cards = lanes.flatMap(({ run, index }) => document.getElementById(`lane-${run.start.columns[index]}`) ?? []);
     for (const card of cards) card.classList.add("kv-taught");
-    if (cards.length) (narrow.matches ? cards[0] : document.getElementById("verdict"))?.scrollIntoView();
+    // Zoomed maps matter more than the verdict, and a phone has no room for both.
+    if (cards.length) (positions || narrow.matches ? cards[0] : document.getElementById("verdict"))?.scrollIntoView();
     for (const ratio of still.matches ? ratios.slice(-1) : ratios) {
       actions.comparing.slide(toPercent(ratio));
       actions.comparing.release();
