@@ -1,1 +1,1 @@
-"""Key and value storage, and attention over it."""
+"""Where keys and values lie: the formats of their numbers, the stores that hold them, and whole caches."""

@@ -1,1 +1,1 @@
-"""Loading models and running their layers. Nothing outside this package and the benchmark imports transformers."""
+"""Loads models, writes their prompts, and runs their layers on one of two backends."""

@@ -1,1 +1,1 @@
-"""The server behind the page. It is the only importer of gradio, spaces and plotly."""
+"""Serves the page to visitors, and a saved cache to OpenAI's clients. Only this package imports gradio and spaces."""
