@@ -3,7 +3,6 @@
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -92,7 +91,7 @@ def measure(bench: Bench) -> tuple[dict[str, Any], list[Row]]:
             {"contender": name, "context": context, "measure": measure, **spread(values)}
             for (name, context, measure), values in samples.items()
         ],
-    }, _targets(model, samples, contexts, short, batching)
+    }, _targets(bench, samples, short, batching)
 
 
 def _batching(bench: Bench, longest: int, steps: int) -> float:
@@ -110,19 +109,18 @@ def _batching(bench: Bench, longest: int, steps: int) -> float:
     return bench.seconds(lambda: [run(request, model) for request in requests]) / together
 
 
-def _targets(model: Model, samples: Samples, contexts: Sequence[int], steps: int, batching: list[float]) -> list[Row]:
+def _targets(bench: Bench, samples: Samples, steps: int, batching: list[float]) -> list[Row]:
     def ratio(first: str, second: str, context: int, measure: str) -> list[float]:
         return [a / b for a, b in zip(samples[first, context, measure], samples[second, context, measure], strict=True)]
 
-    short, middle, long = min(contexts), sorted(contexts)[len(contexts) // 2], max(contexts)
-    full_mb = model.cache_bytes(long + steps) / 1e6
-    step_goal = 0.25 if model.decoder.device.type == "cuda" else 0.8
+    short, middle, long = bench.contexts[0], bench.middle, bench.contexts[-1]
+    full_mb = bench.model.cache_bytes(long + steps) / 1e6
     rows: list[Any] = [
         (
             f"Four-lane step / transformers' step, {short:,} tokens",
             ratio(FOUR, GENERATE, short, "step_ms"),
             "≤",
-            step_goal,
+            bench.goal(0.8, 0.25),
         ),
         (f"Four-lane run / transformers' run, {steps} new tokens", ratio(FOUR, GENERATE, short, "whole_s"), "≤", 0.9),
         (f"One-lane step / transformers' step, {short:,} tokens", ratio(ONE, GENERATE, short, "step_ms"), "≤", 0.55),

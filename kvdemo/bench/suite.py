@@ -33,7 +33,7 @@ MEASURES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "bfloat16-step": step_times.bfloat16,
     "opening": step_times.opening,
     "kvzip": partial(first_token.against_prefill, "kvzip", (3, 3)),
-    "attention_matching": partial(first_token.against_prefill, "attention_matching", (5, 10)),
+    "attention_matching": partial(first_token.against_prefill, "attention_matching", (5, 5)),
     "auto": partial(first_token.against_prefill, "auto", (4, 10)),
     "auto-growth": first_token.growth,
     "bfloat16-prefill": first_token.in_bfloat16,
