@@ -19,7 +19,7 @@ from kvdemo.errors import RequestError
 from kvdemo.io.image import data_uri
 from kvdemo.limits import MAX_ATTENTION_BYTES
 from kvdemo.models.model import Model
-from kvdemo.models.text_stream import label, pieces
+from kvdemo.models.text_stream import label
 from kvdemo.schema.events import EntryBits, Event, Finished, LaneStart, Started, Step, Token
 
 
@@ -28,12 +28,12 @@ def pack(array: NDArray[Any]) -> str:
     return base64.b64encode(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()).decode()
 
 
-def prompt_view(model: Model, plan: Plan) -> dict[str, Any]:
-    """What the page draws of a prompt: the tokens whose labels are not their text, and the picture."""
+def prompt_view(model: Model, plan: Plan, pieces: list[str]) -> dict[str, Any]:
+    """What the page draws of a prompt: the tokens whose labels are not their `pieces` of the text, and the picture."""
     ids, picture = plan.prompt.context + plan.prompt.question, plan.prompt.picture
-    labels, shares = {token: label(model.tokenizer, token) for token in set(ids)}, pieces(model.tokenizer, ids)
+    labels = {token: label(model.tokenizer, token) for token in set(ids)}
     return {
-        "labels": {str(at): labels[token] for at, token in enumerate(ids) if labels[token] != shares[at]},
+        "labels": {str(at): labels[token] for at, token in enumerate(ids) if labels[token] != pieces[at]},
         "picture": picture and {"uri": data_uri(picture.seen), "positions": picture.positions, "grid": picture.grid},
     }
 
@@ -104,6 +104,6 @@ def _events(model: Model, plan: Plan, controls: Controls | None) -> Iterator[Eve
             for name, value in token_view(model, token).items():
                 views[token.lane].setdefault(name, []).append(value)
         if isinstance(event, Finished):
-            event.report.view = prompt_view(model, plan) | {"lanes": views}
+            event.report.view = prompt_view(model, plan, event.report.prompt_pieces) | {"lanes": views}
             event.report.keep_attention([np.stack(recorder.weights.pop(lane)) for lane in list(recorder.weights)])
         yield event

@@ -77,7 +77,10 @@ class Encoding:
     def nbytes(self, spec: ModelSpec, held_from: HeldFrom, seen: int, planes: Counts | None = None) -> int:
         """Of a cache that has just been built after `seen` tokens. For mixed bits, `planes` is each head's sum."""
         held = held_from(0)
-        keys, values = (held_from(format.residual_start(seen)) for format in (self.keys, self.values))
+        keys, values = (
+            held_from(format.residual_start(seen)) if format.residual else 0 * held
+            for format in (self.keys, self.values)
+        )
         total = (int(held.sum()) * self.biased + spec.state_numbers) * NUMBER_BYTES
         for group in spec.groups:
             layers = list(group.layers)

@@ -28,14 +28,14 @@ from kvdemo.steps import Steps
 
 DETAIL_BYTES = 96_000_000  # per run: beyond it attention is kept per layer, and then only over all layers
 MISSED = 14  # the least code of a peak that counts as missed: a twentieth of a head's attention
-
+ROUNDING = torch.tensor(1.5, dtype=torch.float32)
 
 Group = CacheGroup | PrefixGroup
 
 
 def _codes(group: Group) -> Tensor:
     assert group.peak is not None
-    return (group.peak * 254).add_(1.5).to(torch.uint8)
+    return torch.add(ROUNDING, group.peak, alpha=254).short().byte()  # a CPU is five times slower to do it in one
 
 
 def _encoding(lane: LaneState) -> Encoding:
@@ -102,7 +102,7 @@ class Tracer:
         ours, theirs = self._rows(lanes, reference)
         codes = self.by_position(lanes, reference, position, _codes)
         peaks, full = codes.index_select(0, ours), codes.index_select(0, theirs)
-        by_layer, lacking = peaks.amax(2, keepdim=True), full.mul_(peaks == 0).amax((1, 2))
+        by_layer, lacking = peaks.amax(2, keepdim=True), full.mul_(peaks.clamp(max=1).bitwise_xor_(1)).amax((1, 2))
         detail = [peaks if self._per_head else by_layer] * self._per_layer
         self._looks = [by_layer.amax((1, 2)), self._totals(lanes, reference)[ours], lacking, *detail]
 
@@ -143,9 +143,8 @@ class Tracer:
         caches, rows = [lane.checkpoint.cache for lane in lanes if lane.checkpoint], reference.rows if reference else 0
         totals = torch.zeros((rows + len(caches), self._end + 1), dtype=torch.float32, device=self._device)
         for tail in reference.groups if reference else ():
-            totals[:rows, tail.prefix.first : tail.prefix.first + tail.latest.shape[3]] += tail.latest[:, :rows].sum(
-                (0, 2)
-            )
+            by_head = tail.latest[:, :rows].sum(0)  # on a CPU, two sums are ten times as quick as one over both axes
+            totals[:rows, tail.prefix.first : tail.prefix.first + by_head.shape[2]] += by_head.sum(1)
         for total, cache in zip(totals[rows:], caches, strict=True):
             for group in cache.groups:
                 total.scatter_add_(0, group.positions.clamp(max=self._end).long().flatten(), group.latest.flatten())

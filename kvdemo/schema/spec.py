@@ -135,7 +135,7 @@ class ModelSpec:
 
     def cache_bytes(self, tokens: int, number_bytes: int) -> int:
         """Of the unpruned cache after `tokens`, with any recurrent state. A sliding layer counts only its window."""
-        entries = sum(layer.numbers(layer.visible(tokens)) for layer in self.layers)
+        entries = sum(len(group.layers) * group.spec.numbers(group.spec.visible(tokens)) for group in self.groups)
         return (entries + self.state_numbers) * number_bytes
 
     def token_bytes(self, number_bytes: int) -> int:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -29,6 +30,9 @@ from kvdemo.strategies.common.bases import Rolling, sinks_option
 TOLERANCE = 5  # the authors' search stops this close to its target, in entries over all layers
 RECENT = 25  # decoding evicts from this many entries before the end of the pruned context
 CURVE_POINTS = 128
+
+Search = tuple[float, NDArray[np.int64]]
+_searches = WeakKeyDictionary[Ranking, dict[tuple[float, bool], Search]]()  # the plot and the previews ask for the same
 
 
 @register
@@ -139,19 +143,26 @@ def _keeping(ranking: Ranking, removed: list[int]) -> Tensor:
     return (ranking.n - torch.tensor(removed))[:, None].expand(-1, ranking.heads)
 
 
-def _search(ranking: Ranking, ratio: float, exact: bool) -> tuple[float, NDArray[np.int64]]:
+def _search(ranking: Ranking, ratio: float, exact: bool) -> Search:
     """The common threshold of cumulative importance, and the entries that each layer removes."""
+    known = _searches.setdefault(ranking, {})
+    if (ratio, exact) not in known:
+        known[ratio, exact] = _bisect(ranking, ratio, exact)
+    return known[ratio, exact]
+
+
+def _bisect(ranking: Ranking, ratio: float, exact: bool) -> Search:
     n, layers = ranking.n, len(ranking.layers)
     target = ratio * n * layers
     low, high = 0.0, 1.0
+    thresholds = ranking.cumulative.new_empty((layers, 1))
     for _ in range(40):  # past float32's resolution: the count can jump right over the target
         threshold = (low + high) / 2
-        thresholds = ranking.cumulative.new_full((layers, 1), threshold)
-        needed = torch.searchsorted(ranking.cumulative, thresholds).numpy()[:, 0] + 1
-        spare = np.maximum(0, n - needed - ranking.sinks - 1)
-        if close := abs(spare.sum() - target) < TOLERANCE:
+        needed = torch.searchsorted(ranking.cumulative, thresholds.fill_(threshold)).numpy()[:, 0] + 1
+        spare = np.maximum(0, n - ranking.sinks - 1 - needed)
+        if close := abs((total := int(spare.sum())) - target) < TOLERANCE:
             break
-        low, high = (low, threshold) if spare.sum() < target else (threshold, high)
+        low, high = (low, threshold) if total < target else (threshold, high)
     room = n - ranking.protected
     shares = spare * target / spare.sum() if spare.any() else np.full(layers, target / layers)
     removed = np.minimum(np.floor(shares).astype(np.int64), room)

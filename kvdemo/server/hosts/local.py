@@ -114,6 +114,8 @@ class LocalHost:
         try:
             while (result := inbox.get()) is not ended:
                 yield result
+                if inbox.empty():  # waking for every token would hold up the model each time
+                    wait([ended], stream.spare_seconds)
         finally:
             if not ended.done():  # the seat is free only once the task has ended
                 stream.stop()

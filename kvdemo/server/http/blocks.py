@@ -71,4 +71,4 @@ def build(service: Service) -> gr.Blocks:
 
 def slow_queue_polling(demo: gr.Blocks) -> None:
     """Gradio polls its queue every millisecond, and each poll takes the interpreter from the model."""
-    demo._queue.sleep_when_free, demo._queue.progress_update_sleep_when_free = 0.05, 0.5
+    demo._queue.sleep_when_free, demo._queue.progress_update_sleep_when_free = 0.025, 0.5

@@ -11,6 +11,7 @@ from kvdemo.engine.controls import Controls
 
 POLL_SECONDS = 2.0
 SILENT_SECONDS = 30.0  # without a pull, after which a page counts as gone
+ENCODING_SECONDS = 0.03  # are left for a batch of events to become messages
 URGENT = ("finished", "done", "error", "renew")  # these do not wait for more messages to gather
 
 
@@ -24,7 +25,7 @@ class Stream:
         self._dropped = 0  # messages that the browser has confirmed
         self._urgent = 0  # how many messages there were, up to the last urgent one
         self._last_status: tuple[str, int] | None = None
-        self._pulled = time.monotonic()
+        self._pulled = self._due = time.monotonic()
         lock = threading.RLock()
         self._changed = threading.Condition(lock)
         self._hurried = threading.Condition(lock)  # apart, because each thread that wakes holds up the model
@@ -36,6 +37,11 @@ class Stream:
     @property
     def _sent(self) -> int:
         return self._dropped + len(self._messages)
+
+    @property
+    def spare_seconds(self) -> float:
+        """How long a message can wait and still join the batch that is gathering."""
+        return max(0.0, self._due - ENCODING_SECONDS - time.monotonic())
 
     def send(self, message: dict[str, Any]) -> None:
         text = json.dumps(message, separators=(",", ":"))
@@ -59,7 +65,8 @@ class Stream:
                 return json.dumps([{"type": "error", "text": "The connection was lost. Press Generate to run again."}])
             del self._messages[: received - self._dropped]
             self._dropped = received
-            self._hurried.wait_for(lambda: self._urgent > received, min(gather, POLL_SECONDS))
+            self._due = self._pulled + min(gather, POLL_SECONDS)
+            self._hurried.wait_for(lambda: self._urgent > received, self._due - self._pulled)
             self._changed.wait_for(lambda: self._sent > received, POLL_SECONDS)
             return f"[{','.join(self._messages[received - self._dropped :])}]"
 

@@ -44,6 +44,7 @@ class RunMessages:
     def _prompt(self) -> Message:
         plan, prompt, spec = self._plan, self._plan.prompt, self._model.spec
         assert plan.request
+        texts = pieces(self._model.tokenizer, prompt.context + prompt.question)
         return prompt_message(
             plan.request,
             self._names,
@@ -51,8 +52,8 @@ class RunMessages:
             windows=spec.by_model_layer([layer.window for layer in spec.layers], lambda: None),
             context_ids=prompt.context,
             question_ids=prompt.question,
-            pieces=pieces(self._model.tokenizer, prompt.context + prompt.question),
-            **prompt_view(self._model, plan),
+            pieces=texts,
+            **prompt_view(self._model, plan, texts),
         )
 
     def _event(self, event: Started | Step | Finished, plan: Plan, slider: float | None, columns: list[int]) -> Message:

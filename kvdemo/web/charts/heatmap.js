@@ -4,6 +4,7 @@
 import { h } from "../lib/dom.js";
 import { Plot, channels, theme } from "./plot.js";
 
+export const AT_REST = 400; // milliseconds: the patience of a map that no tokens are coming to
 const SHADES = 2040; // every stop of both maps' scales falls on a whole shade
 /** @type {Map<string, Uint32Array>} */
 const palettes = new Map();
@@ -33,12 +34,13 @@ export class Heatmap extends Plot {
   #cover = h("div", { class: "kv-sketch", hidden: true }, this.#canvas);
   /** As Plotly last drew it. */
   #across = "";
+  #axisWaits = false;
   #catchUp = 0;
   #patience = 0;
   #inSight = false;
   #sight = new IntersectionObserver((entries) => {
     this.#inSight = entries[entries.length - 1].isIntersecting;
-    if (this.#inSight && !this.#cover.hidden) this.draw();
+    if (this.#inSight && !this.#cover.hidden) this.sketch(this.#patience);
   });
 
   /** @param {(box: Box) => Figure | null} figure @param {import("./plot.js").PlotSettings} settings */
@@ -50,8 +52,9 @@ export class Heatmap extends Plot {
   }
 
   resized() {
-    if (this.#inSight) this.draw();
-    else this.#drawAfter(this.#patience);
+    this.#across = "";
+    if (!this.box.width) this.element.classList.add("kv-outdated");
+    this.sketch(this.#patience);
   }
 
   dispose() {
@@ -63,20 +66,23 @@ export class Heatmap extends Plot {
   render(figure) {
     clearTimeout(this.#catchUp);
     this.#across = `${figure?.layout.xaxis.range}`;
+    this.#axisWaits = false;
+    this.element.classList.remove("kv-outdated");
     super.render(figure);
     this.#cover.hidden = true;
   }
 
   /** The cover is up for as long as Plotly is behind. @param {number} milliseconds */
   #drawAfter(milliseconds) {
+    if (this.#axisWaits && milliseconds > AT_REST) return; // or a long answer would have no axis until its end
     clearTimeout(this.#catchUp);
     this.#cover.hidden = false;
     this.#catchUp = setTimeout(() => this.draw(), milliseconds);
   }
 
   /**
-   * Like `draw`, but quick where the positions stay as they are. Plotly follows after `patience` milliseconds of rest, and a
-   * map that is out of sight waits for that.
+   * Like `draw`, but quick. Plotly follows after `patience` milliseconds of rest, and a map that is out of sight waits
+   * for that. So does a new axis of positions while tokens are coming.
    * @param {number} patience
    */
   sketch(patience) {
@@ -84,11 +90,12 @@ export class Heatmap extends Plot {
     if (!this.box.width) return;
     if (!this.#inSight) return this.#drawAfter(patience);
     const figure = this.figure(this.box);
-    if (!figure || this.element.matches(":hover") || `${figure.layout.xaxis.range}` !== this.#across) {
-      return this.render(figure);
-    }
+    if (!figure || this.element.matches(":hover")) return this.render(figure);
+    const { margin, xaxis } = figure.layout;
+    const outdated = `${xaxis.range}` !== this.#across;
+    if (outdated && margin.b && patience <= AT_REST && !this.#axisWaits) return this.render(figure);
+    this.element.classList.remove("kv-blank");
     const { z, zmax, colorscale } = figure.data[0];
-    const { margin } = figure.layout;
     const [width, height, colours, blank] = [
       z[0].length,
       z.length,
@@ -107,6 +114,8 @@ export class Heatmap extends Plot {
       ?.putImageData(image, 0, 0);
     this.#cover.style.inset = `${margin.t}px ${margin.r}px ${margin.b}px ${margin.l}px`;
     this.#drawAfter(patience);
+    this.#axisWaits = outdated && margin.b > 0;
+    this.element.classList.toggle("kv-outdated", outdated);
     this.drawn?.();
   }
 }

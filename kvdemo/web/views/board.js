@@ -1,5 +1,6 @@
 // The lanes side by side, over the text. It decides when the maps are drawn, since drawing takes time from the model.
 
+import { AT_REST } from "../charts/heatmap.js";
 import { h } from "../lib/dom.js";
 import { debounce } from "../lib/timers.js";
 import { AttentionSlice } from "../runs/attention.js";
@@ -12,9 +13,8 @@ import { MemoryChart } from "./memory_chart.js";
 import { TextPanel } from "./text_panel.js";
 import { tooltip } from "./tooltip.js";
 
-const REST = 40; // while streaming, drawing takes at most one part in this many: the model may share the CPU
+const REST = 100; // while streaming, drawing takes at most one part in this many: the model may share the CPU
 const LONGEST_REST = 1000; // milliseconds
-const PLOTLY_AFTER = 400; // milliseconds of rest
 const AROUND_PLACE = 24; // tokens
 const WHOLE_REPLY = 64; // tokens: longer replies scroll in their boxes
 const SCROLLBAR = 20; // pixels, at most
@@ -96,6 +96,7 @@ export class Board {
       if (asked[at] && !this.#zooming) card.drawMaps(this.#patience(run), reframed || changes[at] === "lane");
     });
     if (changes.some((change, at) => change === "tokens" && (!asked[at] || this.#zooming))) this.#drawWhenRested(run);
+    if (run.streaming && changes.includes("lane")) this.#drawText(); // before the last run's text is laid out again
     if (asked.includes(true)) this.#drawRestSoon();
     this.#fetchAttention();
   }
@@ -103,7 +104,7 @@ export class Board {
   /** @param {number} height @param {number} width */
   #holdAnswers(height, width) {
     Object.assign(this.#tallest, { height, width });
-    this.#grid.style.setProperty("--tallest-answer", `${height}px`);
+    for (const { answer } of this.cards) answer.element.style.setProperty("--tallest-answer", `${height}px`);
   }
 
   /** Whether the maps' axes or view have changed. @param {Frame} frame */
@@ -119,7 +120,8 @@ export class Board {
     const [first, stop] = this.frame.view.positions ?? [0, this.frame.positions];
     const across = position === null ? -9 : (position + 0.5 - first) / (stop - first);
     const value = `${(100 * across).toFixed(2)}%`;
-    if (this.#grid.style.getPropertyValue(`--${name}`) !== value) this.#grid.style.setProperty(`--${name}`, value);
+    // Set on the grid, it would have the browser restyle all that is in the cards.
+    for (const { style } of this.cards.flatMap((card) => card.marks)) style.setProperty(`--${name}`, value);
   }
 
   /** @param {number} count */
@@ -135,7 +137,7 @@ export class Board {
 
   /** @param {Run} run */
   #patience(run) {
-    return run.streaming ? 3 * LONGEST_REST : PLOTLY_AFTER;
+    return run.streaming ? 3 * LONGEST_REST : AT_REST;
   }
 
   /** After new tokens. @param {Run} run */
@@ -145,7 +147,7 @@ export class Board {
       if (this.#zooming) return void (this.#drawing = setTimeout(draw, 100));
       const began = performance.now();
       for (const card of this.cards) card.drawMaps(this.#patience(run));
-      if (run.streaming) this.memory.follow(this.#patience(run));
+      if (run.streaming) this.memory.follow();
       else this.#drawRestSoon();
       this.#notBefore = began + Math.min(LONGEST_REST, REST * (performance.now() - began));
     };
@@ -157,7 +159,7 @@ export class Board {
 
   #drawRestSoon = debounce(() => {
     this.#drawText();
-    this.memory.draw();
+    this.memory.follow();
   }, 120);
 
   /** The word that lights the text: the visitor's, or else the one that says most. */

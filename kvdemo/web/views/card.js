@@ -23,6 +23,8 @@ export class Card {
   #maskTitle = h("h3");
   #layers = h("div", { class: "kv-labels kv-ends", "aria-hidden": "true" });
   #words = h("div", { class: "kv-labels", "aria-hidden": "true" });
+  /** Over each map, for the lines that the board draws through all of them. */
+  marks = [h("i", { class: "kv-marks" }), h("i", { class: "kv-marks" })];
 
   /** @param {import("./board.js").Board} board @param {number} index @param {HTMLElement} title */
   constructor(board, index, title) {
@@ -67,8 +69,6 @@ export class Card {
       class: "kv-enlarge",
       "aria-label": `Enlarge lane ${index + 1}`,
     });
-    /** @param {HTMLElement} labels @param {Heatmap} plot */
-    const framed = (labels, plot) => h("div", { class: "kv-map" }, labels, plot.element, h("i", { class: "kv-marks" }));
     this.element = h(
       "section",
       { class: "kv-lane", id: `lane-${index}` },
@@ -82,13 +82,13 @@ export class Card {
         { class: "kv-result kv-kept" },
         this.#picture,
         h("header", {}, this.#maskTitle, enlarge),
-        framed(this.#layers, this.mask),
+        h("div", { class: "kv-map" }, this.#layers, this.mask.element, this.marks[0]),
       ),
       h(
         "div",
         { class: "kv-result kv-looks" },
         h("h3", {}, "Where each word looked"),
-        framed(this.#words, this.attention),
+        h("div", { class: "kv-map" }, this.#words, this.attention.element, this.marks[1]),
       ),
     );
   }

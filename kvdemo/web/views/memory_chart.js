@@ -7,11 +7,14 @@ import { partNames } from "../runs/memory.js";
 import { onShow } from "../state/derived.js";
 
 const LONG = 64; // new tokens
+const WHILE_WRITING = 3000; // milliseconds between redraws
 
 export class MemoryChart {
   #heading = h("h2");
   /** @type {number | undefined} */
   #due;
+  /** @type {Run | null} */
+  #run = null;
 
   /** @param {Store} store */
   constructor(store) {
@@ -19,22 +22,25 @@ export class MemoryChart {
       name: "Memory as the answers grow",
       attributes: { id: "memory-chart" },
     });
+    this.plot.resized = () => this.follow();
     this.element = h("section", { class: "kv-growth", hidden: true }, this.#heading, this.plot.element);
   }
 
   /** @param {Run} run */
   reserve(run) {
     this.element.hidden = run.limit < LONG || run.lanes[0].tokens[0]?.held === null;
+    if (run.streaming && run !== this.#run) this.plot.render(null); // the last run's lines would stand for this one's
+    this.#run = run;
     setText(this.#heading, headingOf(run));
   }
 
-  /** While the answers grow. It has no sketch, and Plotly's redraw costs more than all the maps' sketches together.
-   * @param {number} patience milliseconds between redraws */
-  follow(patience) {
-    this.#due ??= setTimeout(() => this.draw(), patience);
+  /** It is seldom drawn while the answers grow, because Plotly's redraw costs more than all the maps' sketches. */
+  follow() {
+    if (this.#run?.streaming) this.#due ??= setTimeout(() => this.#draw(), WHILE_WRITING);
+    else this.#draw();
   }
 
-  draw() {
+  #draw() {
     clearTimeout(this.#due);
     this.#due = undefined;
     if (!this.element.hidden) this.plot.draw();

@@ -33,6 +33,8 @@ export class TextPanel {
       const { at } = /** @type {HTMLElement} */ (target).dataset;
       if (at) point(+at);
     });
+    for (const name of ["pointerenter", "focus"])
+      this.#text.addEventListener(name, () => this.#drawn && !this.#spans.length && this.draw(...this.#drawn));
     for (const name of ["pointerleave", "blur"]) this.#text.addEventListener(name, () => point(null));
     this.#text.addEventListener("keydown", (event) => {
       const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
@@ -68,6 +70,10 @@ export class TextPanel {
     const { view, place, settings } = frame;
     const { lane, mask } = column;
     const { prompt } = lane.run;
+    const { focus, dragging } = this.store.state;
+    const isNew = /** @type {Lane} */ (this.#made[0])?.run.prompt.pieces !== prompt.pieces;
+    if (isNew && lane.run.streaming && !focus && !dragging && !this.#text.matches(":hover, :focus"))
+      return this.#showUnlit(prompt);
     const { rows, weightOf } = attentionOf(lane, view, settings);
     const codes = column.exact ? rows[step] : undefined;
     const missed = codes ? lane.missed(step) : new Map();
@@ -80,7 +86,7 @@ export class TextPanel {
     const stop = prompt.pieces.length + lane.tokens.length;
     const [[mostMissed] = []] = [...missed].filter(([at]) => at >= 4).sort((one, other) => other[1] - one[1]);
     // Until the visitor points at a word, the answer's place is what they need to see.
-    const centre = (this.store.state.focus ? (mostMissed ?? place?.start) : (place?.start ?? mostMissed)) ?? 0;
+    const centre = (focus ? (mostMissed ?? place?.start) : (place?.start ?? mostMissed)) ?? 0;
     const from = view.positions?.[0] ?? centre - MOST_TOKENS / 2;
     this.#make(lane, Math.max(0, Math.min(from, stop - MOST_TOKENS)), stop);
     const heads = prompt.layers.rowsOf(view.layer, view.head);
@@ -104,6 +110,14 @@ export class TextPanel {
     if (!this.#text.contains(getSelection()?.anchorNode ?? null) || getSelection()?.isCollapsed) {
       this.#reveal(this.#spans[centre - this.#first]);
     }
+  }
+
+  /** Until the answers end or the visitor asks, since a span for each token takes time from the model.
+   * @param {Prompt} prompt */
+  #showUnlit({ pieces }) {
+    fill(this.#heading, "The text");
+    fill(this.#text, h("span", {}, pieces.slice(0, MOST_TOKENS).join("").replaceAll("\n", "↵\u200b")));
+    [this.#spans, this.#made] = [[], []];
   }
 
   /** @param {Lane} lane @param {number} first @param {number} end */
