@@ -10,10 +10,8 @@ ARTICLES = (
     "Genghis_Khan Pharmacy Immune_system Civil_disobedience Construction Private_school Harvard_University "
     "Jacksonville,_Florida Economic_inequality Doctor_Who"
 ).split()
-PLANTED = (
-    "the-enchanted-deer assipattle-and-the-mester-stoorworm helge-hal-in-blue-hill bamboo-cutter-moon-child".split()
-)
 RETOLD = "old-dschang black-arts the-flower-queens-daughter".split()
+STORIES = ["the-enchanted-deer", *RETOLD, "helge-hal-in-blue-hill", "bamboo-cutter-moon-child"]
 REPLY, LONG_REPLY = 16, 400
 
 _LOCKS = "boathouse cellar granary armoury pantry stable library tower chapel dairy attic forge vault laundry".split()
@@ -79,16 +77,28 @@ def _planted(text: str, facts: list[Row]) -> str:
     return ". ".join(sentences)
 
 
-def stories(fairytales: Path, count: int) -> dict[str, list[Row]]:
-    """The rows of three tables. They share their texts, so that each is compressed once."""
+def stories(fairytales: Path, count: int, every: int, titles: list[str] = STORIES) -> dict[str, list[Row]]:
+    """The rows of three tables: `count` of a story's own questions, one in `every` of its 42 facts, and a retelling.
+
+    The tables share their texts, so that each text is compressed once.
+    """
     rows: dict[str, list[Row]] = {"stories": [], "facts": [], "answers": []}
-    for title, (text, questions) in _read(fairytales, PLANTED + RETOLD).items():
-        if title in PLANTED:
-            facts = _facts(random.Random(title))
-            text = _planted(text, facts)
-            rows["facts"] += [{"context": text, **fact} for fact in facts]
+    for title, (text, questions) in _read(fairytales, titles).items():
+        facts = _facts(random.Random(title))
+        text = _planted(text, facts)
+        rows["facts"] += [{"context": text, **fact} for fact in facts[::every]]
         rows["stories"] += _asked(text, questions, count)
         if title in RETOLD:
             retell = {"question": "Retell the whole story in detail.", "answer_prefix": "Once upon a time,"}
             rows["answers"].append({"context": text, **retell, "max_new_tokens": LONG_REPLY})
     return rows
+
+
+def behind_a_system_prompt(xquad: Path, count: int) -> tuple[str, list[Row]]:
+    """A system prompt of 42 facts, and two articles. Each has `count` of its own questions, and as many on the facts."""
+    facts, rows = _facts(random.Random("system")), []
+    for number, (text, questions) in enumerate(_read(xquad, ARTICLES[:2]).values()):
+        on_facts = facts[number :: len(facts) // count][:count]
+        rows += _asked(text, questions, count) + [{"context": text, **fact} for fact in on_facts]
+    sentences = [f"{fact['answer_prefix']} {fact['answer']}." for fact in facts]
+    return "\n".join(["You answer the questions of a castle's staff. You know these facts:", *sentences]), rows
