@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 NODE_BIN := node_modules/.bin
 # Two workers with a thread each: most tests wait on imports, a browser or tiny models, which use one core anyway.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+# The tests start about a hundred Pythons, which should not each compile kvdemo again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile
 BENCH := PYTHONPATH=tests $(BIN)/python  # the benchmarks that open the page share the tests' driver
 
 .PHONY: run test quick lint format soak quality bench page-bench recording examples space gpu

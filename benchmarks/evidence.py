@@ -153,11 +153,12 @@ def _with_the_other_lanes(results: dict[str, Any], earlier: dict[str, Any]) -> d
 
 
 def ship(name: str, results: dict[str, Any], whole: bool) -> dict[str, Any]:
-    """Without the answers, which quote the data, or the tests between lanes."""
+    """Without the answers, which quote the data, the tests between lanes, or the times, which are `make bench`'s."""
     title, about = TABLES[name]
     path = ROOT / "kvdemo/data/evidence" / f"{list(TABLES).index(name) + 1}-{name}.json"
     results = {"title": title, "about": about, **results, "data": DATA[name], "against_q4_0": against_q4_0(results)}
     del results["answers"], results["comparisons"]
+    results["summary"] = [{key: row[key] for key in row if key != "compress_s"} for row in results["summary"]]
     if not whole:
         results = _with_the_other_lanes(results, json.loads(path.read_text("utf-8")))
     path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")

@@ -95,7 +95,7 @@ def stories(fairytales: Path, count: int, every: int, titles: list[str] = STORIE
 
 
 def behind_a_system_prompt(xquad: Path, count: int) -> tuple[str, list[Row]]:
-    """A system prompt of 42 facts, and two articles. Each has `count` of its own questions, and as many on the facts."""
+    """A system prompt of 42 facts, and two articles. Each gets `count` of its questions, and as many facts."""
     facts, rows = _facts(random.Random("system")), []
     for number, (text, questions) in enumerate(_read(xquad, ARTICLES[:2]).values()):
         on_facts = facts[number :: len(facts) // count][:count]

@@ -1,6 +1,6 @@
 """Run an app through the real ZeroGPU code of `spaces` on a Linux host without a GPU.
 
-    python zerogpu_mock.py [--cold] [--quota SECONDS] [--pretend-gpu] -- python app.py
+    python zerogpu_mock.py [--cold] [--pretend-gpu] -- python app.py
 
 A stand-in scheduler listens on loopback and the command runs with ZeroGPU switched on.
 Scheduling, the fork, pickling, worker reuse, cancellation and error wrapping are the
@@ -21,7 +21,6 @@ import argparse
 import base64
 import contextlib
 import json
-import math
 import os
 import shutil
 import signal
@@ -92,13 +91,13 @@ sys.meta_path.insert(0, Finder())
 DAILY_SECONDS = 120  # of a visitor who is not signed in
 
 
-def token(visitor: str, seconds: float = 3600, spent: int = 0) -> str:
-    """For the header X-IP-Token. It expires after `seconds`. The visitor has `spent` seconds on other Spaces today."""
-    payload = json.dumps({"ip": visitor, "exp": time.time() + seconds, "spent": spent}).encode()
+def token(visitor: str, seconds: float = 3600, spent: int = 0, quota: int = DAILY_SECONDS) -> str:
+    """For the header X-IP-Token. It expires after `seconds`. Of today's `quota`, other Spaces have `spent` some."""
+    payload = json.dumps({"ip": visitor, "exp": time.time() + seconds, "spent": spent, "quota": quota}).encode()
     return f"mock.{base64.urlsafe_b64encode(payload).decode().rstrip('=')}.unsigned"
 
 
-def make_scheduler(*, cold: bool = False, quota: float = DAILY_SECONDS) -> ThreadingHTTPServer:
+def make_scheduler(*, cold: bool = False) -> ThreadingHTTPServer:
     """Bind a scheduler to a free loopback port. It logs each call to stderr."""
     spent: Counter[str] = Counter()
 
@@ -112,10 +111,11 @@ def make_scheduler(*, cold: bool = False, quota: float = DAILY_SECONDS) -> Threa
 
         def schedule(self, seconds: int, token: str | None) -> None:
             visitor = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "==")) if token else None
+            quota = visitor["quota"] if visitor else DAILY_SECONDS
             left = quota - spent[visitor["ip"]] - visitor["spent"] if visitor else quota
             if visitor and visitor["exp"] < time.time():
                 self.reply(401, {})
-            elif seconds > (quota or math.inf):
+            elif seconds > quota:
                 self.reply(429, {"left": int(left), "wait": -1}, "illegal-duration")
             elif seconds > left:
                 self.reply(429, {"left": int(left), "wait": 3600}, "quota-exceeded")
@@ -139,9 +139,9 @@ def make_scheduler(*, cold: bool = False, quota: float = DAILY_SECONDS) -> Threa
     return ThreadingHTTPServer(("127.0.0.1", 0), Handler)
 
 
-def run(command: list[str], *, cold: bool = False, quota: float = DAILY_SECONDS, pretend_gpu: bool = False) -> int:
+def run(command: list[str], *, cold: bool = False, pretend_gpu: bool = False) -> int:
     """Run `command` against a fresh scheduler and return its exit status."""
-    with make_scheduler(cold=cold, quota=quota) as api, tempfile.TemporaryDirectory() as tmp:
+    with make_scheduler(cold=cold) as api, tempfile.TemporaryDirectory() as tmp:
         threading.Thread(target=api.serve_forever, daemon=True).start()
         Path(tmp, "sitecustomize.py").write_text(f"PRETEND_GPU = {pretend_gpu}{SHIM}")
         for name in ("pretend_cuda.py", "pretend_zerogpu.py"):
@@ -172,12 +172,10 @@ def main() -> int:
     """Parse the command line and run it."""
     parser = argparse.ArgumentParser(description="Run a command under a mock ZeroGPU scheduler.")
     parser.add_argument("--cold", action="store_true", help="fork a new worker for every call")
-    parser.add_argument("--quota", type=float, default=DAILY_SECONDS, help="each visitor's seconds for the day")
-    parser.add_argument("--no-quota", dest="quota", action="store_const", const=0, help="refuse every call")
     parser.add_argument("--pretend-gpu", action="store_true", help="give each worker a pretend CUDA device")
     parser.add_argument("command", nargs="+", help="the command to run, after --")
     args = parser.parse_args()
-    return run(args.command, cold=args.cold, quota=args.quota, pretend_gpu=args.pretend_gpu)
+    return run(args.command, cold=args.cold, pretend_gpu=args.pretend_gpu)
 
 
 if __name__ == "__main__":

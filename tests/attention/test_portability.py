@@ -88,5 +88,9 @@ def test_with_avx_512_the_dot_products_keep_their_sums_in_registers(python, tmp_
 
 @pytest.mark.parametrize("variant", ["AVX2", "NEON"])
 def test_narrower_vectors_give_the_same_results(variant, python):
+    from kvdemo.kernels import simd
+
+    if getattr(simd, variant) == simd.REGISTERS:
+        pytest.skip("these are this processor's own vectors, with which those tests run anyway")
     files = HERE / "test_kernels.py", HERE / "test_prefill.py"
     assert "skipped" not in python(variant, "-m", "pytest", "-q", *files, "-k", "of_any_shape")

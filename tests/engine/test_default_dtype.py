@@ -1,6 +1,7 @@
 """Torch's default dtype is the whole process's. A user may set it, and transformers does while it loads a model."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -21,9 +22,16 @@ def default_dtype(dtype):
         torch.set_default_dtype(torch.float32)
 
 
-def lanes_under(dtype, request, folder):
+@functools.cache
+def loaded_under(dtype, folder, kernels):
+    """The kernels that are allowed decide how a model's weights are laid out."""
     with default_dtype(dtype):
-        return kvdemo.run(request, kvdemo.load_model(folder, "cpu", "float32")).to_dict()["lanes"]
+        return kvdemo.load_model(folder, "cpu", "float32")
+
+
+def lanes_under(dtype, request, folder, kernels=None):
+    with default_dtype(dtype):
+        return kvdemo.run(request, loaded_under(dtype, folder, kernels)).to_dict()["lanes"]
 
 
 @pytest.mark.parametrize("kernels", ["numba", "plain"])
@@ -33,10 +41,10 @@ def test_no_strategy_depends_on_it(strategy, kernels, folder, monkeypatch):
     monkeypatch.setattr(fused, "PIECE", 32)
     request = {**REQUEST, "lanes": [{"strategy": strategy}], "max_new_tokens": 9, "temperature": 0.7}
     request |= {"context_ids": ids(300), "ratio_changes": REQUEST["ratio_changes"][:1]}  # bfloat16 counts only to 256
-    found, expected = (lanes_under(own, request, folder("llama-wide")) for own in (torch.bfloat16, torch.float32))
-    assert found == expected
+    wide = folder("llama-wide")
+    assert lanes_under(torch.bfloat16, request, wide, kernels) == lanes_under(torch.float32, request, wide, kernels)
 
-    model = kvdemo.load_model(folder("llama-wide"), "cpu", "float32")
+    model = loaded_under(torch.float32, wide, kernels)
     with default_dtype(torch.float64), Watcher("cpu") as seen:  # even where it would not show in the result
         kvdemo.run(request, model)
     assert seen.float64 <= FLOAT64_ON_THE_HOST

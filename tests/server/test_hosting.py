@@ -282,42 +282,51 @@ def asked(caller):
     return [int(seconds) for seconds in re.findall(r"Asking for (\d+) s", str(caller.of("status")))]
 
 
-def test_the_quota_and_the_token_of_a_visitor_who_is_not_signed_in(folder):
-    with serve([folder()], []) as app, closing(Caller(app.url)) as caller:
-        # The 13 s that are left hold a run, but not its slider runs.
-        caller.new_token = lambda: token("a visitor", spent=DAILY_SECONDS - 13)
-        assert caller.start({**PLAIN, "max_new_tokens": 900}, answered=[]).finish()
-        with_slider, alone = asked(caller)
-        assert 1.5 * alone <= 13 < 1.5 * with_slider <= 24 and caller.slider_ratios == []
-        refused, admitted = (f"durationSeconds={round(1.5 * seconds)}" for seconds in (with_slider, alone))
-        assert re.search(rf"{refused}\b[^\n]* 429 .*{admitted}\b[^\n]* 200 ", app.log, re.DOTALL)
-        while caller.start({**PLAIN, "max_new_tokens": 2}).finish():
-            assert caller.number < 12
-        assert re.search("quota is spent.*Sign in", caller.of("error")[0]["text"])
-
-        caller.new_token = iter([token("another", -1), token("another")]).__next__
-        assert caller.start(PLAIN).finish() and len(caller.of("renew")) == 1
-        caller.new_token = lambda: token("another", -1)
-        assert not caller.start(PLAIN).finish() and "expired" in caller.of("error")[0]["text"]
-
-        before = app.log.count("/schedule")
-        caller.start({**PLAIN, "dtype": "int8"}).finish()
-        assert "in float32 only" in caller.of("error")[0]["text"] and app.log.count("/schedule") == before
+@pytest.fixture(scope="module")
+def warm(folder):
+    with serve([folder()], []) as running:
+        yield running
 
 
-def test_a_duration_that_the_scheduler_never_allows_says_what_to_shorten(folder):
-    with serve([folder()], ["--quota", "3"]) as app, closing(Caller(app.url)) as caller:
-        caller.start(PLAIN, answered=[]).finish()
-        assert re.search("more GPU time than you can get.*Shorten the context", caller.of("error")[0]["text"])
+@pytest.fixture
+def caller(warm):
+    with closing(Caller(warm.url)) as one:
+        yield one
 
 
-def test_spent_quota_says_what_to_do(folder):
-    with serve([folder()], ["--no-quota"]) as app:
-        caller = Caller(app.url)
-        caller.start(PLAIN).finish()
-        assert re.search("quota is spent.*Sign in", caller.of("error")[0]["text"])
-        assert caller.call("count", request=PLAIN)["result"]["context"] == 40
-        caller.close()
+def test_the_quota_and_the_token_of_a_visitor_who_is_not_signed_in(warm, caller):
+    # The 13 s that are left hold a run, but not its slider runs.
+    caller.new_token = lambda: token("a visitor", spent=DAILY_SECONDS - 13)
+    assert caller.start({**PLAIN, "max_new_tokens": 900}, answered=[]).finish()
+    with_slider, alone = asked(caller)
+    assert 1.5 * alone <= 13 < 1.5 * with_slider <= 24 and caller.slider_ratios == []
+    refused, admitted = (f"durationSeconds={round(1.5 * seconds)}" for seconds in (with_slider, alone))
+    assert re.search(rf"{refused}\b[^\n]* 429 .*{admitted}\b[^\n]* 200 ", warm.log, re.DOTALL)
+    while caller.start({**PLAIN, "max_new_tokens": 2}).finish():
+        assert caller.number < 12
+    assert re.search("quota is spent.*Sign in", caller.of("error")[0]["text"])
+
+    caller.new_token = iter([token("another", -1), token("another")]).__next__
+    assert caller.start(PLAIN).finish() and len(caller.of("renew")) == 1
+    caller.new_token = lambda: token("another", -1)
+    assert not caller.start(PLAIN).finish() and "expired" in caller.of("error")[0]["text"]
+
+    before = warm.log.count("/schedule")
+    caller.start({**PLAIN, "dtype": "int8"}).finish()
+    assert "in float32 only" in caller.of("error")[0]["text"] and warm.log.count("/schedule") == before
+
+
+def test_a_duration_that_the_scheduler_never_allows_says_what_to_shorten(caller):
+    caller.new_token = lambda: token("with a tiny quota", quota=3)
+    caller.start(PLAIN, answered=[]).finish()
+    assert re.search("more GPU time than you can get.*Shorten the context", caller.of("error")[0]["text"])
+
+
+def test_spent_quota_says_what_to_do(caller):
+    caller.new_token = lambda: token("with nothing left", spent=DAILY_SECONDS)
+    caller.start(PLAIN).finish()
+    assert re.search("quota is spent.*Sign in", caller.of("error")[0]["text"])
+    assert caller.call("count", request=PLAIN)["result"]["context"] == 40
 
 
 @pytest.mark.parametrize(
