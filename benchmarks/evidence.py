@@ -52,7 +52,7 @@ TABLES = {
     ),
     "stories": ("Long stories", "The same six stories, each with six of its own questions."),
     "answers": ("Long answers", "The three shortest of those stories, each retold in up to 400 tokens."),
-    "larger": ("A larger model", "SmolLM2-1.7B on one of those stories, of 4,300 tokens, with all of its 42 facts."),
+    "larger": ("A larger model", "SmolLM2-1.7B on one of those stories, of 4,300 tokens, with 24 of its 42 facts."),
     "kinds": (
         "Code, tables and logs",
         "SmolLM2-360M on two Python modules, two generated tables and two generated logs, each of 800 to 900 tokens. "
@@ -96,7 +96,7 @@ def visible(xquad: Path, out: Path) -> Tables:
 
 
 def larger(fairytales: Path, out: Path) -> Tables:
-    rows = evidence_rows.stories(fairytales, 0, 1, evidence_rows.STORIES[:1])["facts"]
+    rows = evidence_rows.stories(fairytales, 0, 1, evidence_rows.STORIES[:1])["facts"][:24]
     yield "larger", _evaluate(LARGER, rows, [lane for lane in LEADERS if "kvzip" not in lane], out)
 
 

@@ -14,6 +14,7 @@ from kvdemo.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+gc.set_threshold(20_000)  # as the command does
 os.environ["KVDEMO_READER"] = "off"  # only the tests of find_answer download its model, and they name it
 
 ROOT = Path(__file__).parent.parent

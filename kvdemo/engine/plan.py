@@ -113,7 +113,7 @@ def is_endless(model: Model, recipe: Recipe, picture: bool) -> bool:
 
 
 def token_limit(model: Model, recipe: Recipe, picture: bool) -> int:
-    """Of a kept cache."""
+    """The most tokens that a kept cache can read in all, with its questions and answers."""
     return MAX_ENDLESS_TOKENS if is_endless(model, recipe, picture) else min(model.max_positions, MAX_TOKENS)
 
 

@@ -45,7 +45,7 @@ def multiplies_bfloat16() -> bool:
 
 
 def load() -> Kernels | None:
-    """None where they are not allowed or cannot run. The first call on a machine compiles them, in a few seconds."""
+    """None where they are not allowed or cannot run. The first call on a machine compiles them, in 15 to 30 s."""
     with _compiling:
         return _compile() if allowed() else None
 
