@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NODE_BIN := node_modules/.bin
-# Two workers with a thread each: most tests wait on imports, a browser or tiny models, which use one core anyway.
+# Workers with a thread each, as tiny models use one core anyway. On two cores, the third fills the waits for a browser.
 # The tests start about a hundred Pythons, which should not each compile kvdemo again.
-PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
 BENCH := PYTHONPATH=tests $(BIN)/python  # the benchmarks that open the page share the tests' driver
 
 .PHONY: run test quick lint format soak quality bench page-bench recording examples space gpu
@@ -12,10 +12,10 @@ run: .venv/ready
 	$(BIN)/python app.py
 
 test: .venv/ready-to-test
-	$(PYTEST)
+	$(PYTEST) -n 3
 
 quick: .venv/ready-to-test
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -n 2 -m "not slow and not further"
 
 lint: .venv/ready-to-test node_modules/ready
 	$(BIN)/ruff check .

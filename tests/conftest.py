@@ -25,13 +25,19 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def pytest_collection_modifyitems(items):
+    tests = set()
     for item in items:
+        if (test := item.nodeid.partition("[")[0]) in tests:
+            item.add_marker(pytest.mark.further)
+        tests.add(test)
         if {"smol", "gpt2", "smolvlm", "browser"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("kernels") and (torch.__version__ < "2.10" or not kernels.allowed()):
             item.add_marker(pytest.mark.skip(reason="the kernels need torch 2.10, and numba in KVDEMO_KERNELS"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)  # so that no worker is left alone with one at the end
 
 
 def pytest_collection_finish():

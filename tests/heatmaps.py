@@ -22,6 +22,7 @@ def drawn(visitor, lane, length):
 
 def hover(visitor, plot, position, of, height=0.5):
     visitor[plot].scroll_into_view_if_needed()
+    expect(visitor[f"{plot} .kv-sketch:visible, {plot}.kv-outdated"]).to_have_count(0)  # Plotly has caught up
     box = visitor[f"{plot} .nsewdrag"].bounding_box()
     visitor.page.mouse.move(box["x"] + box["width"] * (position + 0.5) / of, box["y"] + box["height"] * height)
 

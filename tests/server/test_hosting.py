@@ -317,7 +317,7 @@ def test_the_quota_and_the_token_of_a_visitor_who_is_not_signed_in(warm, caller)
 
 
 def test_a_duration_that_the_scheduler_never_allows_says_what_to_shorten(caller):
-    caller.new_token = lambda: token("with a tiny quota", quota=3)
+    caller.new_token = lambda: token("with a tiny quota", quota=1)
     caller.start(PLAIN, answered=[]).finish()
     assert re.search("more GPU time than you can get.*Shorten the context", caller.of("error")[0]["text"])
 
