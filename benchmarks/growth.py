@@ -54,7 +54,7 @@ def nearest(stories: list[Story], tokens: int, count: int) -> list[Story]:
 @torch.inference_mode()
 def along(begun: Begun, answer: list[int]) -> Tensor:
     """The log-probabilities [token, vocabulary] before each token of an answer, in one pass."""
-    decoder, ids, start = begun.start.model.decoder, begun.following + answer[:-1], begun.start.checkpoint()
+    decoder, ids, start = begun.info.model.decoder, begun.following + answer[:-1], begun.start.unpacked()
     end = len(start.ids) + len(ids)
     sequences = Sequences(decoder, len(start.ids), end, end, Memory(decoder.device))
     sequences.positioning, sequences.checkpoints = start.positioning, [start.fork(sequences.room)]
@@ -132,7 +132,8 @@ def conversation(_: Model, stories: list[Story]) -> Iterator[str]:
         for turn, question in enumerate(questions):
             known = [state for _, state in chat.history.states]
             with torch.inference_mode():
-                begun = finish(chat.turns.begin(known, chat.messages + read_messages(question), Asked()))
+                checked = chat.turns.check(known, chat.messages + read_messages(question), len(chat.messages), Asked())
+                begun = finish(chat.turns.begin(known, checked))
             began = time.perf_counter()
             reply = chat.ask(question, max_new_tokens=ANSWER, forced_ids=replies[turn] if memory else None).token_ids
             slowest, most = max(slowest, time.perf_counter() - began), max(most, chat.held_bytes)

@@ -300,5 +300,6 @@ def test_the_paths_in_the_diagram_and_the_tables_of_the_layout_exist():
 
 def test_the_evidence_is_that_of_the_page():
     tables = [[results["about"], "", *evidence.table(results)] for results in shipped()]
+    tables += [evidence.differences()]
     tables += [[f"| {' | '.join(row)} |"] for row in llama_cpp_drift()]
     assert [lines[0] for lines in tables if "\n".join(lines) not in read("results.md")] == []
