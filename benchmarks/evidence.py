@@ -148,8 +148,7 @@ def _with_the_other_lanes(results: dict[str, Any], earlier: dict[str, Any]) -> d
         raise SystemExit("The full cache answers differently than it did, so measure every lane again.")
     fresh = {row["name"]: row for row in results["summary"]}
     summary = [fresh.get(row["name"], row) | {"lane": row["lane"]} for row in earlier["summary"]]
-    results = results | {"summary": summary}
-    return results | {"verdict": advice(results, results["verdict"]["tolerance"])}
+    return results | {"summary": summary}
 
 
 def ship(name: str, results: dict[str, Any], whole: bool) -> dict[str, Any]:
@@ -161,6 +160,7 @@ def ship(name: str, results: dict[str, Any], whole: bool) -> dict[str, Any]:
     results["summary"] = [{key: row[key] for key in row if key != "compress_s"} for row in results["summary"]]
     if not whole:
         results = _with_the_other_lanes(results, json.loads(path.read_text("utf-8")))
+    results["verdict"] = advice(results, results["verdict"]["tolerance"])  # on the rows as they are shipped
     path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     if name == "strategies":
         (ROOT / "assets/evidence.svg").write_bytes(chart.rendered(results, "svg"))

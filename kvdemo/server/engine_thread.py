@@ -11,6 +11,7 @@ import torch
 from kvdemo.engine.decode import Run
 from kvdemo.engine.report_builder import Answered
 from kvdemo.engine.scheduler import SERVER_PATIENCE, Scheduler
+from kvdemo.kernels.thread_teams import work_alone
 from kvdemo.models.model import Model
 from kvdemo.schema.events import Event, Finished
 from kvdemo.steps import Steps, T
@@ -37,7 +38,11 @@ class EngineThread:
         self._round_is_due = False
 
     def submit(self, job: Iterator[Any]) -> Future[None]:
-        """The future ends with the job, and holds its failure. The job's first step is taken at once."""
+        """The future ends with the job, and holds its failure. The job's first step is taken at once.
+
+        The calling thread leaves the cores to the engine, and does its own small sums on one.
+        """
+        work_alone()
         ended = Future[None]()
         self._thread.submit(self._begin, job, ended)
         return ended

@@ -1,8 +1,13 @@
 """The thread that the page's server and the OpenAI route both compute on."""
 
+import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+import torch
+from driver import wait_until
 from oracle import ids
 
 import kvdemo
@@ -60,3 +65,25 @@ def test_a_broken_scheduler_leaves_nobody_waiting_and_is_replaced(tiny, monkeypa
                 ended.result(30)
     engine.submit(answering(engine, tiny(), heard)).result(30)
     assert sum(isinstance(event, kvdemo.Finished) for event in heard) == 1
+
+
+@pytest.mark.skipif(not (Path(torch.__file__).parent / "lib/libgomp.so.1").exists(), reason="torch has another OpenMP")
+def test_a_thread_that_submits_a_job_keeps_no_team_of_threads_beside_the_engines():
+    def threads_after_a_sum():
+        torch.ones(1 << 20).sum()
+        return set(os.listdir("/proc/self/task"))
+
+    def work():
+        torch.set_num_threads(2)
+        alone = set(os.listdir("/proc/self/task"))
+        assert threads_after_a_sum() - alone
+        engine.submit(iter(())).result(30)
+        wait_until(lambda: threads_after_a_sum() <= alone, 30)
+
+    engine, before = EngineThread(slots=1), torch.get_num_threads()
+    engine.call(int)  # its own thread is there already
+    try:
+        with ThreadPoolExecutor(1) as visitor:
+            visitor.submit(work).result()
+    finally:
+        torch.set_num_threads(before)

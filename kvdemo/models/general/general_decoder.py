@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kvdemo.kernels.thread_teams import end_team
 from kvdemo.models.decoder import Attend, Batch, DifferentiableAttend, Wanted
 from kvdemo.models.general import probe
 from kvdemo.models.general.passes import ATTENTION, Call, Pair, Pass, current_pass
@@ -131,6 +132,7 @@ class GeneralDecoder:
     def forward(self, batch: Batch, attend: Attend, wanted: Wanted) -> Steps[Tensor]:
         if len(batch.x) == len(batch.states):  # a decoding step does not pause
             return self._run(batch, attend, wanted, finish)
+        end_team()
         return (yield from from_callbacks(functools.partial(self._run, batch, attend, wanted)))
 
     @torch.inference_mode()
@@ -153,6 +155,7 @@ class GeneralDecoder:
         return batch.x
 
     def gradients(self, batch: Batch, attend: DifferentiableAttend) -> Steps[list[Tensor]]:
+        end_team()
         return (yield from from_callbacks(functools.partial(self._gradients, batch, attend)))
 
     def _gradients(
