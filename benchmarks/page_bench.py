@@ -14,7 +14,7 @@ from driver import Visitor, chromium, new_context, serve
 import kvdemo
 from kvdemo.server.tasks.slider_runs import RATIOS
 
-ROUNDS = 9
+ROUNDS, PAIRS = 9, 21  # a single pair of the page and Python varies by a tenth
 # From the click until the status says "done" and the maps' last redraw has been painted.
 TIMED_RUN = """() => new Promise((done) => {
   const status = document.getElementById("status"), began = performance.now();
@@ -58,8 +58,9 @@ def show(name, values, target=""):
 
 
 def page_against_python(visitor, model):
+    visitor.stop_listening()  # or Playwright would spend the model's cores on reporting each request to this process
     pairs = []
-    for seed in range(ROUNDS + 1):  # a new context each time, so that both sides prefill
+    for seed in range(PAIRS + 1):  # a new context each time, so that both sides prefill
         visitor.load(request(512, seed))
         time.sleep(1.5)
         page = visitor.page.evaluate(TIMED_RUN)
