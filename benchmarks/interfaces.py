@@ -140,7 +140,8 @@ def main(stories: str, *features: str) -> None:
     with serve([model.name]) as app, chromium() as browser:
         visitor = Visitor(new_context(browser).new_page(), app.url)
         warming = Bench(model, visitor, "Warm up.")
-        kvdemo.run(warming.request("full", "snapkv"), model)
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            kvdemo.run(warming.request("full", "snapkv"), model)
         visitor.generate()
         warming.stop_the_sliders_runs()
         for size, characters in CHARACTERS.items():

@@ -41,5 +41,5 @@ class Allocator(Part):
         return {}
 
     def plot(self, ranking: Ranking) -> dict[str, Any] | None:
-        """Data for a view of its own on the page."""
+        """PrefixKV's curves, for the page's view of that method. The page draws no other allocator's plot."""
         return None
