@@ -1,6 +1,6 @@
 """Without a GPU, a recorder of operations stands in for a CUDA graph, and a watcher for its profiler."""
 
-import traceback
+import sys
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -38,11 +38,19 @@ def record(function):
     return lambda: recorder.replay(output)
 
 
+def innermost_frame():
+    """The running code of kvdemo, if any. A path cannot tell, because a clone's own folder is called kvdemo too."""
+    frame = sys._getframe(1)
+    while frame and not frame.f_globals.get("__name__", "").startswith("kvdemo."):
+        frame = frame.f_back
+    return frame
+
+
 # These compute a few numbers in float64, always on the CPU.
 FLOAT64_ON_THE_HOST = {
-    "cache/formats/codebook.py",
-    "cache/formats/rotation.py",
-    *(f"strategies/{name}.py" for name in ("chunkkv", "compactor", "random", "deep_thinking")),
+    "kvdemo.cache.formats.codebook",
+    "kvdemo.cache.formats.rotation",
+    *(f"kvdemo.strategies.{name}" for name in ("chunkkv", "compactor", "random", "deep_thinking")),
 }
 
 
@@ -59,6 +67,5 @@ class Watcher(TorchDispatchMode):
             if isinstance(tensor, torch.Tensor) and tensor.device.type == self.device:
                 self.most = max(self.most, tensor.untyped_storage().nbytes() // tensor.itemsize)
                 if tensor.dtype == torch.float64:
-                    frames = [frame for frame in traceback.extract_stack() if "/kvdemo/" in frame.filename]
-                    self.float64.add(frames[-1].filename.rpartition("/kvdemo/")[2])
+                    self.float64.add(innermost_frame().f_globals["__name__"])
         return result
