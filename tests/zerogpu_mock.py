@@ -144,7 +144,7 @@ def run(command: list[str], *, cold: bool = False, pretend_gpu: bool = False) ->
     with make_scheduler(cold=cold) as api, tempfile.TemporaryDirectory() as tmp:
         threading.Thread(target=api.serve_forever, daemon=True).start()
         Path(tmp, "sitecustomize.py").write_text(f"PRETEND_GPU = {pretend_gpu}{SHIM}")
-        for name in ("pretend_cuda.py", "pretend_zerogpu.py"):
+        for name in ("recorder.py", "pretend_cuda.py", "pretend_zerogpu.py"):
             shutil.copy(Path(__file__).with_name(name), tmp)
         Path(tmp, "cgroup").write_text("0::/mock\n")
         env = {
