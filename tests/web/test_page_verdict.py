@@ -40,9 +40,8 @@ def assert_judged(visitor, report):
         expect(visitor[f"#lane-{at} .kv-gives"]).to_have_count(lane.said.stop - lane.said.start if lane.said else 0)
 
 
-def assert_marked(visitor, words):
-    """Two answers can get the same verdict, so the verdict does not show that the mark has moved."""
-    driver.wait_until(lambda: "".join(visitor["#text .kv-place"].all_text_contents()).strip() == words)
+def marked(visitor):
+    return "".join(visitor["#text .kv-place"].all_text_contents()).strip()
 
 
 def test_typing_an_answer_judges_every_lane_strip_and_count_again_with_no_run(visitor, page_request, tiny):
@@ -85,7 +84,7 @@ def test_selecting_words_in_the_text_makes_them_the_answer(visitor, page_request
     visitor["#context textarea"].evaluate("box => (box.focus(), box.setSelectionRange(0, 12))")
     visitor["#use-selection"].click()
     expect(visitor[KEY]).to_have_value("Maria Lopez")
-    assert_marked(visitor, "Maria Lopez")
+    driver.wait_until(lambda: marked(visitor) == "Maria Lopez")
     visitor["#text"].evaluate("text => text.scrollIntoView({block: 'center'})")
     start, end = visitor["#text"].evaluate(ENDS, "900 eur")
     visitor.page.mouse.move(*start)
@@ -93,10 +92,11 @@ def test_selecting_words_in_the_text_makes_them_the_answer(visitor, page_request
     visitor.page.mouse.move(*end, steps=3)
     visitor.page.mouse.up()
     expect(visitor[KEY]).to_have_value("1900 euros")
-    assert_marked(visitor, "1900 euros")
+    driver.wait_until(lambda: marked(visitor) == "1900 euros")  # both answers get the same verdict
     report = kvdemo.run({**request, "expected": "1900 euros"}, tiny())
     assert_judged(visitor, report)
     expect(visitor[SENTENCE]).to_contain_text("Even the full cache misses the answer")
+    assert marked(visitor) == "1900 euros"
 
     with visitor.page.expect_request(
         lambda sent: re.search('"judge".*"expected":"3 March"', sent.post_data or "")
@@ -131,7 +131,7 @@ def test_a_space_suggests_an_answer_at_no_quota_and_offers_a_larger_model(folder
         visitor.generate()
         expect(visitor[KEY]).to_have_value("950 euros")
         expect(visitor["#text .kv-place"].first).to_be_visible()
-        assert_marked(visitor, "950 euros")
+        assert marked(visitor) == "950 euros"
         expect(visitor["#answer-key-note"]).to_contain_text("suggested")
         saved = visitor.report()
         assert (saved["suggested"], saved["request"]["expected"]) == ("950 euros", None)
