@@ -35,18 +35,24 @@ def _read(data: bytes, name: str) -> Document:
 
 
 def _read_any_format(data: bytes, name: str) -> Document:
-    from kvdemo.io import html, pdf
-    from kvdemo.io.office import rtf, word
-
+    """Each file has a process of its own, which imports only the reader that the file needs."""
     opening, suffix = _OPENING.match(data), PurePath(name).suffix.lower()
     if opening and opening["pdf"]:
+        from kvdemo.io import pdf
+
         document = pdf.read(data, name)
     elif opening and opening["rtf"]:
+        from kvdemo.io.office import rtf
+
         document = rtf.read(data[opening.start("rtf") :], name)
-    elif word.is_word(data):
+    elif data.startswith(b"PK") and b"word/document" in data:  # also if it is cut short, and has lost its list of parts
+        from kvdemo.io.office import word
+
         document = word.read(data, name)
     # Markdown and source code may open with a page's tags. Standard input has no suffix, and web apps export as .doc.
     elif suffix in (".html", ".htm", ".xhtml") or (opening and suffix in ("", ".doc")):
+        from kvdemo.io import html
+
         source = decode(data, name, _ADVICE, declared=b"charset" in data[:4096].lower())
         page = html.read(source.text, name)
         document = Document(page.text, source.warnings + page.warnings)

@@ -24,11 +24,6 @@ class _OpenField:
     has_result: bool = False
 
 
-def is_word(data: bytes) -> bool:
-    """Also one that is cut short, and so has lost its list of parts."""
-    return data.startswith(b"PK") and b"word/document" in data
-
-
 def read(data: bytes, name: str) -> Document:
     parser = etree.XMLParser(resolve_entities=False, huge_tree=True)
     with zipfile.ZipFile(io.BytesIO(data)) as source:
