@@ -118,12 +118,24 @@ def test_an_enlarged_lane_that_only_rounds_shows_its_error(visitor, page_request
     assert 0 < 8 * eight.mean() < four.mean() < 0.2 and len(np.unique(four)) > 5
 
 
-def test_the_memory_chart_tells_the_text_from_the_rest(visitor, page_request, tiny):
-    visitor.load(page_request | {"lanes": [{"strategy": "full"}], "max_new_tokens": 64})
-    visitor.generate()
+def test_the_memory_chart_tells_the_text_from_the_rest(visitor, page_request, tiny, gate):
+    gate.set(CONTEXT + 30)
+    visitor.load(page_request | {"lanes": [{"strategy": "full"}, gate.LANE], "max_new_tokens": 64})
+    visitor["#memory-chart"].evaluate(
+        """plot => new MutationObserver(() => {
+          const shows = (element) => element.checkVisibility({ visibilityProperty: true });
+          (window.seen ??= []).push([shows(plot.previousSibling), shows(plot)]);
+        }).observe(plot, { attributeFilter: ["class"] })"""
+    )
+    visitor.start()
+    visitor.wait_for_tokens(1)
+    gate.set("open")
+    assert visitor.finish()[0] == "done"
     expect(visitor[".kv-growth h2"]).to_have_text("MB held in all: text, question and answer")
     last = wait_until(lambda: visitor["#memory-chart"].evaluate("plot => plot.data?.[0].text[63]"))
     assert f"text: {kilobytes(tiny().spec.cache_bytes(CONTEXT, 2))}" in last
+    heading_and_chart = set(map(tuple, visitor.page.evaluate("window.seen")))
+    assert heading_and_chart == {(False, False), (True, True)}
 
 
 def test_a_pictures_png_has_the_picture_and_what_was_removed_of_it(visitor, folder):
