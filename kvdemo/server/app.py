@@ -35,7 +35,7 @@ def serve(host: str | None = None, port: int | None = None) -> None:
         prevent_thread_lock=True,
         theme=gr.themes.Default(primary_hue="blue", spacing_size="sm", font=["system-ui", "sans-serif"]),
         css=results_style.STYLE,
-        head=str(blocks.FRAME.head(STYLE_SHEETS)),
+        head=str(blocks.FRAME.head(routes.page_folder(), STYLE_SHEETS)),
         app_kwargs={"routes": [routes.mount()], "middleware": [Middleware(Guard), Middleware(HangUps)]},
         footer_links=["api", "settings"],
         max_threads=THREADS,

@@ -11,6 +11,7 @@ from oracle import ids
 
 import kvdemo
 from kvdemo.schema.groups import described
+from kvdemo.server.http.routes import page_folder
 from kvdemo.validation import plain
 
 MINE = "My own text, typed with care.\nЗапасной ключ 😀"
@@ -311,14 +312,14 @@ def test_the_form_moves_each_lane_as_the_server_would(visitor):
         kvdemo.Lane("prefixkv", options={"profile": [0.5, 0.5]}),
     ]
     in_browser = visitor.page.evaluate(
-        """async ([lanes, settings]) => {
-          const { followsSlider, hasSize, placedAt, sliderOf, takesAmount } = await import("/kvdemo/state/draft.js");
+        """async ([module, lanes, settings]) => {
+          const { followsSlider, hasSize, placedAt, sliderOf, takesAmount } = await import(module);
           return lanes.map((lane) => {
             const moves = followsSlider(lane, settings);
             const moved = moves ? placedAt(lane, 0.93, hasSize(lane)) : lane;
             return [takesAmount(lane, settings), moves, sliderOf(lane), moved];
           });
         }""",
-        json.loads(json.dumps([plain(lanes), {"strategies": described()}])),
+        json.loads(json.dumps([f"/{page_folder()}/state/draft.js", plain(lanes), {"strategies": described()}])),
     )
     assert in_browser == [[lane.follows_ratio, lane.movable, lane.slider, plain(lane.at_ratio(0.93))] for lane in lanes]

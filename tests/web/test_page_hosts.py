@@ -1,9 +1,13 @@
-"""What the page does with its host's precisions and quota."""
+"""What the page does with its host's precisions, quota and files."""
 
 import itertools
+import shutil
 
+import driver
 from playwright.sync_api import expect
 from zerogpu_mock import token
+
+from kvdemo.server.http import routes
 
 
 def test_a_lower_precision_is_chosen_recorded_and_told_apart_from_compression(ran, visit, tmp_path):
@@ -61,3 +65,23 @@ def test_an_order_whose_token_expired_in_the_queue_is_sent_again(space, visit, p
     before = visitor.tasks_started
     visitor.generate()
     assert visitor.tasks_started == before + 2 and set(visitor.states()) == {"real"}
+
+
+def test_a_reload_takes_the_modules_from_the_browsers_cache(page_app, browser):
+    with driver.new_context(browser) as context:
+        visitor = driver.Visitor(context.new_page(), page_app.url)
+        sent = """() => performance.getEntriesByType("resource")
+            .filter(({name}) => /kvdemo.*[.](js|css)$/.test(name)).map(({transferSize}) => transferSize > 0)"""
+        first = visitor.page.evaluate(sent)
+        visitor.reload()
+        assert len(first) > 50 and all(first) and visitor.page.evaluate(sent) == [False] * len(first)
+
+
+def test_a_change_to_any_module_gives_them_all_a_new_address(tmp_path, monkeypatch):
+    web = shutil.copytree(routes.WEB, tmp_path / "web")
+    monkeypatch.setattr(routes, "WEB", web)
+    address = routes.page_folder.__wrapped__
+    before = address()
+    assert address() == before
+    (web / "lib" / "dom.js").write_text("// changed")
+    assert address() != before

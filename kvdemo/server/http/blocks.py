@@ -9,6 +9,7 @@ import gradio as gr
 from kvdemo.errors import KVDemoError
 from kvdemo.server.http.hangups import call_of, hang_up_of
 from kvdemo.server.http.request_filter import forbid_fetching
+from kvdemo.server.http.routes import page_folder
 from kvdemo.server.page.calls import Calls
 from kvdemo.server.page.page_settings import page_settings
 from kvdemo.server.service import Service
@@ -19,7 +20,7 @@ FRAME = macros("server/http/frame.html.jinja")
 # frame to the visitor's window. The frame cannot scroll, so styles/page.css then has the page scroll inside it.
 ON_LOAD = """
 if (parent !== window) document.documentElement.dataset.gradioCover = "";
-import(new URL("kvdemo/main.js", document.baseURI).href).then((main) =>
+import(new URL(`${props.folder}/main.js`, document.baseURI).href).then((main) =>
   main.mount(element.querySelector("#kv-page"), JSON.parse(props.settings), {
     call: (data) => server.call(data), submit: (order) => trigger("submit", {order})}));
 """
@@ -55,6 +56,7 @@ def build(service: Service) -> gr.Blocks:
             apply_default_css=False,
             elem_id="kv-frame",
             server_functions=[call],
+            folder=page_folder(),
             settings=json.dumps(page_settings(service)),
         )
         # Through Gradio's queue, which carries the visitor's ZeroGPU token. The host's own queue sets the limits.
