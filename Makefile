@@ -3,7 +3,8 @@ BIN := .venv/bin
 NODE_BIN := node_modules/.bin
 # Workers with a thread each, as tiny models use one core anyway. On two cores, the third fills the waits for a browser.
 # The tests start about a hundred Pythons, which should not each compile kvdemo again.
-PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
+# Where a test asks for more threads, those must sleep while they wait, as the other workers need the cores.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
 BENCH := PYTHONPATH=tests $(BIN)/python  # the benchmarks that open the page share the tests' driver
 
 .PHONY: run test quick lint format soak quality bench page-bench recording examples space gpu

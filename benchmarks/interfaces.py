@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from driver import Visitor, chromium, expect, new_context, serve
+from driver import Visitor, chromium, new_context, serve
 from openai import OpenAI
 
 import kvdemo
@@ -112,7 +112,7 @@ def read(bench: Bench) -> Ways:
 
     def upload() -> None:
         bench.visitor.upload("upload-context", Path("story.html").read_bytes(), "story.html")
-        expect(bench.visitor["#context textarea"]).not_to_have_value("")
+        bench.visitor.wait_for("#context textarea", "element.value")
 
     yield "Python", lambda: kvdemo.Request(context=Path("story.html"))
     bench.visitor["#context textarea"].fill("")

@@ -40,8 +40,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path not in slow_files)  # so that no worker is left alone with one at the end
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection walks through all of torch and transformers
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_lasts():
+    """Or each full collection, as in every `load_model`, walks through all the libraries imported so far."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -203,8 +206,11 @@ def visit(browser, tabs):
 
     visitors = []
 
-    def open_page(url, **settings):
+    def open_page(url, width=driver.SCREEN["width"], height=driver.SCREEN["height"], media=None, **settings):
+        """`media` is what the visitor's system prefers. Only `settings` need a browser context of their own."""
         page = driver.new_context(browser, **settings).new_page() if settings else tabs.take()
+        page.set_viewport_size({"width": width, "height": height})
+        page.emulate_media(**{"color_scheme": "light", "reduced_motion": "no-preference"} | (media or {}))
         visitors.append(driver.Visitor(page, url))
         return visitors[-1]
 

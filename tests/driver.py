@@ -127,9 +127,8 @@ class Tabs:
         if not (home.startswith("http") and _answers(home)):
             return page.close()
         page.unroute_all()
-        page.goto(home + "kvdemo/styles/base.css")
-        page.evaluate("sessionStorage.clear()")
-        page.set_viewport_size(SCREEN)
+        page.goto(home + "robots.txt")
+        page.evaluate("sessionStorage.clear(); localStorage.clear()")
         visitor.stop_listening()
         self._free.append(page)
 
@@ -189,9 +188,14 @@ class Visitor:
         self["#status"].evaluate("element => element.dataset.state = 'pressed'")
         self["#generate"].click()
 
+    def wait_for(self, selector, condition):
+        """Until the JavaScript `condition` holds of `element`. Playwright's own waits can be half a second late."""
+        holds = f"selector => [...document.querySelectorAll(selector)].some((element) => {condition})"
+        self.page.wait_for_function(holds, arg=selector, polling=20)
+
     def finish(self, status="#status"):
         """Wait for a task's end, and return its state and the status line."""
-        self.page.wait_for_selector(f"{status}:is([data-state=done], [data-state=error])", state="attached")
+        self.wait_for(status, "element.matches('[data-state=done], [data-state=error]')")
         return self[status].get_attribute("data-state"), self[status].text_content()
 
     def generate(self):

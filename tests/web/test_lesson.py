@@ -38,7 +38,7 @@ def test_the_sentences_recording_is_what_the_engine_gives(smol):
 
 @pytest.mark.parametrize("width", [1280, 390])
 def test_a_first_visitor_is_offered_it_and_goes_through_it_by_keyboard(width, page_app, visit):
-    visitor = visit(page_app.url, width=width, height=760, reduced_motion="reduce")
+    visitor = visit(page_app.url, width=width, height=760, media={"reduced_motion": "reduce"})
     keyboard = visitor.page.keyboard
     expect(visitor["#tour"]).to_be_hidden()
     expect(visitor["#start-tour.kv-primary"]).to_be_in_viewport(ratio=1)

@@ -18,7 +18,7 @@ CUT_SHORT = """selector => [...document.querySelectorAll(selector)]
 def test_the_verdict_is_on_the_first_screen_and_nothing_is_cut_short(
     width, height, scheme, page_app, visit, page_request
 ):
-    visitor = visit(page_app.url, width=width, height=height, color_scheme=scheme)
+    visitor = visit(page_app.url, width=width, height=height, media={"color_scheme": scheme})
     visitor.wait_for_slider_runs()
     masks = [f"#lane-{lane} .kv-mask" for lane in range(4)] if width > 900 else []
     for selector in ("#verdict", "#ratio", *masks):

@@ -41,7 +41,7 @@ def test_a_static_host_sends_under_three_megabytes_before_the_whole_slider_works
     with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=root)) as host:
         threading.Thread(target=host.serve_forever, daemon=True).start()
         try:
-            visitor = visit(f"http://127.0.0.1:{host.server_port}/below/the-root/index.html", width=1440)
+            visitor = visit(f"http://127.0.0.1:{host.server_port}/below/the-root/index.html")
             assert all(
                 set(strip) == PERCENTS and "none" not in strip.values() for strip in visitor.wait_for_slider_runs()
             )
