@@ -2,8 +2,6 @@
 
 import re
 
-from mammoth.docx.dingbats import dingbats
-
 _FONT = re.compile(r"(?:[A-Z]{6}\+)?(symbol|webdings|wingdings) ?([23]?)(?:MT|[-,]\w+)?", re.IGNORECASE)
 _PRIVATE = 0xF000  # Word and PDF files may give such a font's codes from here on
 _COMMON_BOXES = str.maketrans("🞎🞏🞐🗆🗹🗷🗵⌧⮽🗸🗶🗴", "☐☐☐☐☑☒☒☒☒✓✗✗")  # a model has seldom seen the table's own
@@ -19,6 +17,8 @@ def as_drawn(text: str, font: str | None) -> str:
     """The characters that a font draws for a text. In any ordinary font, that is the text itself."""
     if not (font := symbol_font(font)):
         return text
+    from mammoth.docx.dingbats import dingbats  # few files need it, and it brings all of mammoth along
+
     codes = (code - _PRIVATE if _PRIVATE <= code < _PRIVATE + 256 else code for code in map(ord, text))
     drawn = (chr(dingbats.get((font, code), ord(letter))) for code, letter in zip(codes, text, strict=True))
     return "".join(drawn).translate(_COMMON_BOXES)
