@@ -285,13 +285,15 @@ class Visitor:
             " [...answer.querySelectorAll('[data-step]')].map((token) => token.textContent).join(''))"
         )
 
+    def plotted(self, selector, expression):
+        """A JavaScript `expression` of a `plot`, once Plotly has drawn that and caught up with any sketch."""
+        drawn = f"{selector}:has(.plot-container):not(:has(.kv-sketch:not([hidden])))"
+        return self[drawn].evaluate(f"plot => {expression}")
+
     def heatmap(self, lane, kind):
-        """The cells that Plotly shows, once it has caught up with any sketch. Blank ones are -1."""
-        self.page.wait_for_selector(
-            f"#lane-{lane} .kv-{kind}:has(.plot-container) .kv-sketch[hidden]", state="attached"
-        )
-        cells = "plot => plot.data?.[0].z.map((row) => [...row].map((value) => (value >= 0 ? value : -1)))"
-        return self[f"#lane-{lane} .kv-{kind}"].evaluate(cells)
+        """The cells that Plotly shows. Blank ones are -1."""
+        cells = "plot.data[0].z.map((row) => [...row].map((value) => (value >= 0 ? value : -1)))"
+        return self.plotted(f"#lane-{lane} .kv-{kind}", cells)
 
     def download(self, button):
         self.unfold("share")

@@ -90,8 +90,7 @@ def test_a_live_move_is_marked_zoom_survives_and_stop_works(visitor, gate, folde
     assert visitor.finish() == ("done", "Stopped.")
     expect(visitor["#lane-0 .kv-change + [data-step='6']"]).to_be_attached()
     expect(visitor["#lane-2 .kv-change"]).to_have_count(0)  # a lane with a budget has no ratio
-    visitor.heatmap(1, "attention")
-    assert visitor["#lane-1 .kv-attention"].evaluate("plot => plot.layout.xaxis.range") == [9.5, 20.5]
+    assert visitor.plotted("#lane-1 .kv-attention", "plot.layout.xaxis.range") == [9.5, 20.5]
     assert len(visitor.report()["lanes"][0]["token_ids"]) == 13
     assert "'max_new_tokens': 13," in visitor.code()
 
@@ -124,9 +123,9 @@ def test_one_layer_and_head_show_removed_apart_from_ignored(percent, ran):
 def test_an_enlarged_lane_has_words_on_both_axes_and_leads_to_its_heads(ran):
     ran.enlarge(2)
     expect(ran["#close-up .ytick"]).to_have_count(12)
-    assert ran["#close-up .xtick"].count() == len(ran["#close-up"].evaluate("plot => plot.data[0].z[0]")) > 20
+    assert ran["#close-up .xtick"].count() == len(ran.plotted("#close-up", "plot.data[0].z[0]")) > 20
     ran["#strong-head-0"].click()
-    scores = np.array(ran["#heads"].evaluate("plot => plot.data[0].z"))
+    scores = np.array(ran.plotted("#heads", "plot.data[0].z"))
     head, layer = np.unravel_index(scores.argmax(), scores.shape)
     assert scores.shape == (2, 3)
     expect(ran["#lane-dialog"]).to_contain_text(f"Where each word looked: layer {layer}, head {head}")

@@ -239,9 +239,9 @@ def test_stopping_a_second_study_shows_its_own_steps(visitor):
     assert visitor.study("think")[0] == "done"
     visitor["#think-steps"].fill("50")
     visitor["#run-think"].click()
-    steps = "plot => plot.data[0].y.length"
-    wait_until(lambda: visitor["#think-accuracy"].evaluate(steps) > 2)
+    steps = "plot.data[0].y.length"
+    wait_until(lambda: visitor.plotted("#think-accuracy", steps) > 2)
     visitor["#stop-think"].click()
     if visitor.finish("#think-status")[1] == "Stopped.":  # unless it was quick enough to end first
         expect(visitor["#think-mark"]).to_have_text("This result is incomplete.")
-    assert visitor["#think-accuracy"].evaluate(steps) > 2
+    assert visitor.plotted("#think-accuracy", steps) > 2

@@ -31,10 +31,10 @@ def test_layers_without_attention_show_in_a_run_its_report_and_its_export(page_a
     wait_until(lambda: np.flatnonzero(np.array(ran.heatmap(1, "attention")[2][:SEEN]) > 0).tolist() == held[3][1])
     ran.tab("methods")
     ran.unfold("budgets")
-    bars = wait_until(lambda: ran["#layer-budgets-3"].evaluate("plot => plot.data?.map(({name, y}) => [name, y])"))
+    bars = ran.plotted("#layer-budgets-3", "plot.data.map(({name, y}) => [name, y])")
     kept = [len(heads[0]) if heads else 0 for heads in report.lanes[3].kept]
     assert bars[0][1] == kept and "removed" not in dict(bars) and kept[0] == kept[2] == 0
-    assert ran["#importance-3"].evaluate("plot => plot.data.map(({name}) => name)")[:2] == ["layer 1", "layer 3"]
+    assert ran.plotted("#importance-3", "plot.data.map(({name}) => name)")[:2] == ["layer 1", "layer 3"]
     ran.tab("calculator")
     expect(ran["#scale-results tr"]).to_have_count(5)
     ran.tab("compare")

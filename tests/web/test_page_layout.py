@@ -8,7 +8,13 @@ from driver import expect
 
 from kvdemo.server.http.blocks import slow_queue_polling
 
-TABS = ("methods", "evidence", "calculator", "compare")
+# What each tab fetches or draws once it is open. A chart is drawn only while its tab shows.
+TABS = {
+    "methods": ["#method-snapkv .main-svg"],
+    "evidence": ["#ranking svg text", ".kv-evidence"],
+    "calculator": ["#scale-results tr"],
+    "compare": ["#verdict"],
+}
 # Elements that hide part of their own text.
 CUT_SHORT = """selector => [...document.querySelectorAll(selector)]
     .filter((element) => element.scrollWidth > element.clientWidth + 1).map((element) => element.textContent)"""
@@ -29,11 +35,13 @@ def test_the_verdict_is_on_the_first_screen_and_nothing_is_cut_short(
     expect(visitor["#verdict"]).to_be_in_viewport(ratio=0.99)
     assert visitor.page.evaluate(CUT_SHORT, ".kv-memory, .kv-lane header, .kv-strip > *:not(.kv-track)") == []
     paper = visitor["#lane-0"].evaluate("card => getComputedStyle(card).getPropertyValue('--paper')")
-    assert visitor["#lane-0 .kv-mask"].evaluate("plot => plot.layout.paper_bgcolor").startswith(paper)
+    assert visitor.plotted("#lane-0 .kv-mask", "plot.layout.paper_bgcolor").startswith(paper)
     assert (paper == "#fff") == (scheme == "light")
     visitor.unfold("more")
-    for name in TABS:
+    for name, parts in TABS.items():
         visitor.tab(name)
+        for part in parts:
+            expect(visitor[part].first).to_be_visible()
         assert visitor["#kv-page"].evaluate("page => page.scrollWidth") <= width
     label = visitor["#evidence svg text"].first
     assert label.evaluate("text => getComputedStyle(text).fill === getComputedStyle(text).color")

@@ -110,7 +110,7 @@ def test_an_enlarged_lane_that_only_rounds_shows_its_error(visitor, page_request
         visitor.enlarge(lane)
         expect(visitor["#close-up-errors image"]).to_be_visible()
         expect(visitor["#lane-dialog h2"]).to_contain_text(("q8_0", "q4_0")[lane])
-        cells = visitor["#close-up-errors"].evaluate("plot => plot.data[0].z.map((row) => [...row].slice(0, 138))")
+        cells = visitor.plotted("#close-up-errors", "plot.data[0].z.map((row) => [...row].slice(0, 138))")
         visitor.page.keyboard.press("Escape")
         return np.array(cells)
 

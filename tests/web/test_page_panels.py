@@ -99,10 +99,10 @@ def test_the_study_outlives_a_comparison_and_is_marked_when_its_inputs_change(vi
     visitor.unfold("deep-thinking")
     expect(visitor["#think-verdict"]).to_have_text(verdict)
     expect(visitor["#think-mark"]).to_be_hidden()
-    assert len(visitor["#think-accuracy"].evaluate("plot => plot.data[0].y")) == 3
-    low, high = visitor["#think-accuracy"].evaluate("plot => plot.layout.yaxis.range")
+    assert len(visitor.plotted("#think-accuracy", "plot.data[0].y")) == 3
+    low, high = visitor.plotted("#think-accuracy", "plot.layout.yaxis.range")
     assert -0.05 < low <= 0 and 1 <= high < 1.05
-    assert len(wait_until(lambda: visitor["#think-lane-keys"].evaluate("plot => plot.data?.[0].z[0]"))) == 4
+    assert len(visitor.plotted("#think-lane-keys", "plot.data[0].z[0]")) == 4
     visitor.upload("upload-examples", b"text,label\na,x\nb,y\nc,x\n", "few.csv")
     expect(visitor["#think-mark"]).to_contain_text("you have changed the examples")
     assert visitor.study("think")[0] == "error"
@@ -119,10 +119,10 @@ def test_every_prefixkv_lane_is_plotted_by_name_and_follows_the_slider(visitor, 
     expect(visitor["#budgets h3"]).to_have_text(["PrefixKV, 50% removed", "PrefixKV at 20% removed"])
 
     def budgets(lane):
-        return wait_until(lambda: visitor[f"#layer-budgets-{lane}"].evaluate("plot => plot.data?.[0].y"))
+        return visitor.plotted(f"#layer-budgets-{lane}", "plot.data[0].y")
 
     assert [budgets(0), budgets(1)] == [[len(heads[0]) for heads in lane["kept"]] for lane in report["lanes"]]
-    now = visitor["#layer-budgets-0"].evaluate("plot => plot.data[1]")
+    now = visitor.plotted("#layer-budgets-0", "plot.data[1]")
     assert now["y"] == [sum(at < 138 for at in heads[0]) for heads in report["lanes"][0]["final_kept"]] != budgets(0)
     assert "after the answer" in now["name"]
     visitor["#budgets-ratio input[type=number]"].fill("90")

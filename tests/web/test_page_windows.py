@@ -84,7 +84,7 @@ def test_prefixkv_plots_its_search_only_where_layers_reach_equally_far(name, rea
     kept = [len(layer[0]) for layer in visitor.report()["lanes"][3]["kept"]]
     visitor.tab("methods")
     visitor.unfold("budgets")
-    bars = wait_until(lambda: visitor["#layer-budgets-3"].evaluate("plot => plot.data?.map((trace) => trace.y)"))[:2]
+    bars = visitor.plotted("#layer-budgets-3", "plot.data.map((trace) => trace.y)")[:2]
     assert bars[0] == kept and np.sum(bars, 0).tolist() == reach
     expect(visitor["#importance-3"]).to_have_count(int(equal))
     expect(visitor.page.get_by_text("There is no common threshold")).to_have_count(int(not equal))
